@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.18...4.0)
+project(tensoryard LANGUAGES C CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+find_package(JPEG)
+if(NOT JPEG_FOUND)
+  message(FATAL_ERROR "tensoryard needs libjpeg-turbo's headers. On Debian or Ubuntu: apt-get install libjpeg-dev")
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_native PRIVATE native)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_link_libraries(_native PRIVATE JPEG::JPEG Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION tensoryard)

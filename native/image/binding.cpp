@@ -1,0 +1,7 @@
+#include "../binding.h"
+
+namespace tensoryard {
+
+void bind_images(nb::module_) {}
+
+}  // namespace tensoryard

@@ -1,0 +1,97 @@
+// Integer mixing: permutations computed from position, and digests of records. Both are stored formats
+// (docs/format.md), so no constant here may change.
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <stdexcept>
+
+#include "binding.h"
+
+namespace tensoryard {
+namespace {
+
+constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
+constexpr int kRounds = 8;  // Fewer leave permutations of tiny sizes visibly uneven.
+
+// The finaliser of SplitMix64.
+uint64_t mix(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
+// A Feistel network permutes the next power of two; values beyond `size` walk on until they are inside.
+// Halves are added, not xored, so that odd permutations occur too.
+uint64_t permuted(uint64_t value, uint64_t size, uint64_t key) {
+  const int bits = std::max<int>(2, std::bit_width(size - 1));
+  const int low_bits = bits / 2;
+  const uint64_t low_mask = (uint64_t{1} << low_bits) - 1;
+  const uint64_t high_mask = (uint64_t{1} << (bits - low_bits)) - 1;
+  do {
+    uint64_t low = value & low_mask, high = value >> low_bits;
+    for (int round = 0; round < kRounds; round += 2) {
+      high = (high + mix(key + (low * kRounds + round) * kGolden)) & high_mask;
+      low = (low + mix(key + (high * kRounds + round + 1) * kGolden)) & low_mask;
+    }
+    value = high << low_bits | low;
+  } while (value >= size);
+  return value;
+}
+
+// `sizes` and `streams` hold one entry for all values, or one for each.
+void permute(Vector<int64_t> values, Vector<const int64_t> sizes, uint64_t key,
+             Vector<const int64_t> streams) {
+  const auto entry = [&](const Vector<const int64_t>& vector, size_t i) {
+    if (vector.size() != 1 && vector.size() != values.size()) throw std::invalid_argument("unequal lengths");
+    return vector.data()[vector.size() == 1 ? 0 : i];
+  };
+  for (size_t i = 0; i < values.size(); ++i) {
+    const int64_t value = values.data()[i], size = entry(sizes, i);
+    if (value < 0 || value >= size) throw std::out_of_range("a value lies outside its permutation");
+    values.data()[i] = permuted(value, size, mix(key + entry(streams, i) * kGolden));
+  }
+}
+
+uint64_t fold(uint64_t a, uint64_t b) {
+  const auto product = static_cast<unsigned __int128>(a) * b;
+  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+}
+
+uint64_t hash_row(const uint8_t* row, size_t size) {
+  uint64_t sum = size, salt = 0, words[2];
+  const auto absorb = [&] {
+    salt += kGolden;
+    sum += fold(words[0] ^ salt, words[1] ^ std::rotl(salt, 32));
+  };
+  for (; size >= sizeof words; size -= sizeof words, row += sizeof words) {
+    std::memcpy(words, row, sizeof words);
+    absorb();
+  }
+  unsigned __int128 tail = 0;
+  while (size > 0) tail = tail << 8 | row[--size];
+  std::memcpy(words, &tail, sizeof words);
+  absorb();
+  return mix(sum);
+}
+
+// The sum of hash(row i) * kGolden^i, so the digest of joined rows follows from the digests of the pieces.
+// Row i spans offsets[i] to offsets[i + 1] or, with no offsets, the i-th equal share of `data`.
+uint64_t digest_rows(Vector<const uint8_t> data, size_t count, Vector<const int64_t> offsets) {
+  const size_t row_bytes = count == 0 ? 0 : data.size() / count;
+  const auto start = [&](size_t i) -> size_t { return offsets.size() ? offsets.data()[i] : i * row_bytes; };
+  uint64_t digest = 0, weight = 1;
+  for (size_t i = 0; i < count; ++i, weight *= kGolden) {
+    digest += weight * hash_row(data.data() + start(i), start(i + 1) - start(i));
+  }
+  return digest;
+}
+
+}  // namespace
+
+void bind_mixing(nb::module_ module) {
+  module.attr("GOLDEN") = kGolden;
+  module.def("permute", &permute, nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
+  module.def("digest_rows", &digest_rows, WithoutGil());
+}
+
+}  // namespace tensoryard

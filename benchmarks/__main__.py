@@ -1,0 +1,35 @@
+"""Run workloads beside their peers: python -m benchmarks [WORKLOAD...]"""
+
+import importlib
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+WORKLOADS = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.py"))
+
+
+def run(name):
+    print(name, flush=True)
+    # In the checkout, since /tmp may be RAM and hide the cost of a disk.
+    (runs := HERE.parent / "runs").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=runs) as scratch:
+        for figure in importlib.import_module(f"benchmarks.bench_{name}").run(Path(scratch)):
+            print(figure, flush=True)
+
+
+def main(names):
+    if unknown := set(names) - set(WORKLOADS):
+        sys.exit(f"unknown workloads {sorted(unknown)}; choose from {WORKLOADS}")
+    if len(names) == 1:
+        return run(names[0])
+    # A process each: peers change global settings, such as torch's thread count.
+    codes = [
+        subprocess.run([sys.executable, "-m", "benchmarks", name]).returncode for name in names or WORKLOADS
+    ]
+    sys.exit(any(codes))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,8 @@
+"""Where bytes live. Internal: nothing here is part of the public API."""
+
+from tensoryard.storage._local import LocalFolder
+from tensoryard.storage._memory import Memory
+from tensoryard.storage._protocol import Buffer, Location, Range, Storage
+from tensoryard.storage._urls import open_storage
+
+__all__ = ["Buffer", "LocalFolder", "Location", "Memory", "Range", "Storage", "open_storage"]

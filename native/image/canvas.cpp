@@ -1,0 +1,97 @@
+#include "canvas.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels.h"
+
+#ifdef TENSORYARD_AVX2
+#include "avx2.h"
+#endif
+
+namespace tensoryard::image {
+namespace {
+
+void copy_strided(const uint8_t* first, int64_t step, int64_t stride, const Surface out) {
+  constexpr int64_t kBand = 64;  // Columns. When transposing, their source rows stay in the cache.
+  for (int64_t left = 0; left < out.width; left += kBand) {
+    const int64_t right = std::min(left + kBand, out.width);
+    for (int64_t y = 0; y < out.height; ++y) {
+      for (int64_t x = left; x < right; ++x) {
+        std::memcpy(out.row(y) + x * kRgb, first + x * step + y * stride, kRgb);
+      }
+    }
+  }
+}
+
+#ifdef TENSORYARD_AVX2
+constexpr int64_t kMirrorGroup = 5;  // Pixels in 16 bytes.
+
+// Needs a width above kMirrorGroup. The spare 16th byte always lies inside the row, and is written again.
+TENSORYARD_AVX2 void mirror_avx2(const uint8_t* first, int64_t stride, const Surface out) {
+  const __m128i spare_last = _mm_setr_epi8(13, 14, 15, 10, 11, 12, 7, 8, 9, 4, 5, 6, 1, 2, 3, 0);
+  const __m128i row_end = _mm_setr_epi8(-1, 12, 13, 14, 9, 10, 11, 6, 7, 8, 3, 4, 5, 0, 1, 2);
+  const auto at = [](const uint8_t* bytes) { return reinterpret_cast<const __m128i_u*>(bytes); };
+  const int64_t size = out.width * kRgb;
+  for (int64_t y = 0; y < out.height; ++y) {
+    const uint8_t* source = first + y * stride + kRgb - size;
+    uint8_t* row = out.row(y);
+    _mm_storeu_si128(reinterpret_cast<__m128i_u*>(row + size - 16),
+                     _mm_shuffle_epi8(_mm_loadu_si128(at(source)), row_end));
+    int64_t done = 0;
+    for (; done + 16 <= size; done += kMirrorGroup * kRgb) {
+      _mm_storeu_si128(reinterpret_cast<__m128i_u*>(row + done),
+                       _mm_shuffle_epi8(_mm_loadu_si128(at(source + size - done - 16)), spare_last));
+    }
+    row[done] = source[size - done - kRgb];
+  }
+}
+#endif
+
+template <typename Item>
+void look_up_items(const uint8_t* pixels, int64_t count, const uint8_t* table, uint8_t* out) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count * kRgb; i += kRgb) {
+    for (int c = 0; c < kRgb; ++c) {
+      std::memcpy(out + (i + c) * sizeof(Item), table + (c * 256 + size_t{pixels[i + c]}) * sizeof(Item),
+                  sizeof(Item));
+    }
+  }
+}
+
+}  // namespace
+
+void fill(const Surface& surface, uint32_t colour) {
+  if (surface.width == 0 || surface.height == 0) return;
+  uint8_t* const row = surface.data;
+  const int64_t size = surface.width * kRgb;
+  for (int64_t i = 0; i < size; i += kRgb)
+    row[i] = colour >> 16, row[i + 1] = colour >> 8, row[i + 2] = colour;
+  for (int64_t y = 1; y < surface.height; ++y) std::memcpy(surface.row(y), row, size);
+}
+
+void copy_pixels(const uint8_t* first, int64_t step, int64_t stride, const Surface& out) {
+  if (step == kRgb) {
+    for (int64_t y = 0; y < out.height; ++y) std::memcpy(out.row(y), first + y * stride, out.width * kRgb);
+    return;
+  }
+#ifdef TENSORYARD_AVX2
+  if (step == -kRgb && out.width > kMirrorGroup && use_avx2()) return mirror_avx2(first, stride, out);
+#endif
+  copy_strided(first, step, stride, out);
+}
+
+void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t* out) {
+  switch (lookup.item_size) {
+    case 1:
+      return look_up_items<uint8_t>(pixels, count, lookup.table, out);
+    case 2:
+      return look_up_items<uint16_t>(pixels, count, lookup.table, out);
+    case 4:
+      return look_up_items<uint32_t>(pixels, count, lookup.table, out);
+    default:
+      return look_up_items<uint64_t>(pixels, count, lookup.table, out);
+  }
+}
+
+}  // namespace tensoryard::image

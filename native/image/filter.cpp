@@ -1,0 +1,89 @@
+#include "filter.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tensoryard::image {
+namespace {
+
+// Up to this factor an output has so few inputs that coarse weights change it by a fraction of a level.
+constexpr double kMaxCoarseScale = 4;
+
+struct Range {
+  int64_t begin, end;
+};
+
+// Output i reads the inputs range_of(i), whose ends move one way as i grows. weigh(i, first, taps, shares)
+// sets shares[k] in proportion to the weight of input first + k.
+template <typename RangeOf, typename Weigh>
+Filter make_filter(int64_t outputs, bool coarse, RangeOf range_of, Weigh weigh, Scratch& scratch) {
+  const Range head = range_of(0), tail = range_of(outputs - 1);
+  const int64_t begin = std::min(head.begin, tail.begin), end = std::max(head.end, tail.end);
+  int32_t* first = scratch.take<int32_t>(outputs);
+  int64_t taps = 1;
+  for (int64_t i = 0; i < outputs; ++i) {
+    const Range range = range_of(i);
+    first[i] = range.begin;
+    taps = std::max(taps, range.end - range.begin);
+  }
+
+  int16_t* weights = scratch.take<int16_t>(outputs * taps);
+  double* shares = scratch.take<double>(taps);
+  const int bits = coarse ? kCoarseWeightBits : kWeightBits;
+  for (int64_t i = 0; i < outputs; ++i) {
+    first[i] = std::min<int64_t>(first[i], end - taps);
+    weigh(i, first[i], taps, shares);
+    // Rounding the running sum, not each weight, makes the total exact.
+    for (int64_t k = 1; k < taps; ++k) shares[k] += shares[k - 1];
+    const double unit = (1 << bits) / shares[taps - 1];
+    for (int64_t k = 0, given = 0; k < taps; ++k) {
+      const auto due = static_cast<int64_t>(shares[k] * unit + 0.5);
+      weights[i * taps + k] = (due - given) << (kWeightBits - bits);
+      given = due;
+    }
+  }
+  return {outputs, taps, begin, end, first, weights, coarse};
+}
+
+}  // namespace
+
+Filter triangle_filter(const Axis& axis, Scratch& scratch) {
+  const double scale = static_cast<double>(axis.box_length) / axis.resized;
+  const double radius = std::max(scale, 1.0);
+  const auto centre_of = [&](int64_t i) {  // Input j of the box has its centre at j + 0.5.
+    return (axis.window_start + (axis.reversed ? axis.window_length - 1 - i : i) + 0.5) * scale;
+  };
+  const auto range_of = [&](int64_t i) {
+    const double centre = centre_of(i);
+    const int64_t begin = centre - radius + 0.5, end = centre + radius + 0.5;
+    if (!axis.scaled()) return Range{axis.box_start + end - 2, axis.box_start + end - 1};
+    return Range{axis.box_start + std::max<int64_t>(begin, 0),
+                 axis.box_start + std::min(end, axis.box_length)};
+  };
+  const auto weigh = [&](int64_t i, int64_t first, int64_t taps, double* shares) {
+    const double offset = first - axis.box_start + 0.5 - centre_of(i);
+    for (int64_t k = 0; k < taps; ++k) shares[k] = std::max(radius - std::abs(offset + k), 0.0);
+  };
+  return make_filter(axis.window_length, scale <= kMaxCoarseScale, range_of, weigh, scratch);
+}
+
+Filter fold_upsampling(const Filter& full, int64_t full_length, Scratch& scratch) {
+  // Full-size sample x is 3/4 of the stored sample x / 2 and 1/4 of that one's neighbour on x's side.
+  const int64_t last = (full_length - 1) / 2;
+  const auto neighbour = [&](int64_t x) { return std::clamp<int64_t>(x / 2 + (x & 1) * 2 - 1, 0, last); };
+  const auto range_of = [&](int64_t i) {
+    const int64_t low = full.first[i], high = low + full.taps - 1;
+    return Range{std::max<int64_t>(low - 1, 0) / 2, std::min((high + 1) / 2, last) + 1};
+  };
+  const auto weigh = [&](int64_t i, int64_t first, int64_t taps, double* shares) {
+    std::fill_n(shares, taps, 0.0);
+    for (int64_t k = 0; k < full.taps; ++k) {
+      const int64_t x = full.first[i] + k, weight = full.weights[i * full.taps + k];
+      shares[x / 2 - first] += 3 * weight;
+      shares[neighbour(x) - first] += weight;
+    }
+  };
+  return make_filter(full.outputs, full.coarse, range_of, weigh, scratch);
+}
+
+}  // namespace tensoryard::image

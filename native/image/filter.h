@@ -1,0 +1,39 @@
+// The weights that resize one axis.
+#pragma once
+
+#include <cstdint>
+
+#include "scratch.h"
+
+namespace tensoryard::image {
+
+// What a job does to one axis of the stored image.
+struct Axis {
+  int64_t box_start, box_length;
+  int64_t resized;
+  int64_t window_start, window_length;
+  bool reversed;  // The window is written backwards.
+
+  bool scaled() const { return resized != box_length; }
+};
+
+constexpr int kWeightBits = 14;
+constexpr int kCoarseWeightBits = 8;
+
+// Output i is the sum over k < taps of weights[i * taps + k] * input[first[i] + k]. The weights of an output
+// are not negative and add up to exactly 1 << kWeightBits, and its inputs lie in [begin, end).
+struct Filter {
+  int64_t outputs, taps;
+  int64_t begin, end;
+  int32_t* first;
+  int16_t* weights;
+  bool coarse;  // Weights use only their top kCoarseWeightBits, so that vectors can multiply bytes.
+};
+
+// Pillow's BILINEAR: a triangle, widened when shrinking so that every input counts, and cut off at the box.
+Filter triangle_filter(const Axis& axis, Scratch& scratch);
+
+// The filter for chroma stored at half of `full_length`: libjpeg's upsampling and then `full`, in one step.
+Filter fold_upsampling(const Filter& full, int64_t full_length, Scratch& scratch);
+
+}  // namespace tensoryard::image

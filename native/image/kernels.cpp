@@ -1,0 +1,37 @@
+#include "kernels.h"
+
+#include <atomic>
+#include <iterator>
+
+namespace tensoryard::image {
+namespace {
+
+// In the order of Kernel.
+constexpr const char* kNames[] = {"seek-index decode (AVX2)", "libjpeg-turbo cropped decode", "resize (AVX2)",
+                                  "resize (portable)", "copy without resizing"};
+
+std::atomic<int64_t> runs[std::size(kNames)];
+std::atomic<bool> portable_only;
+
+}  // namespace
+
+void count_run(Kernel kernel) { runs[static_cast<int>(kernel)].fetch_add(1, std::memory_order_relaxed); }
+
+std::map<std::string, int64_t> kernel_counts() {
+  std::map<std::string, int64_t> counts;
+  for (size_t i = 0; i < std::size(kNames); ++i) counts[kNames[i]] = runs[i];
+  return counts;
+}
+
+bool use_avx2() {
+#ifdef TENSORYARD_AVX2
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
+         !portable_only.load(std::memory_order_relaxed);
+#else
+  return false;
+#endif
+}
+
+void force_portable(bool on) { portable_only = on; }
+
+}  // namespace tensoryard::image

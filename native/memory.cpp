@@ -1,6 +1,7 @@
-// File mappings that hold no descriptor, which Python's mmap offers only from 3.13.
+// Arrays whose memory is released without running any Python code.
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cerrno>
 
 #include "binding.h"
@@ -14,6 +15,7 @@ struct Mapping {
   ~Mapping() { munmap(start, size); }
 };
 
+// The mapping holds no descriptor, which Python's mmap offers only from 3.13.
 nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>> map_file(int descriptor, size_t size) {
   void* start = mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0);
   if (start == MAP_FAILED) {
@@ -31,10 +33,57 @@ nb::object view(uintptr_t address, Py_ssize_t size) {
   return nb::steal(PyMemoryView_FromMemory(start, size, PyBUF_READ));
 }
 
+// A block of a BufferPool that is in use. A finalizer written in Python could return it too, but would
+// swallow each Ctrl-C that arrives while it runs.
+struct Loan {
+  static constexpr size_t kMaxIdleBlocks = 64;
+  static constexpr size_t kLargeBlocks = 4;  // Room for this many of the largest block, beyond spare_bytes.
+
+  uintptr_t address;
+  nb::object block;
+  nb::weakref shelf;  // A dict of idle blocks by address, oldest first.
+  size_t spare_bytes;
+
+  bool overfull(nb::dict idle) const {
+    size_t total = 0, largest = 0;
+    for (auto [_, other] : idle) {
+      total += nb::len(other);
+      largest = std::max(largest, nb::len(other));
+    }
+    return idle.size() > kMaxIdleBlocks || total > spare_bytes + kLargeBlocks * largest;
+  }
+
+  void give_back() const {
+    nb::object alive = shelf();
+    if (alive.is_none()) return;
+    auto idle = nb::borrow<nb::dict>(alive);
+    idle[nb::int_(address)] = block;
+    while (overfull(idle)) {
+      nb::object oldest = nb::borrow((*idle.begin()).first);
+      nb::del(idle[oldest]);
+    }
+  }
+};
+
+nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> lend(uintptr_t address, size_t size, nb::object block,
+                                                  nb::handle shelf, size_t spare_bytes) {
+  nb::capsule owner(new Loan{address, block, nb::weakref(shelf), spare_bytes}, [](void* pointer) noexcept {
+    nb::error_scope exception_in_flight;
+    auto* loan = static_cast<Loan*>(pointer);
+    try {
+      loan->give_back();
+    } catch (const std::exception&) {  // Out of memory: the block is freed instead.
+    }
+    delete loan;
+  });
+  return {reinterpret_cast<uint8_t*>(address), {size}, owner};
+}
+
 }  // namespace
 
 void bind_memory(nb::module_ module) {
   module.def("map_file", &map_file);
+  module.def("lend", &lend);
   module.def("view", &view);
 }
 

@@ -1,6 +1,7 @@
 // Copies of scattered rows. Python has checked every index before a kernel sees it.
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -53,8 +54,27 @@ void gather(uintptr_t base, size_t stride, Vector<const int64_t> index, size_t r
   });
 }
 
+// Threads share the bytes evenly, however uneven the spans are.
+void copy_spans(Vector<const int64_t> sources, Vector<const int64_t> targets, Vector<const int64_t> sizes,
+                size_t threads) {
+  const size_t total = std::accumulate(sizes.data(), sizes.data() + sizes.size(), size_t{0});
+  split_rows((total + kCacheLine - 1) / kCacheLine, kCacheLine, threads, [&](size_t first, size_t stop) {
+    size_t start = 0;
+    for (size_t i = 0; i < sizes.size(); start += sizes(i++)) {
+      const size_t from = std::max(start, first * kCacheLine);
+      const size_t to = std::min<size_t>(start + sizes(i), stop * kCacheLine);
+      if (from >= to) continue;
+      std::memmove(reinterpret_cast<uint8_t*>(targets(i)) + (from - start),
+                   reinterpret_cast<const uint8_t*>(sources(i)) + (from - start), to - from);
+    }
+  });
+}
+
 }  // namespace
 
-void bind_rows(nb::module_ module) { module.def("gather", &gather, WithoutGil()); }
+void bind_rows(nb::module_ module) {
+  module.def("gather", &gather, WithoutGil());
+  module.def("copy_spans", &copy_spans, WithoutGil());
+}
 
 }  // namespace tensoryard

@@ -10,6 +10,15 @@ class memory:
     @staticmethod
     def map_file(descriptor: int, size: int, /) -> np.ndarray: ...
     @staticmethod
+    def lend(
+        address: int, size: int, block: np.ndarray, shelf: dict[int, np.ndarray], spare_bytes: int, /
+    ) -> np.ndarray:
+        """An array over `block`. When its last view dies, `shelf[address] = block`, if the shelf still lives.
+
+        The oldest blocks then leave the shelf until it holds at most 64 of them, and at most `spare_bytes`
+        more than four times its largest.
+        """
+    @staticmethod
     def view(address: int, size: int, /) -> memoryview: ...
 
 class mixing:
@@ -23,3 +32,6 @@ class rows:
     @staticmethod
     def gather(base: int, stride: int, index: np.ndarray, row_bytes: int, out: int, threads: int, /) -> None:
         """Copy the bytes at `base + index[i] * stride` to row i of `out`."""
+    @staticmethod
+    def copy_spans(sources: np.ndarray, targets: np.ndarray, sizes: np.ndarray, threads: int, /) -> None:
+        """Copy `sizes[i]` bytes from the address `sources[i]` to the address `targets[i]`."""

@@ -1,0 +1,95 @@
+"""Whole tensors between host and device: the loader's batches up, a checkpoint's state down."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+from tensoryard._native import rows
+from tensoryard.transfer._buffers import resolve_device
+from tensoryard.transfer._worker import Worker
+
+
+class Upload:
+    def __init__(self, tensors: list[torch.Tensor], copied: torch.cuda.Event | None = None) -> None:
+        self._tensors, self._copied = tensors, copied
+
+    def wait(self) -> list[torch.Tensor]:
+        """Order the caller's current stream after the copies, without blocking, and return the tensors."""
+        if self._copied is not None:
+            current = torch.cuda.current_stream(self._tensors[0].device)
+            current.wait_event(self._copied)
+            for tensor in self._tensors:
+                tensor.record_stream(current)  # It was allocated on the side stream.
+        return self._tensors
+
+
+@cache
+def _upload_lane(device: torch.device) -> tuple[torch.cuda.Stream, Worker]:
+    return torch.cuda.Stream(device), Worker()
+
+
+def _hold_until(copied: torch.cuda.Event, _tensors: list[torch.Tensor]) -> None:
+    # A failure of the device is raised again by the consumer's next CUDA call.
+    with suppress(RuntimeError), torch.cuda.device(copied.device):
+        copied.synchronize()
+
+
+def upload(tensors: Sequence[torch.Tensor], device: torch.device | str) -> Upload:
+    """Start copying host tensors, which keep their strides, and stay alive until the copies have ended.
+
+    On a thread of its own, pass a device with an index (see `resolve_device`).
+    """
+    device = resolve_device(device)
+    if device.type != "cuda" or not tensors:
+        return Upload([tensor.to(device) for tensor in tensors])
+    side, worker = _upload_lane(device)
+    copied = torch.cuda.Event(blocking=True)
+    # Without the device guard, leaving the stream would open a context on this thread's device, number 0.
+    with torch.cuda.device(device), torch.cuda.stream(side):
+        try:
+            return Upload([tensor.to(device, non_blocking=True) for tensor in tensors], copied)
+        finally:
+            copied.record(side)
+            worker.submit(partial(_hold_until, copied, list(tensors)))
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are simply the bytes at its `data_ptr()`, in order."""
+    return (
+        tensor.is_cpu
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+@torch.no_grad()
+def snapshot(
+    sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], threads: int | None = None
+) -> None:
+    """Copy tensors of any device or strides into contiguous host tensors, and wait for all of them."""
+    spans: list[int] = []
+    gpus = set()
+    try:
+        for source, target in zip(sources, targets, strict=True):
+            if source.shape != target.shape or source.dtype != target.dtype:
+                raise ValueError(
+                    f"cannot snapshot {source.dtype} {tuple(source.shape)} "
+                    f"into {target.dtype} {tuple(target.shape)}"
+                )
+            if is_plain_memory(source) and is_plain_memory(target) and (address := source.data_ptr()):
+                spans += address, target.data_ptr(), source.nbytes
+                continue
+            if source.is_cuda:
+                gpus.add(source.device)
+            target.copy_(source, non_blocking=source.is_cuda)
+        from_addresses, to_addresses, sizes = np.array(spans, np.int64).reshape(-1, 3).T.copy()
+        rows.copy_spans(from_addresses, to_addresses, sizes, threads or torch.get_num_threads())
+    finally:
+        for gpu in gpus:
+            torch.cuda.current_stream(gpu).synchronize()

@@ -1,0 +1,85 @@
+"""A background thread that runs jobs in order, and comes through Ctrl-C, fork and exit.
+
+It is built on bare locks and SimpleQueue, which a KeyboardInterrupt cannot leave half-updated, as it can the
+conditions inside concurrent.futures.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+
+Job = Callable[[], object]
+
+
+class Latch:
+    """Opens once, and lets any number of threads wait for that."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self._closed = threading.Lock()
+        self._closed.acquire()
+        self._process = os.getpid()
+
+    def open(self) -> None:
+        if not self.is_open:
+            self.is_open = True
+            self._closed.release()
+
+    def wait(self) -> None:
+        if self.is_open:
+            return
+        if self._process != os.getpid():
+            raise RuntimeError("the process forked during this transfer; only the parent can wait for it")
+        with self._closed:
+            pass
+
+
+class Worker:
+    """Runs jobs, which must not raise, in the order of submission. Dropping it cancels nothing."""
+
+    def __init__(self) -> None:
+        self._queues: dict[int, SimpleQueue[Job]] = {}  # By process, since fork copies no thread.
+
+    def submit(self, job: Job) -> None:
+        jobs = self._queues.get(os.getpid()) or self._start()
+        jobs.put(lambda owner=self: job())  # type: ignore[misc]  # A busy worker stays alive for _drain_all.
+
+    def drain(self) -> None:
+        """Wait for the jobs submitted so far."""
+        if jobs := self._queues.get(os.getpid()):
+            reached = Latch()
+            jobs.put(reached.open)
+            reached.wait()
+
+    def _start(self) -> SimpleQueue[Job]:
+        jobs: SimpleQueue[Job] = SimpleQueue()
+        dropped = weakref.ref(self, jobs.put)  # type: ignore[arg-type]
+        threading.Thread(target=_serve, args=(jobs, dropped), name="tensoryard-transfer", daemon=True).start()
+        _workers.add(weakref.ref(self, _workers.discard))
+        # Of two threads that race to here, both use the first queue.
+        return self._queues.setdefault(os.getpid(), jobs)
+
+
+def _serve(jobs: SimpleQueue[Job], dropped: object) -> None:
+    while (job := jobs.get()) is not dropped:
+        job()
+        del job  # Or its tensors would live until the next one comes.
+
+
+_workers: set[weakref.ref[Worker]] = set()
+
+
+def _drain_all() -> None:
+    for reference in _workers.copy():
+        if worker := reference():
+            worker.drain()
+
+
+# Rows on their way to a file get there, and a child starts with whole tables.
+atexit.register(_drain_all)
+os.register_at_fork(before=_drain_all)

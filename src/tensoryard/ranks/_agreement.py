@@ -1,0 +1,199 @@
+"""One operation that the ranks of a group finish together or fail together.
+
+It goes through the group's store, so it may run on any thread while the training loop runs collectives.
+In each step every rank posts a message and awaits one verdict. The root's answer and any rank's failure
+compete for the verdict's key, so all ranks see the same outcome. The last to read it deletes it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from tensoryard.errors import MismatchError, PeerError
+from tensoryard.format._values import decode, encode
+from tensoryard.ranks._mailbox import Mailbox
+from tensoryard.store._torch_stores import is_tcp, own_connection, polls
+
+TIMEOUT = 600.0
+_LINGER_SECONDS, _LINGER_SECONDS_AFTER_FAILURE = 30.0, 2.0
+_MOST_RANKS_NAMED = 16
+
+_groups: weakref.WeakKeyDictionary[Any, tuple[dist.Store, Iterator[int]]] = weakref.WeakKeyDictionary()
+
+
+def _new_mailbox(group: dist.ProcessGroup) -> Mailbox:
+    if group not in _groups:
+        store = dist.distributed_c10d._get_process_group_store(group)
+        _groups[group] = own_connection(store), itertools.count()
+    store, operations = _groups[group]
+    return Mailbox(store, f"tensoryard/{next(operations)}/")
+
+
+class Agreement:
+    """Make it on the calling thread, in the same order on every rank; then use it, in `with`, on any thread.
+
+    An exception inside `with` goes on as it is on its own rank, and is a PeerError on the others, from their
+    next step or from the end of the block, which waits for all ranks. Every rank must take the same steps.
+    Values are those of format/_values.py; a single process gets its own back, uncopied. `rank` and `root`
+    count within the group, and `timeout` is for each step.
+    """
+
+    def __init__(self, what: str, group: dist.ProcessGroup | None = None, timeout: float = TIMEOUT) -> None:
+        self.what, self.timeout = what, timeout
+        self.rank, self.size = 0, 1
+        self._step, self._failed = 0, False
+        if group is not None or (dist.is_available() and dist.is_initialized()):
+            self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        if self.rank < 0:
+            raise ValueError(f"rank {dist.get_rank()} is not in the group; only its members may call {what}")
+        if self.size > 1:
+            group = group or dist.distributed_c10d._get_default_group()
+            self.mailbox = _new_mailbox(group)
+            self._global_ranks = dist.get_process_group_ranks(group)
+            self._hosts_store = dist.get_rank() == 0 and is_tcp(self.mailbox.store)
+
+    def __enter__(self) -> Agreement:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if self.size == 1:
+            return
+        try:
+            if error is None:
+                self.barrier()
+            else:
+                self._give_up(error)
+        finally:
+            self._linger()
+
+    def decide(self, value: Any, function: Callable[[list[Any]], Any], root: int = 0) -> Any:
+        """`root` calls `function` with every rank's value, and every rank gets the result."""
+        return self._exchange(value, function, root, deal=False)
+
+    def deal(self, value: Any, function: Callable[[list[Any]], Sequence[Any]], root: int = 0) -> Any:
+        """Like `decide`, but `function` returns one result for each rank, which gets only its own."""
+        return self._exchange(value, function, root, deal=True)
+
+    def gather(self, value: Any, root: int = 0) -> list[Any] | None:
+        """Every rank's value on `root`, None elsewhere."""
+        values: list[Any] = []
+        self.decide(value, values.extend, root)
+        return values if self.rank == root else None
+
+    def broadcast(self, value: Any, root: int = 0) -> Any:
+        return self.decide(None, lambda _: value, root)
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every rank reads all values, so keep them small or use `decide`."""
+        return self.decide(value, list)
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+    def name(self, *ranks: int) -> str:
+        """Ranks of the group as messages name them: by the numbers that their logs carry."""
+        numbers = [self._global_ranks[rank] if self.size > 1 else rank for rank in ranks[:_MOST_RANKS_NAMED]]
+        more = f" and {len(ranks) - len(numbers)} more" if len(ranks) > len(numbers) else ""
+        return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, numbers))}{more}"
+
+    def _exchange(self, value: Any, function: Callable[[list[Any]], Any], root: int, deal: bool) -> Any:
+        if self.size == 1:
+            return function([value])[0] if deal else function([value])
+        if self._failed:
+            raise PeerError(f"{self.what} has already failed")
+        try:
+            message = (self.what, None if self.rank == root else value)
+            self.mailbox.post(self._key("from", self.rank), encode(message))
+            if self.rank == root and (values := self._collect(value)) is not None:
+                self._answer(function(values), deal)
+            failure, result = self._await_verdict(root)
+            if deal and failure is None:
+                result = decode(self.mailbox.read(self._key("to", self.rank)) or b"")
+        except BaseException as error:
+            self._give_up(error)
+            raise
+        self._failed = failure is not None
+        self._leave_step()
+        if failure is not None:
+            raise PeerError(failure)
+        return result
+
+    def _key(self, *words: object) -> str:
+        return "/".join(map(str, (self._step, *words)))
+
+    def _collect(self, own: Any) -> list[Any] | None:
+        """Every rank's value, or None once the step has failed."""
+        values: list[Any] = []
+        for _ in polls(self.timeout):
+            while data := self.mailbox.read(self._key("from", len(values))):
+                what, value = decode(data, f"the message of {self.name(len(values))}")
+                if what != self.what:
+                    raise MismatchError(
+                        f"{self.name(len(values))} is in {what} while {self.name(self.rank)} is in "
+                        f"{self.what}; every rank must make the same calls in the same order"
+                    )
+                values.append(own if len(values) == self.rank else value)
+                if len(values) == self.size:
+                    return values
+            if self.mailbox.has(self._key("verdict")):
+                return None
+        self._time_out(suspect=len(values))
+        return None
+
+    def _answer(self, result: Any, deal: bool) -> None:
+        stands = False
+        try:
+            for rank in range(self.size if deal else 0):
+                self.mailbox.post(self._key("to", rank), encode(result[rank]))
+            stands = self.mailbox.post(self._key("verdict"), encode((None, None if deal else result)))
+        finally:
+            for rank in range(self.size if deal and not stands else 0):
+                self.mailbox.delete(self._key("to", rank))
+
+    def _await_verdict(self, root: int) -> tuple[str | None, Any]:
+        if not any(self.mailbox.has(self._key("verdict")) for _ in polls(self.timeout)):
+            self._time_out(suspect=root)
+        return decode(self.mailbox.read(self._key("verdict")) or b"", f"the answer of {self.name(root)}")
+
+    def _time_out(self, suspect: int) -> None:
+        missing = [rank for rank in range(self.size) if not self.mailbox.has(self._key("from", rank))]
+        self._post_failure(
+            f"no answer from {self.name(*missing or [suspect])} within {self.timeout:g} s in {self.what}: "
+            "dead, stuck, or not making this call; see the log there"
+        )
+
+    def _post_failure(self, text: str) -> bool:
+        return self.mailbox.post(self._key("verdict"), encode((text, None)))
+
+    def _give_up(self, error: BaseException) -> None:
+        if self._failed:
+            return
+        self._failed = True
+        text = f"{self.name(self.rank)} failed in {self.what}: {type(error).__name__}: {error}"
+        with suppress(PeerError, OSError):  # The caller's own error says more than a lost store.
+            # If this step has just succeeded for the others, they hear of it in the next.
+            while not self._post_failure(text) and self._await_verdict(self.rank)[0] is None:
+                self._leave_step()
+            self._leave_step()
+
+    def _leave_step(self) -> None:
+        with suppress(PeerError):  # The outcome is known, even if the store has gone since.
+            self.mailbox.delete(self._key("from", self.rank))
+            self.mailbox.delete(self._key("to", self.rank))
+            if self.mailbox.count(self._key("readers")) == self.size:
+                self.mailbox.delete(self._key("readers"))
+                self.mailbox.delete(self._key("verdict"))
+        self._step += 1
+
+    def _linger(self) -> None:
+        """Keep the process that may host the store from exiting before the others have read the verdict."""
+        if self._hosts_store:
+            seconds = min(self.timeout, _LINGER_SECONDS_AFTER_FAILURE if self._failed else _LINGER_SECONDS)
+            with suppress(PeerError):
+                all(self.mailbox.has(f"{self._step - 1}/verdict") for _ in polls(seconds))

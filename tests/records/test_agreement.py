@@ -9,17 +9,18 @@ import torch.distributed as dist
 from tensoryard.errors import MismatchError, PeerError
 from tensoryard.ranks import Agreement
 from tests.ranks import run_ranks
+from tests.store.tcp_server import tcp_server
 
 
 def over_tcp(rank):
     """Replace the tests' group over a FileStore with one over a TCPStore that rank 0 hosts."""
     size = dist.get_world_size()
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) if rank == 0 else None
+    store = tcp_server() if rank == 0 else None
     port = [store and store.port]
     dist.broadcast_object_list(port)
     dist.barrier()
     dist.destroy_process_group()
-    store = store or dist.TCPStore("127.0.0.1", port[0])
+    store = store or dist.TCPStore("localhost", port[0])
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     return store
 
@@ -121,3 +122,36 @@ def test_a_dead_rank_is_named(victim, tcp):
 def test_a_single_process_needs_no_group():
     with Agreement("test") as ranks:
         assert (ranks.all_gather(5), ranks.deal(5, list), ranks.name(0)) == ([5], 5, "rank 0")
+
+
+def attempt(rank, port, number):
+    """Like torchrun's restarts: a new group, whose store still has the keys of the last."""
+    kept = dist.TCPStore("localhost", port)
+    dist.distributed_c10d._get_process_group_store = lambda group: kept
+    if number == 0:
+        if rank == 2:
+            Agreement("test")
+        else:
+            with pytest.raises(PeerError, match="no answer"), Agreement("test", timeout=0.5) as ranks:
+                ranks.all_gather("stale")
+        return None
+    time.sleep(0.2 * (rank == 2))
+    with Agreement("test") as ranks:
+        return ranks.all_gather(rank)
+
+
+def test_a_restarted_job_ignores_the_messages_of_the_last_attempt():
+    server = tcp_server()
+    run_ranks(attempt, 3, server.port, 0)
+    assert run_ranks(attempt, 3, server.port, 1) == [[0, 1, 2]] * 3
+
+
+def first_failure(rank):
+    time.sleep(0.3 * rank)
+    with pytest.raises(PeerError if rank else OSError, match="disk full"), Agreement("test", timeout=1000):
+        if rank == 0:
+            raise OSError("disk full")
+
+
+def test_a_failure_before_the_first_step_reaches_a_late_rank():
+    run_ranks(first_failure, 2)

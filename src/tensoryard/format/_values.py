@@ -36,6 +36,7 @@ _CONTAINERS = _SEQUENCES | _SETS
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _CONTAINERS).items()}
 _EXACT_IN_JSON = 2**53
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OverflowError)
 
 
@@ -113,9 +114,16 @@ class _Encoder:
         leaf: Callable[[KeyPath, Any], Any] | None = None,
         attachments: list[Buffer] | None = None,
         sort_dicts: bool = False,
+        max_bytes: float = math.inf,
     ) -> None:
         self.leaf, self.attachments, self.sort_dicts = leaf, attachments, sort_dicts
         self.ancestors: set[int] = set()
+        self.size, self.max_bytes = 0, max_bytes
+
+    def count(self, size: int) -> None:
+        self.size += size
+        if self.size > self.max_bytes:
+            raise _refusal((), f"it takes {self.size:,} bytes or more; split it below {self.max_bytes:,}")
 
     def node(self, value: Any, path: KeyPath, is_key: bool = False) -> Tree:
         if scalar := _SCALARS.get(type(value)):
@@ -149,6 +157,10 @@ class _Encoder:
             reference = self.leaf(path, value)
             if reference is not NotImplemented:
                 return ["ref", reference]
+        if not is_key and isinstance(value, bytes | bytearray):
+            self.count(len(value))
+        elif not is_key and isinstance(value, torch.Tensor | np.ndarray):  # Before it is copied.
+            self.count(value.itemsize * (value.size if isinstance(value, np.ndarray) else value.numel()))
         try:
             node, data = _split(value)
         except SchemaError as error:
@@ -219,11 +231,10 @@ def from_tree(tree: Tree, leaf: Callable[[Any], Any] | None = None) -> Any:
 def encode(value: Any, *, sort_dicts: bool = False, max_bytes: float = math.inf) -> bytes:
     """`value` as checksummed bytes, the same in every process."""
     attachments: list[Buffer] = []
-    tree = _Encoder(None, attachments, sort_dicts).node(value, ())
-    text = json.dumps(tree, separators=(",", ":"), check_circular=False).encode()
+    encoder = _Encoder(None, attachments, sort_dicts, max_bytes)
+    text = _to_json(encoder.node(value, ())).encode()
+    encoder.count(len(text))
     pieces = [len(text).to_bytes(8, "little"), text, *attachments]
-    if (size := sum(map(len, pieces))) > max_bytes:
-        raise _refusal((), f"it takes {size:,} bytes, and the limit is {max_bytes:,}; split it")
     checksum = xxh3_64()
     for piece in pieces:
         checksum.update(piece)
@@ -239,7 +250,7 @@ def decode(data: Buffer, where: str = "a value") -> Any:
         raise CorruptError(f"{where} is damaged: it fails its checksum")
     text_end = _HEADER_BYTES + int.from_bytes(view[_CHECKSUM_END:_HEADER_BYTES], "little")
     try:
-        return _Decoder(None, view[text_end:]).value(json.loads(bytes(view[_HEADER_BYTES:text_end])))
+        return _Decoder(None, view[text_end:]).value(json.loads(str(view[_HEADER_BYTES:text_end], "ascii")))
     except (CorruptError, *_MALFORMED) as error:
         raise CorruptError(f"{where} is malformed ({error!r})") from None
 

@@ -7,8 +7,6 @@ compete for the verdict's key, so all ranks see the same outcome. The last to re
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,22 +15,13 @@ import torch.distributed as dist
 
 from tensoryard.errors import MismatchError, PeerError
 from tensoryard.format._values import decode, encode
-from tensoryard.ranks._mailbox import Mailbox
-from tensoryard.store._torch_stores import is_tcp, own_connection, polls
+from tensoryard.ranks._mailbox import mailbox_of
+from tensoryard.store._backend import polls
 
 TIMEOUT = 600.0
 _LINGER_SECONDS, _LINGER_SECONDS_AFTER_FAILURE = 30.0, 2.0
 _MOST_RANKS_NAMED = 16
-
-_groups: weakref.WeakKeyDictionary[Any, tuple[dist.Store, Iterator[int]]] = weakref.WeakKeyDictionary()
-
-
-def _new_mailbox(group: dist.ProcessGroup) -> Mailbox:
-    if group not in _groups:
-        store = dist.distributed_c10d._get_process_group_store(group)
-        _groups[group] = own_connection(store), itertools.count()
-    store, operations = _groups[group]
-    return Mailbox(store, f"tensoryard/{next(operations)}/")
+_SILENCE = "no answer from"
 
 
 class Agreement:
@@ -47,16 +36,16 @@ class Agreement:
     def __init__(self, what: str, group: dist.ProcessGroup | None = None, timeout: float = TIMEOUT) -> None:
         self.what, self.timeout = what, timeout
         self.rank, self.size = 0, 1
-        self._step, self._failed = 0, False
+        self._step, self._failed, self._timed_out = 0, False, False
         if group is not None or (dist.is_available() and dist.is_initialized()):
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError(f"rank {dist.get_rank()} is not in the group; only its members may call {what}")
         if self.size > 1:
             group = group or dist.distributed_c10d._get_default_group()
-            self.mailbox = _new_mailbox(group)
+            self.mailbox = mailbox_of(group)
+            self._operation = next(self.mailbox.operations)
             self._global_ranks = dist.get_process_group_ranks(group)
-            self._hosts_store = dist.get_rank() == 0 and is_tcp(self.mailbox.store)
 
     def __enter__(self) -> Agreement:
         return self
@@ -70,7 +59,7 @@ class Agreement:
             else:
                 self._give_up(error)
         finally:
-            self._linger()
+            self._linger(patient=isinstance(error, Exception) and not self._timed_out)
 
     def decide(self, value: Any, function: Callable[[list[Any]], Any], root: int = 0) -> Any:
         """`root` calls `function` with every rank's value, and every rank gets the result."""
@@ -107,6 +96,9 @@ class Agreement:
             return function([value])[0] if deal else function([value])
         if self._failed:
             raise PeerError(f"{self.what} has already failed")
+        if not self.mailbox.join(self.timeout):
+            self._failed = True
+            raise PeerError(self._silence([0]))
         try:
             message = (self.what, None if self.rank == root else value)
             self.mailbox.post(self._key("from", self.rank), encode(message))
@@ -114,23 +106,29 @@ class Agreement:
                 self._answer(function(values), deal)
             failure, result = self._await_verdict(root)
             if deal and failure is None:
-                result = decode(self.mailbox.read(self._key("to", self.rank)) or b"")
+                result = decode(self.mailbox.read(self._key("to", self.rank)))
         except BaseException as error:
             self._give_up(error)
             raise
         self._failed = failure is not None
+        self._timed_out = failure is not None and failure.startswith(_SILENCE)
         self._leave_step()
         if failure is not None:
             raise PeerError(failure)
         return result
 
     def _key(self, *words: object) -> str:
-        return "/".join(map(str, (self._step, *words)))
+        return "/".join(map(str, (self._operation, self._step, *words)))
+
+    def _polls(self, timeout: float) -> Iterator[None]:
+        for _ in polls(timeout):
+            self.mailbox.welcome()
+            yield
 
     def _collect(self, own: Any) -> list[Any] | None:
         """Every rank's value, or None once the step has failed."""
         values: list[Any] = []
-        for _ in polls(self.timeout):
+        for _ in self._polls(self.timeout):
             while data := self.mailbox.read(self._key("from", len(values))):
                 what, value = decode(data, f"the message of {self.name(len(values))}")
                 if what != self.what:
@@ -157,14 +155,17 @@ class Agreement:
                 self.mailbox.delete(self._key("to", rank))
 
     def _await_verdict(self, root: int) -> tuple[str | None, Any]:
-        if not any(self.mailbox.has(self._key("verdict")) for _ in polls(self.timeout)):
+        if not any(self.mailbox.has(self._key("verdict")) for _ in self._polls(self.timeout)):
             self._time_out(suspect=root)
-        return decode(self.mailbox.read(self._key("verdict")) or b"", f"the answer of {self.name(root)}")
+        return decode(self.mailbox.read(self._key("verdict")), f"the answer of {self.name(root)}")
 
     def _time_out(self, suspect: int) -> None:
         missing = [rank for rank in range(self.size) if not self.mailbox.has(self._key("from", rank))]
-        self._post_failure(
-            f"no answer from {self.name(*missing or [suspect])} within {self.timeout:g} s in {self.what}: "
+        self._post_failure(self._silence(missing or [suspect]))
+
+    def _silence(self, ranks: list[int]) -> str:
+        return (
+            f"{_SILENCE} {self.name(*ranks)} within {self.timeout:g} s in {self.what}: "
             "dead, stuck, or not making this call; see the log there"
         )
 
@@ -177,6 +178,8 @@ class Agreement:
         self._failed = True
         text = f"{self.name(self.rank)} failed in {self.what}: {type(error).__name__}: {error}"
         with suppress(PeerError, OSError):  # The caller's own error says more than a lost store.
+            if not self.mailbox.join(self.timeout if isinstance(error, Exception) else 0):
+                return
             # If this step has just succeeded for the others, they hear of it in the next.
             while not self._post_failure(text) and self._await_verdict(self.rank)[0] is None:
                 self._leave_step()
@@ -186,14 +189,15 @@ class Agreement:
         with suppress(PeerError):  # The outcome is known, even if the store has gone since.
             self.mailbox.delete(self._key("from", self.rank))
             self.mailbox.delete(self._key("to", self.rank))
-            if self.mailbox.count(self._key("readers")) == self.size:
-                self.mailbox.delete(self._key("readers"))
+            if self.mailbox.is_last(self._key("readers"), self.size):
                 self.mailbox.delete(self._key("verdict"))
         self._step += 1
 
-    def _linger(self) -> None:
-        """Keep the process that may host the store from exiting before the others have read the verdict."""
-        if self._hosts_store:
-            seconds = min(self.timeout, _LINGER_SECONDS_AFTER_FAILURE if self._failed else _LINGER_SECONDS)
-            with suppress(PeerError):
-                all(self.mailbox.has(f"{self._step - 1}/verdict") for _ in polls(seconds))
+    def _linger(self, patient: bool) -> None:
+        """Stay while others need this rank to hear the outcome: for the prefix, or as the store's host."""
+        with suppress(PeerError, OSError):  # With the store gone there is nothing to stay for.
+            any(self.mailbox.welcome() for _ in polls(self.timeout if patient else 0))
+            if self.mailbox.hosts_store:
+                seconds = _LINGER_SECONDS_AFTER_FAILURE if self._failed else _LINGER_SECONDS
+                verdict = f"{self._operation}/{self._step - 1}/verdict"
+                all(self.mailbox.has(verdict) for _ in polls(min(seconds, self.timeout)))

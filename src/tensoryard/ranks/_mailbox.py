@@ -1,64 +1,104 @@
-"""Messages of any size under the keys of a torch Store. Nothing here blocks."""
+"""Messages between the ranks of one process group, under keys of its store."""
 
 from __future__ import annotations
 
+import itertools
+import threading
 import uuid
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
 
 from tensoryard.errors import PeerError
-from tensoryard.store._torch_stores import CHUNK_BYTES, peek, swap
+from tensoryard.store._backend import polls
+from tensoryard.store._torch_stores import Blobs, is_tcp
 
-_WHOLE, _CHUNKED = b"=", b"+"
+_mailboxes: weakref.WeakKeyDictionary[Any, Mailbox] = weakref.WeakKeyDictionary()
+
+
+def mailbox_of(group: dist.ProcessGroup) -> Mailbox:
+    if group not in _mailboxes:
+        with _reachable():
+            _mailboxes[group] = Mailbox(group)
+    return _mailboxes[group]
 
 
 class Mailbox:
-    def __init__(self, store: dist.Store, prefix: str) -> None:
-        self.store, self._prefix = store, prefix
+    """torchrun may keep its store when it restarts a job, with the messages of the ranks that it killed.
+
+    So keys carry a name that rank 0 makes up. Each other rank asks for it once, with a fresh token, which
+    no dead rank 0 can have answered.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._blobs = Blobs(dist.distributed_c10d._get_process_group_store(group))
+        self.store = self._blobs.store
+        self.operations = itertools.count()
+        self.hosts_store = dist.get_rank() == 0 and is_tcp(self.store)
+        self._token, self._lock = uuid.uuid4().hex, threading.Lock()
+        self.prefix = ""
+        self._strangers: dict[
+            int, bytes
+        ] = {}  # On rank 0, the token last answered for each that may not know.
+        if rank := dist.get_rank(group):
+            self._question = f"tensoryard/hello/{rank}"
+            self.store.set(self._question, self._token)
+        else:
+            self.prefix = f"tensoryard/{self._token}/"
+            self._strangers = dict.fromkeys(range(1, dist.get_world_size(group)), b"")
+
+    def join(self, timeout: float) -> bool:
+        """Learn the prefix, which everything below needs; False if rank 0 does not tell it in time."""
+        answer = f"tensoryard/welcome/{self._token}"
+        for _ in polls(timeout):
+            with self._lock, _reachable():
+                if not self.prefix and (prefix := self._blobs.head(answer)):
+                    self.prefix = prefix.decode()
+                    self.store.delete_key(self._question)
+                    self.store.delete_key(answer)
+            if self.prefix:
+                return True
+        return False
+
+    def welcome(self) -> bool:
+        """On rank 0, answer those who have asked. Say whether all ranks know the prefix."""
+        with self._lock, _reachable():
+            for rank, answered in list(self._strangers.items()):
+                if answered and not self.store.check([f"tensoryard/welcome/{answered.decode()}"]):
+                    del self._strangers[rank]
+                elif (token := self._blobs.head(f"tensoryard/hello/{rank}")) and token != answered:
+                    self.store.set(f"tensoryard/welcome/{token.decode()}", self.prefix)
+                    self._strangers[rank] = token
+        return not self._strangers
 
     def post(self, name: str, data: bytes) -> bool:
         """Leave a message unless `name` has one, and say whether this one stands."""
         with _reachable():
-            if len(data) <= CHUNK_BYTES:
-                head = _WHOLE + data
-            else:
-                head = _CHUNKED + f"{uuid.uuid4().hex} {-(-len(data) // CHUNK_BYTES)}".encode()
-            for index, key in enumerate(self._chunk_keys(head)):
-                swap(self.store, key, b"", data[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES])
-            stands = swap(self.store, self._prefix + name, b"", head) == head
-            for key in [] if stands else self._chunk_keys(head):
-                self.store.delete_key(key)
-            return stands
+            return self._blobs.swap(self.prefix + name, None, data)
 
     def has(self, name: str) -> bool:
         with _reachable():
-            return self.store.check([self._prefix + name])
+            return self.store.check([self.prefix + name])
 
-    def read(self, name: str) -> bytes | None:
+    def read(self, name: str) -> bytes:
+        """The message, or no bytes if there is none."""
         with _reachable():
-            head = peek(self.store, self._prefix + name)
-            if head is None or head.startswith(_WHOLE):
-                return head and head[1:]
-            chunks = [peek(self.store, key) for key in self._chunk_keys(head)]
-            return None if None in chunks else b"".join(filter(None, chunks))
-
-    def count(self, name: str) -> int:
-        with _reachable():
-            return self.store.add(self._prefix + name, 1)
+            entry = self._blobs.read(self.prefix + name)
+        return entry.data if entry else b""
 
     def delete(self, name: str) -> None:
         with _reachable():
-            if head := peek(self.store, self._prefix + name):
-                for key in [*self._chunk_keys(head), self._prefix + name]:
-                    self.store.delete_key(key)
+            self._blobs.delete(self.prefix + name)
 
-    def _chunk_keys(self, head: bytes) -> list[str]:
-        if not head.startswith(_CHUNKED):
-            return []
-        message, count = head[1:].decode().split()
-        return [f"{self._prefix}{message}/{index}" for index in range(int(count))]
+    def is_last(self, name: str, callers: int) -> bool:
+        with _reachable():
+            last = self.store.add(self.prefix + name, 1) == callers
+            if last:
+                self.store.delete_key(self.prefix + name)
+        return last
 
 
 @contextmanager
@@ -66,7 +106,8 @@ def _reachable() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
         raise PeerError(
             "the process group's store is gone, so the process that hosts it (usually rank 0) has ended; "
-            f"see its log ({str(error).partition(chr(10))[0]})"
+            f"see its log ({cause})"
         ) from error

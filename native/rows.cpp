@@ -1,5 +1,9 @@
 // Copies of scattered rows. Python has checked every index before a kernel sees it.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <numeric>
 #include <thread>
@@ -7,74 +11,245 @@
 
 #include "binding.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 namespace tensoryard {
 namespace {
 
-constexpr size_t kCacheLine = 64;
-constexpr size_t kBytesPerThread = 1 << 20;  // Below this, starting a thread costs more than it saves.
-constexpr size_t kPrefetchLines = 16;        // About as many misses as one core can have in flight.
+// Kernels take it by reference: dropping a copy would take the GIL.
+using Int64s = Vector<const int64_t>;
 
-// Calls work(first, stop) on disjoint ranges that cover [0, count). Threads last for one call only, so a
-// forked child inherits no broken pool.
+constexpr size_t kLine = 64;
+constexpr size_t kLinesAhead = 64;           // Enough prefetches in flight to hide the latency of memory.
+constexpr size_t kBytesPerThread = 1 << 20;  // Below this, starting a thread costs more than it saves.
+constexpr size_t kBytesPerTask = 512 << 10;
+constexpr size_t kStreamedGather = 16 << 20;  // A smaller result is still in the cache when it is used.
+constexpr size_t kStreamedScatter = 1 << 20;
+
+// Streaming stores skip the cache, and with it the read of every line that is about to be overwritten.
+#ifdef __SSE2__
+constexpr bool kCanStream = true;
+void stream_line(uint8_t* to, const uint8_t* from) {
+  for (size_t i = 0; i < kLine / sizeof(__m128i); ++i)
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i,
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
+}
+void finish_streaming() { _mm_sfence(); }
+#else
+constexpr bool kCanStream = false;
+void stream_line(uint8_t* to, const uint8_t* from) { std::memcpy(to, from, kLine); }
+void finish_streaming() {}
+#endif
+
+void prefetch(const uint8_t* address) { __builtin_prefetch(address, 0, 2); }
+
+// The ways to copy one row, each while fetching `next`, a table row whose turn comes soon.
+
+template <size_t kChunk>  // For kChunk to 2 * kChunk bytes: two moves, which may overlap.
+struct ShortRow {
+  static void copy(uint8_t* to, const uint8_t* from, size_t bytes, const uint8_t* next) {
+    prefetch(next);
+    std::memcpy(to, from, kChunk);
+    if (bytes == kChunk) return;
+    prefetch(next + bytes - 1);
+    std::memcpy(to + bytes - kChunk, from + bytes - kChunk, kChunk);
+  }
+};
+
+struct LongRow {
+  static void copy(uint8_t* to, const uint8_t* from, size_t bytes, const uint8_t* next) {
+    for (size_t at = 0; at + kLine <= bytes; at += kLine) {
+      prefetch(next + at);
+      std::memcpy(to + at, from + at, kLine);
+    }
+    prefetch(next + bytes - 1);
+    if (bytes % kLine) std::memcpy(to + bytes - kLine, from + bytes - kLine, kLine);
+  }
+};
+
+template <bool kPrefetch>  // For a target made of whole, aligned lines.
+struct StreamedRow {
+  static void copy(uint8_t* to, const uint8_t* from, size_t bytes, const uint8_t* next) {
+    for (size_t at = 0; at < bytes; at += kLine) {
+      if constexpr (kPrefetch) prefetch(next + at);
+      stream_line(to + at, from + at);
+    }
+  }
+};
+
 template <typename Work>
-void split_rows(size_t count, size_t row_bytes, size_t threads, Work work) {
-  threads = std::max<size_t>(1, std::min(threads, count * std::max(row_bytes, kCacheLine) / kBytesPerThread));
-  std::vector<std::jthread> others;
-  for (size_t t = 1; t < threads; ++t)
-    others.emplace_back(work, count * t / threads, count * (t + 1) / threads);
-  work(size_t{0}, count / threads);
+void with_cached_row(size_t bytes, Work work) {
+  if (bytes >= kLine) return work(LongRow{});
+  if (bytes >= 32) return work(ShortRow<32>{});
+  if (bytes >= 16) return work(ShortRow<16>{});
+  if (bytes >= 8) return work(ShortRow<8>{});
+  if (bytes >= 4) return work(ShortRow<4>{});
+  if (bytes >= 2) return work(ShortRow<2>{});
+  if (bytes == 1) return work(ShortRow<1>{});
 }
 
-// kRowBytes is 0 when the size is known only at run time; otherwise memcpy compiles to a single move.
-template <size_t kRowBytes>
-void gather_range(uintptr_t base, size_t stride, const int64_t* index, size_t count, size_t row_bytes,
-                  uint8_t* out) {
-  if constexpr (kRowBytes != 0) row_bytes = kRowBytes;
-  const auto row = [&](size_t i) { return reinterpret_cast<const uint8_t*>(base + index[i] * stride); };
-  const size_t lines = std::min((row_bytes + kCacheLine - 1) / kCacheLine, kPrefetchLines);
-  const size_t ahead = 2 * kPrefetchLines / lines;
-  for (size_t i = 0; i < count; ++i) {
-    if (i + ahead < count) {
-      for (size_t line = 0; line < lines; ++line) __builtin_prefetch(row(i + ahead) + line * kCacheLine);
+// Row i is the table's row index[i] on one side, and the i-th of the packed rows on the other.
+struct Rows {
+  uintptr_t base;
+  size_t stride;
+  const int64_t* index;
+  size_t count;
+  size_t bytes;
+  uintptr_t packed;
+
+  uint8_t* in_table(size_t i) const { return reinterpret_cast<uint8_t*>(base + index[i] * stride); }
+  uint8_t* in_packed(size_t i) const { return reinterpret_cast<uint8_t*>(packed + i * bytes); }
+  size_t traffic() const { return count * std::max(bytes, kLine); }
+  size_t ahead() const { return std::max<size_t>(1, kLinesAhead * kLine / std::max(bytes, kLine)); }
+};
+
+size_t useful_threads(size_t bytes, size_t threads) {
+  return std::max<size_t>(1, std::min(threads, bytes / kBytesPerThread));
+}
+
+// Calls work(0) to work(tasks - 1), each on whichever thread is free. Threads last for one call only, so a
+// forked child inherits no broken pool.
+template <typename Work>
+void run_tasks(size_t tasks, size_t threads, Work work) {
+  std::atomic<size_t> next = 0;
+  const auto serve = [&] {
+    for (size_t task; (task = next++) < tasks;) work(task);
+    finish_streaming();
+  };
+  std::vector<std::jthread> others;
+  for (size_t t = 1; t < threads; ++t) others.emplace_back(serve);
+  serve();
+}
+
+template <typename Row>
+void gather_range(const Rows rows, size_t first, size_t stop) {
+  const size_t ahead = rows.ahead();
+  for (size_t i = first; i < stop; ++i)
+    Row::copy(rows.in_packed(i), rows.in_table(i), rows.bytes, rows.in_table(std::min(i + ahead, stop - 1)));
+}
+
+void gather(uintptr_t base, size_t stride, const Int64s& index, size_t row_bytes, uintptr_t out,
+            size_t threads) {
+  const Rows rows{base, stride, index.data(), index.size(), row_bytes, out};
+  threads = useful_threads(rows.traffic(), threads);
+  const size_t tasks = threads == 1 ? 1 : std::min(rows.count, rows.traffic() / kBytesPerTask);
+  const auto run = [&]<typename Row>(Row) {
+    run_tasks(tasks, threads, [&](size_t task) {
+      gather_range<Row>(rows, rows.count * task / tasks, rows.count * (task + 1) / tasks);
+    });
+  };
+  if (kCanStream && rows.count * row_bytes >= kStreamedGather && (out | row_bytes) % kLine == 0)
+    return run(StreamedRow<true>{});
+  with_cached_row(row_bytes, run);
+}
+
+// Every table row belongs to one share, and a share is written in order, so the last of equal indices wins.
+template <typename Row>
+void scatter_share(const Rows rows, size_t share, size_t shares) {
+  constexpr size_t kBatch = 4096;
+  const size_t ahead = rows.ahead();
+  size_t own[kBatch];
+  for (size_t i = 0; i < rows.count;) {
+    size_t found = 0;
+    for (; i < rows.count && found < kBatch; ++i) {
+      // Hashing the page spreads any index evenly, and keeps two threads from writing to one line.
+      const uint32_t hash = (reinterpret_cast<uintptr_t>(rows.in_table(i)) >> 12) * 0x9E3779B1u;
+      own[found] = i;
+      found += (uint64_t{hash} * shares >> 32) == share;
     }
-    std::memcpy(out + i * row_bytes, row(i), row_bytes);
+    for (size_t k = 0; k < found; ++k) {
+      prefetch(rows.in_packed(own[std::min(k + ahead, found - 1)]));
+      Row::copy(rows.in_table(own[k]), rows.in_packed(own[k]), rows.bytes,
+                rows.in_table(own[std::min(k + ahead, found - 1)]));
+    }
   }
 }
 
-void gather(uintptr_t base, size_t stride, Vector<const int64_t> index, size_t row_bytes, uintptr_t out,
-            size_t threads) {
-  if (row_bytes == 0) return;
-  const auto kernel = row_bytes == 1   ? gather_range<1>
-                      : row_bytes == 4 ? gather_range<4>
-                      : row_bytes == 8 ? gather_range<8>
-                                       : gather_range<0>;
-  split_rows(index.size(), row_bytes, threads, [&](size_t first, size_t stop) {
-    kernel(base, stride, index.data() + first, stop - first, row_bytes,
-           reinterpret_cast<uint8_t*>(out) + first * row_bytes);
-  });
+void scatter(uintptr_t base, size_t stride, const Int64s& index, size_t row_bytes, uintptr_t values,
+             size_t threads) {
+  const Rows rows{base, stride, index.data(), index.size(), row_bytes, values};
+  threads = useful_threads(rows.traffic(), threads);
+  const auto run = [&]<typename Row>(Row) {
+    run_tasks(threads, threads, [&](size_t share) { scatter_share<Row>(rows, share, threads); });
+  };
+  if (kCanStream && rows.count * row_bytes >= kStreamedScatter && (base | stride | row_bytes) % kLine == 0)
+    return run(StreamedRow<false>{});
+  with_cached_row(row_bytes, run);
 }
 
-// Threads share the bytes evenly, however uneven the spans are.
-void copy_spans(Vector<const int64_t> sources, Vector<const int64_t> targets, Vector<const int64_t> sizes,
-                size_t threads) {
-  const size_t total = std::accumulate(sizes.data(), sizes.data() + sizes.size(), size_t{0});
-  split_rows((total + kCacheLine - 1) / kCacheLine, kCacheLine, threads, [&](size_t first, size_t stop) {
-    size_t start = 0;
-    for (size_t i = 0; i < sizes.size(); start += sizes(i++)) {
-      const size_t from = std::max(start, first * kCacheLine);
-      const size_t to = std::min<size_t>(start + sizes(i), stop * kCacheLine);
-      if (from >= to) continue;
-      std::memmove(reinterpret_cast<uint8_t*>(targets(i)) + (from - start),
-                   reinterpret_cast<const uint8_t*>(sources(i)) + (from - start), to - from);
+void stream_span(uint8_t* to, const uint8_t* from, size_t bytes) {
+  size_t at = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
+  std::memcpy(to, from, at);
+  for (; at + kLine <= bytes; at += kLine) stream_line(to + at, from + at);
+  std::memcpy(to + at, from + at, bytes - at);
+}
+
+// Tasks are equal runs of bytes, however uneven the spans are. One thread copies the spans in order.
+void copy_spans(const Int64s& sources, const Int64s& targets, const Int64s& sizes, size_t threads) {
+  std::vector<size_t> starts(sizes.size() + 1);
+  std::partial_sum(sizes.data(), sizes.data() + sizes.size(), starts.begin() + 1);
+  const size_t total = starts.back();
+  const bool streamed = kCanStream && total >= kStreamedGather;
+  run_tasks((total + kBytesPerTask - 1) / kBytesPerTask, useful_threads(total, threads), [&](size_t task) {
+    const size_t first = task * kBytesPerTask, stop = std::min(total, first + kBytesPerTask);
+    for (size_t i = std::ranges::upper_bound(starts, first) - starts.begin() - 1; starts[i] < stop; ++i) {
+      const size_t skipped = std::max(starts[i], first) - starts[i];
+      const size_t bytes = std::min(starts[i + 1], stop) - starts[i] - skipped;
+      auto* to = reinterpret_cast<uint8_t*>(targets(i) + skipped);
+      const auto* from = reinterpret_cast<const uint8_t*>(sources(i) + skipped);
+      if (streamed && bytes >= 16 * kLine)
+        stream_span(to, from, bytes);
+      else if (bytes != 0)
+        std::memcpy(to, from, bytes);
     }
   });
 }
+
+// A fault on a mapped file waits for the disk, and reads far more than a row. So if a sample finds rows that
+// are not in memory, this asks for exactly the pages of all of them at once.
+void page_in(uintptr_t base, size_t stride, const Int64s& index, size_t row_bytes) {
+#ifdef __linux__
+  constexpr size_t kSamples = 32;
+  static const uintptr_t page_size = sysconf(_SC_PAGESIZE);
+  const auto row = [&](size_t i) { return base + index(i) * stride; };
+  const auto page = [&](size_t i) { return reinterpret_cast<void*>(row(i) - row(i) % page_size); };
+  unsigned char resident = 1;
+  for (size_t i = 0; i < index.size() && (resident & 1); i += index.size() / kSamples + 1)
+    mincore(page(i), 1, &resident);
+  if (resident & 1) return;
+  for (size_t i = 0; i < index.size(); ++i) madvise(page(i), row(i) % page_size + row_bytes, MADV_WILLNEED);
+#endif
+}
+
+// Once the interpreter is shutting down, taking the GIL back ends a background thread by unwinding its stack,
+// which aborts the process when it reaches nanobind. So the thread sleeps here until the process ends.
+class WithoutGilUntilExit {
+ public:
+  ~WithoutGilUntilExit() noexcept(false) {
+    struct SleepIfUnwinding {
+      bool unwinding = true;
+      ~SleepIfUnwinding() {
+        while (unwinding) pause();
+      }
+    } guard;
+    PyEval_RestoreThread(state_);
+    guard.unwinding = false;
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
 
 }  // namespace
 
 void bind_rows(nb::module_ module) {
-  module.def("gather", &gather, WithoutGil());
-  module.def("copy_spans", &copy_spans, WithoutGil());
+  const nb::call_guard<WithoutGilUntilExit> without_gil;
+  module.def("gather", &gather, without_gil);
+  module.def("scatter", &scatter, without_gil);
+  module.def("copy_spans", &copy_spans, without_gil);
+  module.def("page_in", &page_in, without_gil);
 }
 
 }  // namespace tensoryard

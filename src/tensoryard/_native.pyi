@@ -33,5 +33,13 @@ class rows:
     def gather(base: int, stride: int, index: np.ndarray, row_bytes: int, out: int, threads: int, /) -> None:
         """Copy the bytes at `base + index[i] * stride` to row i of `out`."""
     @staticmethod
+    def scatter(
+        base: int, stride: int, index: np.ndarray, row_bytes: int, values: int, threads: int, /
+    ) -> None:
+        """The opposite of `gather`. Of equal indices, the last wins."""
+    @staticmethod
+    def page_in(base: int, stride: int, index: np.ndarray, row_bytes: int, /) -> None:
+        """Start reading these rows from disk, if they are in a mapped file and not in memory."""
+    @staticmethod
     def copy_spans(sources: np.ndarray, targets: np.ndarray, sizes: np.ndarray, threads: int, /) -> None:
         """Copy `sizes[i]` bytes from the address `sources[i]` to the address `targets[i]`."""

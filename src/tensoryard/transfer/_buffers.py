@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -21,9 +23,11 @@ _PINNED_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 def resolve_device(device: torch.device | str | int) -> torch.device:
     """Give "cuda" the index that it has on the calling thread, since other threads have their own."""
     device = torch.device(device)
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise ValueError(f'device is "{device}", but torch finds no GPU; use "cpu"')
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
 def _pin(block: np.ndarray, device: torch.device) -> None:
@@ -31,6 +35,8 @@ def _pin(block: np.ndarray, device: torch.device) -> None:
     with torch.cuda.device(device):
         status = torch.cuda.cudart().cudaHostRegister(block.ctypes.data, len(block), _PINNED_FOR_ALL_DEVICES)
     if int(status) != 0:
+        with suppress(RuntimeError):  # CUDA would report the error again, at the caller's next kernel.
+            torch.ones(1, device=device)
         raise MemoryError(
             f"cannot pin {len(block):,} bytes of host memory: {torch.cuda.CudaError(int(status))}"
         )
@@ -49,8 +55,8 @@ def zeroed_pages(nbytes: int, pin_for: torch.device | None = None) -> np.ndarray
     alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else mmap.PAGESIZE
     try:
         pages = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MemoryError(f"cannot allocate {nbytes:,} bytes of host memory: {error.strerror}") from None
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes of host memory: {error}") from None
     start = -np.frombuffer(pages, np.uint8).ctypes.data % alignment
     if nbytes >= HUGE_PAGE:
         with suppress(AttributeError, OSError):  # Only Linux has huge pages, and not every build of it.
@@ -59,6 +65,13 @@ def zeroed_pages(nbytes: int, pin_for: torch.device | None = None) -> np.ndarray
     if pin_for is not None and nbytes:
         _pin(block, pin_for)
     return block
+
+
+def as_tensor(data: np.ndarray, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor over these bytes, which keeps them alive."""
+    if len(data) == 0:  # torch cannot view no bytes as another dtype.
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(data).view(dtype).view(shape).detach()
 
 
 class _Shelf(dict[int, np.ndarray]):
@@ -82,6 +95,9 @@ class BufferPool:
             return np.empty(0, np.uint8)
         address, block = self._reuse(nbytes) or self._allocate(nbytes)
         return memory.lend(address, nbytes, block, self._idle, SPARE_BYTES)
+
+    def take_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return as_tensor(self.take(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def _reuse(self, nbytes: int) -> tuple[int, np.ndarray] | None:
         roomiest = nbytes + nbytes // 4

@@ -11,31 +11,32 @@ import torch
 
 from tensoryard._native import rows
 from tensoryard.transfer._buffers import resolve_device
+from tensoryard.transfer._lanes import CudaLane, Mark, is_plain_memory
 from tensoryard.transfer._worker import Worker
 
 
 class Upload:
-    def __init__(self, tensors: list[torch.Tensor], copied: torch.cuda.Event | None = None) -> None:
-        self._tensors, self._copied = tensors, copied
+    def __init__(
+        self, tensors: list[torch.Tensor], lane: CudaLane | None = None, copied: Mark = None
+    ) -> None:
+        self._tensors, self._lane, self._copied = tensors, lane, copied
 
     def wait(self) -> list[torch.Tensor]:
         """Order the caller's current stream after the copies, without blocking, and return the tensors."""
-        if self._copied is not None:
-            current = torch.cuda.current_stream(self._tensors[0].device)
-            current.wait_event(self._copied)
-            for tensor in self._tensors:
-                tensor.record_stream(current)  # It was allocated on the side stream.
+        if self._lane is not None:
+            self._lane.order_caller_after(self._copied, *self._tensors)
         return self._tensors
 
 
 @cache
-def _upload_lane(device: torch.device) -> tuple[torch.cuda.Stream, Worker]:
-    return torch.cuda.Stream(device), Worker()
+def _upload_lane(device: torch.device) -> tuple[CudaLane, Worker]:
+    """Not the default Stream's, whose transfers wait for the training step."""
+    return CudaLane(device), Worker()
 
 
-def _hold_until(copied: torch.cuda.Event, _tensors: list[torch.Tensor]) -> None:
+def _hold_until(lane: CudaLane, copied: Mark, _tensors: list[torch.Tensor]) -> None:
     # A failure of the device is raised again by the consumer's next CUDA call.
-    with suppress(RuntimeError), torch.cuda.device(copied.device):
+    with suppress(RuntimeError), lane.entered():
         copied.synchronize()
 
 
@@ -45,27 +46,16 @@ def upload(tensors: Sequence[torch.Tensor], device: torch.device | str) -> Uploa
     On a thread of its own, pass a device with an index (see `resolve_device`).
     """
     device = resolve_device(device)
-    if device.type != "cuda" or not tensors:
+    if device.type != "cuda":
         return Upload([tensor.to(device) for tensor in tensors])
-    side, worker = _upload_lane(device)
-    copied = torch.cuda.Event(blocking=True)
-    # Without the device guard, leaving the stream would open a context on this thread's device, number 0.
-    with torch.cuda.device(device), torch.cuda.stream(side):
+    lane, worker = _upload_lane(device)
+    with lane.entered():
         try:
-            return Upload([tensor.to(device, non_blocking=True) for tensor in tensors], copied)
+            copies = [tensor.to(device, non_blocking=True) for tensor in tensors]
         finally:
-            copied.record(side)
-            worker.submit(partial(_hold_until, copied, list(tensors)))
-
-
-def is_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values are simply the bytes at its `data_ptr()`, in order."""
-    return (
-        tensor.is_cpu
-        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg())
-    )
+            copied = lane.mark()
+            worker.submit(partial(_hold_until, lane, copied, list(tensors)))
+    return Upload(copies, lane, copied)
 
 
 @torch.no_grad()

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 Job = Callable[[], object]
 
@@ -35,6 +37,8 @@ class Latch:
             return
         if self._process != os.getpid():
             raise RuntimeError("the process forked during this transfer; only the parent can wait for it")
+        if sys.is_finalizing():
+            raise RuntimeError("Python is exiting, so this transfer will not end")
         with self._closed:
             pass
 
@@ -46,15 +50,23 @@ class Worker:
         self._queues: dict[int, SimpleQueue[Job]] = {}  # By process, since fork copies no thread.
 
     def submit(self, job: Job) -> None:
+        if sys.is_finalizing():  # Called from a __del__ at exit, when threads no longer run.
+            job()
+            return
         jobs = self._queues.get(os.getpid()) or self._start()
-        jobs.put(lambda owner=self: job())  # type: ignore[misc]  # A busy worker stays alive for _drain_all.
+        jobs.put(lambda owner=self: job())  # type: ignore[misc]  # A busy worker must stay in _workers.
 
     def drain(self) -> None:
         """Wait for the jobs submitted so far."""
-        if jobs := self._queues.get(os.getpid()):
+        if os.getpid() in self._queues:
             reached = Latch()
-            jobs.put(reached.open)
+            self.submit(reached.open)
             reached.wait()
+
+    def discard_queued(self) -> None:
+        with suppress(KeyError, Empty):
+            while True:
+                self._queues[os.getpid()].get_nowait()
 
     def _start(self) -> SimpleQueue[Job]:
         jobs: SimpleQueue[Job] = SimpleQueue()
@@ -74,12 +86,22 @@ def _serve(jobs: SimpleQueue[Job], dropped: object) -> None:
 _workers: set[weakref.ref[Worker]] = set()
 
 
-def _drain_all() -> None:
+def _each_worker(action: Callable[[Worker], None]) -> None:
     for reference in _workers.copy():
         if worker := reference():
-            worker.drain()
+            action(worker)
 
 
-# Rows on their way to a file get there, and a child starts with whole tables.
-atexit.register(_drain_all)
-os.register_at_fork(before=_drain_all)
+@atexit.register
+def _finish_at_exit() -> None:
+    """Let rows on their way to a file get there."""
+    try:
+        _each_worker(Worker.drain)
+    except KeyboardInterrupt:
+        # The running jobs must still end: torch aborts if a thread is inside it when the interpreter stops.
+        _each_worker(Worker.discard_queued)
+        _each_worker(Worker.drain)
+        raise
+
+
+os.register_at_fork(before=lambda: _each_worker(Worker.drain))  # So that a child starts with whole tables.

@@ -1,0 +1,113 @@
+"""Random rows of a large table, beside torch's own indexing; with a GPU, beside a plain pinned copy too."""
+
+import os
+import statistics
+import sys
+
+import torch
+
+import tensoryard as ty
+from benchmarks.harness import Figure, median_seconds, timed
+
+TABLE_ROWS, ROWS = 1_000_000, 100_000
+ROUNDS = 11
+# Floats in a row: the least ratios to index_select and to index_copy_.
+TARGETS = {16: (1.5, 1.3), 128: (0.9, 1.3), 1024: (0.9, None)}
+
+
+def share_spent_in_call(start):
+    shares = []
+    for _ in range(ROUNDS):
+        handles = []
+        call = timed(lambda: handles.append(start()))  # noqa: B023
+        shares.append(call / (call + timed(handles[0].wait)))
+    return statistics.median(shares)
+
+
+def fresh_indices():
+    """Another index for every call, or the rows of the narrow table would come from the cache."""
+    return iter([torch.randperm(TABLE_ROWS)[:ROWS].clone() for _ in range(8)] * 100)
+
+
+def on_cpu(width, gather_target, scatter_target):
+    table, values = torch.ones(TABLE_ROWS, width), torch.ones(ROWS, width)
+    indices, name = fresh_indices(), f"{4 * width}-byte rows"
+
+    def read():
+        return ty.async_read(table, values, next(indices))
+
+    def write():
+        return ty.async_write(values, table, index=next(indices))
+
+    for verb, start, peer_name, peer, target in [
+        (
+            "gather",
+            read,
+            "index_select",
+            lambda: torch.index_select(table, 0, next(indices), out=values),
+            gather_target,
+        ),
+        (
+            "scatter",
+            write,
+            "index_copy_",
+            lambda: table.index_copy_(0, next(indices), values),
+            scatter_target,
+        ),
+    ]:
+        seconds = median_seconds({"ours": lambda: start().wait(), "peer": peer}, ROUNDS)  # noqa: B023
+        yield Figure(f"{verb}, {name}", values.nbytes / seconds["ours"] / 1e9, "GB/s")
+        yield Figure(f"{verb}, {name}, to {peer_name}", seconds["peer"] / seconds["ours"], "x", target)
+    if width == max(TARGETS):
+        for call, start in {"async_read": read, "async_write": write}.items():
+            yield Figure(f"time in {call}, of the copy's, {name}", share_spent_in_call(start), at_most=0.1)
+
+
+def from_disk(path):
+    shape, index = (TABLE_ROWS, 128), torch.randperm(TABLE_ROWS)[: ROWS // 50]
+    ty.HostRows(shape, path=path).load_state_dict({"rows": torch.ones(shape)})
+
+    def cold_seconds(read):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        rows = ty.HostRows(shape, path=path)
+        return timed(lambda: read(rows))
+
+    reads = [lambda rows: rows.pull(index).wait(), lambda rows: rows.state_dict()["rows"][index]]
+    ours, peer = map(statistics.median, zip(*([cold_seconds(read) for read in reads] for _ in range(3))))
+    yield Figure("pull from a file not in memory, 512-byte rows", len(index) / ours, "rows/s")
+    yield Figure("pull from a file not in memory, to indexing its mapping", peer / ours, "x")
+
+
+def on_gpu(width):
+    rows = ty.HostRows((TABLE_ROWS, width), device="cuda")
+    table, values = rows.state_dict()["rows"], torch.ones(ROWS, width, device="cuda")
+    indices, name = fresh_indices(), f"{4 * width}-byte rows"
+    contenders = {
+        "read": lambda: ty.async_read(table, values, next(indices)).wait(),
+        "plain read": lambda: values.copy_(table[:ROWS], non_blocking=True),
+        "indexing": lambda: table[next(indices)].cuda(),
+        "write": lambda: ty.async_write(values, table, index=next(indices)).wait(),
+        "plain write": lambda: table[:ROWS].copy_(values, non_blocking=True),
+    }
+    seconds = median_seconds(
+        {key: lambda work=work: (work(), torch.cuda.synchronize()) for key, work in contenders.items()},
+        ROUNDS,
+    )
+    for verb in "read", "write":
+        yield Figure(f"GPU {verb}, {name}", values.nbytes / seconds[verb] / 1e9, "GB/s")
+        ratio = seconds[f"plain {verb}"] / seconds[verb]
+        yield Figure(f"GPU {verb}, {name}, to a plain pinned copy", ratio, "x", 0.8 if width >= 128 else None)
+    yield Figure(f"GPU read, {name}, to table[index].cuda()", seconds["indexing"] / seconds["read"], "x")
+
+
+def run(scratch):
+    for width, targets in TARGETS.items():
+        yield from on_cpu(width, *targets)
+    yield from from_disk(scratch / "rows.safetensors")
+    if not torch.cuda.is_available():
+        print("  GPU figures skipped: needs a CUDA device", file=sys.stderr)
+        return
+    for width in TARGETS:
+        yield from on_gpu(width)

@@ -204,5 +204,5 @@ def commit(storage: Storage, head: Manifest, decide: Callable[[Manifest], Change
                 return successor
         new = {part["name"] for part in change.parts} - {part["name"] for part in head.parts}
         head = read_manifest(storage)
-        if new and any(part["name"] in new for part in head.parts):
-            return head  # Ours after all: a clean-up emptied it, or an earlier attempt got through.
+        if new and new <= {part["name"] for part in head.parts}:
+            return head  # Ours after all: a clean-up emptied it before we could read it back.

@@ -1,0 +1,151 @@
+"""The field type for numbers and tensors."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from tensoryard.errors import CorruptError, SchemaError
+from tensoryard.format._dtypes import DType, bytes_of, dtype_of, host_array
+from tensoryard.format._part import RESERVED_PREFIX
+from tensoryard.format._part_set import Spans
+from tensoryard.storage import Buffer
+from tensoryard.table._fields import INT64, Cells, Field, Output, Strip
+
+MAX_DIMENSIONS = 30
+
+
+@dataclass(frozen=True, init=False)
+class Array(Field):
+    """A tensor of one dtype. A None in `shape` is a length that differs from record to record."""
+
+    dtype: torch.dtype
+    shape: tuple[int | None, ...]
+
+    def __init__(self, dtype: Any, shape: Sequence[int | None] | int = ()) -> None:
+        object.__setattr__(self, "dtype", dtype_of(dtype).in_torch)
+        object.__setattr__(self, "shape", _checked_shape(shape))
+
+    def __repr__(self) -> str:
+        return f"Array({self._dtype.name!r}, {self.shape})" if self.shape else f"Array({self._dtype.name!r})"
+
+    @cached_property
+    def _dtype(self) -> DType:
+        return dtype_of(self.dtype)
+
+    @cached_property
+    def _fixed_shape(self) -> tuple[int, ...] | None:
+        return None if None in self.shape else cast("tuple[int, ...]", self.shape)
+
+    def _strips(self, name: str) -> list[Strip]:
+        data = Strip(name, self._dtype, self._fixed_shape)
+        if self._fixed_shape is not None:
+            return [data]
+        return [data, Strip(f"{RESERVED_PREFIX}shapes/{name}", INT64, (len(self.shape),))]
+
+    def _encode(self, value: Any) -> Sequence[Buffer]:
+        array = exactly_as(value, self._dtype)
+        if array.shape == self._fixed_shape:
+            return (array.tobytes(),)
+        shape = array.shape
+        if shape == (0,) and self.shape[:1] == (None,):  # [] means "no rows", whatever a row's shape.
+            shape = (0, *(length or 0 for length in self.shape[1:]))
+        if len(shape) != len(self.shape) or any(a not in (None, b) for a, b in zip(self.shape, shape)):
+            raise SchemaError(
+                f"the shape is {shape}, and the schema says {self.shape}; write None there for a length "
+                "that varies"
+            )
+        return array.tobytes(), np.array(shape, np.int64).tobytes()
+
+    def _encode_column(self, values: Any) -> list[Cells]:
+        if self._fixed_shape is None or not isinstance(values, torch.Tensor | np.ndarray) or _of_objects(values):
+            return super()._encode_column(values)
+        array = exactly_as(values, self._dtype)
+        if array.shape[1:] != self._fixed_shape:
+            raise SchemaError(f"the rows have shape {array.shape[1:]}, and the schema says {self.shape}")
+        return [np.frombuffer(bytes_of(array), np.uint8).reshape(len(array), array.nbytes // len(array))]
+
+    def _decode(self, cells: Sequence[memoryview]) -> torch.Tensor:
+        dtype, shape = self._dtype, self._fixed_shape
+        if shape is None:
+            shape = tuple(cells[1].cast("q"))
+            if min(shape) < 0 or math.prod(shape) * dtype.itemsize != len(cells[0]):
+                raise CorruptError(f"a stored array of {len(cells[0])} bytes claims the shape {shape}")
+        return dtype.tensor(np.ndarray(shape, dtype.carrier, cells[0]).copy())
+
+    def _decode_column(self, strips: Sequence[Spans], output: Output) -> Any:
+        if self._fixed_shape is None:
+            return super()._decode_column(strips, output)
+        column = output.empty((len(strips[0]), *self._fixed_shape), self._dtype)
+        return self._dtype.tensor(strips[0].gather(column, output.threads))
+
+
+def _of_objects(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype == object
+
+
+def _checked_shape(shape: Any) -> tuple[int | None, ...]:
+    try:
+        lengths = (shape,) if isinstance(shape, int) else shape
+        checked = tuple(None if length is None else operator.index(length) for length in lengths)
+        if len(checked) <= MAX_DIMENSIONS and all(length is None or length >= 0 for length in checked):
+            return checked
+    except TypeError:
+        pass
+    raise SchemaError(
+        f"a shape is a tuple of up to {MAX_DIMENSIONS} lengths, with None for one that varies; got {shape!r}"
+    )
+
+
+def _as_numpy(value: Any) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        return host_array(value if dtype_of(value.dtype).in_numpy else value.float())
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise SchemaError("a masked array would lose its mask; fill it first")
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        value = [_as_numpy(item) for item in value]
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SchemaError(f"expected numbers in a regular shape ({error})") from None
+    if array.dtype.kind not in "biufc":
+        raise SchemaError(f"expected numbers of up to 64 bits, got {value!r:.60}")
+    return array
+
+
+def exactly_as(value: Any, dtype: DType) -> np.ndarray:
+    """`value` as an array of the dtype's carrier; SchemaError if a number would change on the way."""
+    if isinstance(value, torch.Tensor) and value.dtype == dtype.in_torch:
+        return host_array(value)
+    source = _as_numpy(value)
+    if source.dtype == dtype.carrier and dtype.in_numpy:
+        return source
+    if isinstance(value, list | tuple) and source.dtype == np.float64 and dtype.carrier.kind in "iu":
+        source = np.asarray(value, np.longdouble)  # NumPy may have rounded large integers to mix them.
+    with np.errstate(all="ignore"):
+        numbers = source if dtype.carrier.kind == "c" else source.real
+        if dtype.in_numpy:
+            stored = result = numbers.astype(dtype.carrier)
+        else:
+            narrow = torch.from_numpy(numbers.astype(np.float32)).to(dtype.in_torch)
+            stored, result = host_array(narrow), narrow.float().numpy()
+        if (source.dtype.name, dtype.name) in (("float64", "float32"), ("complex128", "complex64")):
+            changed = np.isfinite(source) & ~np.isfinite(result)
+        else:
+            # NumPy compares 64-bit integers with floats in float64, which hides their rounding.
+            mixed = (source.dtype.kind in "iu") != (result.dtype.kind in "iu")
+            wide = source.astype(np.longdouble) if mixed and source.dtype.kind != "c" else source
+            changed = (wide != result) & ~(np.isnan(source) & np.isnan(result))
+    if changed.any():
+        raise SchemaError(
+            f"the value {source[changed][0]} would become {result[changed][0]} in {dtype.name}; "
+            "convert it yourself, or use a wider dtype"
+        )
+    return stored

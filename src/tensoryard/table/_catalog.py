@@ -1,0 +1,91 @@
+"""What a manifest says of a table, and the rules by which writers change it.
+
+A table's `content` holds "schema" and "metadata". That of a gathered table also holds "ranks", their number,
+with a "rank" in each part's entry, and "ids": true if every part has the strip SAMPLE_IDS.
+"""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensoryard.errors import CorruptError, MismatchError, SchemaError
+from tensoryard.format._manifest import Change, Manifest, commit, manifest_name, read_manifest
+from tensoryard.format._part import PartEntry
+from tensoryard.storage import Storage
+from tensoryard.table._fields import naming, plain_json
+from tensoryard.table._schema import Schema, schema_difference, schema_from_json, schema_to_json
+
+KIND = "table"
+MODES = ("create", "append", "overwrite")
+
+
+def stored_schema(storage: Storage, manifest: Manifest) -> Schema:
+    manifest.expect(KIND, storage)
+    try:
+        return schema_from_json(manifest.content["schema"])
+    except (LookupError, TypeError, SchemaError) as error:
+        where = storage.where(manifest_name(manifest.number))
+        raise CorruptError(f"{where} has a malformed schema ({error!r})") from None
+
+
+def checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    with naming("metadata"):
+        return plain_json(dict(metadata or {}))
+
+
+class Destination:
+    """One writer's commits to a table. The constructor refuses what the first commit would refuse."""
+
+    def __init__(self, storage: Storage, mode: str) -> None:
+        if mode not in MODES:
+            raise ValueError(f"mode must be one of {MODES}; got {mode!r}")
+        self.storage, self.mode = storage, mode
+        self.head = read_manifest(storage)
+        self.in_doubt = False  # A commit raised, but may have happened: its parts must stay.
+        self._check_mode(self.head)
+
+    @property
+    def appends(self) -> bool:
+        """Whether the next commit adds to the records of `head`."""
+        return self.mode == "append" and self.head.kind is not None
+
+    def check_schema(self, schema: Schema, with_ids: bool = False, head: Manifest | None = None) -> None:
+        head = head or self.head
+        if self.mode != "append" or head.kind is None:
+            return
+        if difference := schema_difference(stored_schema(self.storage, head), schema):
+            raise MismatchError(f"cannot append to {self.storage.where()}, whose schema differs: {difference}")
+        if head.content.get("ids", False) != with_ids:
+            raise MismatchError(f"cannot append to {self.storage.where()}: all records need sample ids, or none")
+
+    def commit(self, schema: Schema, parts: Sequence[PartEntry], metadata: dict[str, Any], **extra: Any) -> None:
+        """Commit `parts`, with `extra` in the content. Later commits append, whatever the mode was."""
+
+        was_in_doubt = self.in_doubt
+
+        def decide(head: Manifest) -> Change:
+            self.in_doubt, new = was_in_doubt, parts  # Any attempt before this one was refused for certain.
+            if head is not self.head:  # Another commit came first, perhaps our own failed one.
+                there = {part["name"] for part in head.parts}
+                new = [part for part in parts if part["name"] not in there]
+                self.mode = "append" if len(new) < len(parts) else self.mode
+            self._check_mode(head)
+            self.check_schema(schema, extra.get("ids", False), head)
+            self.in_doubt = True
+            if self.mode != "append" or head.kind is None:
+                return Change(KIND, {"schema": schema_to_json(schema), "metadata": metadata, **extra}, new)
+            content = {**head.content, **extra, "metadata": {**head.content["metadata"], **metadata}}
+            return Change(KIND, content, new, append=True)
+
+        self.head = commit(self.storage, self.head, decide)
+        self.mode, self.in_doubt = "append", False
+
+    def _check_mode(self, head: Manifest) -> None:
+        if head.kind is None:
+            return
+        if self.mode == "create":
+            remedy = "use the mode 'append' or 'overwrite'" if head.kind == KIND else "use another path"
+            raise FileExistsError(errno.EEXIST, f"A {head.kind} exists here; {remedy}", self.storage.where())
+        head.expect(KIND, self.storage)

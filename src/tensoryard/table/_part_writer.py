@@ -1,0 +1,240 @@
+"""Records into parts. Nothing here commits: that is the job of whoever owns the writer."""
+
+from __future__ import annotations
+
+import os
+from array import array
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from tensoryard._native import mixing
+from tensoryard.errors import DecodeError, Error, SchemaError
+from tensoryard.format._part import PART_BYTES, NewTensor, PartEntry, part_name, write_part
+from tensoryard.storage import Buffer, Storage
+from tensoryard.table._fields import INT64, Cells, Strip, in_context, naming
+from tensoryard.table._records import Stored, decode_record
+from tensoryard.table._schema import Schema, strips_of
+
+Record = Mapping[str, Any] | Sequence[Any]
+_OFFSET_BYTES = 8
+
+
+class _PartBuffer:
+    """The records of the next part, in RAM."""
+
+    def __init__(self, strips: list[Strip]) -> None:
+        self.strips = strips
+        self.count = self.size = 0
+        # For each strip: its bytes and, if its cells vary in length, where each starts.
+        self.columns = [(bytearray(), array("q", [0]) if strip.shape is None else None) for strip in strips]
+
+    def append(self, cells: Sequence[Buffer], size: int) -> None:
+        for (data, offsets), cell in zip(self.columns, cells):
+            data += cell
+            if offsets is not None:
+                offsets.append(len(data))
+        self.count += 1
+        self.size += size
+
+    def extend(self, columns: Sequence[Cells], first: int, stop: int, size: int) -> None:
+        for (data, offsets), cells in zip(self.columns, columns):
+            if isinstance(cells, np.ndarray):
+                data += cells[first:stop].reshape(-1).data
+                continue
+            for cell in cells[first:stop]:
+                data += cell
+                if offsets is not None:
+                    offsets.append(len(data))
+        self.count += stop - first
+        self.size += size
+
+    def _start(self, strip: Strip, offsets: array[int] | None, row: int) -> int:
+        return row * (strip.cell_bytes or 0) if offsets is None else offsets[row]
+
+    def read(self, row: int) -> list[memoryview]:
+        return [
+            memoryview(data[self._start(strip, offsets, row) : self._start(strip, offsets, row + 1)])
+            for strip, (data, offsets) in zip(self.strips, self.columns)
+        ]
+
+    def head(self, count: int, size: int) -> _PartBuffer:
+        """A copy of the first records. A copy, since a traceback may hold views that forbid resizing."""
+        head = _PartBuffer(self.strips)
+        head.count, head.size = count, size
+        head.columns = [
+            (data[: self._start(strip, offsets, count)], offsets and offsets[: count + 1])
+            for strip, (data, offsets) in zip(self.strips, self.columns)
+        ]
+        return head
+
+    def write(self, storage: Storage, name: str) -> PartEntry:
+        tensors, digest, content_bytes = [], 0, 0
+        for strip, (data, offsets) in zip(self.strips, self.columns):
+            if strip.derived and not data:
+                continue
+            starts = np.frombuffer(offsets or b"", np.int64)
+            if strip.shape is None:
+                width = strip.dtype.itemsize
+                tensors.append(NewTensor(strip.name, strip.dtype, (len(data) // width,), [data]))
+                tensors.append(NewTensor(strip.offsets_name, INT64, starts.shape, [(starts // width).tobytes()]))
+            else:
+                tensors.append(NewTensor(strip.name, strip.dtype, (self.count, *strip.shape), [data]))
+            if not strip.derived:
+                weight = xxh3_64_intdigest(strip.name.encode()) | 1
+                digest += weight * mixing.digest_rows(np.frombuffer(data, np.uint8), self.count, starts)
+                content_bytes += len(data)
+        entry = write_part(storage, name, tensors)
+        return {**entry, "records": self.count, "bytes": content_bytes, "digest": f"{digest % 2**64:016x}"}
+
+
+class PartWriter:
+    """Checks and buffers records, and writes a part whenever one is full.
+
+    A call that raises leaves the writer as it was. Parts are named after `writer` and `numbers`, which
+    together must be unique. Ids count from `first_id`.
+    """
+
+    def __init__(self, storage: Storage, schema: Schema, writer: str, *numbers: int, first_id: int = 0) -> None:
+        self.storage, self.schema = storage, schema
+        self.parts: list[PartEntry] = []
+        self._name = (writer, *numbers)
+        self._names_used = 0
+        self._process = os.getpid()
+        self._first_ids = [first_id]  # Of each part, then of the buffer.
+        self._strips = strips_of(schema)
+        self._buffer = _PartBuffer(self._strips)
+        self._offset_bytes = _OFFSET_BYTES * sum(strip.shape is None for strip in self._strips)
+        self._reader_of = lru_cache(64)(lambda number, parts=self.parts: Stored(storage, schema, [parts[number]]))
+
+    @property
+    def next_id(self) -> int:
+        return self._first_ids[-1] + self._buffer.count
+
+    def put(self, record: Record) -> int:
+        return self.add(self.encode(record, f"record {self.next_id}"))
+
+    def encode(self, record: Record, place: str) -> list[Buffer]:
+        """A record's cells. This raises only for a bad record, where `add` raises only for a bad disk."""
+        cells: list[Buffer] = []
+        for (name, field), value in zip(self.schema.items(), self._in_schema_order(record, place)):
+            try:
+                cells += field._encode(value)
+            except (SchemaError, DecodeError) as error:
+                raise in_context(error, f"{place}, field {name!r}") from None
+        return cells
+
+    def add(self, cells: Sequence[Buffer]) -> int:
+        size = sum(map(len, cells)) + self._offset_bytes
+        if self._buffer.size + size > PART_BYTES:
+            self.spill()
+        buffer = self._buffer
+        count, size_before = buffer.count, buffer.size
+        try:
+            buffer.append(cells, size)
+        except BaseException:
+            self._buffer = buffer.head(count, size_before)
+            raise
+        return self._first_ids[-1] + count
+
+    def put_batch(self, batch: Record) -> range:
+        count, columns = self._encode_batch(batch)
+        # Prefix sums only where sizes vary: a batch may hold a billion one-byte records.
+        equal_bytes = self._offset_bytes + sum(c.shape[1] for c in columns if isinstance(c, np.ndarray))
+        varying = [np.cumsum([0, *map(len, c)]) for c in columns if not isinstance(c, np.ndarray)]
+
+        def bytes_before(row: int) -> int:
+            return row * equal_bytes + sum(sums.item(row) for sums in varying)
+
+        first_id, part_count, buffer = self.next_id, len(self.parts), self._buffer
+        buffered = buffer.count, buffer.size
+        try:
+            first = 0
+            while first < count:
+                limit = bytes_before(first) + PART_BYTES - self._buffer.size
+                stop = count
+                if bytes_before(count) > limit:
+                    stop = bisect_right(range(count), limit, first, key=bytes_before) - 1
+                stop = max(stop, first + (self._buffer.count == 0))
+                self._buffer.extend(columns, first, stop, bytes_before(stop) - bytes_before(first))
+                if (first := stop) < count:
+                    self.spill()
+        except BaseException:
+            self._buffer = buffer.head(*buffered)
+            self._drop_parts(part_count)
+            raise
+        return range(first_id, first_id + count)
+
+    def get(self, record_id: int) -> dict[str, Any]:
+        """A record that was put, by an id that the caller has checked."""
+        number = bisect_right(self._first_ids, record_id) - 1
+        row = record_id - self._first_ids[number]
+        if number == len(self.parts):
+            return decode_record(self.schema, self._buffer.read(row), record_id)
+        return decode_record(self.schema, self._reader_of(number).read(row), record_id)
+
+    def spill(self) -> None:
+        """Write what is buffered as a part."""
+        buffer = self._buffer
+        if buffer.count == 0:
+            return
+        if os.getpid() != self._process:
+            raise Error("a writer cannot be used after a fork; give each process its own, with mode='append'")
+        self._names_used += 1
+        try:
+            entry = buffer.write(self.storage, part_name(*self._name, self._names_used - 1))
+        except BaseException:
+            self._buffer = buffer.head(buffer.count, buffer.size)
+            raise
+        self._first_ids.append(self.next_id)
+        self.parts.append(entry)
+        self._buffer = _PartBuffer(self._strips)
+
+    def discard(self, keep: int = 0) -> None:
+        """Forget the buffer and delete all parts but the first `keep`, which no commit may have named."""
+        self._buffer = _PartBuffer(self._strips)
+        self._drop_parts(keep)
+
+    def _drop_parts(self, keep: int) -> None:
+        dropped = self.parts[keep:]
+        del self.parts[keep:], self._first_ids[keep + 1 :]
+        for entry in dropped:
+            with suppress(OSError):  # The error that brought us here matters more; `clean` gets the rest.
+                self.storage.delete(entry["name"])
+
+    def _in_schema_order(self, record: Record, place: str) -> Sequence[Any]:
+        if isinstance(record, dict | Mapping):
+            if record.keys() != self.schema.keys():
+                missing = [f"field {name!r} is missing" for name in self.schema if name not in record]
+                extra = [f"field {name!r} is not in the schema" for name in record if name not in self.schema]
+                raise SchemaError(f"{place}: {', '.join(missing + extra)}")
+            return [record[name] for name in self.schema]
+        if not isinstance(record, tuple | list):
+            raise SchemaError(f"{place}: expected a dict or a tuple, got {type(record).__name__}")
+        if len(record) != len(self.schema):
+            raise SchemaError(f"{place}: got {len(record)} values for the fields {list(self.schema)}")
+        return record
+
+    def _encode_batch(self, batch: Record) -> tuple[int, list[Cells]]:
+        values = self._in_schema_order(batch, "the batch")
+        lengths = {name: _column_length(name, column) for name, column in zip(self.schema, values)}
+        if len(set(lengths.values())) > 1:
+            raise SchemaError(f"the batch's columns differ in length: {lengths}")
+        count = max(lengths.values())
+        columns: list[Cells] = []
+        for (name, field), column in zip(self.schema.items(), values if count else ()):
+            with naming(f"the batch, field {name!r}"):
+                columns += field._encode_column(column)
+        return count, columns
+
+
+def _column_length(name: str, column: Any) -> int:
+    if not isinstance(column, str | bytes | Mapping):
+        with suppress(TypeError):
+            return len(column)
+    raise SchemaError(f"the batch, field {name!r}: expected a value for each record, got {column!r:.60}")

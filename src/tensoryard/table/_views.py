@@ -1,0 +1,99 @@
+"""Records that are other records, rearranged. Nothing is copied."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+from xxhash import xxh3_64
+
+from tensoryard.format._part_set import Spans
+from tensoryard.table._fields import Strip
+from tensoryard.table._records import Records, Stored, Summary
+
+
+class Selected:
+    def __init__(self, base: Records, ids: np.ndarray) -> None:
+        # Folding keeps a selection of a selection of ... as quick as the first.
+        self.base: Records = base.base if isinstance(base, Selected) else base
+        self.ids: np.ndarray = base.ids[ids] if isinstance(base, Selected) else ids
+        self.strips = base.strips
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def locate(self, strip: Strip, ids: np.ndarray) -> Spans:
+        return self.base.locate(strip, self.ids[ids])
+
+    def read(self, record_id: int) -> list[memoryview]:
+        return self.base.read(self.ids.item(record_id))
+
+    def summary(self) -> Summary:
+        whole = self.base.summary()
+        digest = xxh3_64(np.ascontiguousarray(self.ids).data, seed=whole.digest).intdigest()
+        return Summary(len(self), whole.content_bytes * len(self) // max(whole.records, 1), digest)
+
+    def sources(self) -> list[Stored]:
+        return self.base.sources()
+
+
+class Chained:
+    """One after the other. The pieces have the same strips, in any order."""
+
+    def __init__(self, pieces: Sequence[Records]) -> None:
+        self.strips = pieces[0].strips
+        self.pieces: list[Records] = [
+            inner for piece in pieces for inner in (piece.pieces if isinstance(piece, Chained) else [piece])
+        ]
+        self._first_ids = np.cumsum([0, *map(len, self.pieces)])
+
+    def __len__(self) -> int:
+        return int(self._first_ids[-1])
+
+    def locate(self, strip: Strip, ids: np.ndarray) -> Spans:
+        numbers = np.searchsorted(self._first_ids, ids, side="right") - 1
+        by_piece = np.argsort(numbers, kind="stable")
+        addresses, sizes, owners = np.empty_like(ids), np.empty_like(ids), []
+        for rows in np.split(by_piece, np.flatnonzero(np.diff(numbers[by_piece])) + 1) if len(ids) else ():
+            number = numbers[rows[0]]
+            spans = self.pieces[number].locate(strip, ids[rows] - self._first_ids[number])
+            addresses[rows], sizes[rows] = spans.addresses, spans.sizes
+            owners.append(spans.owners)
+        return Spans(addresses, sizes if strip.cell_bytes is None else strip.cell_bytes, owners)
+
+    def read(self, record_id: int) -> list[memoryview]:
+        number = int(self._first_ids.searchsorted(record_id, side="right")) - 1
+        piece = self.pieces[number]
+        cells = dict(zip(piece.strips, piece.read(record_id - self._first_ids.item(number))))
+        return [cells[strip] for strip in self.strips]
+
+    def summary(self) -> Summary:
+        return reduce(Summary.followed_by, (piece.summary() for piece in self.pieces))
+
+    def sources(self) -> list[Stored]:
+        return [source for piece in self.pieces for source in piece.sources()]
+
+
+class Joined:
+    """Side by side. Both have the same length, and no strip in common."""
+
+    def __init__(self, left: Records, right: Records) -> None:
+        self.left, self.right = left, right
+        self.strips = left.strips + right.strips
+
+    def __len__(self) -> int:
+        return len(self.left)
+
+    def locate(self, strip: Strip, ids: np.ndarray) -> Spans:
+        return (self.right if strip in self.right.strips else self.left).locate(strip, ids)
+
+    def read(self, record_id: int) -> list[memoryview]:
+        return self.left.read(record_id) + self.right.read(record_id)
+
+    def summary(self) -> Summary:
+        left, right = self.left.summary(), self.right.summary()
+        return Summary(len(self), left.content_bytes + right.content_bytes, (left.digest + right.digest) % 2**64)
+
+    def sources(self) -> list[Stored]:
+        return self.left.sources() + self.right.sources()

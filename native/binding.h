@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <unistd.h>
 
 #include <cstdint>
 
@@ -12,7 +13,26 @@ namespace nb = nanobind;
 
 template <typename T>
 using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Like nb::gil_scoped_release, but safe in a thread that outlives the interpreter. Python before 3.14 ends
+// such a thread by unwinding its stack, which aborts the process if a destructor is on it.
+class GilReleased {
+ public:
+  GilReleased() = default;
+  GilReleased(const GilReleased&) = delete;
+  ~GilReleased() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+using WithoutGil = nb::call_guard<GilReleased>;
 
 void bind_images(nb::module_ module);
 void bind_memory(nb::module_ module);

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -16,3 +18,22 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    """Parts of 20 kB, so that a small table has many."""
+    monkeypatch.setattr("tensoryard.table._part_writer.PART_BYTES", 20_000)
+
+
+@pytest.fixture
+def location(tmp_path):
+    """Where a test may create a table. The S3 tests run the tests that use this again, on a bucket."""
+    return str(tmp_path / "a table")
+
+
+@pytest.fixture
+def big_folder(tmp_path):
+    """For gigabytes: pytest would keep them for its next three runs."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)

@@ -65,7 +65,11 @@ class Array(Field):
         return array.tobytes(), np.array(shape, np.int64).tobytes()
 
     def _encode_column(self, values: Any) -> list[Cells]:
-        if self._fixed_shape is None or not isinstance(values, torch.Tensor | np.ndarray) or _of_objects(values):
+        if (
+            self._fixed_shape is None
+            or not isinstance(values, torch.Tensor | np.ndarray)
+            or _of_objects(values)
+        ):
             return super()._encode_column(values)
         array = exactly_as(values, self._dtype)
         if array.shape[1:] != self._fixed_shape:

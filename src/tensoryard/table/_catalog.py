@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoryard.errors import CorruptError, MismatchError, SchemaError
-from tensoryard.format._manifest import Change, Manifest, commit, manifest_name, read_manifest
+from tensoryard.format._manifest import Change, FencedError, Manifest, commit, manifest_name, read_manifest
 from tensoryard.format._part import PartEntry
 from tensoryard.storage import Storage
 from tensoryard.table._fields import naming, plain_json
@@ -56,11 +56,17 @@ class Destination:
         if self.mode != "append" or head.kind is None:
             return
         if difference := schema_difference(stored_schema(self.storage, head), schema):
-            raise MismatchError(f"cannot append to {self.storage.where()}, whose schema differs: {difference}")
+            raise MismatchError(
+                f"cannot append to {self.storage.where()}, whose schema differs: {difference}"
+            )
         if head.content.get("ids", False) != with_ids:
-            raise MismatchError(f"cannot append to {self.storage.where()}: all records need sample ids, or none")
+            raise MismatchError(
+                f"cannot append to {self.storage.where()}: all records need sample ids, or none"
+            )
 
-    def commit(self, schema: Schema, parts: Sequence[PartEntry], metadata: dict[str, Any], **extra: Any) -> None:
+    def commit(
+        self, schema: Schema, parts: Sequence[PartEntry], metadata: dict[str, Any], **extra: Any
+    ) -> None:
         """Commit `parts`, with `extra` in the content. Later commits append, whatever the mode was."""
 
         was_in_doubt = self.in_doubt
@@ -79,7 +85,11 @@ class Destination:
             content = {**head.content, **extra, "metadata": {**head.content["metadata"], **metadata}}
             return Change(KIND, content, new, append=True)
 
-        self.head = commit(self.storage, self.head, decide)
+        try:
+            self.head = commit(self.storage, self.head, decide)
+        except FencedError:
+            self.in_doubt = was_in_doubt
+            raise
         self.mode, self.in_doubt = "append", False
 
     def _check_mode(self, head: Manifest) -> None:

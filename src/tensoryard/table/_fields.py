@@ -69,7 +69,7 @@ def naming(place: str) -> Iterator[None]:
 
 
 class Field(ABC):
-    """The type of a table's column. Subclasses are frozen dataclasses whose attributes the manifest stores."""
+    """The type of a table's column. Subclasses are frozen dataclasses, stored in the manifest."""
 
     @abstractmethod
     def _strips(self, name: str) -> list[Strip]: ...

@@ -39,7 +39,9 @@ def checked_ids(ids: Ids, length: int, *, from_end: bool = True) -> np.ndarray:
         array = np.asarray(ids if isinstance(ids, Sequence | np.ndarray) else list(ids))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         hint = "; for a mask, pass mask.nonzero()" if array.dtype == np.bool_ else ""
-        raise ValueError(f"ids must be a flat list of integers; got {array.dtype} of shape {array.shape}{hint}")
+        raise ValueError(
+            f"ids must be a flat list of integers; got {array.dtype} of shape {array.shape}{hint}"
+        )
     for extreme in (int(array.min()), int(array.max())) if array.size else ():
         if not (-length if from_end else 0) <= extreme < length:
             raise _out_of_range(extreme, length)

@@ -127,9 +127,13 @@ class Image(Field):
         seek_index = _scanned(data) if is_jpeg else None
         if self.encode or (self.max_side and max(image.size) > self.max_side):
             pixels = files.rgb_of(image)
-            return self._from_pixels(files.upright(pixels, self._orientation(image)), "jpeg" if is_jpeg else "png")
+            return self._from_pixels(
+                files.upright(pixels, self._orientation(image)), "jpeg" if is_jpeg else "png"
+            )
         if seek_index is not None:
-            return _Picture(data, image.height, image.width, self._orientation(image), Encoding.JPEG, seek_index)
+            return _Picture(
+                data, image.height, image.width, self._orientation(image), Encoding.JPEG, seek_index
+            )
         files.check_ending(data)
         height, width, _ = files.rgb_of(image).shape
         return _Picture(data, height, width, self._orientation(image), Encoding.OTHER)
@@ -150,7 +154,9 @@ class Image(Field):
         if self._pixel_shape:
             info = np.array([*self._pixel_shape[:2], 1, Encoding.RAW])
             return ImageBatch.of(data.addresses, data.sizes, info, strips)
-        batch = ImageBatch.of(data.addresses, data.sizes, strips[1].gather(np.empty((len(data), 4), "i4")), strips)
+        batch = ImageBatch.of(
+            data.addresses, data.sizes, strips[1].gather(np.empty((len(data), 4), "i4")), strips
+        )
         batch.jobs["index"], batch.jobs["index_size"] = strips[2].addresses, strips[2].sizes
         return batch
 

@@ -69,7 +69,9 @@ class ImageBatch:
         """Run the jobs: into one (B, 3, H, W) tensor if all canvases are of `size`, else into a list."""
         jobs = self.jobs
         if size is None:
-            images = [np.empty((height, width, 3), dtype.carrier) for width, height in jobs["canvas"].tolist()]
+            images = [
+                np.empty((height, width, 3), dtype.carrier) for width, height in jobs["canvas"].tolist()
+            ]
             jobs["out"] = [address_of(image) for image in images]
             self._render(edits, lookup)
             return [dtype.tensor(image).permute(2, 0, 1) for image in images]
@@ -87,7 +89,7 @@ class ImageBatch:
 
         for_pillow = self.jobs["encoding"] == Encoding.OTHER
         run(np.flatnonzero(~for_pillow), self.jobs[~for_pillow])
-        for row in np.flatnonzero(for_pillow):  # One by one, so that only one is ever held at full size.
+        for row in np.flatnonzero(for_pillow).tolist():  # One by one: each is held at its full size.
             job = self.jobs[row : row + 1].copy()
             try:
                 file = io.BytesIO(memory.view(job["data"].item(), job["data_size"].item()))

@@ -125,5 +125,7 @@ def as_file(pixels: np.ndarray, kind: str, **options: Any) -> bytes:
     try:
         PIL.Image.fromarray(pixels).save(file, kind, **options)
     except (OSError, ValueError) as error:
-        raise SchemaError(f"{pixels.shape[1]} x {pixels.shape[0]} pixels do not fit {kind} ({error})") from None
+        raise SchemaError(
+            f"{pixels.shape[1]} x {pixels.shape[0]} pixels do not fit {kind} ({error})"
+        ) from None
     return file.getvalue()

@@ -7,7 +7,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -82,7 +82,9 @@ class _PartBuffer:
             if strip.shape is None:
                 width = strip.dtype.itemsize
                 tensors.append(NewTensor(strip.name, strip.dtype, (len(data) // width,), [data]))
-                tensors.append(NewTensor(strip.offsets_name, INT64, starts.shape, [(starts // width).tobytes()]))
+                tensors.append(
+                    NewTensor(strip.offsets_name, INT64, starts.shape, [(starts // width).tobytes()])
+                )
             else:
                 tensors.append(NewTensor(strip.name, strip.dtype, (self.count, *strip.shape), [data]))
             if not strip.derived:
@@ -100,17 +102,21 @@ class PartWriter:
     together must be unique. Ids count from `first_id`.
     """
 
-    def __init__(self, storage: Storage, schema: Schema, writer: str, *numbers: int, first_id: int = 0) -> None:
+    def __init__(
+        self, storage: Storage, schema: Schema, writer: str, *numbers: int, first_id: int = 0
+    ) -> None:
         self.storage, self.schema = storage, schema
         self.parts: list[PartEntry] = []
-        self._name = (writer, *numbers)
+        self._part_name = partial(part_name, writer, *numbers)
         self._names_used = 0
         self._process = os.getpid()
         self._first_ids = [first_id]  # Of each part, then of the buffer.
         self._strips = strips_of(schema)
         self._buffer = _PartBuffer(self._strips)
         self._offset_bytes = _OFFSET_BYTES * sum(strip.shape is None for strip in self._strips)
-        self._reader_of = lru_cache(64)(lambda number, parts=self.parts: Stored(storage, schema, [parts[number]]))
+        self._reader_of = lru_cache(64)(
+            lambda number, parts=self.parts: Stored(storage, schema, [parts[number]])
+        )
 
     @property
     def next_id(self) -> int:
@@ -187,7 +193,7 @@ class PartWriter:
             raise Error("a writer cannot be used after a fork; give each process its own, with mode='append'")
         self._names_used += 1
         try:
-            entry = buffer.write(self.storage, part_name(*self._name, self._names_used - 1))
+            entry = buffer.write(self.storage, self._part_name(self._names_used - 1))
         except BaseException:
             self._buffer = buffer.head(buffer.count, buffer.size)
             raise

@@ -22,7 +22,7 @@ _TYPES: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Array, Image,
 
 def checked_schema(schema: Mapping[str, Field]) -> Schema:
     if not isinstance(schema, Mapping) or not schema:
-        raise SchemaError(f"a schema is a dict of one or more fields, like {{'x': ty.Array('int64')}}; got {schema!r}")
+        raise SchemaError(f"a schema is a dict like {{'x': ty.Array('int64')}}; got {schema!r}")
     for name, field in schema.items():
         if not isinstance(name, str) or not name or name != name.encode(errors="replace").decode():
             raise SchemaError(f"a field's name must be Unicode text and not empty; got {name!r}")
@@ -30,7 +30,7 @@ def checked_schema(schema: Mapping[str, Field]) -> Schema:
             raise SchemaError(f"the field name {name!r} is reserved; choose another")
         if type(field) not in _TYPES.values():
             raise SchemaError(
-                f"field {name!r} must be ty.Array(...), ty.Image(), ty.Text(), ty.Bytes() or ty.Json(); got {field!r}"
+                f"field {name!r} is {field!r}; use ty.Array(...), Image(), Text(), Bytes() or Json()"
             )
     return dict(schema)
 
@@ -70,6 +70,7 @@ def schema_from_json(described: list[dict[str, Any]]) -> Schema:
 def schema_difference(ours: Schema, theirs: Schema) -> str | None:
     """The first difference in words, or None. The order of fields makes none."""
     for name in {**ours, **theirs}:
-        if ours.get(name) != theirs.get(name):
-            return f"field {name!r} is {ours.get(name, 'absent')} in one and {theirs.get(name, 'absent')} in the other"
+        one, other = ours.get(name, "absent"), theirs.get(name, "absent")
+        if one != other:
+            return f"field {name!r} is {one} in one and {other} in the other"
     return None

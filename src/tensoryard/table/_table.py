@@ -74,7 +74,9 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
     def take(self, ids: Ids, fields: Iterable[str] | None = None, decode: bool = True) -> dict[str, Any]:
         """The records `ids` as a dict of columns. With `decode=False`, images are their stored bytes."""
         rows, output = checked_ids(ids, self._length), Output(threads=torch.get_num_threads())
-        return {name: self._column(name, rows, output, decode) for name in chosen_fields(self._schema, fields)}
+        return {
+            name: self._column(name, rows, output, decode) for name in chosen_fields(self._schema, fields)
+        }
 
     def select(self, ids: Ids) -> Table:
         """A view of the records `ids`, in that order; they may repeat."""
@@ -91,7 +93,9 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
             wanted = np.arange(self._length) if self._sample_ids is None else self._sample_ids
             records = Selected(records, _rows_of_samples(other._sample_ids, wanted))
         elif len(other) != self._length:
-            raise MismatchError(f"the tables have {self._length} and {len(other)} records; they must be equal")
+            raise MismatchError(
+                f"the tables have {self._length} and {len(other)} records; they must be equal"
+            )
         schema, metadata = {**self._schema, **other._schema}, {**other._metadata, **self._metadata}
         return Table(Joined(self._records, records), schema, metadata, self._sample_ids)
 
@@ -131,7 +135,9 @@ def _rows_of_samples(present: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         "not in the first table": np.setdiff1d(samples, wanted),
     }
     named = [
-        f"{len(ids)} {fault}: {ids[:_IDS_NAMED_IN_ERRORS].tolist()}" for fault, ids in faults.items() if len(ids)
+        f"{len(ids)} {fault}: {ids[:_IDS_NAMED_IN_ERRORS].tolist()}"
+        for fault, ids in faults.items()
+        if len(ids)
     ]
     if named:
         raise MismatchError(f"each sample needs exactly one record, but of the sample ids {'; '.join(named)}")
@@ -169,7 +175,9 @@ def concat(tables: Iterable[Table]) -> Table:
             raise MismatchError(f"tables 0 and {number} have different schemas: {difference}")
         classes = [each._metadata.get("classes") for each in (first, table)]
         if None not in classes and classes[0] != classes[1]:
-            raise MismatchError(f"tables 0 and {number} have different classes, so their labels would be mixed up")
+            raise MismatchError(
+                f"tables 0 and {number} have different classes, so their labels would be mixed up"
+            )
         metadata.update(table._metadata)
     with_ids = [table._sample_ids for table in tables if table._sample_ids is not None]
     sample_ids = np.concatenate(with_ids) if len(with_ids) == len(tables) else None

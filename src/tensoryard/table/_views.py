@@ -93,7 +93,9 @@ class Joined:
 
     def summary(self) -> Summary:
         left, right = self.left.summary(), self.right.summary()
-        return Summary(len(self), left.content_bytes + right.content_bytes, (left.digest + right.digest) % 2**64)
+        return Summary(
+            len(self), left.content_bytes + right.content_bytes, (left.digest + right.digest) % 2**64
+        )
 
     def sources(self) -> list[Stored]:
         return self.left.sources() + self.right.sources()

@@ -34,7 +34,7 @@ class TableWriter:
         *,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        self._closed = True
+        self._closed, self._in_ram = True, path is None
         self._metadata = checked_metadata(metadata)
         self._schema = checked_schema(schema)
         storage = open_storage(path)
@@ -85,7 +85,9 @@ class TableWriter:
     def __enter__(self) -> TableWriter:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         try:
             if error is None:
                 self.close()
@@ -96,7 +98,9 @@ class TableWriter:
                 self._parts.discard(keep=len(self._parts.parts) if in_doubt else self._committed_parts)
 
     def __del__(self) -> None:
-        if not self._closed and (lost := self._parts.next_id - (self._committed_records or len(self._before))):
+        if self._closed or self._in_ram:
+            return
+        if lost := self._parts.next_id - (self._committed_records or len(self._before)):
             where = self._destination.storage.where()
             warnings.warn(f"{lost} records for {where} were never committed; call close()", stacklevel=1)
 

@@ -16,8 +16,9 @@ from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.format._dtypes import host_array
 
 MAX_PIXELS = 1 << 27
+# HEIC is here so that such photos are refused by name, not passed over.
 EXTENSIONS = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .webp .avif .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .jp2".split()  # noqa: SIM905
+    ".jpg .jpeg .jpe .jfif .png .webp .avif .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .jp2 .heic .heif".split()  # noqa: SIM905
 )
 # Not all that Pillow knows: some of its other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")

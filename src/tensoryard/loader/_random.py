@@ -1,0 +1,52 @@
+"""Randomness as a pure function of what it is for, so that no rank, worker or global seed can change it."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from tensoryard._native import mixing
+
+
+def key_of(*purpose: int | str) -> int:
+    return xxh3_64_intdigest(json.dumps(purpose).encode())
+
+
+def permuted(
+    values: np.ndarray, size: np.ndarray | int, key: int, stream: np.ndarray | int = 0
+) -> np.ndarray:
+    """Where a permutation of range(size) takes `values`. Each key and stream has its own."""
+    result = values.astype(np.int64)
+    mixing.permute(result, np.atleast_1d(size), key, np.atleast_1d(stream))
+    return result
+
+
+def _mixed(x: np.ndarray) -> np.ndarray:
+    """The finaliser of SplitMix64."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+class Draws(NamedTuple):
+    """Random numbers for some samples, known by their places in the table or in `indices`."""
+
+    purpose: tuple[int | str, ...]
+    places: np.ndarray
+
+    def of(self, *purpose: int | str) -> Draws:
+        return Draws(self.purpose + purpose, self.places)
+
+    def uniform(self, count: int) -> np.ndarray:
+        """`count` rows of one number in [0, 1) for each sample."""
+        golden = np.uint64(mixing.GOLDEN)
+        seeds = _mixed(np.uint64(key_of(*self.purpose)) + self.places.astype(np.uint64) * golden)
+        bits = _mixed(seeds + np.arange(1, count + 1, dtype=np.uint64)[:, None] * golden)
+        return (bits >> np.uint64(11)) * 2.0**-53
+
+    def generators(self) -> list[np.random.Generator]:
+        key = key_of(*self.purpose)
+        return [np.random.Generator(np.random.PCG64([key, place])) for place in self.places.tolist()]

@@ -1,0 +1,104 @@
+import shutil
+import warnings
+from itertools import islice
+
+import numpy as np
+import pytest
+
+import tensoryard as ty
+from tests.samples import numbers, table_of
+
+
+def ids(batches):
+    return [record for batch in batches for record in batch.ids.tolist()]
+
+
+def shuffling(table=None, **options):
+    return ty.Loader(numbers(12) if table is None else table, 4, **{"order": "random", **options})
+
+
+def epochs(count):
+    loader = shuffling()
+    return [ids(loader) for _ in range(count)]
+
+
+def state_after(steps):
+    loader = shuffling()
+    list(islice(loader, steps))
+    return loader.state_dict()
+
+
+def test_each_iterator_starts_the_next_epoch():
+    loader, expected = shuffling(), epochs(4)
+    assert [loader.epoch for _ in loader] == [0, 0, 0]
+    assert loader.epoch == 1
+    assert ids(islice(loader, 1)) == expected[1][:4]
+    assert loader.epoch == 1
+    assert ids(loader) == expected[2]
+    loader.set_epoch(1)
+    assert (loader.epoch, ids(loader)) == (1, expected[1])
+
+
+def test_a_state_after_the_last_batch_resumes_at_the_next_epoch():
+    loader = shuffling()
+    loader.load_state_dict(state_after(3))
+    assert (loader.epoch, ids(loader)) == (1, epochs(2)[1])
+
+
+def test_set_epoch_keeps_a_loaded_position_of_that_epoch_only():
+    for epoch, expected in [(0, epochs(1)[0][4:]), (1, epochs(2)[1])]:
+        loader = shuffling()
+        loader.load_state_dict(state_after(1))
+        loader.set_epoch(epoch)
+        assert ids(loader) == expected
+        assert len(loader) == 3
+
+
+def test_dropping_the_resumed_iterator_warns_once():
+    loader = shuffling()
+    loader.load_state_dict(state_after(1))
+    assert loader.state_dict() == state_after(1)
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="epoch 0.*1 steps left"):
+        assert ids(loader) == epochs(2)[1]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        loader.load_state_dict(state_after(1))
+        assert len(ids(loader) + ids(loader)) == 20
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"seed": 1}, "seed=0.*seed=1"),
+        ({"order": "quasi_random"}, "order"),
+        ({"indices": range(12)[::-1]}, "indices"),
+        ({"table": numbers(13)}, "records"),
+        ({"table": numbers(12).select(range(12)[::-1])}, "records"),
+        ({"table": table_of({"x": ty.Array("int64")}, [[1, 0, *range(2, 12)]])}, "records"),
+    ],
+)
+def test_a_state_of_another_loader_is_refused(options, cause):
+    with pytest.raises(ty.MismatchError, match=cause):
+        shuffling(**options).load_state_dict(state_after(1))
+
+
+@pytest.mark.parametrize(
+    "change", [{"version": 2}, {"segments": [[4, 3]]}, {"segments": [[4]]}, {"segments": 1}]
+)
+def test_a_foreign_state_is_refused(change):
+    with pytest.raises(ty.MismatchError):
+        shuffling().load_state_dict({**state_after(1), **change})
+
+
+def test_records_are_known_by_content_not_by_path_or_parts(tmp_path):
+    with ty.TableWriter(tmp_path / "flushed", {"x": ty.Array("int64")}) as writer:
+        for piece in np.split(np.arange(12), [5, 6]):
+            writer.put_batch([piece])
+            writer.flush()
+    shutil.move(tmp_path / "flushed", tmp_path / "moved")
+    joined = ty.concat([numbers(5), table_of({"x": ty.Array("int64")}, [range(5, 12)])])
+    for table in (tmp_path / "moved", joined):
+        loader = shuffling(table)
+        loader.load_state_dict(state_after(2))
+        assert ids(loader) == epochs(1)[0][8:]

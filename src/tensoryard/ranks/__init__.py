@@ -1,5 +1,6 @@
 """Agreement between ranks. Internal: nothing here is part of the public API."""
 
 from tensoryard.ranks._agreement import TIMEOUT, Agreement
+from tensoryard.ranks._link import Link
 
-__all__ = ["TIMEOUT", "Agreement"]
+__all__ = ["TIMEOUT", "Agreement", "Link"]

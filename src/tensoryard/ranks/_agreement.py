@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -51,6 +51,10 @@ class Agreement:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.end(error)
+
+    def end(self, error: BaseException | None) -> None:
+        """Leave, as the end of `with` does."""
         if self.size == 1:
             return
         try:
@@ -91,6 +95,36 @@ class Agreement:
         more = f" and {len(ranks) - len(numbers)} more" if len(ranks) > len(numbers) else ""
         return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, numbers))}{more}"
 
+    # For work between two steps, such as that of a Link.
+
+    def key(self, *words: object) -> str:
+        """A name in the mailbox that belongs to the coming step."""
+        return "/".join(map(str, (self._operation, self._step, *words)))
+
+    def expect(self, name: str, sender: int) -> bytes:
+        """Wait for a message in the mailbox, unless the operation fails first."""
+        for _ in self._polls(self.timeout):
+            if data := self.mailbox.read(name):
+                return data
+            if self.mailbox.has(self.key("verdict")):
+                break
+        self.fail(self._silence([sender]), grace=0)
+
+    def show_progress(self) -> None:
+        """Keep the ranks that wait for the coming step from timing out."""
+        self.mailbox.count(self.key("progress"))
+
+    def fail(self, text: str, grace: float = 2.0) -> NoReturn:
+        """Fail on all ranks, with `text` unless one that knows the cause tells it within `grace` seconds."""
+        if not any(self.mailbox.has(self.key("verdict")) for _ in polls(grace)):
+            self._post_failure(text)
+        self._end_in_failure(self._await_verdict(self.rank)[0] or text)
+
+    def _end_in_failure(self, text: str) -> NoReturn:
+        self._failed, self._timed_out = True, text.startswith(_SILENCE)
+        self._leave_step()
+        raise PeerError(text)
+
     def _exchange(self, value: Any, function: Callable[[list[Any]], Any], root: int, deal: bool) -> Any:
         if self.size == 1:
             return function([value])[0] if deal else function([value])
@@ -101,35 +135,33 @@ class Agreement:
             raise PeerError(self._silence([0]))
         try:
             message = (self.what, None if self.rank == root else value)
-            self.mailbox.post(self._key("from", self.rank), encode(message))
+            self.mailbox.post(self.key("from", self.rank), encode(message))
             if self.rank == root and (values := self._collect(value)) is not None:
                 self._answer(function(values), deal)
             failure, result = self._await_verdict(root)
             if deal and failure is None:
-                result = decode(self.mailbox.read(self._key("to", self.rank)))
+                result = decode(self.mailbox.read(self.key("to", self.rank)))
         except BaseException as error:
             self._give_up(error)
             raise
-        self._failed = failure is not None
-        self._timed_out = failure is not None and failure.startswith(_SILENCE)
-        self._leave_step()
         if failure is not None:
-            raise PeerError(failure)
+            self._end_in_failure(failure)
+        self._leave_step()
         return result
 
-    def _key(self, *words: object) -> str:
-        return "/".join(map(str, (self._operation, self._step, *words)))
-
     def _polls(self, timeout: float) -> Iterator[None]:
-        for _ in polls(timeout):
-            self.mailbox.welcome()
-            yield
+        seen, progress = -1, 0
+        while progress != seen:
+            for _ in polls(timeout):
+                self.mailbox.welcome()
+                yield
+            seen, progress = progress, self.mailbox.counted(self.key("progress"))
 
     def _collect(self, own: Any) -> list[Any] | None:
         """Every rank's value, or None once the step has failed."""
         values: list[Any] = []
         for _ in self._polls(self.timeout):
-            while data := self.mailbox.read(self._key("from", len(values))):
+            while data := self.mailbox.read(self.key("from", len(values))):
                 what, value = decode(data, f"the message of {self.name(len(values))}")
                 if what != self.what:
                     raise MismatchError(
@@ -139,7 +171,7 @@ class Agreement:
                 values.append(own if len(values) == self.rank else value)
                 if len(values) == self.size:
                     return values
-            if self.mailbox.has(self._key("verdict")):
+            if self.mailbox.has(self.key("verdict")):
                 return None
         self._time_out(suspect=len(values))
         return None
@@ -148,19 +180,19 @@ class Agreement:
         stands = False
         try:
             for rank in range(self.size if deal else 0):
-                self.mailbox.post(self._key("to", rank), encode(result[rank]))
-            stands = self.mailbox.post(self._key("verdict"), encode((None, None if deal else result)))
+                self.mailbox.post(self.key("to", rank), encode(result[rank]))
+            stands = self.mailbox.post(self.key("verdict"), encode((None, None if deal else result)))
         finally:
             for rank in range(self.size if deal and not stands else 0):
-                self.mailbox.delete(self._key("to", rank))
+                self.mailbox.delete(self.key("to", rank))
 
     def _await_verdict(self, root: int) -> tuple[str | None, Any]:
-        if not any(self.mailbox.has(self._key("verdict")) for _ in self._polls(self.timeout)):
+        if not any(self.mailbox.has(self.key("verdict")) for _ in self._polls(self.timeout)):
             self._time_out(suspect=root)
-        return decode(self.mailbox.read(self._key("verdict")), f"the answer of {self.name(root)}")
+        return decode(self.mailbox.read(self.key("verdict")), f"the answer of {self.name(root)}")
 
     def _time_out(self, suspect: int) -> None:
-        missing = [rank for rank in range(self.size) if not self.mailbox.has(self._key("from", rank))]
+        missing = [rank for rank in range(self.size) if not self.mailbox.has(self.key("from", rank))]
         self._post_failure(self._silence(missing or [suspect]))
 
     def _silence(self, ranks: list[int]) -> str:
@@ -170,7 +202,7 @@ class Agreement:
         )
 
     def _post_failure(self, text: str) -> bool:
-        return self.mailbox.post(self._key("verdict"), encode((text, None)))
+        return self.mailbox.post(self.key("verdict"), encode((text, None)))
 
     def _give_up(self, error: BaseException) -> None:
         if self._failed:
@@ -187,10 +219,11 @@ class Agreement:
 
     def _leave_step(self) -> None:
         with suppress(PeerError):  # The outcome is known, even if the store has gone since.
-            self.mailbox.delete(self._key("from", self.rank))
-            self.mailbox.delete(self._key("to", self.rank))
-            if self.mailbox.is_last(self._key("readers"), self.size):
-                self.mailbox.delete(self._key("verdict"))
+            self.mailbox.delete(self.key("from", self.rank))
+            self.mailbox.delete(self.key("to", self.rank))
+            if self.mailbox.count(self.key("readers")) == self.size:
+                self.mailbox.delete_counts(self.key("readers"), self.key("progress"))
+                self.mailbox.delete(self.key("verdict"))
         self._step += 1
 
     def _linger(self, patient: bool) -> None:

@@ -93,12 +93,18 @@ class Mailbox:
         with _reachable():
             self._blobs.delete(self.prefix + name)
 
-    def is_last(self, name: str, callers: int) -> bool:
+    def count(self, name: str) -> int:
         with _reachable():
-            last = self.store.add(self.prefix + name, 1) == callers
-            if last:
+            return self.store.add(self.prefix + name, 1)
+
+    def counted(self, name: str) -> int:
+        with _reachable():
+            return int(self._blobs.head(self.prefix + name) or 0)
+
+    def delete_counts(self, *names: str) -> None:
+        with _reachable():
+            for name in names:
                 self.store.delete_key(self.prefix + name)
-        return last
 
 
 @contextmanager

@@ -1,0 +1,124 @@
+"""From the parts of all ranks to one commit on `dst`, which fetches those that it cannot see."""
+
+from __future__ import annotations
+
+import operator
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from tensoryard.errors import MismatchError
+from tensoryard.format._part import PartEntry, file_size, new_writer_id, part_name, verify_part
+from tensoryard.ranks import Agreement, Link
+from tensoryard.storage import Memory, Range
+from tensoryard.table._catalog import Destination
+from tensoryard.table._part_writer import PartWriter
+from tensoryard.table._schema import Schema, schema_difference, schema_from_json, schema_to_json
+
+
+class Gathering:
+    """One rank's side of a gather, which may be run again after a failure."""
+
+    def __init__(self, destination: Destination, schema: Schema) -> None:
+        self._destination, self._storage, self._schema = destination, destination.storage, schema
+        self._on_disk = not isinstance(self._storage, Memory)
+        # Copies get new names, since the originals are deleted and the disk may be shared after all.
+        self._copier = new_writer_id()
+        self._copies: list[str] = []
+        self.may_be_committed = False
+        self.moved = False  # Whether parts of this rank are gone from its disk.
+
+    def run(self, ranks: Agreement, dst: int, writer: PartWriter, with_ids: bool | None) -> None:
+        with ranks, ExitStack() as until_committed:
+            until_committed.callback(self._delete_uncommitted_copies)
+            writer.spill()
+            dst, with_ids = self._agree(ranks, operator.index(dst), with_ids)
+            parts: list[list[PartEntry]] = []
+            hidden: list[list[int]] = []
+
+            def look_for(parts_of_ranks: list[list[PartEntry]]) -> list[list[int]]:
+                parts.extend(parts_of_ranks)
+                hidden.extend([] if rank == dst else self._hidden(own) for rank, own in enumerate(parts))
+                return hidden
+
+            to_send = [writer.parts[number] for number in ranks.deal(writer.parts, look_for, dst)]
+            if to_send:
+                link = until_committed.enter_context(Link(ranks, dst))
+                for part in to_send:
+                    link.send(file_size(part), partial(self._read, part["name"]))
+            for rank, numbers in enumerate(hidden):
+                if numbers:
+                    self._fetch(ranks, rank, parts[rank], numbers)
+            ranks.barrier()
+            self.may_be_committed = True
+            ranks.decide(None, lambda _: self._commit(parts, with_ids), dst)
+        if self._on_disk and to_send:
+            self.moved = True
+            self._delete([part["name"] for part in to_send])
+
+    def _agree(self, ranks: Agreement, dst: int, with_ids: bool | None) -> tuple[int, bool]:
+        if not 0 <= dst < ranks.size:
+            raise ValueError(f"dst is {dst}, and the group's ranks count from 0 to {ranks.size - 1}")
+        terms = {"dst": dst, "ids": with_ids, "schema": schema_to_json(self._schema)}
+        conflict, with_ids = ranks.decide(terms, partial(_compare, ranks))
+        if conflict:
+            raise MismatchError(conflict)
+        return dst, bool(with_ids)
+
+    def _hidden(self, parts: list[PartEntry]) -> list[int]:
+        def is_visible(part: PartEntry) -> bool:
+            try:
+                return self._storage.size(part["name"]) == file_size(part)
+            except FileNotFoundError:
+                return False
+
+        return [number for number, part in enumerate(parts) if not is_visible(part)]
+
+    def _read(self, name: str, start: int, into: memoryview) -> None:
+        self._storage.read_ranges([Range(name, start, into)])
+
+    def _fetch(self, ranks: Agreement, rank: int, parts: list[PartEntry], numbers: list[int]) -> None:
+        with Link(ranks, rank) as link:
+            for number in numbers:
+                part = parts[number] = {**parts[number], "name": part_name(self._copier, rank, number)}
+                self._copies.append(part["name"])
+                self._storage.write(part["name"], link.receive(file_size(part)), file_size(part))
+                if self._on_disk:  # Now, while the original is still there.
+                    verify_part(self._storage, part)
+
+    def _commit(self, parts: list[list[PartEntry]], with_ids: bool) -> None:
+        destination = self._destination
+        there = {part["name"] for part in destination.head.parts}  # After a try that failed only afterwards.
+        new = [
+            {**part, "rank": rank}
+            for rank, own in enumerate(parts)
+            for part in own
+            if part["name"] not in there
+        ]
+        earlier_ranks = destination.head.content.get("ranks", 0) if destination.appends else 0
+        destination.commit(self._schema, new, {}, ranks=max(len(parts), earlier_ranks), ids=with_ids)
+
+    def _delete_uncommitted_copies(self) -> None:
+        if not self.may_be_committed:
+            self._delete(self._copies)
+
+    def _delete(self, names: list[str]) -> None:
+        for name in names:
+            with suppress(OSError):  # `clean` gets what is left.
+                self._storage.delete(name)
+
+
+def _compare(ranks: Agreement, terms: list[dict[str, Any]]) -> tuple[str | None, bool]:
+    """The first conflict between the ranks in words, and whether the table has sample ids."""
+    first, ids = terms[0], [each["ids"] for each in terms]
+    for rank, other in enumerate(terms):
+        both = f"{ranks.name(0)} and {ranks.name(rank)}"
+        if other["dst"] != first["dst"]:
+            return f"{both} gather to dst={first['dst']} and dst={other['dst']}; pass the same on all", False
+        schemas = first["schema"], other["schema"]
+        if schemas[0] != schemas[1] and (difference := schema_difference(*map(schema_from_json, schemas))):
+            return f"{both} have different schemas: {difference}", False
+    if True in ids and False in ids:
+        with_ids, without = ranks.name(ids.index(True)), ranks.name(ids.index(False))
+        return f"{with_ids} put records with sample ids and {without} without; give all one, or none", False
+    return None, True in ids

@@ -1,0 +1,186 @@
+"""Writing one table from all the ranks of a group."""
+
+from __future__ import annotations
+
+import operator
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tensoryard.errors import SchemaError
+from tensoryard.format._dtypes import dtype_of
+from tensoryard.format._part import new_writer_id
+from tensoryard.ranks import TIMEOUT, Agreement
+from tensoryard.storage import Location, open_storage
+from tensoryard.table._array import Array, exactly_as
+from tensoryard.table._catalog import Destination
+from tensoryard.table._fields import INT64, Field, naming
+from tensoryard.table._gather import Gathering
+from tensoryard.table._ids import checked_id
+from tensoryard.table._part_writer import PartWriter, Record, _column_length
+from tensoryard.table._records import Stored
+from tensoryard.table._schema import SAMPLE_IDS, checked_schema
+from tensoryard.table._table import Table, table_of
+
+_WHAT = "RankWriter.gather"
+
+
+class RankWriter:
+    """Each rank of `group` puts its records, at `path` or in RAM for None; `gather` makes them one table.
+
+    Every rank makes one, and `gather` waits for the others: for `timeout` seconds, or as long as records are
+    being copied. An exception in the constructor, in `gather` or inside `with` is a PeerError in the other
+    ranks' `gather`. Ranks count within the group.
+    """
+
+    def __init__(
+        self,
+        path: Location | None,
+        schema: Mapping[str, Field],
+        mode: str = "create",
+        group: dist.ProcessGroup | None = None,
+        *,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        self._closed, self._in_ram = True, path is None
+        self._group, self._timeout = group, timeout
+        ranks = Agreement(_WHAT, group, timeout)
+        try:
+            self._schema, storage = checked_schema(schema), open_storage(path)
+            self._destination = destination = Destination(storage, mode)
+            self._with_ids: bool | None = (
+                destination.head.content.get("ids", False) if destination.appends else None
+            )
+            destination.check_schema(self._schema, bool(self._with_ids))
+        except BaseException as error:
+            ranks.end(error)
+            raise
+        self._ranks: Agreement | None = ranks
+        own = [
+            part for part in destination.head.parts if destination.appends and part.get("rank") == ranks.rank
+        ]
+        self._before = Table(Stored(storage, self._schema, own), self._schema, {})
+        # The first record decides which of the two is used.
+        self._plain, self._identified = (
+            PartWriter(storage, fields, new_writer_id(), first_id=len(self._before))
+            for fields in (self._schema, {**self._schema, SAMPLE_IDS.name: Array("int64")})
+        )
+        self._gathering = Gathering(destination, self._schema)
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def put(self, record: Record, id: int | None = None) -> int:
+        """Add a record, which belongs to the sample `id`, and return its number on this rank."""
+        with self._lock:
+            parts = self._parts_for(id is not None)
+            if id is None:
+                record_id = parts.put(record)
+            else:
+                place = f"record {parts.next_id}"
+                record_id = parts.add([*self._plain.encode(record, place), _id_cell(id, place)])
+            self._with_ids = id is not None
+            return record_id
+
+    def put_batch(self, columns: Record, ids: Any = None, valid: Any = None) -> range:
+        """Add the rows of a dict of columns where `valid` is true, all or none, and return their numbers."""
+        with self._lock:
+            parts = self._parts_for(ids is not None)
+            values = list(self._plain._in_schema_order(columns, "the batch"))
+            lengths = {name: _column_length(name, column) for name, column in zip(self._schema, values)}
+            if ids is not None:
+                values.append(_one_per_row("ids", ids, INT64, lengths))
+            if (
+                valid is not None
+                and not (mask := _one_per_row("valid", valid, dtype_of("bool"), lengths)).all()
+            ):
+                values = [_rows(column, np.flatnonzero(mask)) for column in values]
+            record_ids = parts.put_batch(values)
+            if record_ids or ids is not None:
+                self._with_ids = ids is not None
+            return record_ids
+
+    def get(self, record_id: int) -> dict[str, Any]:
+        """Read back a record that this rank put."""
+        with self._lock:
+            record_id = checked_id(record_id, self._parts.next_id)
+            if record_id < len(self._before):
+                return self._before[record_id]
+            if self._gathering.moved:
+                raise ValueError("gather moved this rank's records to dst's disk; read them there")
+            record = self._parts.get(record_id)
+            record.pop(SAMPLE_IDS.name, None)
+            return record
+
+    def gather(self, dst: int = 0) -> Table | None:
+        """Commit all ranks' records as one table, and return it on `dst`. Every rank calls this.
+
+        If it raises, it does so on every rank, and the records are kept for another try.
+        """
+        with self._lock:
+            self._check_open()
+            ranks, self._ranks = self._ranks or Agreement(_WHAT, self._group, self._timeout), None
+            self._gathering.run(ranks, dst, self._parts, self._with_ids)
+            self._closed = True
+            destination = self._destination
+            return table_of(destination.storage, destination.head) if ranks.rank == dst else None
+
+    def __enter__(self) -> RankWriter:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """After an exception, tell the other ranks and delete what was not gathered."""
+        if error is None or self._closed:
+            return
+        self._closed = True
+        if not self._gathering.may_be_committed:
+            self._parts.discard()
+        if self._ranks:
+            self._ranks.end(error)
+
+    def __del__(self) -> None:
+        if not self._closed and not self._in_ram and (lost := self._parts.next_id - len(self._before)):
+            where = self._destination.storage.where()
+            warnings.warn(f"{lost} records for {where} were never committed; call gather()", stacklevel=1)
+
+    @property
+    def _parts(self) -> PartWriter:
+        return self._identified if self._with_ids else self._plain
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("the writer is closed; to add more, make a new one with mode='append'")
+
+    def _parts_for(self, with_ids: bool) -> PartWriter:
+        self._check_open()
+        if self._with_ids is (not with_ids):
+            raise SchemaError(
+                f"record {self._parts.next_id} has {'a' if with_ids else 'no'} sample id, unlike those "
+                "before it; give all records one, or none"
+            )
+        return self._identified if with_ids else self._plain
+
+
+def _id_cell(sample_id: Any, place: str) -> bytes:
+    try:
+        return operator.index(sample_id).to_bytes(8, "little", signed=True)
+    except (TypeError, OverflowError):
+        raise SchemaError(f"{place}: a sample id is a 64-bit integer, not {sample_id!r:.60}") from None
+
+
+def _one_per_row(name: str, values: Any, dtype: Any, lengths: dict[str, int]) -> np.ndarray:
+    with naming(f"the batch, {name}"):
+        array = exactly_as(values, dtype)
+        if any(array.shape != (length,) for length in lengths.values()):
+            raise SchemaError(f"the shape is {array.shape}, and the columns have the lengths {lengths}")
+    return array
+
+
+def _rows(column: Sequence[Any] | np.ndarray | torch.Tensor, rows: np.ndarray) -> Any:
+    if isinstance(column, torch.Tensor):
+        return column.detach()[torch.from_numpy(rows)]
+    return column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows.tolist()]

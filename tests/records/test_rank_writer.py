@@ -1,0 +1,81 @@
+"""RankWriter in a single process."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import tensoryard as ty
+
+SCHEMA = {"x": ty.Array("int64"), "name": ty.Text()}
+
+
+def batch(*values):
+    return {"x": torch.tensor(values, dtype=torch.int64), "name": list(map(str, values))}
+
+
+def xs(table):
+    return [int(record["x"]) for record in table]
+
+
+def test_records_are_sorted_by_sample_and_kept_in_order_by_rank(tmp_path):
+    writer = ty.RankWriter(tmp_path, SCHEMA)
+    assert writer.put((0, "0"), id=torch.tensor(7)) == 0
+    assert writer.put_batch(batch(1, 2, 3), ids=[7, 9, 2], valid=torch.tensor([True, False, True])) == range(
+        1, 3
+    )
+    assert writer.put_batch(batch(4), ids=np.array([1]), valid=[False]) == range(3, 3)
+    assert writer.get(-1) == {"x": 3, "name": "3"}
+    gathered = writer.gather()
+    for table in gathered, ty.open(tmp_path), pickle.loads(pickle.dumps(gathered)):
+        assert (xs(table), table.ids.tolist(), xs(table.of_rank(0))) == ([3, 0, 1], [2, 7, 7], [0, 1, 3])
+        assert table.schema == SCHEMA and table.ids.dtype == torch.int64
+    assert writer.get(0)["name"] == "0"
+    with pytest.raises(ValueError, match="closed"):
+        writer.put((0, "0"), id=0)
+
+
+def test_bad_input_leaves_nothing_behind():
+    writer = ty.RankWriter(None, SCHEMA)
+    for put, cause in [
+        (lambda: writer.put((0.5, "0")), "record 0, field 'x'"),
+        (lambda: writer.put((0, "0"), id=1.5), "sample id is a 64-bit integer, not 1.5"),
+        (lambda: writer.put((0, "0"), id=2**63), "64-bit"),
+        (lambda: writer.put_batch(batch(1, 2), ids=[1]), r"ids: the shape is \(1,\).*'x': 2"),
+        (lambda: writer.put_batch(batch(1, 2), valid=[0, 2]), "valid: the value 2"),
+        (lambda: writer.put_batch({"x": [1, 2], "name": ["1"]}, valid=[True, False]), "'name': 1"),
+    ]:
+        with pytest.raises(ty.SchemaError, match=cause):
+            put()
+    writer.put((5, "5"), id=0)
+    with pytest.raises(ty.SchemaError, match="record 1 has no sample id"):
+        writer.put_batch(batch(1))
+    with pytest.raises(ValueError, match="dst is 1"):
+        writer.gather(dst=1)
+    assert xs(writer.gather()) == [5]
+
+
+def test_modes(tmp_path):
+    def gathered(mode, value, id):
+        writer = ty.RankWriter(tmp_path, SCHEMA, mode)
+        record_id = writer.put((value, ""), id)
+        assert writer.get(record_id)["x"] == value
+        table = writer.gather()
+        assert table.of_rank(0)[record_id]["x"] == value and table.of_rank(0)[0] == writer.get(0)
+        return xs(table)
+
+    assert gathered("create", 1, id=5) == [1]
+    with pytest.raises(FileExistsError):
+        ty.RankWriter(tmp_path, SCHEMA)
+    assert gathered("append", 2, id=3) == [2, 1]
+    with pytest.raises(ty.SchemaError, match="no sample id"):
+        gathered("append", 3, id=None)
+    assert gathered("overwrite", 4, id=None) == [4]
+
+
+def test_forgetting_to_gather_warns(tmp_path):
+    writer = ty.RankWriter(tmp_path, SCHEMA)
+    writer.put((0, ""))
+    with pytest.warns(UserWarning, match="1 records .* never committed"):
+        del writer

@@ -3,6 +3,7 @@
 import os
 import statistics
 import sys
+from itertools import cycle
 
 import torch
 
@@ -10,7 +11,8 @@ import tensoryard as ty
 from benchmarks.harness import Figure, median_seconds, timed
 
 TABLE_ROWS, ROWS = 1_000_000, 100_000
-ROUNDS = 11
+ROUNDS = 5
+CALLS = 8  # Timed together: torch's threads spin for milliseconds after a call, slowing the next contender.
 # Floats in a row: the least ratios to index_select and to index_copy_.
 TARGETS = {16: (1.5, 1.3), 128: (0.9, 1.3), 1024: (0.9, None)}
 
@@ -24,9 +26,14 @@ def share_spent_in_call(start):
     return statistics.median(shares)
 
 
+def seconds_per_call(contenders):
+    repeated = {name: lambda work=work: [work() for _ in range(CALLS)] for name, work in contenders.items()}
+    return {name: seconds / CALLS for name, seconds in median_seconds(repeated, ROUNDS).items()}
+
+
 def fresh_indices():
     """Another index for every call, or the rows of the narrow table would come from the cache."""
-    return iter([torch.randperm(TABLE_ROWS)[:ROWS].clone() for _ in range(8)] * 100)
+    return cycle([torch.randperm(TABLE_ROWS)[:ROWS].clone() for _ in range(CALLS)])
 
 
 def on_cpu(width, gather_target, scatter_target):
@@ -55,10 +62,10 @@ def on_cpu(width, gather_target, scatter_target):
             scatter_target,
         ),
     ]:
-        seconds = median_seconds({"ours": lambda: start().wait(), "peer": peer}, ROUNDS)  # noqa: B023
+        seconds = seconds_per_call({"ours": lambda: start().wait(), "peer": peer})  # noqa: B023
         yield Figure(f"{verb}, {name}", values.nbytes / seconds["ours"] / 1e9, "GB/s")
         yield Figure(f"{verb}, {name}, to {peer_name}", seconds["peer"] / seconds["ours"], "x", target)
-    if width == max(TARGETS):
+    if width >= 128:
         for call, start in {"async_read": read, "async_write": write}.items():
             yield Figure(f"time in {call}, of the copy's, {name}", share_spent_in_call(start), at_most=0.1)
 
@@ -87,13 +94,12 @@ def on_gpu(width):
     contenders = {
         "read": lambda: ty.async_read(table, values, next(indices)).wait(),
         "plain read": lambda: values.copy_(table[:ROWS], non_blocking=True),
-        "indexing": lambda: table[next(indices)].cuda(),
+        "indexing": lambda: table[next(indices)].cuda().shape,
         "write": lambda: ty.async_write(values, table, index=next(indices)).wait(),
         "plain write": lambda: table[:ROWS].copy_(values, non_blocking=True),
     }
-    seconds = median_seconds(
-        {key: lambda work=work: (work(), torch.cuda.synchronize()) for key, work in contenders.items()},
-        ROUNDS,
+    seconds = seconds_per_call(
+        {key: lambda work=work: (work(), torch.cuda.synchronize()) for key, work in contenders.items()}
     )
     for verb in "read", "write":
         yield Figure(f"GPU {verb}, {name}", values.nbytes / seconds[verb] / 1e9, "GB/s")

@@ -1,10 +1,14 @@
 // Copies of scattered rows. Python has checked every index before a kernel sees it.
+#include <pthread.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <future>
+#include <memory>
 #include <numeric>
 #include <thread>
 #include <vector>
@@ -45,7 +49,7 @@ void finish_streaming() {}
 
 void prefetch(const uint8_t* address) { __builtin_prefetch(address, 0, 2); }
 
-// The ways to copy one row, each while fetching `next`, a table row whose turn comes soon.
+// The ways to copy one row, each while fetching `next`, a row whose turn comes soon.
 
 template <size_t kChunk>  // For kChunk to 2 * kChunk bytes: two moves, which may overlap.
 struct ShortRow {
@@ -69,11 +73,10 @@ struct LongRow {
   }
 };
 
-template <bool kPrefetch>  // For a target made of whole, aligned lines.
-struct StreamedRow {
+struct StreamedRow {  // For a target made of whole, aligned lines.
   static void copy(uint8_t* to, const uint8_t* from, size_t bytes, const uint8_t* next) {
     for (size_t at = 0; at < bytes; at += kLine) {
-      if constexpr (kPrefetch) prefetch(next + at);
+      prefetch(next + at);
       stream_line(to + at, from + at);
     }
   }
@@ -109,18 +112,49 @@ size_t useful_threads(size_t bytes, size_t threads) {
   return std::max<size_t>(1, std::min(threads, bytes / kBytesPerThread));
 }
 
+// Linux often queues a new thread behind its parent, for longer than a whole copy takes. So this one is kept
+// off its parent's core until it runs.
+template <typename Work>
+void start_on_another_core(Work work) {
+#ifdef __linux__
+  if (cpu_set_t allowed; sched_getaffinity(0, sizeof(allowed), &allowed) == 0) {
+    std::promise<void> placed;
+    std::thread thread([work, allowed, when_placed = placed.get_future()] {
+      when_placed.wait();
+      sched_setaffinity(0, sizeof(allowed), &allowed);
+      work();
+    });
+    CPU_CLR(sched_getcpu(), &allowed);
+    pthread_setaffinity_np(thread.native_handle(), sizeof(allowed), &allowed);
+    placed.set_value();
+    return thread.detach();
+  }
+#endif
+  std::thread(work).detach();
+}
+
 // Calls work(0) to work(tasks - 1), each on whichever thread is free. Threads last for one call only, so a
-// forked child inherits no broken pool.
+// forked child inherits no broken pool. One that starts too late to find a task is not waited for.
 template <typename Work>
 void run_tasks(size_t tasks, size_t threads, Work work) {
-  std::atomic<size_t> next = 0;
-  const auto serve = [&] {
-    for (size_t task; (task = next++) < tasks;) work(task);
-    finish_streaming();
+  struct Progress {
+    std::atomic<size_t> claimed = 0, finished = 0;
+    std::promise<void> all_finished;
   };
-  std::vector<std::jthread> others;
-  for (size_t t = 1; t < threads; ++t) others.emplace_back(serve);
+  const auto progress = std::make_shared<Progress>();
+  const auto serve = [progress, tasks, threads, &work] {
+    for (size_t task; (task = progress->claimed++) < tasks;) {
+      work(task);
+      finish_streaming();
+      if (++progress->finished == tasks && threads > 1) progress->all_finished.set_value();
+    }
+  };
+  try {
+    for (size_t t = 1; t < threads; ++t) start_on_another_core(serve);
+  } catch (const std::exception&) {  // The process is out of threads, so fewer do the work.
+  }
   serve();
+  if (progress->finished < tasks) progress->all_finished.get_future().wait();
 }
 
 template <typename Row>
@@ -141,7 +175,7 @@ void gather(uintptr_t base, size_t stride, const Int64s& index, size_t row_bytes
     });
   };
   if (kCanStream && rows.count * row_bytes >= kStreamedGather && (out | row_bytes) % kLine == 0)
-    return run(StreamedRow<true>{});
+    return run(StreamedRow{});
   with_cached_row(row_bytes, run);
 }
 
@@ -160,9 +194,9 @@ void scatter_share(const Rows rows, size_t share, size_t shares) {
       found += (uint64_t{hash} * shares >> 32) == share;
     }
     for (size_t k = 0; k < found; ++k) {
-      prefetch(rows.in_packed(own[std::min(k + ahead, found - 1)]));
+      const size_t next = own[std::min(k + ahead, found - 1)];
       Row::copy(rows.in_table(own[k]), rows.in_packed(own[k]), rows.bytes,
-                rows.in_table(own[std::min(k + ahead, found - 1)]));
+                std::is_same_v<Row, StreamedRow> ? rows.in_packed(next) : rows.in_table(next));
     }
   }
 }
@@ -175,7 +209,7 @@ void scatter(uintptr_t base, size_t stride, const Int64s& index, size_t row_byte
     run_tasks(threads, threads, [&](size_t share) { scatter_share<Row>(rows, share, threads); });
   };
   if (kCanStream && rows.count * row_bytes >= kStreamedScatter && (base | stride | row_bytes) % kLine == 0)
-    return run(StreamedRow<false>{});
+    return run(StreamedRow{});
   with_cached_row(row_bytes, run);
 }
 
@@ -211,7 +245,7 @@ void copy_spans(const Int64s& sources, const Int64s& targets, const Int64s& size
 // are not in memory, this asks for exactly the pages of all of them at once.
 void page_in(uintptr_t base, size_t stride, const Int64s& index, size_t row_bytes) {
 #ifdef __linux__
-  constexpr size_t kSamples = 32;
+  constexpr size_t kSamples = 16;
   static const uintptr_t page_size = sysconf(_SC_PAGESIZE);
   const auto row = [&](size_t i) { return base + index(i) * stride; };
   const auto page = [&](size_t i) { return reinterpret_cast<void*>(row(i) - row(i) % page_size); };
@@ -223,33 +257,26 @@ void page_in(uintptr_t base, size_t stride, const Int64s& index, size_t row_byte
 #endif
 }
 
-// Once the interpreter is shutting down, taking the GIL back ends a background thread by unwinding its stack,
-// which aborts the process when it reaches nanobind. So the thread sleeps here until the process ends.
-class WithoutGilUntilExit {
- public:
-  ~WithoutGilUntilExit() noexcept(false) {
-    struct SleepIfUnwinding {
-      bool unwinding = true;
-      ~SleepIfUnwinding() {
-        while (unwinding) pause();
-      }
-    } guard;
-    PyEval_RestoreThread(state_);
-    guard.unwinding = false;
+// One pass, because this is most of the time that starting a transfer takes.
+bool copy_in_range(const Int64s& values, const Vector<int64_t>& out, int64_t largest) {
+  const int64_t* from = values.data();
+  int64_t* to = out.data();
+  uint64_t signs = 0;
+  for (size_t i = 0, count = values.size(); i < count; ++i) {
+    const uint64_t value = to[i] = from[i];
+    signs |= value | (largest - value);
   }
-
- private:
-  PyThreadState* state_ = PyEval_SaveThread();
-};
+  return signs >> 63 == 0;
+}
 
 }  // namespace
 
 void bind_rows(nb::module_ module) {
-  const nb::call_guard<WithoutGilUntilExit> without_gil;
-  module.def("gather", &gather, without_gil);
-  module.def("scatter", &scatter, without_gil);
-  module.def("copy_spans", &copy_spans, without_gil);
-  module.def("page_in", &page_in, without_gil);
+  module.def("copy_in_range", &copy_in_range);
+  module.def("gather", &gather, WithoutGil());
+  module.def("scatter", &scatter, WithoutGil());
+  module.def("copy_spans", &copy_spans, WithoutGil());
+  module.def("page_in", &page_in, WithoutGil());
 }
 
 }  // namespace tensoryard

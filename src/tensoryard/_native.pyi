@@ -38,6 +38,9 @@ class rows:
     ) -> None:
         """The opposite of `gather`. Of equal indices, the last wins."""
     @staticmethod
+    def copy_in_range(values: np.ndarray, out: np.ndarray, largest: int, /) -> bool:
+        """Copy `values`, and tell whether all of them are from 0 to `largest`."""
+    @staticmethod
     def page_in(base: int, stride: int, index: np.ndarray, row_bytes: int, /) -> None:
         """Start reading these rows from disk, if they are in a mapped file and not in memory."""
     @staticmethod

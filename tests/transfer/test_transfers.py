@@ -187,6 +187,8 @@ def test_tensors_in_any_grad_mode(device):
         ({"index": [0, -1]}, IndexError, r"index\[1\] is -1, out of range for a table of 10 rows"),
         ({"index": [0, 10]}, IndexError, r"index\[1\] is 10"),
         ({"index": np.array([2**64 - 1], np.uint64)}, IndexError, "is 18446744073709551615"),
+        ({"index": [-(2**63)]}, IndexError, "is -9223372036854775808"),
+        ({"table": torch.zeros(0, 2, 3), "index": [0]}, IndexError, "is 0, out of range for a table of 0"),
         ({"index": [0.0]}, ValueError, "index must hold integers.*float64"),
         ({"index": torch.tensor([True])}, ValueError, "index must hold integers.*bool"),
         ({"index": [[0], [1]]}, ValueError, r"one dimension.*\(2, 1\)"),
@@ -256,6 +258,8 @@ def test_a_background_failure_is_raised_and_the_stream_goes_on(device, stream, m
 @pytest.mark.gpu
 def test_gpu_transfers_follow_the_callers_stream_and_do_not_wait_for_later_work():
     table, values = torch.zeros(1000, 256).pin_memory(), torch.zeros(1000, 256, device="cuda")
+    for rows in 500, 1000:  # Pinning the staging may wait for the device, so it is done first.
+        ty.async_write(values, table, index=torch.arange(rows)).wait()
     torch.cuda._sleep(200_000_000)
     values += 1
     ty.async_write(values, table, index=torch.arange(1000))

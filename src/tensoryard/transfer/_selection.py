@@ -27,8 +27,8 @@ def _own_integers(name: str, values: Integers, largest: int, table_rows: int) ->
         raise ValueError(f"{name} must hold integers of at most 64 bits, not {given.dtype}")
     if given.ndim > 1:
         raise ValueError(f"{name} must have one dimension, but has shape {given.shape}; flatten it")
-    own = given.astype(np.int64).reshape(-1)
-    if int(own.view(np.uint64).max()) > largest:  # Without a sign, negative numbers are too large as well.
+    own = np.empty(given.size, np.int64)
+    if not rows.copy_in_range(np.ascontiguousarray(given, np.int64), own, largest):
         at = int(np.argmax((own < 0) | (own > largest)))
         raise IndexError(f"{name}[{at}] is {given.flat[at]}, out of range for a table of {table_rows} rows")
     return own

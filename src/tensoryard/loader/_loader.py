@@ -22,6 +22,7 @@ from tensoryard.loader._order import ORDER_VERSION, EpochOrder, OrderName, Segme
 from tensoryard.loader._pipeline import Pipeline, RecordMap, Transform
 from tensoryard.loader._prefetch import Prefetcher
 from tensoryard.storage import Location
+from tensoryard.table._cores import usable_cores
 from tensoryard.table._fields import Output
 from tensoryard.table._ids import Ids, checked_ids
 from tensoryard.table._table import Table
@@ -236,8 +237,7 @@ def _integer(name: str, value: Any, least: int | None = None) -> int:
 
 
 def _default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))), _MOST_DEFAULT_WORKERS)
+    return min(max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))), _MOST_DEFAULT_WORKERS)
 
 
 def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:

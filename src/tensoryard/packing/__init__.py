@@ -1,0 +1,5 @@
+"""Turning other people's datasets into tables."""
+
+from tensoryard.packing._pack import pack
+
+__all__ = ["pack"]

@@ -108,13 +108,13 @@ def _checked_shape(shape: Any) -> tuple[int | None, ...]:
     )
 
 
-def _as_numpy(value: Any) -> np.ndarray:
+def as_numpy(value: Any) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         return host_array(value if dtype_of(value.dtype).in_numpy else value.float())
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise SchemaError("a masked array would lose its mask; fill it first")
     if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
-        value = [_as_numpy(item) for item in value]
+        value = [as_numpy(item) for item in value]
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -128,7 +128,7 @@ def exactly_as(value: Any, dtype: DType) -> np.ndarray:
     """`value` as an array of the dtype's carrier; SchemaError if a number would change on the way."""
     if isinstance(value, torch.Tensor) and value.dtype == dtype.in_torch:
         return host_array(value)
-    source = _as_numpy(value)
+    source = as_numpy(value)
     if source.dtype == dtype.carrier and dtype.in_numpy:
         return source
     if isinstance(value, list | tuple) and source.dtype == np.float64 and dtype.carrier.kind in "iu":

@@ -1,0 +1,3 @@
+from tensoryard.cli import main
+
+main(prog_name="tensoryard")

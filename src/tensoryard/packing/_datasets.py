@@ -1,0 +1,163 @@
+"""Python objects as sources: map-style datasets, iterables and tables."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensoryard.errors import SchemaError
+from tensoryard.format._dtypes import DType, dtype_of, host_array
+from tensoryard.packing._infer import SAMPLE_RECORDS, as_record, infer_schema
+from tensoryard.packing._source import PIECE_BYTES, Sink, Source, ranges_by_count
+from tensoryard.table._image import Image
+from tensoryard.table._part_writer import Record
+from tensoryard.table._schema import Schema
+from tensoryard.table._table import Table
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Forked workers would otherwise all draw the same numbers, and the result depend on their count."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _readable(attempts: Iterable[Any]) -> Iterator[Record]:
+    """The records that can be made. Packing reports the others, unless there is nothing else."""
+    first_error, any_made = None, False
+    for make_record in attempts:
+        try:
+            record = make_record()
+        except Exception as error:
+            first_error = first_error or error
+        else:
+            any_made = True
+            yield record
+    if first_error is not None and not any_made:
+        raise first_error
+
+
+class DatasetSource(Source):
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._seed = dataset, torch.initial_seed()
+        self._length = self.inputs = len(dataset)
+
+    def _record(self, index: int) -> Record:
+        return as_record(self._dataset[index])
+
+    def metadata(self) -> dict[str, Any]:
+        classes = getattr(self._dataset, "classes", None)  # As torchvision's datasets have.
+        named = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
+        return {"classes": classes} if named else {}
+
+    def needs_this_process(self, schema: Schema | None) -> bool:
+        return False  # Not even to infer: handles that a dataset opens lazily must not be shared by a fork.
+
+    def infer_schema(self) -> Schema:
+        spread = np.linspace(0, self._length - 1, min(self._length, SAMPLE_RECORDS)).astype(np.int64).tolist()
+        with _seeded(self._seed % 2**32):
+            return infer_schema(_readable(partial(self._record, index) for index in spread))
+
+    def pieces(self, schema: Schema) -> Iterable[range]:
+        return ranges_by_count(self._length)
+
+    def read(self, piece: range, sink: Sink) -> None:
+        with _seeded(hash((self._seed, piece.start)) % 2**32):
+            for index in piece:
+                sink.put(f"item {index}", partial(self._record, index))
+
+
+class TableSource(DatasetSource):
+    """Copies stored cells, so that images stay the files they are."""
+
+    _dataset: Table
+
+    def metadata(self) -> dict[str, Any]:
+        return self._dataset.metadata
+
+    def infer_schema(self) -> Schema:
+        return self._dataset.schema
+
+    def read(self, piece: range, sink: Sink) -> None:
+        if list(sink.schema.items()) != list(self._dataset.schema.items()):
+            return super().read(piece, sink)
+        for index in piece:
+            sink.writer.add(self._dataset._records.read(index))
+
+
+class _Freezer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):  # torch's own way keeps the device, and all of a view's storage.
+            return DType.tensor, (dtype_of(value.dtype), host_array(value))
+        return NotImplemented
+
+
+def _frozen(item: Any) -> bytes | str:
+    """A copy that the iterable cannot change any more, or the reason why there is none."""
+    try:
+        _Freezer(file := io.BytesIO()).dump(as_record(item))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return file.getvalue()
+
+
+def _thawed(number: int, frozen: bytes | str) -> Record:
+    if isinstance(frozen, str):
+        raise SchemaError(f"item {number} cannot be read ({frozen})")
+    return pickle.loads(frozen)
+
+
+class IterableSource(Source):
+    """Iterated once, in this process. Only images are worth sending to workers."""
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        self._items = iter(iterable)
+        self._sample: list[bytes | str] = []
+
+    def needs_this_process(self, schema: Schema | None) -> bool:
+        return schema is None or not any(isinstance(field, Image) for field in schema.values())
+
+    def infer_schema(self) -> Schema:
+        for item in self._items:
+            self._sample.append(_frozen(item))
+            if len(self._sample) == SAMPLE_RECORDS or sum(map(len, self._sample)) > PIECE_BYTES:
+                break
+        return infer_schema(_readable(partial(_thawed, *numbered) for numbered in enumerate(self._sample)))
+
+    def pieces(self, schema: Schema) -> Iterator[tuple[int, Sequence[bytes | str]] | None]:
+        if self.needs_this_process(schema):
+            yield None
+            return
+        first, size, piece = 0, 0, []
+        for frozen in chain(self._sample, map(_frozen, self._items)):
+            piece.append(frozen)
+            size += len(frozen)
+            if size > PIECE_BYTES // 2 or len(piece) >= SAMPLE_RECORDS + first // 8:
+                yield first, piece
+                first, size, piece = first + len(piece), 0, []
+        yield first, piece
+
+    def read(self, piece: tuple[int, Sequence[bytes | str]] | None, sink: Sink) -> None:
+        first, items = piece or (0, self._sample)
+        for number, frozen in enumerate(items, first):
+            sink.put(f"item {number}", partial(_thawed, number, frozen))
+        if piece is None:
+            for number, item in enumerate(self._items, len(items)):
+                sink.put(f"item {number}", partial(as_record, item))

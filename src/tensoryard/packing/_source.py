@@ -1,0 +1,91 @@
+"""What every source of records offers, and where it puts them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from tensoryard.errors import DecodeError, SchemaError
+from tensoryard.format._part import PART_BYTES
+from tensoryard.table._part_writer import PartWriter, Record
+from tensoryard.table._schema import Schema
+
+# Enough pieces to keep workers busy, unless that would make them tiny.
+WANTED_PIECES = 32
+FEWEST_IN_A_PIECE = 16
+PIECE_BYTES = PART_BYTES * 15 // 16  # The rest of the part is for offsets, labels and seek indexes.
+
+
+class Sink:
+    """Takes one piece's inputs. A bad one raises or, with `skip`, is listed and left out."""
+
+    def __init__(self, writer: PartWriter, skip: bool) -> None:
+        self.writer, self.schema = writer, writer.schema
+        self.skipped: list[str] = []
+        self._skip = skip
+
+    def put(self, place: str, make_record: Callable[[], Record]) -> None:
+        """`place` names the input for the user. An exception from `make_record` makes the input bad."""
+        try:
+            cells = self.writer.encode(make_record(), place)
+        except MemoryError:
+            raise
+        except Exception as error:
+            self.reject(place, error)
+        else:
+            self.writer.add(cells)
+
+    def reject(self, place: str, error: Exception) -> None:
+        named = isinstance(error, SchemaError | DecodeError) and str(error).startswith(place)
+        if self._skip:
+            self.skipped.append(str(error) if named else f"{place}: {type(error).__name__}: {error}")
+            return
+        if not named and hasattr(error, "add_note"):
+            error.add_note(f"while packing {place}")
+        raise error
+
+
+class Source(ABC):
+    """Inputs, cut into pieces that workers pack on their own.
+
+    The cut depends on the source alone, so that the table does not depend on the workers. Workers inherit
+    the source by a fork; pieces reach them pickled.
+    """
+
+    inputs: int | None = None  # How many, if that is known.
+
+    @abstractmethod
+    def infer_schema(self) -> Schema: ...
+
+    @abstractmethod
+    def pieces(self, schema: Schema) -> Iterable[Any]: ...
+
+    @abstractmethod
+    def read(self, piece: Any, sink: Sink) -> None: ...
+
+    def metadata(self) -> dict[str, Any]:
+        return {}
+
+    def needs_this_process(self, schema: Schema | None) -> bool:
+        """Whether `infer_schema` (for None) or `read` must not run in a worker."""
+        return schema is None
+
+
+def ranges_by_size(sizes: Sequence[int]) -> Iterator[range]:
+    """Cut inputs of known sizes into pieces that each fill about one part at most."""
+    wanted, start, filled = sum(sizes) // WANTED_PIECES, 0, 0
+    for number, size in enumerate(sizes):
+        enough = filled >= wanted and number - start >= FEWEST_IN_A_PIECE
+        if number > start and (enough or filled + size > PIECE_BYTES):
+            yield range(start, number)
+            start, filled = number, 0
+        filled += size
+    if start < len(sizes):
+        yield range(start, len(sizes))
+
+
+def ranges_by_count(count: int) -> Iterator[range]:
+    """Cut inputs of unknown sizes into pieces, at most about a thousand."""
+    length = max(min(max(count // WANTED_PIECES, FEWEST_IN_A_PIECE), 4096), count // 1024)
+    return (range(start, min(start + length, count)) for start in range(0, count, length))

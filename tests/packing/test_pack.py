@@ -1,0 +1,222 @@
+import collections
+import os
+import random
+import signal
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+
+import tensoryard as ty
+from tensoryard.storage import open_storage
+from tests.samples import chw, encoded, image_folder, images, picture, same
+
+
+class Computed:
+    def __init__(self, length, item):
+        self.length, self.item = length, item
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.item(index)
+
+
+def contents(table):
+    return (
+        [(part["records"], part["checksum"]) for part in table._records.entries],
+        table.schema,
+        table.metadata,
+    )
+
+
+def test_a_folder_as_people_keep_it(tmp_path, location):
+    kept = [
+        "Zebra/a.JPG",
+        "a b/10.jpeg",
+        "a b/9.png",
+        "a b/deep-er/x.jpg",
+        "a b/deep/er/y.jpg",
+        "a-b/[b]$(x).jpg",
+    ]
+    kept += ["猫/é.webp", "猫/" + os.fsdecode(b"\xff.jpg")]
+    root = image_folder(tmp_path / "photos", [*kept, ".git/a.jpg", "Zebra/.thumbs/a.jpg", "猫/@eaDir/é.jpg"])
+    for junk in (".DS_Store", "Zebra/._a.JPG", "Zebra/Thumbs.db", "notes/readme.txt", "__MACOSX/._a.jpg"):
+        (root / junk).parent.mkdir(exist_ok=True)
+        (root / junk).write_bytes(b"junk")
+    (root / "Zebra" / "loop").symlink_to(root)
+    table = ty.pack(root, location)
+    assert table.metadata == {"classes": ["Zebra", "a b", "a-b", "猫"]}
+    assert table.schema == {"image": ty.Image(size=(48, 64)), "label": ty.Array("int64"), "path": ty.Text()}
+    columns = ty.open(location).take(range(len(table)), decode=False)
+    assert columns["path"] == kept and columns["label"].tolist() == [0, 1, 1, 1, 1, 2, 3, 3]
+    assert columns["image"] == [(root / name).read_bytes() for name in kept]
+
+
+def test_a_folder_without_classes_has_no_label(tmp_path):
+    image_folder(tmp_path, ["a.jpg"])
+    (tmp_path / "b.jpg").write_bytes(encoded(picture(), orientation=6))
+    table = ty.pack(tmp_path, None)
+    assert (table.schema, table.metadata) == ({"image": ty.Image(), "path": ty.Text()}, {})
+    assert list(ty.pack(tmp_path, None, {"image": ty.Image(max_side=8)})[0]) == ["image"]
+    with pytest.raises(ty.SchemaError, match="gives the fields"):
+        ty.pack(tmp_path, None, {"label": ty.Text()})
+
+
+def test_an_image_beside_the_class_folders_is_listed(tmp_path):
+    with pytest.warns(UserWarning, match="cover.jpg"):
+        table = ty.pack(image_folder(tmp_path, ["cover.jpg", "cat/a.jpg"]), None)
+    assert len(table) == len(table.metadata["skipped"]) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_bad_images_are_refused_by_name_or_listed(tmp_path, location, workers):
+    root = image_folder(tmp_path / "photos", [f"a/{i}.jpg" for i in range(40)])
+    (root / "a/x-cut.jpg").write_bytes(encoded(picture())[:-200])
+    (root / "a/y-empty.png").touch()
+    (root / "a/z-link.jpg").symlink_to("nowhere")
+    os.mkfifo(root / "a/z-pipe.jpg")
+    with pytest.raises(ty.DecodeError, match="x-cut.jpg"):
+        ty.pack(root, location, workers=workers)
+    assert open_storage(location).names() == []
+    with pytest.warns(UserWarning, match="4 inputs"):
+        table = ty.pack(root, location, workers=workers, on_error="skip")
+    assert len(table) == 40
+    for entry, name in zip(table.metadata["skipped"], ["x-cut", "y-empty", "z-link", "z-pipe"], strict=True):
+        assert entry.startswith(f"a/{name}")
+
+
+def test_sources_with_nothing_to_pack_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="no images"):
+        ty.pack(tmp_path, None)
+    with pytest.raises(FileNotFoundError):
+        ty.pack(tmp_path / "typo", None)
+    with pytest.raises(ty.SchemaError, match="no records"):
+        ty.pack([], None)
+    with pytest.raises(ty.SchemaError, match="all 1 inputs"):
+        ty.pack([[b""]], None, {"image": ty.Image()}, on_error="skip")
+    with pytest.raises(TypeError, match="int"):
+        ty.pack(3, None)
+    assert len(ty.pack(iter([]), None, {"image": ty.Image()})) == 0
+
+
+def test_the_result_does_not_depend_on_the_workers(tmp_path):
+    def item(i):
+        return PIL.Image.fromarray(picture(8, 8, i)), [
+            random.random(),
+            np.random.rand(),
+            torch.rand(1).item(),
+        ]
+
+    root = image_folder(tmp_path, [f"{i % 3}/{i}.jpg" for i in range(70)])
+    for make in (lambda: root, lambda: Computed(200, item), lambda: ((item(i)[0], i) for i in range(200))):
+        results = [contents(ty.pack(make(), None, workers=workers)) for workers in (0, 1, 3)]
+        assert results[0] == results[1] == results[2] and len(results[0][0]) > 2
+    assert len(ty.pack(Computed(200, item), None).take(range(200))["label"].unique()) == 600
+
+
+def test_workers_are_other_processes():
+    table = ty.pack(Computed(200, lambda i: os.getpid()), None, workers=2)
+    assert len(set(table.take(range(200))["data"].tolist()) - {os.getpid()}) == 2
+
+
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_a_schema_is_inferred(wrap):
+    def record(i):
+        return {
+            "image": PIL.Image.new("L", (4, 3 + i % 2)),
+            "int": i,
+            "number": i or 0.5,
+            "flag": i > 2,
+            "fixed": torch.zeros(2, 3, dtype=torch.bfloat16),
+            "boxes": np.zeros((i, 4), np.float32),
+            "tokens": list(range(i)),
+            "text": "a",
+            "blob": b"a",
+            "words": ["a"] * i,
+            "meta": {"a": None},
+        }
+
+    assert ty.pack(wrap([record(i) for i in range(5)]), None).schema == {
+        "image": ty.Image(),
+        "int": ty.Array("int64"),
+        "number": ty.Array("float64"),
+        "flag": ty.Array("bool"),
+        "fixed": ty.Array("bfloat16", (2, 3)),
+        "boxes": ty.Array("float32", (None, 4)),
+        "tokens": ty.Array("int64", (None,)),
+        "text": ty.Text(),
+        "blob": ty.Bytes(),
+        "words": ty.Json(),
+        "meta": ty.Json(),
+    }
+
+
+def test_tuples_get_names():
+    point = collections.namedtuple("Point", "x y")
+    for item, names in [
+        ((PIL.Image.new("RGB", (2, 2)), 1), ["image", "label"]),
+        (torch.ones(2), ["data"]),
+        ((1, 2, 3), ["field0", "field1", "field2"]),
+        (point(1, 2), ["x", "y"]),
+    ]:
+        assert list(ty.pack([item], None, workers=0).schema) == names
+
+
+@pytest.mark.parametrize("field", [ty.Image(), ty.Array("uint8", (3, 2, 2))])
+def test_an_iterable_may_reuse_its_buffer(field):
+    buffer = torch.zeros(3, 2, 2, dtype=torch.uint8)
+    for schema in ({"data": field}, None):
+        table = ty.pack((buffer.fill_(i) for i in range(100)), None, schema)
+        assert [record["data"].max() for record in table] == list(range(100))
+
+
+class Stubborn(Exception):
+    def __init__(self, a, b):
+        super().__init__(a + b)
+
+
+def throw(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("fail", "error", "cause"),
+    [
+        (lambda: throw(KeyError("mine")), KeyError, "mine"),
+        (lambda: throw(Stubborn("mi", "ne")), ty.Error, "Stubborn: mine"),
+        (lambda: os._exit(7), ty.Error, "code 7"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), ty.Error, "SIGKILL"),
+        (lambda: "text", ty.SchemaError, "item 99, field 'data'"),
+    ],
+)
+def test_a_failure_reaches_the_caller_and_leaves_nothing(location, fail, error, cause):
+    with pytest.raises(error, match=cause):
+        ty.pack(Computed(100, lambda i: fail() if i == 99 else i), location, workers=2)
+    assert open_storage(location).names() == []
+
+
+def test_items_that_raise_can_be_skipped():
+    with pytest.warns(UserWarning, match="item 0: ZeroDivisionError"):
+        table = ty.pack(Computed(4, lambda i: 6 // i), None, on_error="skip")
+    assert table.take([0, 1, 2])["data"].tolist() == [6, 3, 2]
+
+
+def test_modes(tmp_path, location):
+    root = image_folder(tmp_path / "photos", ["cat/a.jpg", "dog/a.jpg"])
+    ty.pack(root, location)
+    with pytest.raises(FileExistsError):
+        ty.pack(root, location)
+    assert len(ty.pack(root, location, mode="append")) == 4
+    with pytest.raises(ty.MismatchError, match="ant"):
+        ty.pack(image_folder(root, ["ant/a.jpg"]), location, mode="append")
+    assert len(ty.pack(root, location, mode="overwrite")) == 3
+
+
+def test_packing_a_view_keeps_its_files():
+    files = [encoded(picture(seed=seed)) for seed in range(3)]
+    table = ty.pack(images([*files, picture()]).select([2, 0, 3]), None)
+    assert table.take([0, 1], decode=False)["image"] == [files[2], files[0]]
+    assert same(table[2]["image"], chw(picture()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from itertools import takewhile
 
 from tensoryard.format._manifest import (
     Change,
@@ -62,6 +63,16 @@ def clean(storage: Storage, *, dry_run: bool = False) -> dict[str, int]:
 
 def _empty_superseded(storage: Storage, names: list[str]) -> None:
     # Deleting one would free its number, and let a stalled writer commit into the past.
-    for number in filter(None, map(manifest_number, names)):
-        if storage.size(manifest_name(number)):
-            storage.write(manifest_name(number), [], 0)
+    # They are emptied oldest first, so the search can stop at the newest that is empty already.
+    numbers = sorted(filter(None, map(manifest_number, names)), reverse=True)
+    for name in reversed(list(takewhile(storage.size, map(manifest_name, numbers)))):
+        storage.write(name, [], 0)
+
+
+def erase(storage: Storage) -> None:
+    """Delete all our own files, readable or not. A kill leaves the newest state whole or gone."""
+    names = storage.names()
+    for number in sorted(filter(None, map(manifest_number, names))):
+        storage.delete(manifest_name(number))
+    for name in _unused(names, Manifest()):
+        storage.delete(name)

@@ -109,6 +109,10 @@ class LocalFolder:
         self._publish(name, [data], os.link)
 
     def delete(self, name: str) -> None:
+        if os.path.isdir(self.where(name)):
+            with suppress(OSError):  # Only if it is empty, as a prefix on S3 would vanish by itself.
+                os.rmdir(self.where(name))
+            return
         with suppress(FileNotFoundError):
             os.unlink(self.where(name))
 

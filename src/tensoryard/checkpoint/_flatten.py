@@ -1,0 +1,158 @@
+"""One rank's state as a list of entries, and the distinct tensors that they refer to."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, OrderedDict
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensoryard.checkpoint._objects import has_state, is_usual_optimizer, named_parameters, unwrapper
+from tensoryard.checkpoint._shards import Shard, shard_of
+from tensoryard.errors import SchemaError
+from tensoryard.format._values import MAX_DEPTH, KeyPath, encode, path_text, to_tree
+
+MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
+_CONTAINERS = {kind: name for name, kind in (MAPPINGS | SEQUENCES).items()}
+_INLINE_BYTES = 1024  # Larger values travel and rest as tensors of bytes.
+_ARRAY_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+
+# The parent's place in the list (-1 for the root), the key as a tree, the kind, and the kind's detail.
+Entry = tuple[int, Any, str, Any]
+
+
+def is_array(value: Any) -> bool:
+    """Whether a value is a NumPy array that a tensor can hold."""
+    return type(value) in (np.ndarray, np.memmap) and value.dtype in _ARRAY_DTYPES
+
+
+def can_share(array: np.ndarray) -> bool:
+    """Whether torch can make a tensor over the array's memory."""
+    return array.flags.writeable and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+
+
+def array_as_tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array.view(array.dtype.name))  # Torch knows one of NumPy's two uint64s.
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether nothing inside `value` is a tensor, an array, a generator or an object with a state."""
+    if isinstance(value, (dict, list, tuple)) and not has_state(value):
+        items = value.values() if isinstance(value, dict) else value
+        return depth < MAX_DEPTH and all(
+            type(item) in (int, float, str) or is_plain(item, depth + 1) for item in items
+        )
+    return not (isinstance(value, (torch.Tensor, torch.Generator)) or is_array(value) or has_state(value))
+
+
+def _refusal(path: KeyPath, cause: object) -> SchemaError:
+    return SchemaError(f"cannot save {repr(path_text(path)) if path else 'the state'}: {cause}")
+
+
+class FlatState:
+    """Refuses, by key, whatever cannot be stored. Plain values are copied; tensors are only referred to."""
+
+    def __init__(self, state: Any) -> None:
+        self.entries: list[Entry] = []
+        self.shards: list[Shard] = []
+        self._numbers: dict[tuple[Any, ...], int] = {}
+        self._modules: list[tuple[KeyPath, torch.nn.Module]] = []
+        self._optimizers: list[tuple[int, KeyPath, Any, dict[str, Any]]] = []
+        self._ancestors: set[int] = set()
+        self._add(-1, (), state)
+        for optimizer in self._optimizers:  # Last, since their modules may come after them.
+            self._add_optimizer(*optimizer)
+
+    def _entry(self, parent: int, path: KeyPath, kind: str, detail: Any = None) -> int:
+        key = path[-1] if path else None
+        if type(key) is not str or not key.isascii():
+            key = to_tree({key: None}, path=path[:-1])[1]
+        self.entries.append((parent, key, kind, detail))
+        return len(self.entries) - 1
+
+    def _add(self, parent: int, path: KeyPath, value: Any, tensor_kind: str = "tensor") -> None:
+        if isinstance(value, torch.Tensor):
+            self._add_tensor(parent, path, tensor_kind, value)
+        elif (kind := _CONTAINERS.get(type(value))) in ("dict", "OrderedDict") or not is_plain(value):
+            if id(value) in self._ancestors:
+                raise _refusal(path, "it contains itself")
+            if len(self._ancestors) == MAX_DEPTH:
+                raise _refusal(path, f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+            self._ancestors.add(id(value))
+            if kind is None:
+                self._add_object(parent, path, value)
+            else:
+                number = self._entry(parent, path, kind, len(value) if kind in SEQUENCES else None)
+                for key, item in enumerate(value) if kind in SEQUENCES else value.items():
+                    self._add(number, (*path, key), item)
+            self._ancestors.remove(id(value))
+        elif type(value) in (bytes, bytearray) and len(value) > _INLINE_BYTES:
+            self._add_bytes(parent, path, type(value).__name__, value)
+        elif len(json.dumps(tree := to_tree(value, path=path))) > _INLINE_BYTES:
+            self._add_bytes(parent, path, "encoded", encode(value))
+        else:
+            self._entry(parent, path, "value", tree)
+
+    def _add_tensor(self, parent: int, path: KeyPath, kind: str, tensor: torch.Tensor) -> None:
+        try:
+            shard = shard_of(tensor)
+        except SchemaError as error:
+            raise _refusal(path, error) from None
+        # Empty tensors share the address 0 without being tied.
+        identity = (len(self.shards),) if 0 in shard.shape else shard.identity()
+        number = self._numbers.setdefault(identity, len(self.shards))
+        if number == len(self.shards):
+            self.shards.append(shard)
+        self._entry(parent, path, kind, number)
+
+    def _add_bytes(self, parent: int, path: KeyPath, kind: str, data: bytes | bytearray) -> None:
+        self._add_tensor(parent, path, kind, torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+    def _add_object(self, parent: int, path: KeyPath, value: Any) -> None:
+        if is_array(value):
+            array = value if can_share(value) else value.copy()
+            self._add_tensor(parent, path, "ndarray", array_as_tensor(array))
+        elif isinstance(value, torch.Generator):
+            kind = "generator" if value.device.type == "cpu" else "device generator"
+            self._add_tensor(parent, path, kind, value.get_state())
+        elif not has_state(value):
+            to_tree(value, path=path)  # A subclass of a container, which this refuses by its type.
+        elif isinstance(value, torch.nn.Module):
+            self._add_module(parent, path, value)
+        elif is_usual_optimizer(value, state := value.state_dict()):
+            self._optimizers.append((self._entry(parent, path, "dict"), path, value, state))
+        else:
+            self._add(parent, path, state)
+
+    def _add_module(self, parent: int, path: KeyPath, module: torch.nn.Module) -> None:
+        state, unwrap = module.state_dict(), unwrapper(module)
+        self._modules.append((path, module))
+        buffers = {unwrap(name) for name, _ in module.named_buffers(remove_duplicate=False)}
+        number = self._entry(parent, path, "OrderedDict")
+        for name, value in zip(map(unwrap, state), state.values()):
+            self._add(number, (*path, name), value, "buffer" if name in buffers else "tensor")
+
+    def _add_optimizer(self, number: int, path: KeyPath, optimizer: Any, state: dict[str, Any]) -> None:
+        named = named_parameters(optimizer, state, self._modules)
+        states = self._entry(number, (*path, "state"), "dict")
+        for key, of_parameter in state["state"].items():
+            if key not in named or not isinstance(of_parameter, dict):
+                self._add(states, (*path, "state", key), of_parameter)
+                continue
+            name, parameter = named[key]
+            owner = self._entry(states, (*path, "state", name), "dict")
+            for field, value in of_parameter.items():
+                is_moment = field != "step" and getattr(value, "shape", None) == parameter.shape
+                self._add(owner, (*path, "state", name, field), value, "moment" if is_moment else "tensor")
+        # Entry by entry, so that pipeline stages, whose lists of parameters differ, share the rest.
+        groups = self._entry(number, (*path, "param_groups"), "list", len(state["param_groups"]))
+        for place, group in enumerate(state["param_groups"]):
+            owner = self._entry(groups, (*path, "param_groups", place), "dict")
+            for field, value in {**group, "params": [named[key][0] for key in group["params"]]}.items():
+                self._add(owner, (*path, "param_groups", place, field), value)
+        for key, value in state.items():
+            if key not in ("state", "param_groups"):
+                self._add(number, (*path, key), value)

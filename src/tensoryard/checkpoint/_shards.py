@@ -1,0 +1,160 @@
+"""What one rank holds of a tensor, and where that lies in the whole."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+import torch
+from xxhash import xxh3_64
+
+from tensoryard._native import memory
+from tensoryard.checkpoint._boxes import Shape, origin, slabs
+from tensoryard.errors import SchemaError
+from tensoryard.format._dtypes import DType, bytes_of, dtype_of, host_array
+from tensoryard.transfer._upload import is_plain_memory
+
+_SLAB_BYTES = 4 << 20  # Small enough to stay in the cache between its checksum and its write.
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+Region = tuple[Shape, Shape, Shape]  # Offsets in the whole tensor, sizes, and offsets in the local one.
+_Run = tuple[int, int]  # Start and length.
+
+
+@dataclass(slots=True)
+class Shard:
+    local: torch.Tensor
+    dtype: DType
+    shape: Shape  # Of the whole tensor.
+    regions: tuple[Region, ...]  # One, unless the shard is empty or strided.
+    mesh: Any = None  # A DTensor's.
+
+    def identity(self) -> tuple[Any, ...]:
+        """Equal for tied tensors."""
+        local = self.local
+        lazily = local.is_conj(), local.is_neg()
+        return local.data_ptr(), local.device, local.stride(), lazily, self.dtype, self.shape, self.regions
+
+    def view(self, offsets: Shape, sizes: Shape) -> torch.Tensor:
+        """The local values of a box that lies inside one region."""
+        if sizes == self.local.shape:
+            return self.local
+        for starts, lengths, local_starts in self.regions:
+            if all(start <= at < start + length for at, start, length in zip(offsets, starts, lengths)):
+                firsts = [at - start + local for at, start, local in zip(offsets, starts, local_starts)]
+                return self.local.detach()[tuple(slice(at, at + size) for at, size in zip(firsts, sizes))]
+        raise AssertionError(f"no region holds {offsets}")
+
+    def checksum(self) -> int:
+        digest = xxh3_64()
+        for piece in stream_bytes(self.local):
+            digest.update(piece)
+        return digest.intdigest()
+
+
+def is_dtensor(value: Any) -> bool:
+    # Importing it takes a second, and whoever has a DTensor has done so.
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def shard_of(tensor: Any) -> Shard:
+    """SchemaError, without the key, for a tensor that cannot be stored or filled."""
+    local, mesh = tensor, None
+    if type(tensor) not in _PLAIN and is_dtensor(tensor):
+        local, mesh = tensor._local_tensor, tensor.device_mesh
+        if type(local).__name__ == "AsyncCollectiveTensor":
+            local = local.wait()
+    if type(local) not in _PLAIN:
+        remedy = "run the module once first" if torch.nn.parameter.is_lazy(local) else "use a plain tensor"
+        raise SchemaError(f"it is a {type(local).__name__}; {remedy}")
+    if local.is_meta:
+        raise SchemaError("it is on the meta device; give it memory first, as Module.to_empty does")
+    if local.layout != torch.strided or local.is_nested:
+        raise SchemaError("it is sparse or nested; use a dense tensor")
+    dtype, shape = dtype_of(tensor.dtype), tuple(tensor.shape)
+    if mesh is None:
+        return Shard(local, dtype, shape, _whole(shape))
+    if (coordinate := mesh.get_coordinate()) is None:
+        return Shard(local, dtype, shape, (), mesh)
+    regions, local_shape = _regions(shape, tuple(tensor.placements), tuple(mesh.shape), tuple(coordinate))
+    if local.shape != local_shape and (regions or local.numel()):
+        raise SchemaError(
+            f"its local shape is {tuple(local.shape)}, but {tensor.placements} of {shape} gives this rank "
+            f"{local_shape}; shard it as torch.chunk does, and pass `shape` and `stride` to from_local"
+        )
+    return Shard(local, dtype, shape, regions, mesh)
+
+
+@lru_cache(4096)
+def _whole(shape: Shape) -> tuple[Region, ...]:
+    return () if 0 in shape else ((origin(shape), shape, origin(shape)),)
+
+
+@lru_cache(4096)
+def _regions(
+    shape: Shape, placements: tuple[Any, ...], mesh_shape: Shape, coordinate: Shape
+) -> tuple[tuple[Region, ...], Shape]:
+    """A rank's regions and local shape. Each mesh dimension subdivides what the one before has left."""
+    runs: list[list[_Run]] = [[(0, length)] if length else [] for length in shape]
+    for placement, count, place in zip(placements, mesh_shape, coordinate):
+        kind = type(placement).__name__
+        if kind in ("Shard", "_StridedShard"):
+            held, groups = runs[placement.dim], int(getattr(placement, "split_factor", 1))
+            pieces = [_chunk(_chunk(held, groups, group), count, place) for group in range(groups)]
+            runs[placement.dim] = _joined([run for piece in pieces for run in piece])
+        elif kind != "Replicate":
+            raise SchemaError(f"its placement is {placement!r}; redistribute it to Shard or Replicate")
+    located, local_shape = [], []
+    for of_dim in runs:
+        filled, with_local_starts = 0, []
+        for start, length in of_dim:
+            with_local_starts.append((start, length, filled))
+            filled += length
+        located.append(with_local_starts)
+        local_shape.append(filled)
+    regions: Any = tuple(tuple(zip(*sides)) or ((), (), ()) for sides in product(*located))
+    return regions, tuple(local_shape)
+
+
+def _chunk(runs: list[_Run], count: int, place: int) -> list[_Run]:
+    """The piece that torch.chunk would give of the runs laid end to end."""
+    size = -(-sum(length for _, length in runs) // count)
+    first, piece = place * size, []
+    for start, length in runs:
+        low, high = max(first, 0), min(first + size, length)
+        if low < high:
+            piece.append((start + low, high - low))
+        first -= length
+    return piece
+
+
+def _joined(runs: list[_Run]) -> list[_Run]:
+    joined = runs[:1]
+    for start, length in runs[1:]:
+        if sum(joined[-1]) == start:
+            joined[-1] = joined[-1][0], joined[-1][1] + length
+        else:
+            joined.append((start, length))
+    return joined
+
+
+def stream_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """A tensor's bytes in row-major order and bounded memory. Use each piece before asking for the next."""
+    if is_plain_memory(tensor):
+        address, size = tensor.data_ptr(), tensor.nbytes
+        for start in range(0, size, _SLAB_BYTES):
+            yield memory.view(address + start, min(_SLAB_BYTES, size - start))
+    elif tensor.numel():
+        whole = shard_of(tensor)
+        for box in slabs(origin(whole.shape), whole.shape, _SLAB_BYTES // tensor.element_size()):
+            yield bytes_of(host_array(whole.view(*box).contiguous()))
+
+
+def finish_device_work(shards: list[Shard]) -> None:
+    """Our threads copy on streams of their own, which do not wait for the caller's."""
+    for device in {shard.local.device for shard in shards if shard.local.is_cuda}:
+        torch.cuda.synchronize(device)

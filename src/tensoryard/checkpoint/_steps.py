@@ -1,0 +1,203 @@
+"""A folder of checkpoints, one in a sub-folder for each step."""
+
+from __future__ import annotations
+
+import errno
+import operator
+import re
+from functools import partial
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from tensoryard.checkpoint._index import KIND
+from tensoryard.checkpoint._load import check_options, load_into
+from tensoryard.checkpoint._save import Save, Saving, storage_at, wait_for_background
+from tensoryard.checkpoint._writing import after_commit
+from tensoryard.errors import CorruptError
+from tensoryard.format._clean import erase
+from tensoryard.format._manifest import read_manifest
+from tensoryard.format._part import verify_part
+from tensoryard.ranks import TIMEOUT, Agreement
+from tensoryard.storage import Location, Storage, open_storage
+
+_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_storage(folder: Storage, step: int) -> Storage:
+    return open_storage(folder.where(step_name(step)))
+
+
+def listed_steps(folder: Storage) -> list[int]:
+    """The steps that have a sub-folder, committed or not, in order."""
+    matches = (_NAME.fullmatch(name.rstrip("/")) for name in folder.names("step-"))
+    return sorted({int(match[1]) for match in matches if match})
+
+
+def step_kind(folder: Storage, step: int) -> str | None:
+    """What a step's sub-folder holds. A damaged checkpoint counts, so that nobody passes over it unawares."""
+    try:
+        return read_manifest(step_storage(folder, step)).kind
+    except CorruptError:
+        return KIND
+    except NotADirectoryError:
+        return "file"
+
+
+def committed_steps(folder: Storage) -> list[int]:
+    return [step for step in listed_steps(folder) if step_kind(folder, step) == KIND]
+
+
+def _as_step(step: Any) -> int:
+    if (step := operator.index(step)) < 0:
+        raise ValueError(f"a step must be 0 or more, not {step}")
+    return step
+
+
+class Checkpoints:
+    """The newest `keep` steps of a run; None keeps all.
+
+    Every rank must make the same calls in the same order, and waits `timeout` seconds for the others.
+    """
+
+    def __init__(
+        self,
+        folder: Location,
+        keep: int | None = 3,
+        group: dist.ProcessGroup | None = None,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        if keep is not None and operator.index(keep) < 1:
+            raise ValueError(f"keep must be at least 1, or None to keep every step, not {keep}")
+        if not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+        self._folder, self._keep, self._group, self._timeout = storage_at(folder), keep, group, timeout
+        self._pending: tuple[int, Saving] | None = None
+        self._latest: int | None = None  # As the ranks last agreed, so that `save` need not wait for them.
+        self._restored: int | None = None  # Until the next save has succeeded.
+
+    def save(self, step: int, state: Any) -> None:
+        """Copy the state and write it in the background. Older steps go only once it is committed.
+
+        It first waits for the save before, and raises if that failed.
+        """
+        step = _as_step(step)
+        self.wait()
+        self._check_order(step, self.latest() if self._latest is None or step < self._latest else None)
+        storage, hooks = step_storage(self._folder, step), (self._make_way, self._retire)
+        what = f"Checkpoints.save of step {step}"
+        job = Save(what, storage, self._group, self._timeout, *(partial(hook, step) for hook in hooks))
+        self._pending = step, job.start(state)
+
+    def wait(self) -> None:
+        """Return once the last save is committed; raise, once, if it failed on any rank."""
+        if self._pending is not None:
+            step, saving = self._pending
+            try:
+                saving.wait()
+                self._latest, self._restored = step, None
+            finally:
+                if saving.done():  # It is not after a Ctrl-C.
+                    self._pending = None
+
+    def latest(self) -> int | None:
+        """The newest committed step, as the first rank sees it."""
+        with self._agreement("latest") as agreement:
+            self._latest = agreement.decide(None, lambda _: self._newest())
+        return self._latest
+
+    def restore(
+        self,
+        state: Any,
+        step: int | None = None,
+        strict: bool = True,
+        per_rank: Literal["raise", "wrap"] = "raise",
+    ) -> int | None:
+        """Load a step, by default the latest, into `state`, and return it; None if nothing was ever saved."""
+        check_options(per_rank)
+        step = None if step is None else _as_step(step)
+        with self._agreement("restore" if step is None else f"restore of step {step}") as agreement:
+            chosen, others = agreement.decide(None, lambda _: self._choose(step))
+            if chosen is None and step is None:
+                return None
+            outcome: Any = FileNotFoundError(
+                errno.ENOENT, f"There is no step {step}, only {others}", self._folder.where()
+            )
+            if chosen is not None:
+                outcome = load_into(step_storage(self._folder, chosen), state, strict, per_rank, agreement)
+            if isinstance(outcome, CorruptError):
+                outcome = CorruptError(f"{outcome}. {self._way_out(chosen, agreement)}")
+        if isinstance(outcome, Exception):
+            raise outcome
+        self._restored = chosen
+        return chosen
+
+    def _agreement(self, what: str) -> Agreement:
+        self.wait()
+        wait_for_background()
+        return Agreement(f"Checkpoints.{what}", self._group, self._timeout)
+
+    def _newest(self) -> int | None:
+        steps = reversed(listed_steps(self._folder))
+        return next((step for step in steps if step_kind(self._folder, step) == KIND), None)
+
+    def _choose(self, step: int | None) -> tuple[int | None, list[int]]:
+        if step is None:
+            return self._newest(), []
+        return (step, []) if step_kind(self._folder, step) == KIND else (None, committed_steps(self._folder))
+
+    def _way_out(self, damaged: int, agreement: Agreement) -> str:
+        """Find an older step that is whole. The ranks share the reading."""
+        steps = agreement.decide(None, lambda _: committed_steps(self._folder))
+        for step in (step for step in reversed(steps) if step < damaged):
+            storage, whole = step_storage(self._folder, step), True
+            try:
+                for part in read_manifest(storage).parts[agreement.rank :: agreement.size]:
+                    verify_part(storage, part)
+            except CorruptError:
+                whole = False
+            if agreement.decide(whole, all):
+                return f"Step {damaged} cannot be used, but step {step} is whole: restore(state, step={step})"
+        return f"Step {damaged} cannot be used, and no older step is whole"
+
+    def _check_order(self, step: int, latest: int | None) -> None:
+        if latest is not None and step < latest and (self._restored is None or step < self._restored):
+            raise ValueError(
+                f"cannot save step {step}: {self._folder.where()} holds step {latest} already; restore an "
+                "earlier step first to go back to it, or use another folder"
+            )
+
+    def _make_way(self, step: int) -> None:
+        self._check_order(step, self._newest())
+        # A killed save leaves its folder among the newest, so the rest, which may be many, need no look.
+        for other in reversed(listed_steps(self._folder)):
+            if (kind := step_kind(self._folder, other)) is None and other != step:
+                self._remove(other)
+            elif kind == KIND and other < step:
+                break
+        try:
+            read_manifest(step_storage(self._folder, step))
+        except CorruptError:  # Nothing can be committed after a damaged manifest.
+            self._remove(step)
+
+    def _retire(self, step: int) -> None:
+        with after_commit(self._folder):
+            steps = listed_steps(self._folder)
+            # The latest goes last, so that a kill leaves the old latest step or the new one, none between.
+            for later in (other for other in steps if other > step and self._restored is not None):
+                if step_kind(self._folder, later) in (KIND, None):
+                    self._remove(later)
+            kept = 1
+            for older in (other for other in reversed(steps) if other < step and self._keep):
+                kind = step_kind(self._folder, older)
+                kept += kind == KIND
+                if kind is None or (kind == KIND and self._keep and kept > self._keep):
+                    self._remove(older)
+
+    def _remove(self, step: int) -> None:
+        erase(step_storage(self._folder, step))
+        self._folder.delete(step_name(step))

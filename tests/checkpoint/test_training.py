@@ -1,0 +1,179 @@
+"""Modules, optimizers and schedulers, in one process."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.optim import lr_scheduler
+
+import tensoryard as ty
+from tests.checkpoint.support import assert_same, make_model, train
+
+
+def with_idle_parameters(seed):
+    model = make_model(seed)
+    model[0].bias.requires_grad_(False)
+    model[0].unused = nn.Parameter(torch.randn(2))
+    return model
+
+
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "Adagrad", "Adafactor", "SGD"])
+def test_a_fresh_optimizer_continues_bit_for_bit(location, name):
+    def job(seed):
+        model = with_idle_parameters(seed)
+        groups = [{"params": model[:2].parameters()}, {"params": model[2:].parameters(), "lr": 0.02}]
+        optimizer = getattr(torch.optim, name)(groups, lr=0.01, **{"momentum": 0.9} if name == "SGD" else {})
+        return {"optim": optimizer, "model": model, "schedule": lr_scheduler.MultiStepLR(optimizer, [2, 5])}
+
+    def run(state, first):
+        for step in range(first, first + 3):
+            train(state["model"], state["optim"], 1, first=step)
+            state["schedule"].step()
+
+    unbroken, resumed = job(0), job(1)
+    run(unbroken, 0)
+    ty.save(unbroken, location)
+    ty.load(location, into=resumed)
+    run(unbroken, 3), run(resumed, 3)
+    for key in unbroken:
+        assert_same(resumed[key].state_dict(), unbroken[key].state_dict())
+
+
+def adam_after(steps, model, parameters=None):
+    optimizer = torch.optim.Adam(parameters or model.parameters())
+    train(model, optimizer, steps)
+    return optimizer
+
+
+def test_optimizer_state_goes_by_name(location):
+    optimizer = adam_after(2, model := make_model(0))
+    ty.save({"model": model, "optim": optimizer}, location)
+    saved = ty.load(location)["optim"]
+    assert list(saved["state"]) == saved["param_groups"][0]["params"] == list(model.state_dict())
+    other = make_model(1)
+    reordered = adam_after(0, other, list(other.parameters())[::-1])
+    ty.load(location, into={"model": other, "optim": reordered})
+    for mine, theirs in zip(model.parameters(), other.parameters()):
+        assert_same(reordered.state[theirs], optimizer.state[mine])
+
+
+@pytest.mark.parametrize("named_at_save", [False, True])
+def test_optimizer_state_goes_by_position_without_its_module(location, named_at_save):
+    optimizer, other = adam_after(2, model := make_model(0)), make_model(1)
+    ty.save({"optim": optimizer, **({"model": model} if named_at_save else {})}, location)
+    fresh = adam_after(0, other)
+    ty.load(location, into={"optim": fresh, **({} if named_at_save else {"model": other})}, strict=False)
+    assert_same(fresh.state_dict(), optimizer.state_dict())
+    for parameters, cause in ((make_model(0, 7), "parameter is"), (other[2:], "6 parameters were saved")):
+        with pytest.raises(ty.MismatchError, match=cause):
+            ty.load(location, into={"optim": adam_after(0, parameters)}, strict=False)
+
+
+def test_an_optimizer_over_other_parameters_is_reported(location):
+    model = make_model(0)
+    ty.save({"model": model, "optim": adam_after(1, model, list(model[:3].parameters()))}, location)
+    state = {"model": model, "optim": adam_after(0, model, list(model[2:].parameters()))}
+    result = ty.load(location, into=state, strict=False)
+    assert result.missing == [f"optim/param_groups/0/params/4.{name}" for name in ("weight", "bias")]
+    assert result.unexpected == ["optim/state/0.weight", "optim/state/0.bias"]
+
+
+def test_one_optimizer_over_two_modules(location):
+    def job(seed, steps):
+        first, second = make_model(seed), nn.Sequential(nn.Linear(3, 3))
+        return {"a": first, "b": second, "optim": adam_after(steps, nn.Sequential(first, second))}
+
+    ty.save(saved := job(0, 2), location)
+    assert {"a/0.weight", "b/0.weight"} < set(ty.load(location)["optim"]["state"])
+    ty.load(location, into=(fresh := job(1, 0)))
+    assert_same(fresh["optim"].state_dict(), saved["optim"].state_dict())
+
+
+def test_going_back_reuses_an_optimizers_tensors_and_drops_newer_state(location):
+    model = with_idle_parameters(0)
+    ty.save(state := {"model": model, "optim": adam_after(1, model)}, location)
+    model[0].unused.grad = torch.ones(2)
+    state["optim"].step()
+    address = state["optim"].state[model[0].weight]["exp_avg"].data_ptr()
+    ty.load(location, into=state)
+    assert model[0].unused not in state["optim"].state
+    assert state["optim"].state[model[0].weight]["exp_avg"].data_ptr() == address
+    assert state["optim"].state[model[0].weight]["step"] == 1
+
+
+def test_float32_moments_of_bfloat16_weights_are_not_rounded(location):
+    model = make_model(0).bfloat16()
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.state[model[0].bias]["master"] = torch.rand(6)
+    ty.save({"model": model, "optim": optimizer}, location)
+    ty.load(location, into={"model": model, "optim": (fresh := torch.optim.SGD(model.parameters()))})
+    assert_same(fresh.state[model[0].bias], optimizer.state[model[0].bias])
+
+
+def wrapped(model):
+    model[0], model[2] = torch.compile(model[0], backend="eager"), checkpoint_wrapper(model[2])
+    return torch.compile(nn.DataParallel(model, device_ids=[]) if not torch.cuda.is_available() else model)
+
+
+def test_wrappers_leave_no_trace_in_keys(location):
+    optimizer = adam_after(1, model := make_model(0))
+    expected = make_model(0)
+    expected.load_state_dict(model.state_dict())
+    ty.save({"model": wrapped(model), "optim": optimizer}, location)
+    saved = ty.load(location)
+    assert_same(saved["model"], expected.state_dict())
+    assert list(saved["optim"]["state"]) == list(saved["model"])
+    fresh = wrapped(make_model(1))
+    ty.load(location, into={"model": fresh, "optim": torch.optim.Adam(fresh.parameters())})
+    assert_same(fresh.state_dict(), wrapped(expected).state_dict())
+
+
+class WithExtras(nn.Module):
+    def __init__(self, vocabulary):
+        super().__init__()
+        self.module = nn.BatchNorm1d(2)  # Not a wrapper, whatever its name.
+        self.vocabulary = vocabulary
+
+    def get_extra_state(self):
+        return self.vocabulary
+
+    def set_extra_state(self, state):
+        self.vocabulary = state
+
+
+def test_extra_state_and_load_hooks(location):
+    ty.save(WithExtras({"a": 0, "b": torch.ones(2)}), location)
+    assert "module.weight" in ty.load(location)
+    fresh, calls = WithExtras({"z": 1}), []
+    fresh.register_load_state_dict_post_hook(lambda *_: calls.append(1))
+    ty.load(location, into=fresh)
+    assert_same(fresh.vocabulary, {"a": 0, "b": torch.ones(2)})
+    assert calls == [1]
+
+
+def test_a_model_on_the_meta_device_is_refused(location):
+    ty.save(make_model(0), location)
+    with pytest.raises(ty.MismatchError, match="0.weight: it is on the meta device"):
+        ty.load(location, into=make_model(0).to("meta"))
+
+
+@pytest.mark.gpu
+def test_cuda_state_round_trips(location):
+    def job(seed):
+        model = make_model(seed).cuda()
+        return {
+            "model": model,
+            "optim": torch.optim.AdamW(model.parameters()),
+            "rng": torch.Generator("cuda"),
+        }
+
+    saved, fresh = job(0), job(1)
+    saved["model"](torch.ones(1, 4).cuda()).sum().backward()
+    saved["optim"].step()
+    saved["rng"].manual_seed(5)
+    for save in (ty.save, ty.save_async):
+        save(saved, location)
+        ty.load(location, into=fresh)
+        for key in ("model", "optim"):
+            assert_same(fresh[key].state_dict(), saved[key].state_dict())
+        assert fresh["rng"].initial_seed() == 5

@@ -1,5 +1,6 @@
 """What every workload shares. A workload is a module bench_NAME.py whose `run(scratch)` yields Figures."""
 
+import multiprocessing
 import statistics
 import time
 from dataclasses import dataclass
@@ -23,13 +24,19 @@ class Figure:
         return line.rstrip()
 
 
-def timed(work):
+def timed(work, pause=0):
+    time.sleep(pause)
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
 
 
-def median_seconds(contenders, rounds=5):
+def in_fresh_process(function, *arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def median_seconds(contenders, rounds=5, pause=0):
     """Time each of {name: callable} in turns, after one warm-up round, so that drift hits all alike."""
-    times = [{name: timed(work) for name, work in contenders.items()} for _ in range(rounds + 1)]
+    times = [{name: timed(work, pause) for name, work in contenders.items()} for _ in range(rounds + 1)]
     return {name: statistics.median(round_[name] for round_ in times[1:]) for name in contenders}

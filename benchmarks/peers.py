@@ -1,0 +1,86 @@
+"""FFCV and DALI, set up as their own documentation advises. They are imported only when used."""
+
+import contextlib
+import io
+
+import numpy as np
+import PIL.Image
+
+WORKERS = 2
+
+
+def drain(loader):
+    """A callable that runs one epoch of `loader`."""
+    return lambda: sum(1 for _ in loader)
+
+
+class DecodedFolder:
+    def __init__(self, root):
+        self.paths = sorted(root.glob("*/*"))
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return np.asarray(PIL.Image.open(self.paths[index]).convert("RGB")), index
+
+
+def write_beton(path, fields, dataset):
+    from ffcv.writer import DatasetWriter
+
+    with contextlib.redirect_stderr(io.StringIO()):  # Its progress bar.
+        DatasetWriter(str(path), fields, page_size=1 << 24, num_workers=WORKERS).from_indexed_dataset(
+            dataset, chunksize=8
+        )
+    return path
+
+
+def write_image_beton(path, root, mode):
+    from ffcv.fields import IntField, RGBImageField
+
+    return write_beton(
+        path, {"image": RGBImageField(write_mode=mode), "label": IntField()}, DecodedFolder(root)
+    )
+
+
+def ffcv_loader(path, batch_size, pipelines):
+    from ffcv.loader import Loader, OrderOption
+
+    return Loader(
+        str(path), batch_size, WORKERS, order=OrderOption.RANDOM, pipelines=pipelines, drop_last=False
+    )
+
+
+def ffcv_images(path, batch_size, validation=False, normalize=None):
+    from ffcv.fields.decoders import CenterCropRGBImageDecoder, RandomResizedCropRGBImageDecoder
+    from ffcv.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
+
+    if validation:
+        steps = [CenterCropRGBImageDecoder((224, 224), 224 / 256)]
+    else:
+        steps = [RandomResizedCropRGBImageDecoder((224, 224)), RandomHorizontalFlip()]
+    if normalize:
+        steps.append(NormalizeImage(*(255 * np.array(values) for values in normalize), np.float32))
+    return ffcv_loader(path, batch_size, {"image": [*steps, ToTensor(), ToTorchImage()]})
+
+
+def dali_epoch(root, batch_size):
+    from nvidia.dali import fn, pipeline_def, types
+
+    @pipeline_def(batch_size=batch_size, num_threads=WORKERS, device_id=None)
+    def training():
+        files, labels = fn.readers.file(file_root=str(root), random_shuffle=True, name="files")
+        crops = fn.decoders.image_random_crop(files, output_type=types.RGB, random_area=[0.08, 1.0])
+        return fn.resize_crop_mirror(
+            crops, size=(224, 224), crop=(224, 224), mirror=fn.random.coin_flip()
+        ), labels
+
+    pipeline = training()
+    pipeline.build()
+    steps = pipeline.epoch_size("files") // batch_size
+
+    def epoch():
+        for _ in range(steps):
+            pipeline.run()
+
+    return epoch

@@ -44,7 +44,7 @@ class StreamStorage:
     def __getitem__(self, record_id):
         self.stream.seek(record_id * self.record_bytes)
         return {
-            name: torch.tensor(np.frombuffer(self.stream.read(size), dtype).reshape(shape))
+            name: torch.as_tensor(np.frombuffer(self.stream.read(size), dtype).reshape(shape).copy())
             for name, dtype, shape, size in self.fields
         }
 

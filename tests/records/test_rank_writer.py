@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tensoryard as ty
+from tensoryard.ranks import Agreement
 
 SCHEMA = {"x": ty.Array("int64"), "name": ty.Text()}
 
@@ -72,6 +73,16 @@ def test_modes(tmp_path):
     with pytest.raises(ty.SchemaError, match="no sample id"):
         gathered("append", 3, id=None)
     assert gathered("overwrite", 4, id=None) == [4]
+
+
+@pytest.mark.parametrize("mode", ["create", "append"])
+def test_a_gather_that_fails_after_its_commit_repeats_nothing(tmp_path, monkeypatch, mode):
+    writer = ty.RankWriter(tmp_path, SCHEMA, mode)
+    writer.put((1, ""))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Agreement, "end", lambda *_: 1 / 0)
+        writer.gather()
+    assert xs(writer.gather()) == [1]
 
 
 def test_forgetting_to_gather_warns(tmp_path):

@@ -98,6 +98,10 @@ def get_from(pickled):
     return pickle.loads(pickled).get("k")
 
 
+def test_a_store_keeps_the_server_that_it_was_given():
+    assert ty.connect(tcp_server()).add("n", 1) == 1
+
+
 def test_a_tcp_store_that_has_gone_is_an_error():
     server = tcp_server()
     store = ty.connect(dist.TCPStore("localhost", server.port))

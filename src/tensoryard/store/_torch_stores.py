@@ -32,6 +32,7 @@ class Blobs:
     def __init__(self, store: dist.Store) -> None:
         # Someone's wait on a TCPStore client shuts other threads out of it. torch 2.6 cannot clone one.
         self.store = store.clone() if is_tcp(store) and hasattr(store, "clone") else store
+        self._original = store  # It may be the server.
 
     def head(self, key: str) -> bytes | None:
         # Unlike `get`, this does not block on a missing key: it hands back what was expected.

@@ -92,8 +92,8 @@ class Gathering:
         new = [
             {**part, "rank": rank}
             for rank, own in enumerate(parts)
-            for part in own
-            if part["name"] not in there
+            for number, part in enumerate(own)
+            if there.isdisjoint([part["name"], part_name(self._copier, rank, number)])
         ]
         earlier_ranks = destination.head.content.get("ranks", 0) if destination.appends else 0
         destination.commit(self._schema, new, {}, ranks=max(len(parts), earlier_ranks), ids=with_ids)

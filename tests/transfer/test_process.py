@@ -14,7 +14,7 @@ from tests.ranks import run_alone
 from tests.transfer.conftest import held
 
 START = """
-import signal, sys, threading, time, torch, tensoryard as ty
+import signal, sys, threading, time, traceback, torch, tensoryard as ty
 signal.signal(signal.SIGINT, signal.default_int_handler)
 rows = ty.HostRows((4096, 256), path=sys.argv[1])
 """
@@ -47,15 +47,23 @@ threading.Thread(target=gather_for_ever, daemon=True).start()
 
 def test_ctrl_c_cuts_the_wait_at_exit_short_without_a_crash(tmp_path):
     script = """
-import atexit
-table, dst, index = torch.ones(4096, 1024), torch.empty(1024, 4096).T, torch.arange(4096)
-for _ in range(3000):
-    ty.async_read(table, dst, index)
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-atexit.register(signal.setitimer, signal.ITIMER_REAL, 0.05, 0)
+def interrupt_the_wait():
+    main = threading.main_thread().ident
+    while "_finish_at_exit" not in "".join(traceback.format_stack(sys._current_frames()[main])):
+        time.sleep(0.01)
+    time.sleep(0.1)
+    signal.raise_signal(signal.SIGINT)
+dst, index = torch.empty(4096, 256), torch.arange(4096)
+table = rows.state_dict()["rows"]
+rows._stream._worker.submit(interrupt_the_wait)
+for _ in range(1000):
+    rows._stream._worker.submit(lambda: time.sleep(0.01))
+    ty.async_read(table, dst, index, stream=rows._stream)
+rows.push(torch.ones(1, 256), [0])
 """
     ended = run_script(script, tmp_path / "rows")
     assert ended.returncode in (0, -signal.SIGINT) and "KeyboardInterrupt" in ended.stderr
+    assert not ty.HostRows((4096, 256), path=tmp_path / "rows").pull([0]).wait().any()
 
 
 def interrupt_often():

@@ -39,8 +39,9 @@ class Latch:
             raise RuntimeError("the process forked during this transfer; only the parent can wait for it")
         if sys.is_finalizing():
             raise RuntimeError("Python is exiting, so this transfer will not end")
-        with self._closed:
-            pass
+        while not self.is_open:  # In slices: a signal that comes just before the wait would not end it.
+            if self._closed.acquire(timeout=0.1):
+                self._closed.release()
 
 
 class Worker:

@@ -1,6 +1,6 @@
 """Pack a training table and a test table: python examples/prepare.py OUT [FOLDER | fashion-mnist]
 
-With no source, the images are the 1,797 handwritten digits that scikit-learn ships (Alpaydin and Kaynak, UCI).
+With no source, it takes the 1,797 handwritten digits that scikit-learn ships (Alpaydin and Kaynak, UCI).
 """
 
 import gzip

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <span>
 #include <stdexcept>
 
 #include "binding.h"
@@ -12,6 +13,7 @@ namespace {
 
 constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
 constexpr int kRounds = 8;  // Fewer leave permutations of tiny sizes visibly uneven.
+constexpr size_t kAtOnce = 32;
 
 // The finaliser of SplitMix64.
 uint64_t mix(uint64_t x) {
@@ -20,35 +22,56 @@ uint64_t mix(uint64_t x) {
   return x ^ (x >> 31);
 }
 
-// A Feistel network permutes the next power of two; values beyond `size` walk on until they are inside.
-// Halves are added, not xored, so that odd permutations occur too.
-uint64_t permuted(uint64_t value, uint64_t size, uint64_t key) {
-  const int bits = std::max<int>(2, std::bit_width(size - 1));
-  const int low_bits = bits / 2;
-  const uint64_t low_mask = (uint64_t{1} << low_bits) - 1;
-  const uint64_t high_mask = (uint64_t{1} << (bits - low_bits)) - 1;
-  do {
-    uint64_t low = value & low_mask, high = value >> low_bits;
-    for (int round = 0; round < kRounds; round += 2) {
-      high = (high + mix(key + (low * kRounds + round) * kGolden)) & high_mask;
-      low = (low + mix(key + (high * kRounds + round + 1) * kGolden)) & low_mask;
-    }
-    value = high << low_bits | low;
-  } while (value >= size);
-  return value;
+// One value on its way through a permutation of [0, size).
+struct Walker {
+  int64_t* result;
+  uint64_t size, key;
+};
+
+// A Feistel network permutes the next power of two. Halves are added, not xored, so that odd permutations
+// occur too. Rounds go through several values at once, since each round of one value waits for the last.
+void feistel(std::span<const Walker> walkers) {
+  uint64_t low[kAtOnce], high[kAtOnce], low_mask[kAtOnce], high_mask[kAtOnce];
+  for (size_t i = 0; i < walkers.size(); ++i) {
+    const int bits = std::max<int>(2, std::bit_width(walkers[i].size - 1));
+    low_mask[i] = (uint64_t{1} << bits / 2) - 1;
+    high_mask[i] = (uint64_t{1} << (bits - bits / 2)) - 1;
+    low[i] = *walkers[i].result & low_mask[i];
+    high[i] = *walkers[i].result >> bits / 2;
+  }
+  for (int round = 0; round < kRounds; round += 2) {
+    for (size_t i = 0; i < walkers.size(); ++i)
+      high[i] = (high[i] + mix(walkers[i].key + (low[i] * kRounds + round) * kGolden)) & high_mask[i];
+    for (size_t i = 0; i < walkers.size(); ++i)
+      low[i] = (low[i] + mix(walkers[i].key + (high[i] * kRounds + round + 1) * kGolden)) & low_mask[i];
+  }
+  for (size_t i = 0; i < walkers.size(); ++i) *walkers[i].result = high[i] * (low_mask[i] + 1) + low[i];
 }
 
 // `sizes` and `streams` hold one entry for all values, or one for each.
-void permute(Vector<int64_t> values, Vector<const int64_t> sizes, uint64_t key,
-             Vector<const int64_t> streams) {
+void permute(const Vector<int64_t>& values, const Vector<const int64_t>& sizes, uint64_t key,
+             const Vector<const int64_t>& streams) {
   const auto entry = [&](const Vector<const int64_t>& vector, size_t i) {
     if (vector.size() != 1 && vector.size() != values.size()) throw std::invalid_argument("unequal lengths");
     return vector.data()[vector.size() == 1 ? 0 : i];
   };
-  for (size_t i = 0; i < values.size(); ++i) {
-    const int64_t value = values.data()[i], size = entry(sizes, i);
-    if (value < 0 || value >= size) throw std::out_of_range("a value lies outside its permutation");
-    values.data()[i] = permuted(value, size, mix(key + entry(streams, i) * kGolden));
+  Walker walkers[kAtOnce];
+  size_t walking = 0;
+  for (size_t next = 0; next < values.size() || walking > 0;) {
+    for (; walking < kAtOnce && next < values.size(); ++next) {
+      const int64_t size = entry(sizes, next);
+      if (values(next) < 0 || values(next) >= size) throw std::out_of_range("a value lies outside its range");
+      walkers[walking++] = {&values(next), static_cast<uint64_t>(size),
+                            mix(key + entry(streams, next) * kGolden)};
+    }
+    feistel({walkers, walking});
+    // Values that landed beyond their size walk on until they are inside.
+    size_t outside = 0;
+    for (size_t i = 0; i < walking; ++i) {
+      walkers[outside] = walkers[i];
+      outside += static_cast<uint64_t>(*walkers[i].result) >= walkers[i].size;
+    }
+    walking = outside;
   }
 }
 
@@ -76,7 +99,7 @@ uint64_t hash_row(const uint8_t* row, size_t size) {
 
 // The sum of hash(row i) * kGolden^i, so the digest of joined rows follows from the digests of the pieces.
 // Row i spans offsets[i] to offsets[i + 1] or, with no offsets, the i-th equal share of `data`.
-uint64_t digest_rows(Vector<const uint8_t> data, size_t count, Vector<const int64_t> offsets) {
+uint64_t digest_rows(const Vector<const uint8_t>& data, size_t count, const Vector<const int64_t>& offsets) {
   const size_t row_bytes = count == 0 ? 0 : data.size() / count;
   const auto start = [&](size_t i) -> size_t { return offsets.size() ? offsets.data()[i] : i * row_bytes; };
   uint64_t digest = 0, weight = 1;

@@ -17,6 +17,9 @@ from tensoryard._native import memory, rows
 from tensoryard.format._part import Part, PartEntry, committed_files, open_parts
 from tensoryard.storage import Storage
 
+# Touching one byte of a mapping can bring in 2 MB, so a span this small is read by range the first time.
+_TINY_SPAN = 256
+
 
 def address_of(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
@@ -92,15 +95,19 @@ class PartSet:
             firsts = self._first_blocks[numbers] + starts // block_sizes
             counts = np.where(sizes, (starts % block_sizes + sizes - 1) // block_sizes + 1, 0)
             blocks = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-            unchecked = _sorted_set(blocks[~self._checked[blocks]])
-            mapped = self._addresses[self._parts_of(unchecked)] != 0
-            self._check_mapped(unchecked[mapped])
-            if not mapped.all():
-                distant = np.flatnonzero((bases == 0) & (counts > 0))
-                buffer, block_addresses = self._download(unchecked[~mapped])
+            unchecked = ~self._checked[blocks]
+            by_range = (bases == 0) & (counts > 0)
+            if isinstance(sizes, int) and sizes <= _TINY_SPAN:
+                by_range[np.repeat(np.arange(len(counts)), counts)[unchecked]] = True
+            ranged = np.repeat(by_range, counts)
+            self._check_mapped(_sorted_set(blocks[unchecked & ~ranged]))
+            if by_range.any():
+                wanted = _sorted_set(blocks[ranged])
+                buffer, block_addresses = self._download(wanted)
                 owners.append(buffer)
-                places = np.searchsorted(unchecked[~mapped], firsts[distant])
-                addresses[distant] = block_addresses[places] + (starts % block_sizes)[distant]
+                self._mark_checked(wanted[self._addresses[self._parts_of(wanted)] != 0])
+                places = np.searchsorted(wanted, firsts[by_range])
+                addresses[by_range] = block_addresses[places] + (starts % block_sizes)[by_range]
         return Spans(addresses, sizes, owners)
 
     def _parts_of(self, blocks: np.ndarray) -> np.ndarray:
@@ -119,11 +126,18 @@ class PartSet:
 
     def _check_mapped(self, blocks: np.ndarray) -> None:
         if len(blocks):
+            # Hashing holds the GIL, so wait for the disk first, in a kernel that does not.
+            numbers = self._parts_of(blocks)
+            offsets = (blocks - self._first_blocks[numbers]) * self._block_sizes[numbers]
+            Spans(self._addresses[numbers] + offsets, 1, ()).gather(np.empty(len(blocks), np.uint8))
             for part, start, stop, _ in self._runs(blocks):
                 assert part.mapped is not None
                 part.check(start, part.mapped[start:stop])
-            self._checked[blocks] = True
-            self._first_unchecked = self._flags.find(b"\0", self._first_unchecked)
+            self._mark_checked(blocks)
+
+    def _mark_checked(self, mapped_blocks: np.ndarray) -> None:
+        self._checked[mapped_blocks] = True
+        self._first_unchecked = self._flags.find(b"\0", self._first_unchecked)
 
     def _download(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Read and check sorted blocks; return the buffer that holds them and the address of each."""

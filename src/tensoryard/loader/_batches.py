@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,16 +19,25 @@ from tensoryard.table._fields import Output
 from tensoryard.table._table import Table
 from tensoryard.transfer._upload import Upload, upload
 
-# Small batches are made many at a time, since Python's cost is per call. This much still fits the cache.
-_CHUNK_BYTES = 4 << 20
+# Small batches are made many at a time, since Python's cost is per call, and so is that of passing the GIL.
+_CHUNK_BYTES = 24 << 20
 _CHUNK_STEPS = 64
 
 
 class Batch(dict[str, Any]):
     """A dict of columns. `ids` are the records' int64 ids, and `valid` is False where one is padding."""
 
-    ids: torch.Tensor
-    valid: torch.Tensor
+    _ids: np.ndarray
+    _valid: np.ndarray
+
+    # Made on demand: a tensor costs as much as copying a small batch.
+    @cached_property
+    def ids(self) -> torch.Tensor:
+        return torch.from_numpy(self._ids)
+
+    @cached_property
+    def valid(self) -> torch.Tensor:
+        return torch.from_numpy(self._valid)
 
 
 # A batch on the host, with its copy to the device if one is under way.
@@ -90,7 +99,7 @@ class EpochPlan:
             for batch, piece in zip(batches, _split(column, cuts)):
                 batch[name] = piece
         for batch, cut in zip(batches, cuts):
-            batch.ids, batch.valid = torch.from_numpy(ids[cut]), torch.from_numpy(valid[cut])
+            batch._ids, batch._valid = ids[cut], valid[cut]
         return [(batch, self._upload(batch, self.device) if self.device else None) for batch in batches]
 
     @staticmethod

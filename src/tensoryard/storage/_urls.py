@@ -8,6 +8,7 @@ import re
 from tensoryard.storage._local import LocalFolder
 from tensoryard.storage._memory import Memory
 from tensoryard.storage._protocol import Location, Storage
+from tensoryard.storage._s3 import S3Folder
 
 
 def open_storage(path: Location | None) -> Storage:
@@ -17,6 +18,10 @@ def open_storage(path: Location | None) -> Storage:
     text = os.fspath(path)
     if not text:
         raise ValueError("the path is empty; pass '.' for the current folder")
+    if text[:5].lower() == "s3://":
+        return S3Folder(text)
+    if text.startswith("s3:/"):
+        raise ValueError(f"{text!r} looks like an s3:// URL that pathlib has shortened; pass it as a str")
     if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+)://", text):
-        raise ValueError(f"{scheme[1]}:// paths are not supported; pass a local folder")
+        raise ValueError(f"{scheme[1]}:// paths are not supported; pass a local folder or an s3:// URL")
     return LocalFolder(text)

@@ -1,0 +1,203 @@
+"""Files under a prefix of an S3 bucket, through obstore."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from tensoryard.storage._protocol import Buffer, Range
+from tensoryard.storage._threads import for_each
+
+if TYPE_CHECKING:
+    from obstore.store import RetryConfig, S3Store
+
+RETRIES: RetryConfig = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
+READS_AT_ONCE = 64  # In a whole process.
+READ_BYTES = 4 << 20
+UPLOADS_AT_ONCE = 6  # For each file.
+UPLOAD_BYTES = 8 << 20
+_MOST_UPLOADS = 10_000  # S3's limit on the pieces of one object.
+_BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+
+_reading = threading.BoundedSemaphore(READS_AT_ONCE)
+_client_process: int | None = None
+
+
+def _check_process() -> None:
+    """obstore's threads do not survive a fork, and a child would wait for them for ever."""
+    global _client_process
+    if _client_process not in (None, os.getpid()):
+        raise RuntimeError(
+            "S3 cannot be used in a process that was forked after its parent used it; start workers with "
+            'multiprocessing_context="spawn", or use ty.Loader, whose workers are threads'
+        )
+    _client_process = os.getpid()
+
+
+@lru_cache(maxsize=16)
+def _client_for(bucket: str, settings: frozenset[tuple[str, str]]) -> S3Store:
+    """A client, which reads the `AWS_*` variables `settings` by itself. Folders share its connections."""
+    try:
+        from obstore.store import S3Store
+    except ImportError as error:
+        raise ImportError("s3:// paths need obstore: pip install 'tensoryard[s3]'") from error
+    plain = any("ENDPOINT" in name and value.lower().startswith("http://") for name, value in settings)
+    return S3Store(
+        bucket,
+        # The default of 30 s for a whole request would fail a slow link that is making progress.
+        client_options={"allow_http": plain, "timeout": "10min", "read_timeout": "60s"},
+        retry_config=RETRIES,
+    )
+
+
+class _Conflict(OSError):
+    """Two creates met, and the server has not said that either one won."""
+
+
+def _translated(error: Exception, bucket: str, where: str) -> Exception:
+    """obstore gives most failures one type, and tells them apart only in its message."""
+    text = str(error).partition("\n\nDebug source:")[0]
+    status = match[1] if (match := re.search(r"status code: (\d{3})", text)) else None
+    code = match[1] if (match := re.search(r"<Code>(\w+)</Code>", text)) else status
+    kind = type(error).__name__
+    if code == "NoSuchBucket":
+        cause = f"There is no bucket {bucket!r}; check its name and AWS_ENDPOINT_URL"
+        return FileNotFoundError(errno.ENOENT, cause, where)
+    if status in ("401", "403") or kind in ("PermissionDeniedError", "UnauthenticatedError"):
+        cause = f"S3 refused access ({code}); check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and their rights"
+        return PermissionError(errno.EACCES, cause, where)
+    if isinstance(error, FileNotFoundError) and code != "NoSuchUpload":
+        return FileNotFoundError(errno.ENOENT, "No such file", where)
+    if status == "409":
+        return _Conflict(errno.EBUSY, f"S3 reports a conflict with another request ({code})", where)
+    if kind == "AlreadyExistsError":
+        return FileExistsError(errno.EEXIST, "File exists", where)
+    if status == "416":
+        return EOFError(where)
+    hint = "" if status else "; check AWS_ENDPOINT_URL, AWS_REGION, AWS_ACCESS_KEY_ID and the network"
+    return OSError(errno.EIO, f"S3 request failed ({' '.join(text.split())}){hint}", where)
+
+
+class S3Folder:
+    def __init__(self, url: str) -> None:
+        self.url = "s3://" + url[len("s3://") :].rstrip("/")
+        self._bucket, *folders = self.url[len("s3://") :].split("/")
+        if not _BUCKET.fullmatch(self._bucket):
+            raise ValueError(f"{url!r} names no valid bucket; write s3://BUCKET/PREFIX")
+        if {"", ".", ".."} & set(folders) or re.search(r"[\x00-\x1f\x7f]", url):
+            raise ValueError(
+                f"{url!r} has '//', '.', '..' or a control character in its prefix; leave it out"
+            )
+        self._prefix = "".join(folder + "/" for folder in folders)
+        self._client: S3Store | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return S3Folder, (self.url,)  # Never the keys: each process has its own.
+
+    def where(self, name: str = "") -> str:
+        return f"{self.url}/{name}" if name else self.url
+
+    def names(self, prefix: str = "") -> list[str]:
+        """Files, and sub-prefixes without their slash."""
+        names = self._files_after(prefix[:-1]) if len(prefix) > 1 else None
+        if names is None:
+            with self._request() as client:
+                listing = client.list_with_delimiter(self._prefix or None)
+            keys = [*listing["common_prefixes"], *(about["path"] for about in listing["objects"])]
+            names = [key[len(self._prefix) :] for key in keys]
+        return [name for name in dict.fromkeys(names) if name and name.startswith(prefix)]
+
+    def walk(self, after: str = "") -> Iterator[tuple[str, int]]:
+        """The relative key and size of every file at any depth, or of those that sort behind `after`."""
+        with self._request() as client:
+            for page in client.list(self._prefix or None, offset=self._prefix + after if after else None):
+                for about in page:
+                    if key := about["path"][len(self._prefix) :]:  # Consoles mark a folder with a file.
+                        yield key, about["size"]
+
+    def _files_after(self, start: str) -> list[str] | None:
+        """A short cut to the manifests, which sort behind all parts. None if it meets a sub-prefix."""
+        names = []
+        for key, _ in self.walk(start):
+            if "/" in key:
+                return None
+            names.append(key)
+        return names
+
+    def size(self, name: str) -> int:
+        with self._request(name) as client:
+            return client.head(self._prefix + name)["size"]
+
+    def read(self, name: str) -> bytes:
+        with self._request(name) as client:
+            return bytes(client.get(self._prefix + name).bytes())
+
+    def read_ranges(self, ranges: Sequence[Range]) -> None:
+        pieces = (
+            Range(name, start + at, into[at : at + READ_BYTES])
+            for name, start, into in ranges
+            for at in range(0, len(into), READ_BYTES)
+        )
+        for_each(self._read_range, pieces, READS_AT_ONCE)
+
+    def _read_range(self, request: Range) -> None:
+        name, start, into = request
+        with self._request(name) as client, _reading:
+            found = memoryview(client.get_range(self._prefix + name, start=start, length=len(into)))
+            if len(found) < len(into):
+                raise EOFError(self.where(name))
+            into[:] = found
+
+    def map(self, name: str) -> None:
+        return None
+
+    def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
+        # obstore may hold on to a piece after asking for the next, so it gets copies.
+        views = (memoryview(chunk) for chunk in chunks)
+        pieces = (bytes(v[at : at + UPLOAD_BYTES]) for v in views for at in range(0, len(v), UPLOAD_BYTES))
+        with self._request(name) as client:
+            client.put(
+                self._prefix + name,
+                pieces if size > UPLOAD_BYTES else b"".join(pieces),
+                chunk_size=max(UPLOAD_BYTES, -(-size // _MOST_UPLOADS)),
+                max_concurrency=UPLOADS_AT_ONCE,
+            )
+
+    def create(self, name: str, data: bytes) -> None:
+        for pause in (0.1, 0.4, 1.6):
+            with suppress(_Conflict):
+                return self._create(name, data)
+            time.sleep(pause)
+        return self._create(name, data)
+
+    def _create(self, name: str, data: bytes) -> None:
+        with self._request(name) as client:
+            client.put(self._prefix + name, data, mode="create")
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError), self._request(name) as client:
+            client.delete(self._prefix + name)
+
+    @contextmanager
+    def _request(self, name: str = "") -> Iterator[S3Store]:
+        """The client, whose failures inside become OSErrors."""
+        _check_process()
+        try:
+            if self._client is None:
+                settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+                self._client = _client_for(self._bucket, settings)
+            yield self._client
+        except Exception as error:
+            # Others come from the caller's chunks. A missing object is a built-in error without a number.
+            missing = isinstance(error, FileNotFoundError) and error.errno is None
+            if missing or "obstore" in type(error).__module__:
+                raise _translated(error, self._bucket, self.where(name)) from None
+            raise

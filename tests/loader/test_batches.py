@@ -105,11 +105,10 @@ def test_damage_reaches_the_caller(tmp_path):
 
 STUCK_AND_BUSY = """
 import time, numpy as np, tensoryard as ty
-ty.loader._prefetch._PATIENCE_SECONDS = 0.01
 writer = ty.TableWriter(None, {"x": ty.Image()})
 writer.put_batch([[np.zeros((500, 500, 3), np.uint8)] * 4])
 table = writer.close()
-busy = iter(ty.Loader(table, 16, indices=[0] * 9999, workers=4, transforms={"x": [ty.Resize(400)] * 20}))
+busy = iter(ty.Loader(table, 16, indices=[0] * 9999, workers=4, transforms={"x": [lambda x: x.neg()] * 99999}))
 stuck = iter(ty.Loader(table, 1, transforms={"x": [lambda x: time.sleep(999)]}))
 print(flush=True)
 """

@@ -11,6 +11,7 @@ import torch
 
 from tensoryard.loader._canvas import Canvas, Column
 from tensoryard.loader._pad import Pad
+from tensoryard.loader._prefetch import while_wanted
 from tensoryard.loader._random import Draws
 from tensoryard.loader._transforms import (
     ColorJitter,
@@ -94,7 +95,7 @@ class Pipeline:
         else:
             value = table._column(name, ids, output)
         stacked = _is_stacked(value)
-        for position, step in enumerate(self._chains[name]):
+        for position, step in enumerate(while_wanted(self._chains[name])):
             if isinstance(step, ImageTransform):
                 value = value if isinstance(value, Canvas) else Canvas(value, None, ids)
                 reports.update(step._apply(value, draws.of(name, position)) or {})
@@ -106,7 +107,7 @@ class Pipeline:
                     _finished(value, output), shape.index(None) if None in shape else 0, ids, output
                 )
             else:
-                value = [step(sample) for sample in _finished(value, output)]
+                value = [step(sample) for sample in while_wanted(_finished(value, output))]
             stacked = stacked or _is_stacked(value)
         column = _finished(value, output)
         return self._collated(name, column, ids) if stacked and isinstance(column, list) else column
@@ -115,7 +116,7 @@ class Pipeline:
         self, function: RecordMap, columns: dict[str, Column], ids: np.ndarray, draws: Draws
     ) -> dict[str, Column]:
         records: list[Mapping[str, Any]] = []
-        for row, rng in enumerate(draws.of("map").generators()):
+        for row, rng in enumerate(while_wanted(draws.of("map").generators())):
             record = function({name: column[row] for name, column in columns.items()}, rng)
             if not isinstance(record, Mapping):
                 raise TypeError(f"map must return the record, a dict; got {type(record).__name__}")

@@ -7,18 +7,35 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # How long stopping waits for work in progress. It gives up then, so that stuck user code cannot hang an exit.
 _PATIENCE_SECONDS = 2
 
 
-def _serve(todo: SimpleQueue[Any]) -> None:
+_this_thread = threading.local()
+
+
+def while_wanted(items: Iterable[Item]) -> Iterator[Item]:
+    """`items`, but end the calling task if its prefetcher has stopped.
+
+    Loops over slow work use this, since a thread that is inside torch when Python exits aborts the process.
+    """
+    stopped = getattr(_this_thread, "stopped", None)
+    for item in items:
+        if stopped is not None and stopped.is_set():
+            raise CancelledError
+        yield item
+
+
+def _serve(todo: SimpleQueue[Any], stopped: threading.Event) -> None:
+    _this_thread.stopped = stopped
     while item := todo.get():
         future, task = item
         if future.set_running_or_notify_cancel():
@@ -29,7 +46,13 @@ def _serve(todo: SimpleQueue[Any]) -> None:
         del item, future, task  # Or an idle thread would keep a batch from being recycled.
 
 
-def _stop(todo: SimpleQueue[Any], pending: deque[Future[Any]], threads: list[threading.Thread]) -> None:
+def _stop(
+    todo: SimpleQueue[Any],
+    pending: deque[Future[Any]],
+    threads: list[threading.Thread],
+    stopped: threading.Event,
+) -> None:
+    stopped.set()
     while pending:
         pending.pop().cancel()
     for _ in threads:
@@ -48,7 +71,8 @@ class Prefetcher(Generic[Result]):
         self._todo: SimpleQueue[Any] = SimpleQueue()
         self._pending: deque[Future[Result]] = deque()
         self._threads: list[threading.Thread] = []
-        self.close = weakref.finalize(self, _stop, self._todo, self._pending, self._threads)
+        self._stopped = threading.Event()
+        self.close = weakref.finalize(self, _stop, self._todo, self._pending, self._threads, self._stopped)
         for _ in range(workers + 1 if workers else 0):
             self._submit()
 
@@ -59,7 +83,7 @@ class Prefetcher(Generic[Result]):
         self._todo.put((self._pending[-1], task))
         if len(self._threads) < self._workers:
             thread = threading.Thread(
-                target=_serve, args=(self._todo,), name="tensoryard-loader", daemon=True
+                target=_serve, args=(self._todo, self._stopped), name="tensoryard-loader", daemon=True
             )
             thread.start()
             self._threads.append(thread)

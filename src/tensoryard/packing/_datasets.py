@@ -16,7 +16,7 @@ import torch
 
 from tensoryard.errors import SchemaError
 from tensoryard.format._dtypes import DType, dtype_of, host_array
-from tensoryard.packing._infer import SAMPLE_RECORDS, as_record, infer_schema
+from tensoryard.packing._infer import SAMPLE_RECORDS, as_record, infer_schema, readable, spread
 from tensoryard.packing._source import PIECE_BYTES, Sink, Source, ranges_by_count
 from tensoryard.table._image import Image
 from tensoryard.table._part_writer import Record
@@ -39,19 +39,8 @@ def _seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
-def _readable(attempts: Iterable[Any]) -> Iterator[Record]:
-    """The records that can be made. Packing reports the others, unless there is nothing else."""
-    first_error, any_made = None, False
-    for make_record in attempts:
-        try:
-            record = make_record()
-        except Exception as error:
-            first_error = first_error or error
-        else:
-            any_made = True
-            yield record
-    if first_error is not None and not any_made:
-        raise first_error
+def _type_name(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
 class DatasetSource(Source):
@@ -62,6 +51,9 @@ class DatasetSource(Source):
     def _record(self, index: int) -> Record:
         return as_record(self._dataset[index])
 
+    def identity(self) -> Any:
+        return {"type": _type_name(self._dataset), "length": self._length}
+
     def metadata(self) -> dict[str, Any]:
         classes = getattr(self._dataset, "classes", None)  # As torchvision's datasets have.
         named = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
@@ -71,9 +63,9 @@ class DatasetSource(Source):
         return False  # Not even to infer: handles that a dataset opens lazily must not be shared by a fork.
 
     def infer_schema(self) -> Schema:
-        spread = np.linspace(0, self._length - 1, min(self._length, SAMPLE_RECORDS)).astype(np.int64).tolist()
+        sample = spread(self._length, SAMPLE_RECORDS)
         with _seeded(self._seed % 2**32):
-            return infer_schema(_readable(partial(self._record, index) for index in spread))
+            return infer_schema(readable(partial(self._record, index) for index in sample))
 
     def pieces(self, schema: Schema) -> Iterable[range]:
         return ranges_by_count(self._length)
@@ -88,6 +80,9 @@ class TableSource(DatasetSource):
     """Copies stored cells, so that images stay the files they are."""
 
     _dataset: Table
+
+    def identity(self) -> Any:
+        return {**super().identity(), "content": f"{self._dataset._records.summary().digest:016x}"}
 
     def metadata(self) -> dict[str, Any]:
         return self._dataset.metadata
@@ -130,6 +125,10 @@ class IterableSource(Source):
     def __init__(self, iterable: Iterable[Any]) -> None:
         self._items = iter(iterable)
         self._sample: list[bytes | str] = []
+        self._type = _type_name(iterable)
+
+    def identity(self) -> Any:
+        return {"type": self._type}
 
     def needs_this_process(self, schema: Schema | None) -> bool:
         return schema is None or not any(isinstance(field, Image) for field in schema.values())
@@ -139,7 +138,7 @@ class IterableSource(Source):
             self._sample.append(_frozen(item))
             if len(self._sample) == SAMPLE_RECORDS or sum(map(len, self._sample)) > PIECE_BYTES:
                 break
-        return infer_schema(_readable(partial(_thawed, *numbered) for numbered in enumerate(self._sample)))
+        return infer_schema(readable(partial(_thawed, *numbered) for numbered in enumerate(self._sample)))
 
     def pieces(self, schema: Schema) -> Iterator[tuple[int, Sequence[bytes | str]] | None]:
         if self.needs_this_process(schema):

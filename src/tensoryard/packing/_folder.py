@@ -3,70 +3,38 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensoryard.errors import DecodeError, SchemaError
+from tensoryard.packing._files import File, identity_of
 from tensoryard.packing._source import Sink, Source, ranges_by_size
 from tensoryard.table._array import Array
 from tensoryard.table._fields import Text
 from tensoryard.table._image import Image
-from tensoryard.table._image_files import EXTENSIONS
 from tensoryard.table._schema import Schema
 
-_THUMBNAIL_FOLDERS = ("@eaDir",)  # Synology disks keep one in every folder, full of JPEGs.
 
-
-class _File(NamedTuple):
-    folder: str  # Relative to the root.
-    name: str
-    size: int
-
-
-def _image_files(root: str) -> Iterator[_File]:
-    todo = [("", frozenset([_identity(root)]))]
-    while todo:
-        folder, ancestors = todo.pop()
-        with os.scandir(os.path.join(root, folder)) as entries:
-            for entry in entries:
-                if entry.name.startswith(".") or entry.name in _THUMBNAIL_FOLDERS:
-                    continue
-                if os.path.isdir(entry):
-                    if (identity := _identity(entry.path)) not in ancestors:  # Or a link would loop.
-                        todo.append((os.path.join(folder, entry.name), ancestors | {identity}))
-                elif os.path.splitext(entry.name)[1].lower() in EXTENSIONS:
-                    size = 0
-                    with suppress(OSError):  # Packing reports a broken link.
-                        size = entry.stat().st_size
-                    yield _File(folder, entry.name, size)
-
-
-def _identity(path: str) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_dev, status.st_ino
-
-
-def _class_of(file: _File) -> str:
-    return file.folder.partition(os.sep)[0]
+def _class_of(file: File) -> str:
+    folder, slash, _ = file.name.partition("/")
+    return folder if slash else ""
 
 
 class FolderSource(Source):
-    def __init__(self, root: str) -> None:
-        self._root = root
+    def __init__(self, images: Sequence[File]) -> None:
+        self._root, self.is_remote = images[0].storage.where(), images[0].is_remote
         # torchvision's ImageFolder order: by class, then by folder, then by name.
-        files = sorted(_image_files(root), key=lambda file: (_class_of(file), file))
-        if not files:
-            raise ValueError(
-                f"{root} holds no images; those are files that end in {' '.join(sorted(EXTENSIONS))}"
-            )
+        files = sorted(images, key=lambda file: (_class_of(file), file.name.rpartition("/")))
         self._labels = {
             name: label for label, name in enumerate(dict.fromkeys(filter(None, map(_class_of, files))))
         }
-        self._files = [file for file in files if file.folder or not self._labels]
-        self._strays = [file.name for file in files if not file.folder and self._labels]
+        self._files = [file for file in files if _class_of(file) or not self._labels]
+        self._strays = [file.name for file in files if not _class_of(file) and self._labels]
         self.inputs = len(self._files)
+
+    def identity(self) -> Any:
+        return identity_of(self._files)
 
     def metadata(self) -> dict[str, Any]:
         metadata: dict[str, Any] = {"classes": list(self._labels)} if self._labels else {}
@@ -88,12 +56,10 @@ class FolderSource(Source):
 
     def read(self, piece: range, sink: Sink) -> None:
         for file in self._files[piece.start : piece.stop]:
-            path = os.path.join(file.folder, file.name)
-            sink.put(path, partial(self._record, path, self._labels.get(_class_of(file)), sink.schema))
+            sink.put(file.name, partial(self._record, file, sink.schema))
 
-    def _record(self, path: str, label: int | None, schema: Schema) -> dict[str, Any]:
-        full_path = os.path.join(self._root, path)
-        if os.path.exists(full_path) and not os.path.isfile(full_path):
-            raise DecodeError(f"{path} is not a regular file")  # Opening a pipe would wait for ever.
-        record = {"image": full_path, "label": label, "path": path}
+    def _record(self, file: File, schema: Schema) -> dict[str, Any]:
+        if not file.size and os.path.exists(file.where) and not os.path.isfile(file.where):
+            raise DecodeError(f"{file.name} is not a regular file")  # Opening a pipe would wait for ever.
+        record = {"image": file.where, "label": self._labels.get(_class_of(file)), "path": file.name}
         return {name: record[name] for name in schema}

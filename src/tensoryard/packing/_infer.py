@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -31,6 +31,26 @@ def as_record(item: Any) -> Record:
     return item if isinstance(item, Mapping | tuple | list) else (item,)
 
 
+def spread(count: int, most: int) -> list[int]:
+    """Up to `most` numbers below `count`, evenly apart."""
+    return np.linspace(0, count - 1, min(count, most)).astype(np.int64).tolist()
+
+
+def readable(attempts: Iterable[Callable[[], Record]]) -> Iterator[Record]:
+    """The records that can be made. Packing reports the others, unless there is nothing else."""
+    first_error, any_made = None, False
+    for make_record in attempts:
+        try:
+            record = make_record()
+        except Exception as error:
+            first_error = first_error or error
+        else:
+            any_made = True
+            yield record
+    if first_error is not None and not any_made:
+        raise first_error
+
+
 def infer_schema(records: Iterable[Record]) -> Schema:
     """The schema that most of `records` fit; the others are for packing to refuse by name."""
     guesses: dict[Any, list[dict[Any, Field | None]]] = defaultdict(list)
@@ -52,8 +72,8 @@ def _names_for(fields: list[Field]) -> list[str]:
 
 
 def _guess(key: Any, value: Any) -> Field | None:
-    if value is None:
-        return None
+    if value is None or isinstance(value, Field):  # A source that knows a value's type gives that.
+        return value
     if isinstance(value, PIL.Image.Image | os.PathLike):
         return Image()
     if isinstance(value, str):

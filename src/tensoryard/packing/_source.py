@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from tensoryard.errors import DecodeError, SchemaError
+from tensoryard.errors import CorruptError, DecodeError, SchemaError
 from tensoryard.format._part import PART_BYTES
+from tensoryard.table._fields import in_context
+from tensoryard.table._image import Image
 from tensoryard.table._part_writer import PartWriter, Record
 from tensoryard.table._schema import Schema
 
@@ -15,6 +19,7 @@ from tensoryard.table._schema import Schema
 WANTED_PIECES = 32
 FEWEST_IN_A_PIECE = 16
 PIECE_BYTES = PART_BYTES * 15 // 16  # The rest of the part is for offsets, labels and seek indexes.
+_FEWEST_IN_A_BATCH = 8
 
 
 class Sink:
@@ -36,8 +41,26 @@ class Sink:
         else:
             self.writer.add(cells)
 
+    def put_columns(self, place: str, numbers: range, columns: Mapping[str, Any]) -> None:
+        """Many inputs at once, each named by `place` and its number. Halving finds the bad ones."""
+        if len(numbers) <= _FEWEST_IN_A_BATCH or any(isinstance(f, Image) for f in self.schema.values()):
+            for row, number in enumerate(numbers):
+                self.put(f"{place} {number}", partial(self._row, columns, row))
+            return
+        with suppress(SchemaError):
+            self.writer.put_batch(columns)
+            return
+        for half in (slice(len(numbers) // 2), slice(len(numbers) // 2, None)):
+            self.put_columns(place, numbers[half], {name: column[half] for name, column in columns.items()})
+
+    def _row(self, columns: Mapping[str, Any], row: int) -> Record:
+        return {name: column[row] for name, column in columns.items()}
+
     def reject(self, place: str, error: Exception) -> None:
-        named = isinstance(error, SchemaError | DecodeError) and str(error).startswith(place)
+        named = str(error).startswith(place)
+        if not named and type(error) in (SchemaError, DecodeError, CorruptError):
+            error, named = in_context(error, place).with_traceback(error.__traceback__), True
+            error.__suppress_context__ = True
         if self._skip:
             self.skipped.append(str(error) if named else f"{place}: {type(error).__name__}: {error}")
             return
@@ -54,6 +77,11 @@ class Source(ABC):
     """
 
     inputs: int | None = None  # How many, if that is known.
+    is_remote = False  # Whether it reads from S3, which a forked child cannot.
+
+    @abstractmethod
+    def identity(self) -> Any:
+        """A few JSON values that change when the inputs do, as far as that is cheap to know."""
 
     @abstractmethod
     def infer_schema(self) -> Schema: ...

@@ -1,0 +1,15 @@
+"""Values that several formats spell in the same way."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from tensoryard.errors import SchemaError
+
+
+def parsed_json(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SchemaError(f"{text[:40]!r} is not JSON ({error})") from None

@@ -43,7 +43,7 @@ def test_bad_input_leaves_nothing_behind():
         (lambda: writer.put((0.5, "0")), "record 0, field 'x'"),
         (lambda: writer.put((0, "0"), id=1.5), "sample id is a 64-bit integer, not 1.5"),
         (lambda: writer.put((0, "0"), id=2**63), "64-bit"),
-        (lambda: writer.put_batch(batch(1, 2), ids=[1]), r"ids: the shape is \(1,\).*'x': 2"),
+        (lambda: writer.put_batch(batch(1, 2), ids=[1]), r"ids: the shape is \(1,\).* 2 rows"),
         (lambda: writer.put_batch(batch(1, 2), valid=[0, 2]), "valid: the value 2"),
         (lambda: writer.put_batch({"x": [1, 2], "name": ["1"]}, valid=[True, False]), "'name': 1"),
     ]:
@@ -90,3 +90,23 @@ def test_forgetting_to_gather_warns(tmp_path):
     writer.put((0, ""))
     with pytest.warns(UserWarning, match="1 records .* never committed"):
         del writer
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "uint64", "float32", "bfloat16", "complex64"])
+def test_shortcuts_for_plain_values_change_no_outcome(dtype):
+    def outcome(field, value):
+        try:
+            return field._encode(value)
+        except ty.SchemaError as error:
+            return str(error)
+
+    square = torch.arange(4).reshape(2, 2).to(getattr(torch, dtype))
+    values = [True, 1, -1, 256, 2**63, 2**64, 0.1, 1e300, float("nan"), np.ones((2, 2), ">f4")]
+    values += [square, square.T, square[1, 1], square.conj(), square.to("meta"), np.ones((2, 2), "uint16")]
+    values += [torch.eye(2).to_sparse(), torch.tensor(1j).conj().imag, torch.ones((), requires_grad=True)]
+    for shape in (), (2, 2):
+        quick, slow = ty.Array(dtype, shape), ty.Array(dtype, shape)
+        vars(slow)["_shortcuts"] = {}
+        assert [outcome(quick, value) for value in values] == [outcome(slow, value) for value in values]
+        assert pickle.loads(pickle.dumps(quick)) == quick

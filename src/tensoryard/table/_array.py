@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
@@ -12,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from tensoryard._native import memory
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.format._dtypes import DType, bytes_of, dtype_of, host_array
 from tensoryard.format._part import RESERVED_PREFIX
@@ -20,6 +22,8 @@ from tensoryard.storage import Buffer
 from tensoryard.table._fields import INT64, Cells, Field, Output, Strip
 
 MAX_DIMENSIONS = 30
+_SMALL_BYTES = 1 << 20  # Above it, NumPy's huge pages matter more than the cost of a call.
+_SIZED = str.maketrans("lL", "qQ")  # With "=", struct checks ranges, but takes a long for 4 bytes.
 
 
 @dataclass(frozen=True, init=False)
@@ -50,7 +54,42 @@ class Array(Field):
             return [data]
         return [data, Strip(f"{RESERVED_PREFIX}shapes/{name}", INT64, (len(self.shape),))]
 
+    @cached_property
+    def _shortcuts(self) -> dict[type, Callable[[Any], bytes | None]]:
+        """By type, a quick way to the cell of a value that needs no conversion; None for any other value."""
+        dtype, shape = self._dtype, self._fixed_shape
+        if shape is None:
+            return {}
+        in_torch, carrier, size = dtype.in_torch, dtype.carrier, math.prod(shape) * dtype.itemsize
+
+        def of_tensor(value: torch.Tensor) -> bytes | None:
+            fits = value.dtype is in_torch and value.shape == shape and value.is_cpu and value.is_contiguous()
+            if fits and not value.is_neg() and not value.is_conj() and (address := value.data_ptr()):
+                return bytes(memory.view(address, size))
+            return None
+
+        def of_array(value: np.ndarray) -> bytes | None:
+            return value.tobytes() if value.dtype == carrier and value.shape == shape else None
+
+        shortcuts: dict[type, Callable[[Any], bytes | None]] = {torch.Tensor: of_tensor}
+        if dtype.in_numpy:
+            shortcuts[np.ndarray] = of_array
+            if shape == () and (carrier.kind in "biu" or carrier.char in "fd"):
+                shortcuts[type(carrier.type().item())] = struct.Struct(
+                    "=" + carrier.char.translate(_SIZED)
+                ).pack
+        return shortcuts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array, (self.dtype, self.shape)
+
     def _encode(self, value: Any) -> Sequence[Buffer]:
+        if shortcut := self._shortcuts.get(type(value)):
+            try:
+                if cell := shortcut(value):
+                    return (cell,)
+            except (RuntimeError, OverflowError, struct.error):
+                pass  # The long way tells what is wrong with it.
         array = exactly_as(value, self._dtype)
         if array.shape == self._fixed_shape:
             return (array.tobytes(),)
@@ -82,6 +121,8 @@ class Array(Field):
             shape = tuple(cells[1].cast("q"))
             if min(shape) < 0 or math.prod(shape) * dtype.itemsize != len(cells[0]):
                 raise CorruptError(f"a stored array of {len(cells[0])} bytes claims the shape {shape}")
+        if len(shape) == 1 and 0 < len(cells[0]) < _SMALL_BYTES:
+            return torch.frombuffer(bytearray(cells[0]), dtype=dtype.in_torch)
         return dtype.tensor(np.ndarray(shape, dtype.carrier, cells[0]).copy())
 
     def _decode_column(self, strips: Sequence[Spans], output: Output) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from array import array
 from bisect import bisect_right
@@ -25,6 +26,20 @@ Record = Mapping[str, Any] | Sequence[Any]
 _OFFSET_BYTES = 8
 
 
+def _new_column() -> mmap.mmap:
+    """Bytes to append to. Unlike a bytearray, a mapping grows without a copy, and into huge pages."""
+    column = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # A kernel may have none.
+        column.madvise(mmap.MADV_HUGEPAGE)
+    return column
+
+
+def _append(column: mmap.mmap, data: Buffer) -> None:
+    if (size := column.tell() + len(data)) > len(column):
+        column.resize(1 << (size - 1).bit_length() if size < PART_BYTES else size)
+    column.write(data)
+
+
 class _PartBuffer:
     """The records of the next part, in RAM."""
 
@@ -32,25 +47,28 @@ class _PartBuffer:
         self.strips = strips
         self.count = self.size = 0
         # For each strip: its bytes and, if its cells vary in length, where each starts.
-        self.columns = [(bytearray(), array("q", [0]) if strip.shape is None else None) for strip in strips]
+        self.columns = [(_new_column(), array("q", [0]) if strip.shape is None else None) for strip in strips]
 
     def append(self, cells: Sequence[Buffer], size: int) -> None:
         for (data, offsets), cell in zip(self.columns, cells):
-            data += cell
+            try:
+                data.write(cell)
+            except ValueError:
+                _append(data, cell)
             if offsets is not None:
-                offsets.append(len(data))
+                offsets.append(data.tell())
         self.count += 1
         self.size += size
 
     def extend(self, columns: Sequence[Cells], first: int, stop: int, size: int) -> None:
         for (data, offsets), cells in zip(self.columns, columns):
             if isinstance(cells, np.ndarray):
-                data += cells[first:stop].reshape(-1).data
+                _append(data, cells[first:stop].reshape(-1).data)
                 continue
             for cell in cells[first:stop]:
-                data += cell
+                _append(data, cell)
                 if offsets is not None:
-                    offsets.append(len(data))
+                    offsets.append(data.tell())
         self.count += stop - first
         self.size += size
 
@@ -67,15 +85,16 @@ class _PartBuffer:
         """A copy of the first records. A copy, since a traceback may hold views that forbid resizing."""
         head = _PartBuffer(self.strips)
         head.count, head.size = count, size
-        head.columns = [
-            (data[: self._start(strip, offsets, count)], offsets and offsets[: count + 1])
-            for strip, (data, offsets) in zip(self.strips, self.columns)
-        ]
+        for strip, (data, offsets), (new_data, new_offsets) in zip(self.strips, self.columns, head.columns):
+            _append(new_data, memoryview(data)[: self._start(strip, offsets, count)])
+            if offsets is not None and new_offsets is not None:
+                new_offsets[:] = offsets[: count + 1]
         return head
 
     def write(self, storage: Storage, name: str) -> PartEntry:
         tensors, digest, content_bytes = [], 0, 0
-        for strip, (data, offsets) in zip(self.strips, self.columns):
+        for strip, (column, offsets) in zip(self.strips, self.columns):
+            data = memoryview(column)[: column.tell()]
             if strip.derived and not data:
                 continue
             starts = np.frombuffer(offsets or b"", np.int64)
@@ -112,6 +131,7 @@ class PartWriter:
         self._process = os.getpid()
         self._first_ids = [first_id]  # Of each part, then of the buffer.
         self._strips = strips_of(schema)
+        self._encoders = [(name, field._encode) for name, field in schema.items()]
         self._buffer = _PartBuffer(self._strips)
         self._offset_bytes = _OFFSET_BYTES * sum(strip.shape is None for strip in self._strips)
         self._reader_of = lru_cache(64)(
@@ -123,16 +143,18 @@ class PartWriter:
         return self._first_ids[-1] + self._buffer.count
 
     def put(self, record: Record) -> int:
-        return self.add(self.encode(record, f"record {self.next_id}"))
+        return self.add(self.encode(record))
 
-    def encode(self, record: Record, place: str) -> list[Buffer]:
+    def encode(self, record: Record, place: str | None = None) -> list[Buffer]:
         """A record's cells. This raises only for a bad record, where `add` raises only for a bad disk."""
         cells: list[Buffer] = []
-        for (name, field), value in zip(self.schema.items(), self._in_schema_order(record, place)):
+        if type(record) is not dict or record.keys() != self.schema.keys():
+            record = self.by_name(record, place)
+        for name, encode in self._encoders:
             try:
-                cells += field._encode(value)
+                cells += encode(record[name])
             except (SchemaError, DecodeError) as error:
-                raise in_context(error, f"{place}, field {name!r}") from None
+                raise in_context(error, f"{self._place(place)}, field {name!r}") from None
         return cells
 
     def add(self, cells: Sequence[Buffer]) -> int:
@@ -213,25 +235,35 @@ class PartWriter:
             with suppress(OSError):  # The error that brought us here matters more; `clean` gets the rest.
                 self.storage.delete(entry["name"])
 
-    def _in_schema_order(self, record: Record, place: str) -> Sequence[Any]:
-        if isinstance(record, dict | Mapping):
-            if record.keys() != self.schema.keys():
-                missing = [f"field {name!r} is missing" for name in self.schema if name not in record]
-                extra = [f"field {name!r} is not in the schema" for name in record if name not in self.schema]
-                raise SchemaError(f"{place}: {', '.join(missing + extra)}")
-            return [record[name] for name in self.schema]
-        if not isinstance(record, tuple | list):
-            raise SchemaError(f"{place}: expected a dict or a tuple, got {type(record).__name__}")
-        if len(record) != len(self.schema):
-            raise SchemaError(f"{place}: got {len(record)} values for the fields {list(self.schema)}")
-        return record
+    def _place(self, place: str | None) -> str:
+        return place or f"record {self.next_id}"  # Spelled only for an error: it costs as much as a field.
 
-    def _encode_batch(self, batch: Record) -> tuple[int, list[Cells]]:
-        values = self._in_schema_order(batch, "the batch")
-        lengths = {name: _column_length(name, column) for name, column in zip(self.schema, values)}
+    def by_name(self, record: Record, place: str | None) -> Mapping[str, Any]:
+        """A record or batch as a mapping with exactly the schema's fields."""
+        if isinstance(record, tuple | list):
+            if len(record) == len(self.schema):
+                return dict(zip(self.schema, record))
+            fault = f"got {len(record)} values for the fields {list(self.schema)}"
+        elif isinstance(record, Mapping):
+            if record.keys() == self.schema.keys():
+                return record
+            missing = [f"field {name!r} is missing" for name in self.schema if name not in record]
+            extra = [f"field {name!r} is not in the schema" for name in record if name not in self.schema]
+            fault = ", ".join(missing + extra)
+        else:
+            fault = f"expected a dict or a tuple, got {type(record).__name__}"
+        raise SchemaError(f"{self._place(place)}: {fault}")
+
+    def columns_of(self, batch: Record) -> tuple[int, list[Any]]:
+        """The number of records in a batch, and its columns in schema order."""
+        batch = self.by_name(batch, "the batch")
+        lengths = {name: _column_length(name, batch[name]) for name in self.schema}
         if len(set(lengths.values())) > 1:
             raise SchemaError(f"the batch's columns differ in length: {lengths}")
-        count = max(lengths.values())
+        return max(lengths.values()), [batch[name] for name in self.schema]
+
+    def _encode_batch(self, batch: Record) -> tuple[int, list[Cells]]:
+        count, values = self.columns_of(batch)
         columns: list[Cells] = []
         for (name, field), column in zip(self.schema.items(), values if count else ()):
             with naming(f"the batch, field {name!r}"):

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tensoryard.errors import SchemaError
-from tensoryard.format._dtypes import dtype_of
+from tensoryard.format._dtypes import DType, dtype_of
 from tensoryard.format._part import new_writer_id
 from tensoryard.ranks import TIMEOUT, Agreement
 from tensoryard.storage import Location, open_storage
@@ -22,7 +22,7 @@ from tensoryard.table._catalog import Destination
 from tensoryard.table._fields import INT64, Field, naming
 from tensoryard.table._gather import Gathering
 from tensoryard.table._ids import checked_id
-from tensoryard.table._part_writer import PartWriter, Record, _column_length
+from tensoryard.table._part_writer import PartWriter, Record
 from tensoryard.table._records import Stored
 from tensoryard.table._schema import SAMPLE_IDS, checked_schema
 from tensoryard.table._table import Table, table_of
@@ -77,26 +77,23 @@ class RankWriter:
     def put(self, record: Record, id: int | None = None) -> int:
         """Add a record, which belongs to the sample `id`, and return its number on this rank."""
         with self._lock:
-            parts = self._parts_for(id is not None)
-            if id is None:
-                record_id = parts.put(record)
-            else:
-                place = f"record {parts.next_id}"
-                record_id = parts.add([*self._plain.encode(record, place), _id_cell(id, place)])
-            self._with_ids = id is not None
+            parts = self._parts_for(with_id := id is not None)
+            place = f"record {parts.next_id}" if with_id else None
+            cells = self._plain.encode(record, place)
+            record_id = parts.add([*cells, _id_cell(id, place)] if with_id else cells)
+            self._with_ids = with_id
             return record_id
 
     def put_batch(self, columns: Record, ids: Any = None, valid: Any = None) -> range:
         """Add the rows of a dict of columns where `valid` is true, all or none, and return their numbers."""
         with self._lock:
             parts = self._parts_for(ids is not None)
-            values = list(self._plain._in_schema_order(columns, "the batch"))
-            lengths = {name: _column_length(name, column) for name, column in zip(self._schema, values)}
+            count, values = self._plain.columns_of(columns)
             if ids is not None:
-                values.append(_one_per_row("ids", ids, INT64, lengths))
+                values.append(_one_per_row("ids", ids, INT64, count))
             if (
                 valid is not None
-                and not (mask := _one_per_row("valid", valid, dtype_of("bool"), lengths)).all()
+                and not (mask := _one_per_row("valid", valid, dtype_of("bool"), count)).all()
             ):
                 values = [_rows(column, np.flatnonzero(mask)) for column in values]
             record_ids = parts.put_batch(values)
@@ -165,18 +162,18 @@ class RankWriter:
         return self._identified if with_ids else self._plain
 
 
-def _id_cell(sample_id: Any, place: str) -> bytes:
+def _id_cell(sample_id: Any, place: str | None) -> bytes:
     try:
         return operator.index(sample_id).to_bytes(8, "little", signed=True)
     except (TypeError, OverflowError):
         raise SchemaError(f"{place}: a sample id is a 64-bit integer, not {sample_id!r:.60}") from None
 
 
-def _one_per_row(name: str, values: Any, dtype: Any, lengths: dict[str, int]) -> np.ndarray:
+def _one_per_row(name: str, values: Any, dtype: DType, count: int) -> np.ndarray:
     with naming(f"the batch, {name}"):
         array = exactly_as(values, dtype)
-        if any(array.shape != (length,) for length in lengths.values()):
-            raise SchemaError(f"the shape is {array.shape}, and the columns have the lengths {lengths}")
+        if array.shape != (count,):
+            raise SchemaError(f"the shape is {array.shape}, and the columns have {count} rows")
     return array
 
 

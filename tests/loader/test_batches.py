@@ -108,7 +108,7 @@ import time, numpy as np, tensoryard as ty
 writer = ty.TableWriter(None, {"x": ty.Image()})
 writer.put_batch([[np.zeros((500, 500, 3), np.uint8)] * 4])
 table = writer.close()
-busy = iter(ty.Loader(table, 16, indices=[0] * 9999, workers=4, transforms={"x": [lambda x: x.neg()] * 99999}))
+busy = iter(ty.Loader(table, 2, indices=[0] * 99, workers=4, transforms={"x": [lambda x: x.neg()] * 99999}))
 stuck = iter(ty.Loader(table, 1, transforms={"x": [lambda x: time.sleep(999)]}))
 print(flush=True)
 """

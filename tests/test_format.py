@@ -33,10 +33,16 @@ def read_parts(folder):
 
     for entry in entries(max(folder.glob("manifest-*.json"))):
         file = (folder / entry["name"]).read_bytes()
-        start, stop, block = entry["header_size"], entry["header_size"] + entry["data_size"], entry["block_size"]
+        start, stop, block = (
+            entry["header_size"],
+            entry["header_size"] + entry["data_size"],
+            entry["block_size"],
+        )
         header, data, checksums = file[:start], file[start:stop], file[stop:]
         assert xxh3_64(header + checksums).hexdigest() == entry["checksum"] and start % 64 == 0
-        assert b"".join(xxh3_64_digest(data[at : at + block]) for at in range(0, len(data), block)) == checksums
+        assert (
+            b"".join(xxh3_64_digest(data[at : at + block]) for at in range(0, len(data), block)) == checksums
+        )
         yield entry, safetensors.torch.load(file)
 
 
@@ -92,16 +98,22 @@ def test_a_version_1_table_opens_whole():
     jpeg = PIL.Image.open(io.BytesIO(table.take([0], decode=False)["photo"][0]))
     small = torch.arange(36, dtype=torch.uint8).reshape(3, 4, 3).permute(2, 0, 1)
     for i, record in enumerate(table):
-        assert same(record, {"photo": small if i else chw(PIL.ImageOps.exif_transpose(jpeg)), **plain_values(i)})
+        assert same(
+            record, {"photo": small if i else chw(PIL.ImageOps.exif_transpose(jpeg)), **plain_values(i)}
+        )
 
 
 @pytest.mark.parametrize(
     ("order", "segments", "expected"),
     [
-        ('random', [], [[259, 672, 715, 159, 10, 162], [463, 296, 425, 464, 126, 625]]),
-        ('random', [[4, 9]], [[277, 838, 143, 894, 367, 947], [463, 296, 425, 464, 126, 625]]),
-        ('quasi_random', [], [[944, 121, 222, 726, 356, 642], [628, 157, 845, 893, 337, 787]]),
-        ('quasi_random', [[2, 130], [3, 11]], [[855, 996, 878, 994, 770, 403], [531, 254, 83, 149, 835, 469]]),
+        ("random", [], [[259, 672, 715, 159, 10, 162], [463, 296, 425, 464, 126, 625]]),
+        ("random", [[4, 9]], [[277, 838, 143, 894, 367, 947], [463, 296, 425, 464, 126, 625]]),
+        ("quasi_random", [], [[944, 121, 222, 726, 356, 642], [628, 157, 845, 893, 337, 787]]),
+        (
+            "quasi_random",
+            [[2, 130], [3, 11]],
+            [[855, 996, 878, 994, 770, 403], [531, 254, 83, 149, 835, 469]],
+        ),
     ],
 )
 def test_version_1_states_resume_in_the_version_1_order(order, segments, expected):
@@ -113,12 +125,25 @@ def test_version_1_states_resume_in_the_version_1_order(order, segments, expecte
 
 
 def test_run_lengths_are_those_of_version_1():
-    tables = [(600, 8), (10**5, 4096), (10**6, 4096), (10**6, 110_000), (10**4, 10**6), (10**9, 1), (99, 10**7)]
+    tables = [
+        (600, 8),
+        (10**5, 4096),
+        (10**6, 4096),
+        (10**6, 110_000),
+        (10**4, 10**6),
+        (10**9, 1),
+        (99, 10**7),
+    ]
     assert [run_length(count, count * size) for count, size in tables] == [18, 97, 128, 8, 4, 524_288, 1]
 
 
 def test_random_parameters_are_those_of_version_1():
     options = {"transforms": {"image": [ty.RandomResizedCrop(2, report="box")]}, "seed": 7}
-    loader = ty.Loader(images([picture()] * 2), 2, map=lambda r, rng: {**r, "n": rng.bit_generator.random_raw() % 999}, **options)
+    loader = ty.Loader(
+        images([picture()] * 2),
+        2,
+        map=lambda r, rng: {**r, "n": rng.bit_generator.random_raw() % 999},
+        **options,
+    )
     (batch,) = loader
     assert [batch["box"].tolist(), batch["n"].tolist()] == [[[24, 5, 32, 24], [31, 23, 17, 15]], [769, 735]]

@@ -9,22 +9,34 @@ import click
 
 from tensoryard.cli._inspect import describe_table
 from tensoryard.cli._terminal import json_option, progress_bar, report
-from tensoryard.packing._pack import pack_with
+from tensoryard.packing._pack import ENGINES, PACK_MODES, pack_with
 from tensoryard.storage import open_storage
-from tensoryard.table._catalog import MODES
 
 
 @click.command()
 @click.argument("source", metavar="SRC")
 @click.argument("path", metavar="DST")
-@click.option("--mode", type=click.Choice(MODES), default="create", help="What to do if DST is a table.")
+@click.option(
+    "--mode",
+    type=click.Choice(PACK_MODES),
+    default="create",
+    help="What to do if DST is a table; resume continues a pack that was killed or interrupted.",
+)
 @click.option(
     "--on-error",
     type=click.Choice(["raise", "skip"]),
     default="raise",
     help="Stop at a bad input, or list it.",
 )
-@click.option("--workers", type=click.IntRange(0), show_default="one for each core", help="Processes.")
+@click.option(
+    "--engine",
+    type=click.Choice(ENGINES),
+    default="local",
+    help="Pack on this machine, or on the running Ray cluster (see RAY_ADDRESS).",
+)
+@click.option(
+    "--workers", type=click.IntRange(0), show_default="one for each core", help="Processes, or Ray tasks."
+)
 @click.option("--max-side", type=click.IntRange(1), help="Shrink images that are larger.")
 @click.option("--encode", type=click.Choice(["jpeg", "png", "raw"]), help="Re-encode every image.")
 @click.option(
@@ -32,12 +44,38 @@ from tensoryard.table._catalog import MODES
 )
 @json_option
 def pack(
-    source: str, path: str, mode: str, on_error: str, workers: int | None, as_json: bool, **image: Any
+    source: str,
+    path: str,
+    mode: str,
+    on_error: str,
+    engine: str,
+    workers: int | None,
+    as_json: bool,
+    **image: Any,
 ) -> None:
-    """Pack the images in the folder SRC into a table at DST."""
+    """Pack the dataset at SRC into a table at DST, a folder or an s3:// URL.
+
+    \b
+    SRC is a file, a folder or a quoted glob that holds:
+      images, with a folder for each class or with none
+      WebDataset shards (.tar, .tar.gz)
+      Parquet files, Hugging Face's included
+      an FFCV file (.beton)
+      arrays that share their first dimension (.npy, .npz, .safetensors)
+      a list of image paths and labels (.csv, .jsonl)
+    """
     options = {name: value for name, value in image.items() if value is not None}
+    if engine == "ray":
+        from tensoryard.packing._ray import join_cluster
+
+        join_cluster()
     start = time.perf_counter()
-    with progress_bar("Packing") as progress:
-        pack_with(source, path, None, workers, mode, on_error, options, progress)
+    try:
+        with progress_bar("Packing") as progress:
+            pack_with(source, path, None, workers, mode, on_error, options, progress, engine)
+    except KeyboardInterrupt as interrupt:
+        for note in getattr(interrupt, "__notes__", ()):
+            click.echo(f"\nInterrupted; {note}", err=True, nl=False)
+        raise
     seconds = round(time.perf_counter() - start, 2)
     report({**describe_table(open_storage(path), with_index=False), "seconds": seconds}, as_json)

@@ -18,10 +18,16 @@ from tensoryard.format._part import writer_of
 from tensoryard.storage import Storage
 
 _DRAFT = re.compile(r"\.[0-9a-f]{8}\.tmp$")
+_PACK_NOTE = re.compile(r"([0-9a-f]{32})-(plan|claim|piece-[0-9]+)\.json")  # What an unfinished pack keeps.
 
 
 def _final_name(name: str) -> str:
     return _DRAFT.sub("", name)
+
+
+def _writer(name: str) -> str | None:
+    note = _PACK_NOTE.fullmatch(_final_name(name))
+    return note[1] if note else writer_of(_final_name(name))
 
 
 def _unused(names: list[str], head: Manifest) -> list[str]:
@@ -29,7 +35,7 @@ def _unused(names: list[str], head: Manifest) -> list[str]:
     return [
         name
         for name in names
-        if (writer_of(_final_name(name)) and name not in used)
+        if (_writer(name) and name not in used)
         or (name != _final_name(name) and manifest_number(_final_name(name)))
     ]
 
@@ -44,7 +50,7 @@ def clean(storage: Storage, *, dry_run: bool = False) -> dict[str, int]:
     head = read_manifest(storage)
 
     def fence(head: Manifest) -> Change:
-        writers = {writer_of(_final_name(name)) for name in _unused(names, head)}
+        writers = {_writer(name) for name in _unused(names, head)}
         return Change(head.kind, head.content, head.parts, fence=[writer for writer in writers if writer])
 
     if not _unused(names, head):

@@ -1,113 +1,181 @@
-"""Running tasks in forked processes, so that any dataset object works, whether it pickles or not."""
+"""The local engine: forked processes, so that any dataset object works, whether it pickles or not.
+
+A forked process cannot use S3. It writes there through its parent, and workers that must read from there are
+fresh interpreters instead.
+"""
 
 from __future__ import annotations
 
 import multiprocessing
 import os
-import pickle
 import signal
+import socket
+import subprocess
+import sys
 import threading
-import traceback
-from collections.abc import Callable, Generator, Iterable
-from contextlib import suppress
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar, cast
+import time
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import chain, islice
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any, NoReturn
 
 import torch
 
 from tensoryard.errors import Error
+from tensoryard.packing._engine import Outcome, Work, in_order
+from tensoryard.storage import Buffer, LocalFolder, Range, Storage
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
-_TASKS_AHEAD = 4  # For each worker: how far the others may run ahead of a slow task.
+_MESSAGE_BYTES = 1 << 20
+# Not multiprocessing's "spawn", which would run the user's script again.
+_FRESH_WORKER = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.path[:] = sys.argv[3:]
+from tensoryard.packing._pool import Connection, _serve
+parent = Connection(int(sys.argv[1]))
+_serve(parent, int(sys.argv[2]), *parent.recv())
+"""
 
 
-class WorkerTraceback(Exception):
-    """Where in a worker the exception below was raised."""
+class _ThroughParent:
+    """A worker's view of a storage that only its parent can use."""
+
+    def __init__(self, parent: Connection) -> None:
+        self._parent = parent
+
+    def __getattr__(self, method: str) -> Any:
+        return partial(self._call, method)
+
+    def _call(self, method: str, *args: Any) -> Any:
+        self._parent.send((method, args))
+        return self._parent.recv().result()
+
+    def read_ranges(self, ranges: Sequence[Range]) -> None:
+        found = self._call("read_ranges", *((name, start, len(into)) for name, start, into in ranges))
+        for request, data in zip(ranges, found):
+            request.into[:] = data
+
+    def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
+        views = [memoryview(chunk) for chunk in chunks]  # Nothing may raise once the parent waits for bytes.
+        self._parent.send(("write", (name, size)))
+        for view in views:
+            for start in range(0, len(view), _MESSAGE_BYTES):
+                self._parent.send_bytes(view[start : start + _MESSAGE_BYTES])
+        self._parent.send_bytes(b"")
+        self._parent.recv().result()
 
 
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
+def _exit_without(parent_id: int) -> NoReturn:
+    while os.getppid() == parent_id:
+        time.sleep(0.1)
     os._exit(1)
 
 
-def _portable(error: BaseException) -> BaseException:
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return Error(f"{type(error).__name__}: {error}")
-
-
-def _serve(work: Callable[[Any], Any], parent: Connection) -> None:
+def _serve(parent: Connection, parent_id: int, work: Work, storage: Any) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and ends us.
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_without, args=(parent_id,), daemon=True).start()
     torch.set_num_threads(1)  # The parent's OpenMP threads are not here.
-    while True:
-        task = parent.recv()
-        try:
-            parent.send((work(task), None))
-        except BaseException as error:
-            parent.send((_portable(error), traceback.format_exc()))
-
-
-def _outcome(connection: Connection, process: BaseProcess) -> tuple[Any, str | None]:
     try:
-        return connection.recv()
-    except (EOFError, OSError):
-        process.join()
-        code = process.exitcode or 0
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        raise Error(
-            f"a packing worker {how}; use fewer workers if memory ran out, or workers=0 to debug"
-        ) from None
+        while True:
+            parent.send(Outcome.of(work, parent.recv(), storage))
+    except (EOFError, ConnectionError):
+        os._exit(1)
+
+
+class _Worker:
+    def __init__(self, work: Work, storage: Storage | None, fresh: bool) -> None:
+        self._storage = storage
+        self._connection, theirs = multiprocessing.Pipe()
+        self._unsent = [(work, storage)] if fresh else []
+        self._process: Any
+        with theirs:
+            if fresh:
+                arguments = map(str, [theirs.fileno(), os.getpid(), *sys.path])
+                command = [sys.executable, "-c", _FRESH_WORKER, *arguments]
+                self._process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+                )
+                return
+            reached = storage if isinstance(storage, LocalFolder | None) else _ThroughParent(theirs)
+            self._process = multiprocessing.get_context("fork").Process(
+                target=_serve, args=(theirs, os.getpid(), work, reached), daemon=True
+            )
+            self._process.start()
+
+    def run(self, task: Any) -> Outcome:
+        try:
+            while self._unsent:
+                self._connection.send(self._unsent.pop())
+            self._connection.send(task)
+            while not isinstance(message := self._connection.recv(), Outcome):
+                self._connection.send(Outcome.of(self._answer, *message))
+            return message
+        except (EOFError, OSError):
+            code = self._exit_code()
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            raise Error(
+                f"a packing worker {how}; use fewer workers if memory ran out, or workers=0 to debug"
+            ) from None
+
+    def kill(self) -> None:
+        self._process.kill()
+        with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as pipe:
+            pipe.shutdown(socket.SHUT_RDWR)  # Ends `run` even if a child of the worker holds the other end.
+
+    def close(self) -> None:
+        self._exit_code()
+        self._connection.close()
+
+    def _exit_code(self) -> int:
+        if isinstance(self._process, subprocess.Popen):
+            return self._process.wait()
+        self._process.join()
+        return self._process.exitcode or 0
+
+    def _answer(self, method: str, args: Any) -> Any:
+        assert self._storage is not None
+        if method == "read_ranges":
+            buffers = [bytearray(size) for _, _, size in args]
+            self._storage.read_ranges([Range(at[0], at[1], memoryview(b)) for at, b in zip(args, buffers)])
+            return buffers
+        if method != "write":
+            return getattr(self._storage, method)(*args)
+        chunks: Iterator[bytes] = iter(self._connection.recv_bytes, b"")
+        try:
+            return self._storage.write(args[0], chunks, args[1])
+        finally:
+            for _ in chunks:  # After a failure, the worker is still sending.
+                pass
 
 
 def map_in_processes(
-    work: Callable[[Task], Result], tasks: Iterable[Task], workers: int
-) -> Generator[Result, None, None]:
-    """Like `map`, results and exceptions in order. Closing the iterator ends the workers."""
+    work: Work, tasks: Iterable[Any], workers: int, storage: Storage | None = None, fresh: bool = False
+) -> Generator[Any, None, None]:
+    """`work(task, storage)` for each task, in order. Closing the iterator ends the workers."""
     if workers == 0:
-        yield from map(work, tasks)
+        yield from (work(task, storage) for task in tasks)
         return
-    context, todo = multiprocessing.get_context("fork"), enumerate(tasks)
-    processes: dict[Connection, BaseProcess] = {}
-    busy: dict[Connection, int] = {}
-    outcomes: dict[int, tuple[Any, str | None]] = {}
+    idle: SimpleQueue[_Worker] = SimpleQueue()
 
-    def idle_worker() -> Connection:
-        if len(busy) == len(processes):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(work, theirs), daemon=True)
-            process.start()
-            processes[ours] = process
-            theirs.close()
-        return next(connection for connection in processes if connection not in busy)
+    def run(task: Any) -> Outcome:
+        worker = idle.get()
+        try:
+            return worker.run(task)
+        finally:
+            idle.put(worker)
 
-    try:
-        delivered = 0
-        while True:
-            while (
-                len(busy) < workers and len(outcomes) < _TASKS_AHEAD * workers and (task := next(todo, None))
-            ):
-                connection = idle_worker()
-                busy[connection] = task[0]
-                with suppress(ConnectionError):  # Reading its answer will tell how it died.
-                    connection.send(task[1])
-            if not busy:
-                return
-            for connection in cast("list[Connection]", wait(list(busy))):
-                outcomes[busy.pop(connection)] = _outcome(connection, processes[connection])
-            while delivered in outcomes:
-                result, failure = outcomes.pop(delivered)
-                if failure is not None:
-                    raise result from WorkerTraceback(failure)
-                delivered += 1
-                yield result
-    finally:
-        for connection, process in processes.items():
-            process.kill()
-            process.join()
-            connection.close()
+    # Left in reverse: workers are killed, which ends the threads, and only then are their pipes closed.
+    with ExitStack() as pipes, ThreadPoolExecutor(workers) as threads, ExitStack() as processes:
+        tasks = iter(tasks)
+        first = list(islice(tasks, workers))
+        for _ in first:  # All forks come before the first thread.
+            worker = _Worker(work, storage, fresh)
+            processes.callback(worker.kill)
+            pipes.callback(worker.close)
+            idle.put(worker)
+        tasks = chain((first.pop(0) for _ in range(len(first))), tasks)
+        yield from in_order(lambda task: threads.submit(run, task), tasks, lambda: workers)

@@ -1,0 +1,44 @@
+"""The local engine's two ways to S3: through the parent, and from fresh interpreters."""
+
+import errno
+import threading
+
+import numpy as np
+import pytest
+
+import tensoryard as ty
+from tensoryard.storage._s3 import S3Folder
+from tests.packing.test_resume import ALL, Numbers, assert_tidy, interrupted, pack, parts_in, values
+from tests.s3.server import bucket
+
+__all__ = ["bucket"]
+
+
+def test_a_pack_is_resumed_in_a_bucket_and_packed_from_there(bucket):
+    interrupted(bucket + "/a")
+    damaged, *finished = parts_in(bucket + "/a")
+    S3Folder(bucket + "/a").write(damaged, [b"x"], 1)
+    table = pack(Numbers(), bucket + "/a", workers=2)
+    assert damaged not in parts_in(bucket + "/a") and parts_in(bucket + "/a")[1:4] == finished
+    assert values(table) == values(ty.pack(table, bucket + "/b", workers=1)) == ALL
+    assert_tidy(bucket + "/a")
+
+
+def test_uploads_overlap_and_one_that_fails_half_way_is_reported(bucket, monkeypatch):
+    write, both = S3Folder.write, threading.Barrier(2, timeout=60)
+
+    def fail_second_piece(self, name, chunks, size):
+        if name.endswith(".safetensors"):
+            both.wait()
+            if "-000001-" in name:
+                next(chunks)
+                raise OSError(errno.EIO, "the link broke")
+        write(self, name, chunks, size)
+
+    rows = [np.full(1 << 15, i) for i in range(32)]
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="the link broke"):
+        patch.setattr(S3Folder, "write", fail_second_piece)
+        ty.pack(rows, bucket, workers=2)
+    (finished,) = parts_in(bucket)
+    table = ty.pack(rows, bucket, workers=2, mode="resume")
+    assert np.array_equal(table.take(range(32))["data"], rows) and finished in parts_in(bucket)

@@ -17,7 +17,7 @@ LARGE = {"mask": ty.Array("float32", (112, 112)), "labels": ty.Array("int32", (4
 LARGE_BYTES = 4 * (112 * 112 + 4 * 64 * 64)
 LARGE_RECORDS, RECORDS_PAST_2_GB = 5_000, 20_000
 TINY = {"box": ty.Array("float32", (4,)), "scores": ty.Array("float32", (6,)), "label": ty.Array("int64")}
-TINY_RECORDS, TINY_BATCH = 500_000, 4_096
+TINY_RECORDS, TINY_READS, TINY_BATCH = 500_000, 100_000, 4_096
 
 
 class StreamStorage:
@@ -110,7 +110,7 @@ def tiny_records():
     columns["label"] = torch.arange(TINY_BATCH)
     record = {name: column[0].clone() for name, column in columns.items()}
     records, batches = [record] * TINY_RECORDS, 10 * TINY_RECORDS // TINY_BATCH
-    order = np.random.default_rng(0).permutation(TINY_RECORDS).tolist()
+    order = np.random.default_rng(0).permutation(TINY_RECORDS)[:TINY_READS].tolist()
     peer, table = filled(StreamStorage(TINY), records), filled(ty.RankWriter(None, TINY), records).gather()
 
     def read(source):
@@ -134,8 +134,9 @@ def tiny_records():
         rounds=3,
     )
     targets = {"put: tensoryard": 200_000, "get: tensoryard": 150_000, "put_batch": 10_000_000}
+    counts = {"put": TINY_RECORDS, "get": TINY_READS, "put_batch": batches * TINY_BATCH}
     for name, taken in seconds.items():
-        count = batches * TINY_BATCH if name == "put_batch" else TINY_RECORDS
+        count = counts[name.partition(":")[0]]
         yield Figure(f"tiny records, {name}", count / taken, "records/s", at_least=targets.get(name))
 
 

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -197,7 +198,7 @@ def test_a_failure_on_one_rank_raises_on_all_and_loses_nothing(tmp_path):
 
 
 def death_in_transit(rank):
-    writer = ty.RankWriter(None, SCHEMA, timeout=60)
+    writer = ty.RankWriter(None, SCHEMA)
     writer.put_batch({"x": torch.arange(1 << 20)})
     if rank == 1:
         writer._gathering._read = lambda name, start, into: start and os._exit(1)
@@ -209,9 +210,26 @@ def test_a_rank_that_dies_while_it_sends_is_named():
     assert run_ranks(death_in_transit, 3, may_die=True).count(None) == 2
 
 
+def impatient_group():
+    group = dist.new_group()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2), group)
+    return group
+
+
+def absent_rank(rank):
+    writer = ty.RankWriter(None, SCHEMA, group=impatient_group())
+    if rank == 0:
+        with pytest.raises(ty.PeerError, match="no answer from rank 1 within 2 s"):
+            writer.gather()
+
+
+def test_a_rank_that_never_gathers_is_named_after_the_timeout_of_the_group():
+    run_ranks(absent_rank, 2)
+
+
 def slow_disk(rank, folder):
     _part_writer.PART_BYTES = 8
-    writer = ty.RankWriter(path_of("private", folder, rank), SCHEMA, timeout=2)
+    writer = ty.RankWriter(path_of("private", folder, rank), SCHEMA, group=impatient_group())
     writer.put_batch({"x": range(8 if rank == 1 else 1)})
     write = LocalFolder.write
     if rank == 0:

@@ -24,17 +24,25 @@ _MOST_RANKS_NAMED = 16
 _SILENCE = "no answer from"
 
 
+def _timeout_of(group: Any) -> float:
+    with suppress(AttributeError, RuntimeError, IndexError):  # An unusual back end keeps it elsewhere.
+        return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+    return TIMEOUT
+
+
 class Agreement:
     """Make it on the calling thread, in the same order on every rank; then use it, in `with`, on any thread.
 
     An exception inside `with` goes on as it is on its own rank, and is a PeerError on the others, from their
     next step or from the end of the block, which waits for all ranks. Every rank must take the same steps.
     Values are those of format/_values.py; a single process gets its own back, uncopied. `rank` and `root`
-    count within the group, and `timeout` is for each step.
+    count within the group, and `timeout`, by default that of the group's collectives, is for each step.
     """
 
-    def __init__(self, what: str, group: dist.ProcessGroup | None = None, timeout: float = TIMEOUT) -> None:
-        self.what, self.timeout = what, timeout
+    def __init__(
+        self, what: str, group: dist.ProcessGroup | None = None, timeout: float | None = None
+    ) -> None:
+        self.what, self.timeout = what, TIMEOUT if timeout is None else timeout
         self.rank, self.size = 0, 1
         self._step, self._failed, self._timed_out = 0, False, False
         if group is not None or (dist.is_available() and dist.is_initialized()):
@@ -43,6 +51,7 @@ class Agreement:
             raise ValueError(f"rank {dist.get_rank()} is not in the group; only its members may call {what}")
         if self.size > 1:
             group = group or dist.distributed_c10d._get_default_group()
+            self.timeout = _timeout_of(group) if timeout is None else timeout
             self.mailbox = mailbox_of(group)
             self._operation = next(self.mailbox.operations)
             self._global_ranks = dist.get_process_group_ranks(group)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from tensoryard.errors import SchemaError
 from tensoryard.format._dtypes import DType, dtype_of
 from tensoryard.format._part import new_writer_id
-from tensoryard.ranks import TIMEOUT, Agreement
+from tensoryard.ranks import Agreement
 from tensoryard.storage import Location, open_storage
 from tensoryard.table._array import Array, exactly_as
 from tensoryard.table._catalog import Destination
@@ -33,8 +33,8 @@ _WHAT = "RankWriter.gather"
 class RankWriter:
     """Each rank of `group` puts its records, at `path` or in RAM for None; `gather` makes them one table.
 
-    Every rank makes one, and `gather` waits for the others: for `timeout` seconds, or as long as records are
-    being copied. An exception in the constructor, in `gather` or inside `with` is a PeerError in the other
+    Every rank makes one, and `gather` waits for the others: for the group's timeout, or as long as records
+    are copied. An exception in the constructor, in `gather` or inside `with` is a PeerError in the other
     ranks' `gather`. Ranks count within the group.
     """
 
@@ -44,12 +44,10 @@ class RankWriter:
         schema: Mapping[str, Field],
         mode: str = "create",
         group: dist.ProcessGroup | None = None,
-        *,
-        timeout: float = TIMEOUT,
     ) -> None:
         self._closed, self._in_ram = True, path is None
-        self._group, self._timeout = group, timeout
-        ranks = Agreement(_WHAT, group, timeout)
+        self._group = group
+        ranks = Agreement(_WHAT, group)
         try:
             self._schema, storage = checked_schema(schema), open_storage(path)
             self._destination = destination = Destination(storage, mode)
@@ -120,7 +118,7 @@ class RankWriter:
         """
         with self._lock:
             self._check_open()
-            ranks, self._ranks = self._ranks or Agreement(_WHAT, self._group, self._timeout), None
+            ranks, self._ranks = self._ranks or Agreement(_WHAT, self._group), None
             self._gathering.run(ranks, dst, self._parts, self._with_ids)
             self._closed = True
             destination = self._destination

@@ -44,7 +44,8 @@ void turn_hue(uint8_t* pixels, int64_t count, float turns) {
     const int r = pixel[0], g = pixel[1], b = pixel[2];
     const int high = std::max(r, std::max(g, b)), range = high - std::min(r, std::min(g, b));
     const int before = high == r ? g - b : high == g ? 2 * range + b - r : 4 * range + r - g;
-    const int sixth = range << kBits, hue = (before << kBits) + sixths * range;
+    const int sixth = range << kBits, turned = (before << kBits) + sixths * range;
+    const int hue = turned - (turned >= 6 * sixth ? 6 * sixth : 0);
     for (int c = 0; c < kRgb; ++c) {
       // A channel is highest within a sixth of its own hue, and falls to the lowest over the next sixth.
       const int away = std::abs(hue - 2 * c * sixth);

@@ -68,9 +68,7 @@ Filter triangle_filter(const Axis& axis, Scratch& scratch) {
 }
 
 Filter fold_upsampling(const Filter& full, int64_t full_length, Scratch& scratch) {
-  // Full-size sample x is 3/4 of the stored sample x / 2 and 1/4 of that one's neighbour on x's side.
   const int64_t last = (full_length - 1) / 2;
-  const auto neighbour = [&](int64_t x) { return std::clamp<int64_t>(x / 2 + (x & 1) * 2 - 1, 0, last); };
   const auto range_of = [&](int64_t i) {
     const int64_t low = full.first[i], high = low + full.taps - 1;
     return Range{std::max<int64_t>(low - 1, 0) / 2, std::min((high + 1) / 2, last) + 1};
@@ -80,7 +78,7 @@ Filter fold_upsampling(const Filter& full, int64_t full_length, Scratch& scratch
     for (int64_t k = 0; k < full.taps; ++k) {
       const int64_t x = full.first[i] + k, weight = full.weights[i * full.taps + k];
       shares[x / 2 - first] += 3 * weight;
-      shares[neighbour(x) - first] += weight;
+      shares[next_nearest(x, full_length) - first] += weight;
     }
   };
   return make_filter(full.outputs, full.coarse, range_of, weigh, scratch);

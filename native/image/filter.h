@@ -1,6 +1,7 @@
 // The weights that resize one axis.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "scratch.h"
@@ -32,6 +33,11 @@ struct Filter {
 
 // Pillow's BILINEAR: a triangle, widened when shrinking so that every input counts, and cut off at the box.
 Filter triangle_filter(const Axis& axis, Scratch& scratch);
+
+// Upsampling makes sample x of `full_length` from 3/4 of the stored sample x / 2, and 1/4 of this one.
+inline int64_t next_nearest(int64_t x, int64_t full_length) {
+  return std::clamp<int64_t>(x / 2 + x % 2 * 2 - 1, 0, (full_length - 1) / 2);
+}
 
 // The filter for chroma stored at half of `full_length`: libjpeg's upsampling and then `full`, in one step.
 Filter fold_upsampling(const Filter& full, int64_t full_length, Scratch& scratch);

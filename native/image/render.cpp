@@ -4,7 +4,10 @@
 #include <stdexcept>
 
 #include "edits.h"
+#include "jpeg/decoder.h"
+#include "jpeg/index.h"
 #include "jpeg/libjpeg.h"
+#include "jpeg/upsample.h"
 #include "kernels.h"
 #include "resize.h"
 
@@ -91,6 +94,13 @@ Surface new_surface(int64_t width, int64_t height, Scratch& scratch) {
 Picture decode(const Job& job, const Rect& region, bool needs_slack, Scratch& scratch) {
   const Bytes data = bytes_at(job.data, job.data_size);
   if (job.encoding == Encoding::kJpeg) {
+#ifdef TENSORYARD_AVX2
+    if (const Bytes index = bytes_at(job.index, job.index_size);
+        jpeg::SeekIndex::is_readable(index) && use_avx2()) {
+      count_run(Kernel::kIndexedDecode);
+      return jpeg::decode_with_index(data, index, job.stored, region, scratch);
+    }
+#endif
     count_run(Kernel::kLibjpegDecode);
     return jpeg::decode_with_libjpeg(data, job.stored, region, scratch);
   }
@@ -126,20 +136,33 @@ void draw_filtered(const Picture& picture, Size stored, const Filters& full, boo
 void draw_window(const Job& job, const Surface& out, Scratch& scratch) {
   const Geometry geometry(job);
   const Axis &x = geometry.x, &y = geometry.y;
-  if (!geometry.scaled()) {
-    const Rect region{x.box_start + x.window_start, y.box_start + y.window_start, x.window_length,
-                      y.window_length};
-    return draw_copied(decode(job, region, false, scratch).planes[0], region, geometry, out);
+  const auto make_filters = [&] { return Filters{triangle_filter(x, scratch), triangle_filter(y, scratch)}; };
+  if (geometry.scaled()) {
+    const Filters filters = make_filters();
+    const Filter &across = filters.horizontal, &down = filters.vertical;
+    const Rect region{across.begin, down.begin, across.end - across.begin, down.end - down.begin};
+    return draw_filtered(decode(job, region, true, scratch), job.stored, filters, geometry.transposed, out,
+                         scratch);
   }
-  const Filters filters{triangle_filter(x, scratch), triangle_filter(y, scratch)};
-  const Filter &across = filters.horizontal, &down = filters.vertical;
-  const Rect region{across.begin, down.begin, across.end - across.begin, down.end - down.begin};
-  draw_filtered(decode(job, region, true, scratch), job.stored, filters, geometry.transposed, out, scratch);
+  const Rect region{x.box_start + x.window_start, y.box_start + y.window_start, x.window_length,
+                    y.window_length};
+  Picture picture = decode(job, region, false, scratch);
+  if (picture.layout == Layout::kInterleavedRgb) return draw_copied(picture.planes[0], region, geometry, out);
+  // These filters pass samples through, which leaves the resize kernel to convert and interleave them.
+  if (picture.half_width) picture = jpeg::upsample_chroma(picture, job.stored, region, scratch);
+  draw_filtered(picture, job.stored, make_filters(), geometry.transposed, out, scratch);
 }
 
 }  // namespace
 
-std::optional<std::vector<uint8_t>> scan_jpeg(Bytes file) {
+std::optional<std::vector<uint8_t>> scan_jpeg(Bytes file, Scratch& scratch) {
+  if (const auto frame = jpeg::read_frame(file)) {
+    std::vector<uint8_t> index = jpeg::build_index(*frame, file.size(), scratch);
+    if (!index.empty()) {
+      jpeg::check_header_with_libjpeg(file);  // CPUs without AVX2 will use it.
+      return index;
+    }
+  }
   if (!jpeg::check_with_libjpeg(file)) return std::nullopt;
   return std::vector<uint8_t>();
 }

@@ -163,15 +163,14 @@ TENSORYARD_AVX2 void rows_to_columns(const uint8_t* rows, int64_t width, Vec* co
   }
 }
 
-// Step 4: writes exactly `width` bytes, at least kTile, in each of 32 rows.
-TENSORYARD_AVX2 void columns_to_rows(const Vec* columns, int64_t width, uint8_t* rows, int64_t stride) {
-  for (int64_t next = 0; next < width; next += kTile) {
-    const int64_t x = std::min(next, width - kTile);
+// Step 4.
+TENSORYARD_AVX2 void columns_to_rows(const Vec* columns, int64_t width, uint8_t* rows) {
+  for (int64_t x = 0; x < width; x += kTile) {
     Vec tile[kTile];
     for (int i = 0; i < kTile; ++i) tile[i] = flip_sign(columns[x + i]);
     transpose(tile);
     for (int y = 0; y < kTile; ++y)
-      store_halves(rows + y * stride + x, rows + (y + kTile) * stride + x, tile[y]);
+      store_halves(rows + y * width + x, rows + (y + kTile) * width + x, tile[y]);
   }
 }
 
@@ -228,9 +227,10 @@ struct Plan {
 void resize_avx2(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
                  Scratch& scratch) {
   const Plan full_plan(picture.planes[0], full, scratch);
-  const bool subsampled = picture.half_width || picture.half_height;
-  const Plan chroma_plan = subsampled ? Plan(picture.planes[1], chroma, scratch) : full_plan;
-  const int64_t out_width = std::max(out.width * kRgb, kTile);
+  const Plane& chroma_plane = picture.planes[picture.plane_count() - 1];
+  const bool alike = !picture.half_width && chroma_plane.stride == picture.planes[0].stride;
+  const Plan chroma_plan = alike ? full_plan : Plan(chroma_plane, chroma, scratch);
+  const int64_t out_width = round_up(out.width * kRgb, kTile);
   const int64_t widest = std::max(full_plan.width, chroma_plan.width);
   uint8_t* rows = scratch.take<uint8_t>(kStrip * std::max(widest, out_width));
   Vec* columns = scratch.take<Vec>(widest);
@@ -254,13 +254,9 @@ void resize_avx2(const Picture& picture, const Filters& full, const Filters& chr
       });
     }
     if (picture.layout != Layout::kInterleavedRgb) convert_to_rgb(picture.layout, pixels, out.width);
-    if (count == kStrip && out_width == out.width * kRgb) {
-      columns_to_rows(pixels, out_width, out.row(top), out.stride);
-    } else {
-      columns_to_rows(pixels, out_width, rows, out_width);
-      for (int64_t y = 0; y < count; ++y)
-        std::memcpy(out.row(top + y), rows + y * out_width, out.width * kRgb);
-    }
+    // By way of `rows`, because the output is seldom in the cache and is best written in order.
+    columns_to_rows(pixels, out_width, rows);
+    for (int64_t y = 0; y < count; ++y) std::memcpy(out.row(top + y), rows + y * out_width, out.width * kRgb);
   }
 }
 

@@ -18,6 +18,8 @@ namespace {
 // Each scan of a progressive file can cost a pass over the image for a few bytes. Encoders write about ten.
 constexpr int kMaxScans = 100;
 
+constexpr int kLowFrequencies = 10;  // The first coefficients of a block, in zigzag order.
+
 constexpr char kCutShort[] = "the JPEG is cut short";
 
 class Failure : public std::invalid_argument {
@@ -119,10 +121,9 @@ class Decompressor {
 // libjpeg guesses the low frequencies that a progressive file leaves out, and each version guesses
 // differently.
 bool lacks_low_frequencies(const jpeg_decompress_struct& info) {
-  static constexpr int kGuessed = 10;
   if (!info.progressive_mode) return false;
   return std::any_of(info.coef_bits, info.coef_bits + info.num_components, [](const auto& missing_bits) {
-    return std::any_of(missing_bits + 1, missing_bits + kGuessed, [](int bits) { return bits != 0; });
+    return std::any_of(missing_bits + 1, missing_bits + kLowFrequencies, [](int bits) { return bits != 0; });
   });
 }
 
@@ -150,6 +151,8 @@ bool check_with_libjpeg(Bytes file) {
   }
   return !lacks_low_frequencies(jpeg.info);
 }
+
+void check_header_with_libjpeg(Bytes file) { Decompressor(file).read_header(); }
 
 Picture decode_with_libjpeg(Bytes file, Size size, const Rect& region, Scratch& scratch) {
   Decompressor jpeg(file);

@@ -9,6 +9,9 @@ namespace tensoryard::image::jpeg {
 // Reads the whole file. False for a kind that only Pillow decodes; std::invalid_argument if it is damaged.
 bool check_with_libjpeg(Bytes file);
 
+// The same for the segments before the first scan only.
+void check_header_with_libjpeg(Bytes file);
+
 // RGB for at least `region`. Rows above it are only Huffman-decoded, and rows below it are not read.
 Picture decode_with_libjpeg(Bytes file, Size size, const Rect& region, Scratch& scratch);
 

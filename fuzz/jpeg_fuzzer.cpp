@@ -1,0 +1,148 @@
+// A libFuzzer target for scan_jpeg() and render(). Besides what the sanitizers catch, it checks that
+//  - a file that scan_jpeg() accepts can be rendered, with its index and without;
+//  - both ways give the same pixels;
+//  - the AVX2 and portable kernels give the same bytes;
+//  - a damaged index, or a file that was damaged after indexing, is at worst refused.
+//
+// An input is a JPEG followed by the bytes that choose what to do with it, the first choice last.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <stdexcept>
+#include <vector>
+
+#include "image/jpeg/markers.h"
+#include "image/kernels.h"
+#include "image/render.h"
+#include "oracle.h"
+
+using namespace tensoryard::image;
+
+namespace {
+
+using Buffer = std::vector<uint8_t>;
+
+constexpr int64_t kMaxPixels = 1 << 17;  // Larger images are only slower.
+constexpr int64_t kMaxResized = 80;
+
+void check(bool condition, const char* claim) {
+  if (condition) return;
+  std::fprintf(stderr, "untrue: %s\n", claim);
+  std::abort();
+}
+
+class Choices {
+ public:
+  explicit Choices(Bytes bytes) : bytes_(bytes) {}
+
+  int64_t between(int64_t low, int64_t high) {
+    const int byte = next();
+    return low + (byte << 8 | next()) % (high - low + 1);
+  }
+
+  Rect inside(Size size) {
+    const int64_t width = between(1, size.width), height = between(1, size.height);
+    return {between(0, size.width - width), between(0, size.height - height), width, height};
+  }
+
+ private:
+  int next() { return bytes_[bytes_.size() - 1 - used_++ % bytes_.size()]; }
+
+  Bytes bytes_;
+  size_t used_ = 0;
+};
+
+Job choose_job(Choices& choose, Size stored, bool scaled) {
+  Job job{};
+  job.encoding = Encoding::kJpeg;
+  job.stored = stored;
+  job.orientation = choose.between(1, 8);
+  job.box = choose.inside(job.orientation < 5 ? stored : Size{stored.height, stored.width});
+  job.resized = {job.box.width, job.box.height};
+  if (scaled) job.resized = {choose.between(1, kMaxResized), choose.between(1, kMaxResized)};
+  job.window =
+      choose.between(0, 1) ? choose.inside(job.resized) : Rect{0, 0, job.resized.width, job.resized.height};
+  job.flip = choose.between(0, 1);
+  job.paste_left = choose.between(0, 1);
+  job.canvas = {job.paste_left + job.window.width, job.window.height};
+  return job;
+}
+
+// Nothing if the job is refused. Every buffer is an allocation of exactly its size.
+std::optional<Buffer> run(Job job, const Buffer& data, const Buffer& index, bool portable = false) {
+  Buffer out(job.canvas.width * job.canvas.height * kRgb);
+  job.data = reinterpret_cast<int64_t>(data.data()), job.data_size = data.size();
+  job.index = reinterpret_cast<int64_t>(index.data()), job.index_size = index.size();
+  job.out = reinterpret_cast<int64_t>(out.data());
+  Scratch scratch(0);
+  force_portable(portable);
+  try {
+    render(job, {}, {}, scratch);
+  } catch (const std::invalid_argument&) {
+    return std::nullopt;
+  }
+  return out;
+}
+
+Buffer damaged(Buffer bytes, Choices& choose) {
+  for (int64_t n = choose.between(1, 4); n > 0; --n)
+    bytes[choose.between(0, bytes.size() - 1)] = choose.between(0, 255);
+  if (choose.between(0, 7) != 0) return bytes;
+  return Buffer(bytes.begin(), bytes.begin() + choose.between(0, bytes.size()));
+}
+
+// A well-formed header and any points at all, so that files which get no index reach the decoder too.
+Buffer invented_index(const jpeg::Frame& frame, Choices& choose) {
+  const int64_t stride = choose.between(1, std::min<int64_t>(frame.mcus_per_row(), 255));
+  const int64_t points = divide_up(frame.mcu_count(), stride);
+  Buffer index = {1, 0, static_cast<uint8_t>(stride), 0};
+  for (int64_t i = 0; i <= points; ++i) {
+    const uint64_t entry = frame.scan.size() * 8 * i / points | choose.between(0, 0xFFFF) << 40;
+    for (int shift = 0; shift < 64; shift += 8) index.push_back(entry >> shift);
+  }
+  return index;
+}
+
+void check_accepted(const Buffer& file, const Buffer& index, Size size, Choices& choose) {
+  const Job crop = choose_job(choose, size, false), resize = choose_job(choose, size, true);
+  const auto pixels = run(crop, file, {});
+  check(pixels.has_value(), "libjpeg decodes what was accepted");
+  if (index.empty()) {
+    check(run(resize, file, {}) == run(resize, file, {}, true), "the portable kernels agree");
+    return;
+  }
+  check(index.size() * 25 <= file.size(), "the index adds at most 4%");
+  const auto indexed = run(crop, file, index);
+  check(indexed && run(resize, file, index), "the index decodes what was accepted");
+  check(indexed == pixels || may_overflow(file), "the two decoders agree");
+  run(resize, file, damaged(index, choose));
+  run(crop, damaged(file, choose), index);
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  if (size == 0) return 0;
+  const Buffer file(data, data + size);
+  Choices choose(file);
+  const auto too_large = [](Size size) { return size.width * size.height > kMaxPixels; };
+
+  const auto frame = jpeg::read_frame(file);
+  if (frame && too_large(frame->size)) return 0;
+  if (frame) run(choose_job(choose, frame->size, true), file, invented_index(*frame, choose));
+
+  const Size stored = size_of(file);
+  if (too_large(stored)) return 0;
+  std::optional<Buffer> index;
+  try {
+    Scratch scratch(0);
+    index = scan_jpeg(file, scratch);
+  } catch (const std::invalid_argument&) {
+  }
+  if (index) {
+    check_accepted(file, *index, stored, choose);
+  } else if (stored.width > 0) {
+    run(choose_job(choose, stored, true), file, {});
+  }
+  return 0;
+}

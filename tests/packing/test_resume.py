@@ -1,6 +1,7 @@
 import errno
 import os
 import random
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -109,6 +110,8 @@ def test_a_folder_resumes_to_the_same_table_unless_it_changed(tmp_path, location
     with pytest.raises(ty.MismatchError, match=r"was .*photos \(50 inputs\).*51 inputs.*mode 'create'"):
         ty.pack(root, location, mode="resume", on_error="skip")
     (root / "1/new.jpg").unlink()
+    with pytest.raises(ty.MismatchError, match="this is .*twin"):
+        ty.pack(shutil.copytree(root, tmp_path / "twin"), location, mode="resume", on_error="skip")
     first = parts_in(location)[0]
     result = CliRunner().invoke(main, ["pack", str(root), location, "--mode", "resume", "--on-error", "skip"])
     assert result.exit_code == 0 and first in parts_in(location)

@@ -79,7 +79,7 @@ def pack_with(
     source = source_of(source_path if source_path and engine == "ray" else user_source)
     metadata = checked_metadata(source.metadata())
     schema = schema if schema is None else checked_schema(schema)
-    request = request_of(source, schema, {"on_error": on_error, **image_options})
+    request = request_of(source, source_path, schema, {"on_error": on_error, **image_options})
     origin = source_path or f"a {type(user_source).__name__}"
     origin += "" if source.inputs is None else f" ({source.inputs:,} inputs)"
 

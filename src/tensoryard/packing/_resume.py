@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
@@ -27,10 +28,13 @@ class Unfinished(NamedTuple):
     has_pieces: bool  # If not, there was nothing to check the source against.
 
 
-def request_of(source: Source, schema: Schema | None, options: Mapping[str, Any]) -> Note:
+def request_of(source: Source, path: str | None, schema: Schema | None, options: Mapping[str, Any]) -> Note:
     """All that decides a pack's records."""
+    known = [source.identity(), source.metadata()]
+    if path is not None:  # Shards of two datasets often have the same names and sizes.
+        known.append(path.rstrip("/") if "://" in path else os.path.realpath(path))
     return {
-        "source": digest_of([source.identity(), source.metadata()]),
+        "source": digest_of(known),
         "schema": schema and schema_to_json(schema),
         "options": dict(options),
     }

@@ -46,6 +46,7 @@ class Canvas:
         self._batch, self._jobs = source, source.jobs
         self._edits: list[np.ndarray] = []
         self._can_resize = True
+        self._fill: int | None = None  # The colour of pending padding.
 
     def _checked(self, row: int, value: Any) -> torch.Tensor:
         if not isinstance(value, torch.Tensor) or value.ndim < 2 or value.numel() == 0:
@@ -68,10 +69,14 @@ class Canvas:
         if needed:
             self._start(self.finish(Output()))
 
-    def crop(self, corners: np.ndarray, sizes: np.ndarray | Sequence[int], *, may_pad: bool) -> None:
-        """Cut out rectangles. With `may_pad` they may reach outside, where the image is black."""
-        self._render_if(bool(self._edits))
+    def crop(
+        self, corners: np.ndarray, sizes: np.ndarray | Sequence[int], *, may_pad: bool, fill: int = 0
+    ) -> None:
+        """Cut out rectangles. With `may_pad` they may reach outside, where the colour is `fill`, 0xRRGGBB."""
+        self._render_if(bool(self._edits) or (may_pad and self._fill not in (None, fill)))
         jobs = self._jobs
+        if may_pad:
+            jobs["fill"] = self._fill = fill
         window, paste = jobs["window"], jobs["paste"] - corners
         cut_before = np.clip(-paste, 0, window[:, 2:])
         cut_after = np.clip(paste + window[:, 2:] - sizes, 0, window[:, 2:] - cut_before)
@@ -127,6 +132,12 @@ def _region(left: int, top: int, width: int, height: int) -> tuple[Any, ...]:
     return ..., slice(top, top + height), slice(left, left + width)
 
 
+def _levels(colour: int, image: torch.Tensor) -> torch.Tensor:
+    """0xRRGGBB as values for the channels of `image`. A grey fits any number of them."""
+    levels = list(int(colour).to_bytes(3, "big"))
+    return image.new_tensor(levels[0]) if len(set(levels)) == 1 else image.new_tensor(levels).view(3, 1, 1)
+
+
 def _render_with_torch(image: torch.Tensor, job: np.void, erasures: np.ndarray) -> torch.Tensor:
     """What the native kernels do, for a tensor of any dtype and channels."""
     image = image[_region(*job["box"])]
@@ -137,8 +148,9 @@ def _render_with_torch(image: torch.Tensor, job: np.void, erasures: np.ndarray) 
         planes = planes if image.is_floating_point() else planes.round()
         image = planes.reshape(*image.shape[:-2], height, width).to(image.dtype)
     image = image[_region(*job["window"])]
-    canvas = image.new_zeros((*image.shape[:-2], *job["canvas"][::-1].tolist()))
+    canvas = image.new_empty((*image.shape[:-2], *job["canvas"][::-1].tolist()))
+    canvas[...] = _levels(job["fill"], image)
     canvas[_region(*job["paste"], *job["window"][2:])] = image.flip(-1) if job["flip"] else image
-    for rect in erasures["rect"]:
-        canvas[_region(*rect)] = 0
+    for rect, colour in zip(erasures["rect"], erasures["colour"]):
+        canvas[_region(*rect)] = _levels(colour, image)
     return canvas

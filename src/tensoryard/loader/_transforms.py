@@ -159,9 +159,11 @@ class Cutout(ImageTransform):
 
     def _apply(self, canvas: Canvas, draws: Draws) -> None:
         sizes = np.minimum(_width_height(self.size), canvas.sizes)
-        canvas.edit(
-            EditKind.ERASE, rect=np.hstack([_anywhere(canvas.sizes - sizes, draws.uniform(2)), sizes])
-        )
+        corners = _anywhere(canvas.sizes - sizes, draws.uniform(2))
+        canvas.edit(EditKind.ERASE, rect=np.hstack([corners, sizes]), colour=self._colour())
+
+    def _colour(self) -> int:
+        return 0
 
 
 @dataclass(frozen=True)

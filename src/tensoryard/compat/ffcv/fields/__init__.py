@@ -1,0 +1,23 @@
+"""The names that FFCV has in `fields`."""
+
+from tensoryard.compat.ffcv.fields._types import (
+    BytesField,
+    Field,
+    FloatField,
+    IntField,
+    JSONField,
+    NDArrayField,
+    RGBImageField,
+    TorchTensorField,
+)
+
+__all__ = [
+    "BytesField",
+    "Field",
+    "FloatField",
+    "IntField",
+    "JSONField",
+    "NDArrayField",
+    "RGBImageField",
+    "TorchTensorField",
+]

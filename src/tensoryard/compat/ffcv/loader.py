@@ -1,0 +1,196 @@
+"""FFCV's Loader, on ty.Loader."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum, auto
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tensoryard.compat.ffcv._chains import chains_of
+from tensoryard.compat.ffcv._epoch import EpochIterator, EpochLoader, Stages
+from tensoryard.compat.ffcv._files import open_dataset
+from tensoryard.compat.ffcv.fields._decoders import BytesDecoder, SimpleRGBImageDecoder, as_bytes
+from tensoryard.compat.ffcv.fields._types import check_built_in
+from tensoryard.compat.ffcv.traversal_order import TraversalOrder
+from tensoryard.loader._loader import _rank_and_world_size
+from tensoryard.loader._random import key_of
+from tensoryard.storage import Location
+from tensoryard.table._fields import Bytes, Output
+from tensoryard.table._ids import Ids, checked_ids
+from tensoryard.table._image import Image
+from tensoryard.table._table import Table
+from tensoryard.transfer._buffers import BufferPool
+
+__all__ = ["Loader", "OrderOption"]
+
+_SCANNED_AT_A_TIME = 1024
+
+
+class OrderOption(Enum):
+    SEQUENTIAL = auto()
+    RANDOM = auto()
+    QUASI_RANDOM = auto()
+
+
+class Loader:
+    """Tuples of batches, in the order of the fields. Each iterator serves `next_epoch` and advances it.
+
+    `fname` is what DatasetWriter or FFCV wrote, or any table. Batches may be kept. `os_cache`,
+    `batches_ahead` and `recompile` have no effect.
+    """
+
+    def __init__(
+        self,
+        fname: Location | Table,
+        batch_size: int,
+        num_workers: int = -1,
+        os_cache: bool = True,
+        order: OrderOption | type[TraversalOrder] = OrderOption.SEQUENTIAL,
+        distributed: bool = False,
+        seed: int | None = None,
+        indices: Ids | None = None,
+        pipelines: Mapping[str, Any] | None = None,
+        custom_fields: Mapping[str, type] | None = None,
+        drop_last: bool = True,
+        batches_ahead: int = 3,
+        recompile: bool = False,
+        order_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(order, OrderOption) and not (
+            isinstance(order, type) and issubclass(order, TraversalOrder)
+        ):
+            raise ValueError(
+                "order must be an OrderOption or a TraversalOrder subclass, both from "
+                f"tensoryard.compat.ffcv; got {order!r}"
+            )
+        for name, kind in (custom_fields or {}).items():
+            check_built_in(name, kind)
+        if seed is None:
+            seed = 0 if distributed else int(np.random.randint(2**31))
+        self.fname, self.batch_size, self.num_workers, self.seed = fname, batch_size, num_workers, seed
+        self.distributed, self.drop_last, self.batches_ahead = distributed, drop_last, batches_ahead
+        self.recompile, self.next_epoch = recompile, 0
+        self._order, self._order_kwargs = order, order_kwargs or {}
+        self._rank, self._world_size = _rank_and_world_size(None, None) if distributed else (0, 1)
+        self._workers = num_workers if num_workers > 0 else None
+        self._table = open_dataset(fname, self._workers)
+        self.reader = SimpleNamespace(num_samples=len(self._table), field_names=list(self._table.schema))
+        self._chains = chains_of(pipelines or {}, self._table.schema)
+        self._widths: dict[str, int] = {}
+        for field, ((decoder, _), *_) in self._chains.values():
+            if isinstance(decoder, SimpleRGBImageDecoder):
+                self._table = _with_image_size(self._table, field)
+            elif isinstance(decoder, BytesDecoder):
+                self._widths[field] = _longest(self._table, field)
+        devices = [stages.device for stages in self._stages().values()]
+        gpu = next((device for device in devices if device and device.type == "cuda"), None)
+        self._output = Output(BufferPool(gpu is not None, gpu or "cpu").take)
+        self._everything = np.arange(len(self._table))
+        self._select(
+            self._everything if indices is None else checked_ids(indices, len(self._table), from_end=False)
+        )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> EpochIterator:
+        stages = self._stages()
+        batches = self._epoch(stages)
+        self._length = len(batches)
+        self.next_epoch += 1
+        return EpochIterator(iter(batches), stages)
+
+    def filter(self, field_name: str, condition: Callable[[Any], bool]) -> Loader:
+        """A new loader of the samples for which `condition` holds after the pipeline of `field_name`."""
+        if field_name not in self._chains:
+            raise ValueError(f"filter names {field_name!r}, but the loader gives {list(self._chains)}")
+        scan = copy.copy(self)  # Every rank tests all samples, with the same seed, so they agree.
+        scan._chains, scan.traversal_order = {field_name: self._chains[field_name]}, None
+        scan._order, scan._rank, scan._world_size = OrderOption.SEQUENTIAL, 0, 1
+        scan.drop_last, scan.next_epoch = False, 0
+        kept: list[bool] = []
+        for (batch,) in scan:
+            count = min(self.batch_size, len(self.indices) - len(kept))
+            squeezed = count == 1 and getattr(batch, "shape", (1,))[:1] != (1,)
+            kept += [bool(condition(sample)) for sample in ([batch] if squeezed else batch)]
+        filtered = copy.copy(self)
+        filtered.next_epoch = 0
+        filtered._select(np.asarray(self.indices)[np.array(kept, np.bool_)])
+        return filtered
+
+    def _select(self, indices: np.ndarray) -> None:
+        self.indices = indices
+        self.traversal_order: TraversalOrder | None = None
+        if not isinstance(self._order, OrderOption):
+            self.traversal_order = self._order(self, **self._order_kwargs)
+        self._length = len(self._epoch({}))
+
+    def _stages(self) -> dict[str, Stages]:
+        return {name: Stages(self._table, chain, self._widths) for name, chain in self._chains.items()}
+
+    def _epoch(self, stages: dict[str, Stages]) -> EpochLoader:
+        indices, seed, rank, world_size = self.indices, self.seed, self._rank, self._world_size
+        order = self._order.name.lower() if isinstance(self._order, OrderOption) else "sequential"
+        share = -(-len(indices) // world_size)
+        if self.traversal_order is not None:
+            indices = self.traversal_order.sample_order(self.next_epoch)
+        elif order == "sequential" and world_size > 1:  # Callers may count on DistributedSampler's strides.
+            indices = np.resize(indices, share * world_size)[rank::world_size]
+        if order == "sequential" and world_size > 1:
+            seed, rank, world_size = key_of(int(seed), rank), 0, 1
+        # FFCV pads before it drops, so it keeps a last batch that padding fills.
+        filled = world_size > 1 and self.batch_size > 0 and share % self.batch_size == 0
+        loader = EpochLoader(
+            self._table,
+            stages,
+            self._output,
+            batch_size=self.batch_size,
+            order=order,
+            seed=seed,
+            drop_last=self.drop_last and not filled,
+            indices=None if indices is self._everything else indices,
+            workers=self._workers,
+            rank=rank,
+            world_size=world_size,
+        )
+        loader.set_epoch(self.next_epoch)
+        return loader
+
+
+def _in_pieces(table: Table) -> Iterator[np.ndarray]:
+    for start in range(0, len(table), _SCANNED_AT_A_TIME):
+        yield np.arange(start, min(start + _SCANNED_AT_A_TIME, len(table)))
+
+
+def _longest(table: Table, name: str) -> int:
+    """The size in bytes of the longest value of a Bytes or Json field."""
+    if isinstance(table.schema[name], Bytes):
+        sizes = (np.max(table._locate(name, ids)[0].sizes) for ids in _in_pieces(table))
+    else:
+        sizes = (len(as_bytes(value)) for ids in _in_pieces(table) for value in table.take(ids, [name])[name])  # type: ignore[misc]
+    return int(max(sizes, default=0))
+
+
+def _with_image_size(table: Table, name: str) -> Table:
+    """The table with the promise that this field's images have one size, so that they are stacked."""
+    field = table.schema[name]
+    assert isinstance(field, Image)
+    sizes: set[tuple[int, int]] = set()
+    for ids in () if field.size else _in_pieces(table):
+        info = table._records.locate(field._strips(name)[1], ids).gather(np.empty((len(ids), 4), np.int32))
+        turned = info[:, 2:3] >= 5
+        sizes.update(map(tuple, np.where(turned, info[:, 1::-1], info[:, :2]).tolist()))
+        if len(sizes) > 1:
+            raise TypeError(
+                f"SimpleRGBImageDecoder needs images of one size, and field {name!r} has {min(sizes)} and "
+                f"{max(sizes)}; use RandomResizedCropRGBImageDecoder or CenterCropRGBImageDecoder"
+            )
+    if not sizes:
+        return table
+    sized = dataclasses.replace(field, size=sizes.pop(), encode=None)
+    return Table(table._records, {**table.schema, name: sized}, table.metadata)

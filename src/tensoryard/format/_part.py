@@ -91,9 +91,12 @@ def _with_checksums(chunks: Iterable[Buffer], block_size: int, checksums: bytear
         checksums += unfinished.digest()
 
 
-def safetensors_header(tensors: Iterable[tuple[str, DType, tuple[int, ...]]]) -> bytes:
+def safetensors_header(
+    tensors: Iterable[tuple[str, DType, tuple[int, ...]]], metadata: dict[str, str] | None = None
+) -> bytes:
     """The length and JSON that start a safetensors file which holds these tensors in this order."""
-    described, start = {}, 0
+    described: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    start = 0
     for name, dtype, shape in tensors:
         if name in described:
             raise SchemaError(f"two tensors are named {name!r}")

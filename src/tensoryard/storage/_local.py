@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby
+from typing import BinaryIO
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from tensoryard.storage._protocol import Buffer, Range
 
 # Half of Linux's default vm.max_map_count: the allocator and libraries need mappings too.
 MAX_MAPPINGS = 32768
+_WRITE_BUFFER_BYTES, _WRITE_BEHIND_BYTES = 256 << 10, 4 << 20
 
 _mapping_sizes: dict[int, int] = {}
 
@@ -48,6 +50,18 @@ def _make_folder(path: str) -> None:
         with suppress(FileExistsError):
             os.mkdir(path)
         _sync_folder(os.path.dirname(path))
+
+
+def _write_behind(file: BinaryIO, chunks: Iterable[Buffer]) -> None:
+    """Keep the disk busy while the file grows, so that little is left for fsync."""
+    started = written = 0
+    for chunk in chunks:
+        written += file.write(chunk)
+        if written - started >= _WRITE_BEHIND_BYTES and hasattr(os, "posix_fadvise"):
+            # Linux starts to write these pages and, since they are not clean yet, keeps them cached.
+            with suppress(OSError):
+                os.posix_fadvise(file.fileno(), started, written - started, os.POSIX_FADV_DONTNEED)
+            started = written
 
 
 class LocalFolder:
@@ -120,8 +134,8 @@ class LocalFolder:
         _make_folder(self.path)
         draft = f"{name}.{uuid.uuid4().hex[:8]}.tmp"
         try:
-            with open(self.where(draft), "xb") as file:
-                file.writelines(chunks)
+            with open(self.where(draft), "xb", buffering=_WRITE_BUFFER_BYTES) as file:
+                _write_behind(file, chunks)
                 file.flush()
                 os.fsync(file.fileno())
             give_name(self.where(draft), self.where(name))

@@ -90,3 +90,8 @@ class Stateful:
 
     def load_state_dict(self, state):
         self.state = state
+
+
+def state_at(step):
+    """A state in which every value tells the step, so that a mixture shows."""
+    return {"step": step, **{name: torch.full((5000,), step + shift) for shift, name in enumerate("abcd")}}

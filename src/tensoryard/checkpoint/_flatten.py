@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections import Counter, OrderedDict
 from typing import Any
 
 import numpy as np
 import torch
 
+from tensoryard.checkpoint._kinds import MAPPINGS, SEQUENCES
 from tensoryard.checkpoint._objects import has_state, is_usual_optimizer, named_parameters, unwrapper
 from tensoryard.checkpoint._shards import Shard, shard_of
 from tensoryard.errors import SchemaError
 from tensoryard.format._values import MAX_DEPTH, KeyPath, encode, path_text, to_tree
 
-MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
-SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 _CONTAINERS = {kind: name for name, kind in (MAPPINGS | SEQUENCES).items()}
 _INLINE_BYTES = 1024  # Larger values travel and rest as tensors of bytes.
 _ARRAY_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensoryard.checkpoint._boxes import Shape
+from tensoryard.checkpoint._kinds import SEQUENCES, WITH_TENSOR
 from tensoryard.errors import SchemaError
 from tensoryard.format._dtypes import bytes_of, dtype_of
 from tensoryard.format._part import RESERVED_PREFIX, NewTensor, PartEntry, write_part
@@ -95,14 +96,26 @@ class Index:
         self.keys: list[Any] = []
         self.variants: list[list[Variant]] = []
         self._children: dict[int, dict[Any, int]] = {}
+        lengths = []
         for number, (parent, key, variants) in enumerate(layout["entries"]):
             if not -1 <= parent < number:
                 raise ValueError(f"entry {number} has the parent {parent}")
+            for holders, kind, detail in variants or [()]:
+                if kind in SEQUENCES:
+                    lengths.append((number, detail))
+                if not 0 <= holders < len(self.holders) or (
+                    kind in WITH_TENSOR and not 0 <= detail < len(self.shapes)
+                ):
+                    raise ValueError(f"entry {number} refers to ranks or a tensor that are not listed")
             key = key if type(key) is str else from_tree(key)
             self.parents.append(parent)
             self.keys.append(key)
             self.variants.append(variants)
             self._children.setdefault(parent, {})[key] = number
+        if not self.parents or not all(
+            place in self.children(n) for n, size in lengths for place in range(size)
+        ):
+            raise ValueError("an entry is missing")
         chunks = chunks.reshape(-1, 3)
         firsts = np.searchsorted(chunks[:, 0], np.arange(len(self.shapes) + 1))
         widths = np.array([2 * len(shape) for shape in self.shapes], np.int64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import warnings
 from collections.abc import Callable
@@ -19,8 +20,9 @@ from tensoryard.checkpoint._match import UNWANTED, VISITED, Fit, Match
 from tensoryard.checkpoint._match_optimizer import match_optimizer
 from tensoryard.checkpoint._rebuild import WholeState
 from tensoryard.checkpoint._save import group_timeout, storage_at, wait_for_background
+from tensoryard.checkpoint._step_folders import newest_step, step_name
 from tensoryard.errors import CorruptError, MismatchError
-from tensoryard.format._manifest import read_manifest
+from tensoryard.format._manifest import Manifest, read_manifest
 from tensoryard.format._values import path_text
 from tensoryard.ranks import Agreement
 from tensoryard.storage import Location, Storage
@@ -77,14 +79,23 @@ def check_options(per_rank: str) -> None:
         raise ValueError(f'per_rank must be "raise" or "wrap", not {per_rank!r}')
 
 
+def _manifest(storage: Storage) -> Manifest:
+    manifest = read_manifest(storage)
+    if manifest.kind is None and (step := newest_step(storage)) is not None:
+        latest = storage.where(step_name(step))
+        cause = f"This folder holds steps; use Checkpoints.restore, or load the latest, {latest}"
+        raise FileNotFoundError(errno.ENOENT, cause, storage.where())
+    return manifest.expect(KIND, storage)
+
+
 def read_newest(storage: Storage, read: Callable[[Index], _Result]) -> _Result:
     """Read the checkpoint, and begin again if another process replaces it meanwhile."""
-    manifest = read_manifest(storage).expect(KIND, storage)
+    manifest = _manifest(storage)
     while True:
         try:
             return read(Index(storage, manifest.content, manifest.parts))
         except CorruptError:
-            earlier, manifest = manifest, read_manifest(storage).expect(KIND, storage)
+            earlier, manifest = manifest, _manifest(storage)
             if manifest.parts == earlier.parts:
                 raise
 
@@ -143,8 +154,24 @@ class _Load:
         self._strict, self._wrap = strict, wrap
 
     def run(self) -> LoadResult:
+        """Begins again, as `read_newest` does, if another job replaces the checkpoint meanwhile."""
+        manifest = self._agreed_manifest()
+        while True:
+            try:
+                return self._attempt(manifest)
+            except _SharedError as shared:
+                earlier = manifest
+                if (
+                    not isinstance(shared.args[0], CorruptError)
+                    or (manifest := self._agreed_manifest()) == earlier
+                ):
+                    raise
+
+    def _agreed_manifest(self) -> list[Any]:
+        return json.loads(_together(self._agreement, self._read_manifest, lambda texts: texts[0]))
+
+    def _attempt(self, manifest: list[Any]) -> LoadResult:
         agreement = self._agreement
-        manifest = json.loads(_together(agreement, self._read_manifest, lambda texts: texts[0]))
         faults, *lists = _together(agreement, lambda: self._prepare(*manifest), self._judge)
         result = LoadResult(*lists)
         if self._strict:
@@ -172,7 +199,7 @@ class _Load:
         """On one rank, so that all load the same checkpoint."""
         if self._agreement.rank != 0:
             return None
-        manifest = read_manifest(self._storage).expect(KIND, self._storage)
+        manifest = _manifest(self._storage)
         return json.dumps([manifest.content, manifest.parts])
 
     def _prepare(self, content: dict[str, Any], parts: list[Any]) -> tuple[Any, ...]:

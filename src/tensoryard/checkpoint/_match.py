@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensoryard.checkpoint._flatten import MAPPINGS, SEQUENCES, array_as_tensor, can_share, is_array, is_plain
+from tensoryard.checkpoint._flatten import array_as_tensor, can_share, is_array, is_plain
 from tensoryard.checkpoint._index import Index, Variant
+from tensoryard.checkpoint._kinds import GENERATORS, MAPPINGS, SEQUENCES, TENSORS
 from tensoryard.checkpoint._objects import has_state, is_usual_optimizer, loads_by_copying, unwrapper
 from tensoryard.checkpoint._reading import read_whole, same_values
-from tensoryard.checkpoint._rebuild import GENERATORS, TENSORS, Rebuilder
+from tensoryard.checkpoint._rebuild import Rebuilder
 from tensoryard.checkpoint._shards import Shard, shard_of
 from tensoryard.errors import SchemaError
 from tensoryard.format._values import KeyPath, path_text

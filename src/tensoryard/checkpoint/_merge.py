@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from xxhash import xxh3_64_intdigest
 
-from tensoryard.checkpoint._flatten import MAPPINGS, SEQUENCES, FlatState
+from tensoryard.checkpoint._flatten import FlatState
 from tensoryard.checkpoint._index import CHUNK_BYTES, Chunk, Layout, Variant, unique_name
+from tensoryard.checkpoint._kinds import WITH_TENSOR
 from tensoryard.checkpoint.planner import (
     ChunkStorageMetadata,
     MetadataIndex,
@@ -23,8 +24,6 @@ from tensoryard.checkpoint.planner import (
 )
 from tensoryard.format._dtypes import dtype_of
 from tensoryard.format._values import from_tree
-
-_WITHOUT_TENSOR = {"value", *MAPPINGS, *SEQUENCES}
 
 
 def describe(state: FlatState, group_ranks: Collection[int]) -> tuple[list[Any], ...]:
@@ -89,7 +88,7 @@ class Merger:
             if number == len(self._entries):
                 self._entries.append((parent, key, {}))
             merged.append(number)
-            if kind in _WITHOUT_TENSOR:
+            if kind not in WITH_TENSOR:
                 content: tuple[Any, ...] = kind, None, json.dumps(detail)
             else:
                 identity = forms[detail].identity

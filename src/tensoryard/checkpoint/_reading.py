@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections import defaultdict
 from operator import itemgetter, mul
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensoryard._native import memory, rows
+from tensoryard._native import rows
 from tensoryard.checkpoint._boxes import Shape, origin, slabs
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index
 from tensoryard.checkpoint._shards import Shard, finish_device_work
@@ -70,7 +71,7 @@ class Reads:
             strides = _strides(chunk_sizes)
             start += itemsize * sum((at - first) * step for at, first, step in zip(offsets, box, strides))
             span = 1 + sum(map(mul, sizes, strides)) - sum(strides)
-        if not 0 <= start <= self._index.parts[part]["data_size"] - span * itemsize:
+        if start % itemsize or not 0 <= start <= self._index.parts[part]["data_size"] - span * itemsize:
             raise self._index.damaged("it places a chunk outside its part")
         view = target.view(offsets, sizes)
         into = view.data_ptr() if span == count and is_plain_memory(view) else (view, _strides(chunk_sizes))
@@ -111,13 +112,9 @@ def _copy(files: PartSet, copies: list[_Copy]) -> None:
     rows.copy_spans(spans.addresses[direct], addresses[direct], lengths[direct], 1)
     for place in np.flatnonzero(~direct).tolist():
         view, strides = targets[place]
-        # Torch takes no read-only memory, so the values pass through a copy.
-        source = np.frombuffer(memory.view(int(spans.addresses[place]), sizes[place]), np.uint8)
-        itemsize = view.element_size()
-        steps = [*(step * itemsize for step in strides), 1]
-        values = np.lib.stride_tricks.as_strided(source, (*view.shape, itemsize), steps).copy()
+        span = (ctypes.c_char * sizes[place]).from_address(int(spans.addresses[place]))
         with torch.inference_mode():  # Also lets tensors that were made in this mode be filled.
-            view.detach().copy_(torch.from_numpy(values).view(view.dtype).squeeze(-1))
+            view.detach().copy_(torch.frombuffer(span, dtype=view.dtype).as_strided(view.shape, strides))
 
 
 def read_box(index: Index, number: int, offsets: Shape, sizes: Shape) -> torch.Tensor:

@@ -6,15 +6,12 @@ from typing import Any
 
 import torch
 
-from tensoryard.checkpoint._flatten import MAPPINGS, SEQUENCES
 from tensoryard.checkpoint._index import Index, Variant
+from tensoryard.checkpoint._kinds import BYTES, MAPPINGS, SEQUENCES, TENSORS
 from tensoryard.checkpoint._reading import Reads, new_tensor, read_whole
 from tensoryard.checkpoint._shards import shard_of
 from tensoryard.errors import Error
 from tensoryard.format._values import decode, from_tree, path_text
-
-TENSORS = ("tensor", "buffer", "moment", "ndarray")
-GENERATORS = ("generator", "device generator")
 
 
 class Rebuilder:
@@ -37,7 +34,7 @@ class Rebuilder:
         if kind == "device generator":  # This machine may lack the device.
             return read_whole(self.index, detail)
         where = f"{path_text(self.index.path(number))!r} in {self.index.storage.where()}"
-        if kind not in ("bytes", "bytearray", "opaque", "encoded"):
+        if kind not in BYTES:
             raise Error(f"{where} is of the kind {kind!r}, which this release lacks; upgrade tensoryard")
         data = read_whole(self.index, detail).numpy().data
         return (

@@ -110,7 +110,9 @@ class Save:
             merger.add(self._unpack(description))
         self._layout, self._chunks, sources = merger.plan()
         self._before()
-        self._draft.begin(len(descriptions))
+        self._draft.make_room()
+        if len(descriptions) > 1:
+            self._draft.light_beacon()
         return [self._pack((self._draft.writer, *orders)) for orders in zip(self._chunks, sources)]
 
     def _commit(self, reports: list[Any]) -> None:

@@ -1,10 +1,9 @@
-"""A folder of checkpoints, one in a sub-folder for each step."""
+"""The checkpoints of a run: which step is the latest, and which ones stay."""
 
 from __future__ import annotations
 
 import errno
 import operator
-import re
 from functools import partial
 from typing import Any, Literal
 
@@ -13,43 +12,20 @@ import torch.distributed as dist
 from tensoryard.checkpoint._index import KIND
 from tensoryard.checkpoint._load import check_options, load_into
 from tensoryard.checkpoint._save import Save, Saving, storage_at, wait_for_background
+from tensoryard.checkpoint._step_folders import (
+    committed_steps,
+    listed_steps,
+    newest_step,
+    remove_step,
+    step_kind,
+    step_storage,
+)
 from tensoryard.checkpoint._writing import after_commit
 from tensoryard.errors import CorruptError
-from tensoryard.format._clean import erase
 from tensoryard.format._manifest import read_manifest
 from tensoryard.format._part import verify_part
 from tensoryard.ranks import TIMEOUT, Agreement
-from tensoryard.storage import Location, Storage, open_storage
-
-_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
-
-
-def step_name(step: int) -> str:
-    return f"step-{step:08d}"
-
-
-def step_storage(folder: Storage, step: int) -> Storage:
-    return open_storage(folder.where(step_name(step)))
-
-
-def listed_steps(folder: Storage) -> list[int]:
-    """The steps that have a sub-folder, committed or not, in order."""
-    matches = (_NAME.fullmatch(name.rstrip("/")) for name in folder.names("step-"))
-    return sorted({int(match[1]) for match in matches if match})
-
-
-def step_kind(folder: Storage, step: int) -> str | None:
-    """What a step's sub-folder holds. A damaged checkpoint counts, so that nobody passes over it unawares."""
-    try:
-        return read_manifest(step_storage(folder, step)).kind
-    except CorruptError:
-        return KIND
-    except NotADirectoryError:
-        return "file"
-
-
-def committed_steps(folder: Storage) -> list[int]:
-    return [step for step in listed_steps(folder) if step_kind(folder, step) == KIND]
+from tensoryard.storage import Location
 
 
 def _as_step(step: Any) -> int:
@@ -107,7 +83,7 @@ class Checkpoints:
     def latest(self) -> int | None:
         """The newest committed step, as the first rank sees it."""
         with self._agreement("latest") as agreement:
-            self._latest = agreement.decide(None, lambda _: self._newest())
+            self._latest = agreement.decide(None, lambda _: newest_step(self._folder))
         return self._latest
 
     def restore(
@@ -141,13 +117,9 @@ class Checkpoints:
         wait_for_background()
         return Agreement(f"Checkpoints.{what}", self._group, self._timeout)
 
-    def _newest(self) -> int | None:
-        steps = reversed(listed_steps(self._folder))
-        return next((step for step in steps if step_kind(self._folder, step) == KIND), None)
-
     def _choose(self, step: int | None) -> tuple[int | None, list[int]]:
         if step is None:
-            return self._newest(), []
+            return newest_step(self._folder), []
         return (step, []) if step_kind(self._folder, step) == KIND else (None, committed_steps(self._folder))
 
     def _way_out(self, damaged: int, agreement: Agreement) -> str:
@@ -172,17 +144,17 @@ class Checkpoints:
             )
 
     def _make_way(self, step: int) -> None:
-        self._check_order(step, self._newest())
+        self._check_order(step, newest_step(self._folder))
         # A killed save leaves its folder among the newest, so the rest, which may be many, need no look.
         for other in reversed(listed_steps(self._folder)):
             if (kind := step_kind(self._folder, other)) is None and other != step:
-                self._remove(other)
+                remove_step(self._folder, other)
             elif kind == KIND and other < step:
                 break
         try:
             read_manifest(step_storage(self._folder, step))
         except CorruptError:  # Nothing can be committed after a damaged manifest.
-            self._remove(step)
+            remove_step(self._folder, step)
 
     def _retire(self, step: int) -> None:
         with after_commit(self._folder):
@@ -190,14 +162,10 @@ class Checkpoints:
             # The latest goes last, so that a kill leaves the old latest step or the new one, none between.
             for later in (other for other in steps if other > step and self._restored is not None):
                 if step_kind(self._folder, later) in (KIND, None):
-                    self._remove(later)
+                    remove_step(self._folder, later)
             kept = 1
             for older in (other for other in reversed(steps) if other < step and self._keep):
                 kind = step_kind(self._folder, older)
                 kept += kind == KIND
                 if kind is None or (kind == KIND and self._keep and kept > self._keep):
-                    self._remove(older)
-
-    def _remove(self, step: int) -> None:
-        erase(step_storage(self._folder, step))
-        self._folder.delete(step_name(step))
+                    remove_step(self._folder, older)

@@ -59,7 +59,7 @@ def _replaceable(storage: Storage, head: Manifest) -> Manifest:
 
 
 class Draft:
-    """A checkpoint that is being written. One rank calls `begin`, and the others join under its `writer`."""
+    """A checkpoint that is being written. The other ranks join the first one's under its `writer`."""
 
     def __init__(self, storage: Storage, writer: str | None = None) -> None:
         self.storage, self.writer = storage, writer or new_writer_id()
@@ -77,12 +77,14 @@ class Draft:
                     self.storage.delete(name)
             raise
 
-    def begin(self, world_size: int) -> None:
+    def make_room(self) -> None:
         _newest(self.storage)
         clean(self.storage)  # Or a job that dies in every save would fill the disk.
-        if world_size > 1:
-            self._own.append(self._beacon)
-            self.storage.write(self._beacon, [], 0)
+
+    def light_beacon(self) -> None:
+        """Write the file that the other ranks look for in `check_shared`."""
+        self._own.append(self._beacon)
+        self.storage.write(self._beacon, [], 0)
 
     def check_shared(self, timeout: float = LATE_FILE_SECONDS) -> None:
         if not self._appears(self._beacon, timeout):
@@ -134,7 +136,7 @@ class Draft:
     ) -> None:
         """Make the checkpoint the folder's own. `chunks` and `reports` are by rank."""
         parts: list[PartEntry] = []
-        places = []
+        places = [np.empty((0, 2), np.int64)]
         for own_parts, own_places in reports:
             places.append(own_places + np.array([len(parts), 0]))
             parts += own_parts
@@ -144,8 +146,7 @@ class Draft:
             parts.append(layout.write(self.storage, name, all_chunks, np.concatenate(places)))
             self.storage.delete(self._beacon)
             head = _newest(self.storage)
-            if self.writer not in head.fenced:  # In which case the commit says what has happened.
-                self._check_present(parts)
+            self._check_present(parts)
 
         def replace(newest: Manifest) -> Change:
             _replaceable(self.storage, newest)
@@ -156,12 +157,12 @@ class Draft:
             clean(self.storage)
 
     def _check_present(self, parts: Sequence[PartEntry]) -> None:
-        listed = set(self.storage.names(self.writer))
+        listed = set(self.storage.names())
         for name in (part["name"] for part in parts):
             if name not in listed and not self._appears(name, LATE_FILE_SECONDS):
                 raise FileNotFoundError(
                     errno.ENOENT,
-                    "A file of this save is gone; let only one job save here, and all its ranks share it",
+                    "A file of this save is gone; use a folder that all ranks share, and no other job",
                     self.storage.where(name),
                 )
 

@@ -1,24 +1,96 @@
-"""What the command line knows of checkpoints.
-
-To provide: `describe`, `storages`, and the `export` command in COMMANDS. _inspect.py shows how they are used.
-"""
+"""What the command line knows of checkpoints, and tensoryard export"""
 
 from __future__ import annotations
 
+import math
+import os
 from typing import Any
 
 import click
 
-from tensoryard.storage import Storage
+from tensoryard.checkpoint._export import export as export_tensors
+from tensoryard.checkpoint._index import KIND, Index
+from tensoryard.checkpoint._kinds import WITH_TENSOR
+from tensoryard.checkpoint._load import read_newest
+from tensoryard.checkpoint._step_folders import committed_steps, listed_steps, newest_step, step_storage
+from tensoryard.cli._terminal import json_option, report
+from tensoryard.errors import CorruptError
+from tensoryard.format._manifest import manifest_number, read_manifest
+from tensoryard.format._part import file_size, writer_of
+from tensoryard.format._values import path_text
+from tensoryard.storage import Storage, open_storage
 
-COMMANDS: list[click.Command] = []
+_MOST_KEYS = 20
 
 
 def storages(storage: Storage) -> list[Storage]:
-    """The folders that `verify` and `clean` visit: this one, or the steps of a Checkpoints folder."""
-    return [storage]
+    """The folders that `verify` and `clean` visit: this one, and the steps of a Checkpoints folder."""
+    return [storage, *(step_storage(storage, step) for step in listed_steps(storage))]
 
 
 def describe(storage: Storage) -> dict[str, Any] | None:
     """What `info` reports of a checkpoint or a Checkpoints folder; None if this is neither."""
-    return None
+    kind = read_manifest(storage).kind
+    if kind == KIND:
+        return read_newest(storage, _describe_checkpoint)
+    if kind is not None or not (steps := committed_steps(storage)):
+        return None
+    try:
+        latest: Any = read_newest(step_storage(storage, steps[-1]), _describe_checkpoint)
+    except CorruptError as error:
+        raise CorruptError(f"{error}. The steps here are {', '.join(map(str, steps))}") from None
+    return {"path": storage.where(), "kind": "checkpoints", "steps": steps, "latest": latest}
+
+
+def _describe_checkpoint(index: Index) -> dict[str, Any]:
+    tensors: dict[int, set[int]] = {number: set() for number in index.children(0).values()}
+    tops = [0] * len(index.parents)  # For each entry, the top-level key that it is under.
+    for number, parent in enumerate(index.parents[1:], 1):
+        tops[number] = tops[parent] or number
+        variants = index.variants[number]
+        tensors[tops[number]].update(detail for _, kind, detail in variants if kind in WITH_TENSOR)
+
+    def summary(number: int) -> Any:
+        (_, kind, detail), *others = index.variants[number]
+        if kind == "value" and not others and not isinstance(detail, list):
+            return detail
+        size = sum(math.prod(index.shapes[n]) * index.dtypes[n].itemsize for n in tensors[number])
+        return {"tensors": len(tensors[number]), "bytes": size} if size else kind
+
+    shown = list(tensors)[:_MOST_KEYS]
+    return {
+        "path": index.storage.where(),
+        "kind": KIND,
+        "world_size": index.world_size,
+        "tensors": len(index.shapes),
+        "parts": len(index.parts),
+        "bytes": sum(map(file_size, index.parts)),
+        "keys": {str(index.keys[number]): summary(number) for number in shown},
+        **({"more_keys": len(tensors) - len(shown)} if len(tensors) > len(shown) else {}),
+        "per_rank": [path_text(index.path(n)) for n, values in enumerate(index.variants) if len(values) > 1],
+    }
+
+
+@click.command()
+@click.argument("checkpoint")
+@click.argument("out")
+@click.option("--key", default="", help="Only what is under this key, such as model or ema/model.")
+@json_option
+def export(checkpoint: str, out: str, key: str, as_json: bool) -> None:
+    """Write a checkpoint's tensors to OUT, one ordinary safetensors file.
+
+    For a Checkpoints folder that is the latest step. Where ranks saved different values, the lowest rank's
+    are taken.
+    """
+    source = open_storage(checkpoint)
+    if read_manifest(source).kind is None and (step := newest_step(source)) is not None:
+        source = step_storage(source, step)
+    folder, name = os.path.split(out)
+    if not name or os.path.isdir(out) or writer_of(name) or manifest_number(name):
+        raise ValueError(f"cannot export to {out}; name a file such as model.safetensors")
+    target = open_storage(folder or ".")
+    exported = read_newest(source, lambda index: export_tensors(index, key, target, name))
+    report({"path": target.where(name), "from": source.where(), **exported._asdict()}, as_json)
+
+
+COMMANDS: list[click.Command] = [export]

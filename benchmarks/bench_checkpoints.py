@@ -1,0 +1,128 @@
+"""Saving and loading beside torch.distributed.checkpoint (DCP), both with fsync; ours with checksums."""
+
+import json
+import shutil
+import statistics
+import time
+import warnings
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+import tensoryard as ty
+from benchmarks.harness import Figure, timed
+from tensoryard.checkpoint._merge import Merger
+from tests.ranks import run_ranks
+from tests.support import memory_mb, reset_peak_memory
+
+_BLOCK = [(768,)] * 6 + [(2304,), (3072,), (2304, 768), (768, 768), (3072, 768), (768, 3072)]
+_GPT2 = [(50257, 768), (1024, 768), (768,), (768,), *_BLOCK * 12]
+LARGE = _GPT2 * 3  # GPT-2 with Adam's two moments: 1.5 GB in 444 tensors.
+MANY = [(1024,)] * 20_000
+
+
+def make_state(shapes):
+    """Plain tensors on one rank. On more, each holds its rows of a large state, and all of a small one."""
+    if not dist.is_initialized() or shapes is MANY:
+        return {f"t{n}": torch.full(shape, float(n)) for n, shape in enumerate(shapes)}
+    mesh, state = init_device_mesh("cpu", (dist.get_world_size(),)), {}
+    for n, shape in enumerate(shapes):
+        whole = torch.empty(shape, device="meta")
+        local = torch.full(whole.chunk(mesh.size())[dist.get_rank()].shape, float(n))
+        state[f"t{n}"] = DTensor.from_local(local, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+    return state
+
+
+def together(work):
+    """Seconds from the first rank's start to the last one's end."""
+    barrier = dist.barrier if dist.is_initialized() else lambda: None
+    barrier()
+    return timed(lambda: (work(), barrier()))
+
+
+def extra_mb(work):
+    reset_peak_memory()
+    before = memory_mb("VmRSS")
+    work()
+    return memory_mb("VmHWM") - before
+
+
+def measure(rank, scratch, workload, rounds):
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    torch.set_num_threads(1 if dist.is_initialized() else 2)
+    state = make_state({"large": LARGE, "many tensors": MANY}[workload])
+    ours, theirs = scratch / "ours", scratch / "theirs"
+    contenders = {
+        "save": lambda: ty.save(state, ours),
+        "DCP save": lambda: dcp.save(state, storage_writer=dcp.FileSystemWriter(theirs, thread_count=2)),
+        "load": lambda: ty.load(ours, into=state),
+        "DCP load": lambda: dcp.load(state, storage_reader=dcp.FileSystemReader(theirs)),
+    }
+
+    def clear():
+        for folder in (ours, theirs) if rank == 0 else ():
+            shutil.rmtree(folder, ignore_errors=True)
+
+    samples = []
+    for _ in range(rounds):
+        together(clear)
+        samples.append({name: together(work) for name, work in contenders.items()})
+    results = {name: statistics.median(sample[name] for sample in samples) for name in contenders}
+    if workload == "large":
+        results["memory"] = max(extra_mb(contenders[name]) for name in ("save", "load"))
+        results["stall"] = stall_over_memcpy(state, ours)
+    together(clear)
+    return results
+
+
+def stall_over_memcpy(state, path):
+    tensors = [value.to_local() if isinstance(value, DTensor) else value for value in state.values()]
+    source = torch.ones(sum(tensor.numel() for tensor in tensors))
+    target, stalls, copies = torch.zeros_like(source), [], []
+    for _ in range(4):
+        copies.append(together(lambda: target.copy_(source)))
+        start = time.perf_counter()
+        saving = ty.save_async(state, path)
+        stalls.append(time.perf_counter() - start)
+        saving.wait()
+    return statistics.median(stalls[1:]) / statistics.median(copies[1:])
+
+
+def planning_seconds(ranks, tensors=1000):
+    """The first rank's work on a state that all ranks shard: from their messages to their orders."""
+    entries = [(-1, None, "dict", None), *((0, f"t{n}", "tensor", n) for n in range(tensors))]
+
+    def message(rank):
+        form = "float32", (8 * ranks, 4096), [((8 * rank, 0), (8, 4096), (0, 0))], 1
+        return json.dumps([entries, [form], [0] * tensors, [0] * tensors])
+
+    messages = [message(rank) for rank in range(ranks)]
+
+    def plan():
+        merger = Merger()
+        for text in messages:
+            merger.add(json.loads(text))
+        _, chunks, _ = merger.plan()
+        assert [len(json.loads(json.dumps(orders))) for orders in chunks[:1]] == [tensors]
+
+    return timed(plan)
+
+
+def run(scratch):
+    for workload, rounds, save_target, load_target in (("large", 3, 1, 2), ("many tensors", 1, 8, 8)):
+        for ranks in (1, 2):
+            found = run_ranks(measure, ranks, scratch, workload, rounds, with_group=ranks > 1, timeout=600)[0]
+            label = f"{workload}, {ranks} rank{'s' * (ranks > 1)}"
+            for verb, target in (("save", save_target), ("load", load_target)):
+                yield Figure(f"{label}: {verb}", found[verb], "s")
+                yield Figure(f"{label}: {verb}, against DCP", found[f"DCP {verb}"] / found[verb], "x", target)
+            if workload == "large":
+                yield Figure(f"{label}: stall of save_async", found["stall"], "memcpys", at_most=1.5)
+                yield Figure(f"{label}: memory beyond the state", found["memory"], "MB", at_most=256)
+    for ranks in (256, 1024):
+        yield Figure(
+            f"planning 1,000 sharded tensors on {ranks:,} simulated ranks", planning_seconds(ranks), "s"
+        )

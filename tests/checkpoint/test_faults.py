@@ -1,0 +1,258 @@
+"""Failures and kills at any moment of a save, and what a save costs in memory."""
+
+import errno
+import gc
+import itertools
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import tensoryard as ty
+from tensoryard.checkpoint._step_folders import listed_steps
+from tensoryard.checkpoint._writing import Draft
+from tensoryard.storage import LocalFolder, open_storage
+from tests.checkpoint.support import assert_same, leftovers, state_at
+from tests.ranks import Died, run_alone, run_ranks
+from tests.support import memory_mb, reset_peak_memory
+
+
+@contextmanager
+def faulty(at, mode):
+    """Fail the storage call number `at`: before its effect, after it, or with every later call, as if killed.
+
+    Yields a list that is empty as long as nothing has failed.
+    """
+    calls, failed = itertools.count(), []
+
+    def wrap(real):
+        def method(*arguments):
+            number = next(calls)
+            if number == at or (number > at and mode == "killed"):
+                failed.append(number)
+                if mode == "after":
+                    real(*arguments)
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return real(*arguments)
+
+        return method
+
+    names = ("names", "size", "read", "write", "create", "delete")
+    methods = {name: wrap(getattr(LocalFolder, name)) for name in names}
+    with mock.patch.multiple(LocalFolder, **methods), mock.patch("os.fsync"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "saved, but old files remain")
+        yield failed
+
+
+class OnePath:
+    def __init__(self, path, **_):
+        self.path = path
+
+    def save(self, step):
+        ty.save(state_at(step), self.path)
+
+    def load(self):
+        return ty.load(self.path)
+
+    def assert_tidy(self, step):
+        assert leftovers(self.path) == []
+
+
+class Steps(OnePath):
+    def __init__(self, path, timeout=120):
+        self.path, self.timeout = path, timeout
+
+    def save(self, step):
+        checkpoints = ty.Checkpoints(self.path, keep=1, timeout=self.timeout)
+        checkpoints.save(step, state_at(step))
+        checkpoints.wait()
+
+    def load(self):
+        step = ty.Checkpoints(self.path).restore(state := state_at(-1))
+        assert step == state["step"]
+        return state
+
+    def assert_tidy(self, step):
+        assert os.listdir(self.path) == [f"step-{step:08d}"]
+        assert leftovers(f"{self.path}/step-{step:08d}") == []
+
+
+def fail_every_call(rank, path, kind, mode, victim):
+    saver, together = kind(path), dist.barrier if dist.is_initialized() else lambda: None
+    with mock.patch("os.fsync"):
+        for at in itertools.count():
+            old, new = 2 * at, 2 * at + 1
+            saver.save(old)
+            saver.assert_tidy(old)
+            together()
+            raised = False
+            with faulty(at if rank == victim else 1 << 30, mode) as failed:
+                try:
+                    saver.save(new)
+                except (OSError, ty.PeerError) as error:
+                    raised = True
+                    assert "No space" in str(error) and isinstance(error, OSError) == (rank == victim)
+            counts = torch.tensor([bool(failed), raised], dtype=torch.int64)
+            if dist.is_initialized():
+                dist.all_reduce(counts)
+                assert counts[1] in (0, dist.get_world_size())
+            found = saver.load()
+            assert_same(found, state_at(found["step"]))
+            assert found["step"] in ((old, new) if raised else (new,))
+            together()
+            if not counts[0]:
+                return at
+
+
+@pytest.mark.parametrize("mode", ["before", "after", "killed"])
+@pytest.mark.parametrize("kind", [OnePath, Steps])
+def test_a_failure_at_any_storage_call_leaves_the_old_or_the_new(tmp_path, kind, mode):
+    assert fail_every_call(0, tmp_path, kind, mode, 0) > 15
+
+
+def fail_on_each_rank(rank, folder):
+    cases = [(OnePath, "killed", 0), (Steps, "before", 1), (Steps, "after", 1)]
+    return [fail_every_call(rank, f"{folder}/{number}", *case) for number, case in enumerate(cases)]
+
+
+def test_a_failure_on_one_rank_reaches_all(tmp_path):
+    assert min(run_ranks(fail_on_each_rank, 2, tmp_path)[0]) >= 2
+
+
+@pytest.mark.parametrize("kind", [OnePath, Steps])
+def test_a_job_that_dies_in_every_save_leaves_no_pile(tmp_path, kind):
+    kind(tmp_path).save(0)
+    for step in range(1, 6):
+        with mock.patch.object(Draft, "commit", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+            kind(tmp_path).save(step)
+    assert (
+        len(list(tmp_path.rglob("*.safetensors"))) == 3
+    )  # A part and an index, and the last attempt's part.
+
+
+def test_a_kill_while_going_back_leaves_the_old_latest_or_the_new(tmp_path):
+    for at in itertools.count():
+        checkpoints = ty.Checkpoints(tmp_path / str(at), keep=None)
+        with mock.patch("os.fsync"):
+            for step in (1, 5, 6):
+                checkpoints.save(step, state_at(step))
+            checkpoints.restore(state := state_at(0), step=1)
+        with faulty(at, "killed") as failed, suppress(OSError):
+            checkpoints.save(2, state_at(2))
+            checkpoints.wait()
+        assert checkpoints.restore(state) == state["step"] in (2, 6)
+        if not failed:
+            break
+    assert listed_steps(open_storage(tmp_path / str(at))) == [1, 2]
+
+
+def save_until_killed(rank, folder, victims, seed):
+    """Saves in turns to one path and to a folder of steps. Returns the last step that was acknowledged."""
+    savers, step = (OnePath(f"{folder}/one"), Steps(f"{folder}/steps")), 10_000 * seed
+    start = time.monotonic()
+    for saver in savers:
+        saver.save(step)
+    if rank in victims:
+        delay = random.Random(seed).uniform(0, 2 * (time.monotonic() - start))
+        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    savers[1].timeout = 1
+    dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout = timedelta(seconds=1)
+    with pytest.raises(ty.PeerError):
+        while True:
+            for saver in savers:
+                saver.save(step + 1)
+            step += 1
+    time.sleep(600 if rank in victims else 0)  # On a very slow machine the timeout may come before the kill.
+    return step
+
+
+def test_kill_9_at_random_moments(tmp_path):
+    for seed, victims in enumerate([(0, 1), (0,), (1,), (0, 1)] * 3):
+        results = run_ranks(save_until_killed, 2, tmp_path, victims, seed, may_die=True)
+        assert [isinstance(result, Died) for result in results] == [rank in victims for rank in range(2)]
+        acknowledged = max([10_000 * seed, *(result for result in results if isinstance(result, int))])
+        for saver in (OnePath(tmp_path / "one"), Steps(tmp_path / "steps")):
+            found = saver.load()
+            assert_same(found, state_at(found["step"]))
+            assert found["step"] >= acknowledged
+    for saver in (OnePath(tmp_path / "one"), Steps(tmp_path / "steps")):
+        saver.save(10**6)
+        saver.assert_tidy(10**6)
+
+
+def test_of_two_jobs_that_save_to_one_path_the_overtaken_one_fails(location, monkeypatch):
+    def commit(*arguments, real=Draft.commit):
+        monkeypatch.setattr(Draft, "commit", real)
+        ty.save(state_at(2), location)
+        real(*arguments)
+
+    monkeypatch.setattr(Draft, "commit", commit)
+    monkeypatch.setattr("tensoryard.checkpoint._writing.LATE_FILE_SECONDS", 0)
+    with pytest.raises(FileNotFoundError, match="no other job"):
+        ty.save(state_at(1), location)
+    assert_same(ty.load(location), state_at(2))
+    assert leftovers(location) == []
+
+
+def test_a_failed_save_is_raised_by_the_next_call(tmp_path):
+    checkpoints = ty.Checkpoints(tmp_path)
+    with mock.patch.object(LocalFolder, "write", side_effect=OSError("disk full")):
+        checkpoints.save(1, state_at(1))
+        with pytest.raises(OSError, match="disk full"):
+            checkpoints.save(2, state_at(2))
+    checkpoints.save(2, state_at(2))
+    assert checkpoints.latest() == 2
+
+
+def test_exit_finishes_a_background_save_and_reports_a_failed_one(tmp_path):
+    (tmp_path / "file").touch()
+    script = """
+import torch, tensoryard as ty
+failing = ty.save_async({}, "file/below")
+ty.save_async({"w": torch.ones(20_000_000)}, "last")
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert "file/below failed, and nothing waited for it" in result.stderr
+    assert ty.load(tmp_path / "last")["w"].all()
+
+
+def repeated_saves(folder):
+    checkpoints, state, sizes = ty.Checkpoints(folder, keep=1), {"w": torch.ones(2 << 20)}, []
+    for step in range(50):
+        checkpoints.save(step, state)
+        if step in (9, 49):
+            checkpoints.wait()
+            gc.collect()
+            sizes.append((memory_mb("RssAnon"), len(os.listdir("/proc/self/fd"))))
+    return sizes
+
+
+def test_fifty_background_saves_keep_memory_flat(tmp_path):
+    (early_mb, early_files), (late_mb, late_files) = run_alone(repeated_saves, tmp_path)
+    assert late_mb < early_mb + 8 and late_files == early_files
+
+
+def peak_beyond_the_state(path):
+    state = {"plain": torch.ones(80 << 20), "turned": torch.ones(8 << 10, 10 << 10).T}  # 320 MB each.
+    reset_peak_memory()
+    before = memory_mb("VmRSS")
+    ty.save(state, path)
+    ty.load(path, into=state)
+    with mock.patch.object(LocalFolder, "map", return_value=None):
+        ty.load(path, into=state)
+    return memory_mb("VmHWM") - before
+
+
+def test_saving_and_loading_need_little_memory(big_folder):
+    assert run_alone(peak_beyond_the_state, big_folder) < 256

@@ -76,6 +76,11 @@ def _with_checksums(chunks: Iterable[Buffer], block_size: int, checksums: bytear
     unfinished, filled = xxh3_64(), 0
     for chunk in chunks:
         view = memoryview(chunk)
+        if filled + len(view) < block_size:
+            unfinished.update(view)
+            filled += len(view)
+            yield view
+            continue
         head = min(len(view), -filled % block_size)
         unfinished.update(view[:head])
         filled += head
@@ -169,22 +174,33 @@ class Part:
         self.where = storage.where(entry["name"])
         self.block_size: int = entry["block_size"]
         self.mapped: memoryview | None = None  # The bytes after the header, if the file is in memory.
-        self._checksums = checksums
+        self._header, self._checksums = header, checksums
+        self._tensors: dict[str, StoredTensor] | None = None
         found = xxh3_64(header)
         found.update(checksums)
         if found.hexdigest() != entry["checksum"]:
             raise self.damaged("its header or checksums are not the ones that were committed")
+
+    @property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Parsed on first use: a checkpoint's headers are long, and its readers go by its index."""
+        if self._tensors is None:
+            self._tensors = self._parse_header()
+        return self._tensors
+
+    def _parse_header(self) -> dict[str, StoredTensor]:
         try:
-            self.tensors = {
+            tensors = {
                 name: StoredTensor(about["dtype"], tuple(about["shape"]), *about["data_offsets"])
-                for name, about in json.loads(bytes(header[8:])).items()
+                for name, about in json.loads(bytes(self._header[8:])).items()
                 if name not in (CHECKSUMS, "__metadata__")
             }
-            inside = all(0 <= t.start <= t.stop <= entry["data_size"] for t in self.tensors.values())
+            inside = all(0 <= t.start <= t.stop <= self.entry["data_size"] for t in tensors.values())
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise self.damaged(f"its header is malformed ({error!r})") from None
         if not inside:
             raise self.damaged("its header places a tensor outside the file")
+        return tensors
 
     def damaged(self, cause: str) -> CorruptError:
         return CorruptError(f"{self.where} is damaged: {cause}; restore it from a copy")
@@ -241,6 +257,7 @@ def verify_part(storage: Storage, entry: PartEntry) -> None:
     with committed_files():
         _check_size(storage, entry, storage.size(entry["name"]))
         (part,) = open_parts(storage, [entry], mapped=False)
+        _ = part.tensors  # Which checks the header's own sense.
         step = max(1, _VERIFY_BYTES // part.block_size) * part.block_size
         scratch = np.empty(min(step, entry["data_size"]), np.uint8).data
         for start in range(0, entry["data_size"], step):

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import tensoryard as ty
 from benchmarks.harness import Figure, timed
-from tensoryard.checkpoint._merge import Merger
+from tensoryard.checkpoint._merge import merge
 from tests.ranks import run_ranks
 from tests.support import memory_mb, reset_peak_memory
 
@@ -102,11 +102,8 @@ def planning_seconds(ranks, tensors=1000):
     messages = [message(rank) for rank in range(ranks)]
 
     def plan():
-        merger = Merger()
-        for text in messages:
-            merger.add(json.loads(text))
-        _, chunks, _ = merger.plan()
-        assert [len(json.loads(json.dumps(orders))) for orders in chunks[:1]] == [tensors]
+        _, chunks, sources = merge(map(json.loads, messages))
+        return [json.dumps(orders) for orders in zip(chunks, sources)]
 
     return timed(plan)
 

@@ -43,6 +43,8 @@ def test_round_trip_with_values_that_only_torch_can_store(location):
         ours = ty.load(location)
     assert_same(ours["a.b"], nested(2)["a.b"])
     assert type(ours["range"]) is bytes
+    with pytest.raises(ty.MismatchError, match="range: torch pickled it"):
+        ty.load(location, into=nested(0))
 
 
 def test_metadata_is_rebuilt(location):

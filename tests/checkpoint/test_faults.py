@@ -209,9 +209,10 @@ def test_a_failed_save_is_raised_by_the_next_call(tmp_path):
     checkpoints = ty.Checkpoints(tmp_path)
     with mock.patch.object(LocalFolder, "write", side_effect=OSError("disk full")):
         checkpoints.save(1, state_at(1))
-        with pytest.raises(OSError, match="disk full"):
-            checkpoints.save(2, state_at(2))
-    checkpoints.save(2, state_at(2))
+        assert checkpoints.latest() is None
+    with pytest.raises(OSError, match="disk full"):
+        checkpoints.save(2, state_at(2))
+    checkpoints.wait()
     assert checkpoints.latest() == 2
 
 
@@ -219,11 +220,12 @@ def test_exit_finishes_a_background_save_and_reports_a_failed_one(tmp_path):
     (tmp_path / "file").touch()
     script = """
 import torch, tensoryard as ty
-failing = ty.save_async({}, "file/below")
+kept = ty.save_async({}, "file/kept")
+ty.save_async({}, "file/dropped")
 ty.save_async({"w": torch.ones(20_000_000)}, "last")
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert "file/below failed, and nothing waited for it" in result.stderr
+    assert result.stderr.index("file/dropped failed") < result.stderr.index("file/kept failed")
     assert ty.load(tmp_path / "last")["w"].all()
 
 

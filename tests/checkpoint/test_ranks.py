@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensoryard as ty
+from tensoryard.checkpoint import _writing
 from tests.checkpoint.support import Stateful, assert_same, data_parts, make_model, stored_bytes, train
 from tests.ranks import run_ranks
 
@@ -281,7 +282,8 @@ def test_states_that_differ_between_ranks(location):
 def unshared(rank, folder):
     os.makedirs(f"{folder}/{rank}")
     os.chdir(f"{folder}/{rank}")
-    checkpoints = ty.Checkpoints("run", timeout=4)
+    _writing.LATE_FILE_SECONDS = 0.2
+    checkpoints = ty.Checkpoints("run")
     checkpoints.save(1, {"step": 1})  # The other rank has nothing to write, and must notice anyway.
     with pytest.raises((FileNotFoundError, ty.PeerError), match="shared between all ranks"):
         checkpoints.wait()

@@ -125,6 +125,13 @@ def disagreeing(rank, location):
         checkpoints.wait()
     # Only the first rank's view of the folder counts.
     assert ty.Checkpoints(location if rank == 0 else f"{location}/elsewhere").latest() == 2
+    heard = []
+    for step in (2, 2, 2):  # The rank with the bad value hears of it one call before the other.
+        try:
+            checkpoints.save(step, {"step": object()} if rank == 1 and not heard else state_at(step))
+        except ty.Error as error:
+            heard.append(type(error))
+    assert heard == [ty.SchemaError if rank else ty.PeerError]
     checkpoints.save(3, {"own": torch.full((9000,), rank)})
     checkpoints.wait()
     if rank == 0:

@@ -69,6 +69,16 @@ def test_optimizer_state_goes_by_position_without_its_module(location, named_at_
             ty.load(location, into={"optim": adam_after(0, parameters)}, strict=False)
 
 
+def test_an_optimizer_and_its_state_dict_stand_for_each_other(location):
+    optimizer = adam_after(2, make_model(0))
+    ty.save({"optim": optimizer.state_dict()}, location)
+    ty.load(location, into={"optim": (fresh := adam_after(0, make_model(1)))})
+    assert_same(fresh.state_dict(), optimizer.state_dict())
+    ty.save({"optim": optimizer}, location)
+    ty.load(location, into=(state := {"optim": adam_after(0, make_model(1)).state_dict()}))
+    assert_same(state["optim"], optimizer.state_dict())
+
+
 def test_an_optimizer_over_other_parameters_is_reported(location):
     model = make_model(0)
     ty.save({"model": model, "optim": adam_after(1, model, list(model[:3].parameters()))}, location)

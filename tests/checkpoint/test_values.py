@@ -1,6 +1,7 @@
 """What a state may hold, in one process."""
 
 import copy
+import gc
 import math
 import random
 from collections import Counter, OrderedDict, defaultdict, namedtuple
@@ -257,6 +258,21 @@ def test_an_object_gets_all_that_it_saved(location):
     assert fresh.state["table"] is table
     with pytest.raises(ty.MismatchError, match=r"(?s)object/table: float32 \(3,\).*object/new: missing"):
         ty.load(location, into={"object": Stateful(table=torch.zeros(4), new=1)})
+
+
+def test_an_objects_placeholders_may_be_tied(location):
+    ty.save(Stateful(low=torch.zeros(2), high=torch.ones(2)), location)
+    ty.load(location, into=(fresh := Stateful(low=(both := torch.empty(2)), high=both)))
+    assert_same(fresh.state, {"low": torch.zeros(2), "high": torch.ones(2)})
+
+
+def test_the_cycle_collector_is_left_as_it_was(location):
+    for switch, expected in ((gc.disable, False), (gc.enable, True)):
+        switch()
+        ty.save_async({"w": 1}, location).wait()
+        with pytest.raises(ty.MismatchError):
+            ty.load(location, into={"other": 1})
+        assert gc.isenabled() == expected
 
 
 class Refusing(Stateful):

@@ -46,6 +46,12 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     return not (isinstance(value, (torch.Tensor, torch.Generator)) or is_array(value) or has_state(value))
 
 
+def _by_entries(path: KeyPath) -> tuple[str, ...]:
+    """The containers that are stored entry by entry even if they are plain. Others are one value."""
+    # So that an optimizer's state_dict is stored as the optimizer itself would be.
+    return ("dict", "OrderedDict", "list") if path[-1:] == ("param_groups",) else ("dict", "OrderedDict")
+
+
 def _refusal(path: KeyPath, cause: object) -> SchemaError:
     return SchemaError(f"cannot save {repr(path_text(path)) if path else 'the state'}: {cause}")
 
@@ -74,7 +80,7 @@ class FlatState:
     def _add(self, parent: int, path: KeyPath, value: Any, tensor_kind: str = "tensor") -> None:
         if isinstance(value, torch.Tensor):
             self._add_tensor(parent, path, tensor_kind, value)
-        elif (kind := _CONTAINERS.get(type(value))) in ("dict", "OrderedDict") or not is_plain(value):
+        elif (kind := _CONTAINERS.get(type(value))) in _by_entries(path) or not is_plain(value):
             if id(value) in self._ancestors:
                 raise _refusal(path, "it contains itself")
             if len(self._ancestors) == MAX_DEPTH:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._flatten import is_plain
 from tensoryard.checkpoint._index import KIND, Index
 from tensoryard.checkpoint._match import UNWANTED, VISITED, Fit, Match
@@ -100,6 +101,7 @@ def read_newest(storage: Storage, read: Callable[[Index], _Result]) -> _Result:
                 raise
 
 
+@collector_paused()
 def _read_whole(index: Index) -> tuple[Any, list[str]]:
     whole = WholeState(index)
     state = whole.value(0)
@@ -135,6 +137,7 @@ def _together(
     return result
 
 
+@collector_paused()
 def load_into(
     storage: Storage, state: Any, strict: bool, per_rank: str, agreement: Agreement
 ) -> LoadResult | Exception:

@@ -91,6 +91,9 @@ class Match(Rebuilder):
 
     def _value(self, number: int, variant: Variant, target: Any, path: KeyPath, fit: Fit) -> Any:
         _, kind, detail = variant
+        if kind == "opaque":
+            self.fault(number, path, "torch pickled it, so only dcp.load with our StorageReader can load it")
+            return target
         if isinstance(target, torch.Tensor) or is_array(target):
             return self._tensor(number, variant, target, path, fit)
         if isinstance(target, torch.Generator):
@@ -177,27 +180,26 @@ class Match(Rebuilder):
                 self.index.shapes[detail],
             ):
                 raise SchemaError(f"{self._saved(variant)} was saved, not {shard.dtype.name} {shard.shape}")
-            steps = shard.local.stride()
-            if 0 in steps and any(step == 0 and size > 1 for step, size in zip(steps, shard.local.shape)):
-                fit = Fit.FREE if fit is Fit.TENSORS else fit
-                raise SchemaError("it is expanded, so its elements share memory; clone it")
+            fit = Fit.FREE if fit is Fit.TENSORS else fit  # An object can take a new tensor in its place.
+            self._fill(detail, shard, path)
         except SchemaError as error:
             grows = fit is Fit.FREE or (fit is Fit.TENSORS and (tensor.numel() == 0 or not self._strict))
             if grows and type(tensor) is torch.Tensor:
                 return self.leaf(number, kind, detail)
             self.fault(number, path, error)
-        else:
-            self.fill(number, detail, shard, path)
         return target
 
-    def fill(self, number: int, stored: int, shard: Shard, path: KeyPath) -> None:
+    def _fill(self, stored: int, shard: Shard, path: KeyPath) -> None:
         if not shard.regions:
             return
+        steps = shard.local.stride()
+        if 0 in steps and any(step == 0 and size > 1 for step, size in zip(steps, shard.local.shape)):
+            raise SchemaError("it is expanded, so its elements share memory; clone it")
         first, first_path = self._filled.setdefault(shard.identity(), (stored, path))
         if first_path is path:
             self.reads.add(stored, shard)
         elif first != stored and not same_values(self.index, first, stored, shard):
-            self.fault(number, path, f"it is tied to {path_text(first_path)}, but their saved values differ")
+            raise SchemaError(f"it is tied to {path_text(first_path)}, but their saved values differ")
 
     def _generator(self, number: int, variant: Variant, target: torch.Generator, path: KeyPath) -> Any:
         _, kind, detail = variant

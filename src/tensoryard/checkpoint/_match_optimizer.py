@@ -20,14 +20,10 @@ def match_optimizer(match: Match, number: int, path: KeyPath, optimizer: Any, ol
     index = match.index
     children = index.children(number)
     groups = index.children(children.get("param_groups", -2))
-    if (
-        "state" not in children
-        or not groups
-        or any("params" not in index.children(n) for n in groups.values())
-    ):
-        match.fault(
-            number, path, "it was not saved from an optimizer; save the optimizer, not its state_dict"
-        )
+    lists = [index.children(group).get("params") for group in groups.values()]
+    listed = all(entry and index.variants[entry][0][1] in ("value", "encoded") for entry in lists)
+    if "state" not in children or not lists or not listed:
+        match.fault(number, path, "it was not saved from an optimizer, or only dcp.load can load it")
         return
     named = named_parameters(optimizer, old, match.modules)
     new = match.new_items(number, index.variants[number][0], old, path, Fit.FREE, ("state", "param_groups"))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from xxhash import xxh3_64_intdigest
 
+from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._flatten import FlatState
 from tensoryard.checkpoint._index import CHUNK_BYTES, Chunk, Layout, Variant, unique_name
 from tensoryard.checkpoint._kinds import WITH_TENSOR
@@ -65,9 +66,16 @@ def _form(dtype: str, shape: Sequence[int], regions: Sequence[Any], mesh: int | 
 _Copies = dict[int, Any]
 
 
-class Merger:
-    """Add every rank's description in order, then `plan`."""
+@collector_paused()
+def merge(descriptions: Iterable[Sequence[list[Any]]]) -> tuple[Layout, list[list[Chunk]], list[list[int]]]:
+    """The layout; for each rank the chunks that it writes; and its own numbers for their tensors."""
+    merger = _Merger()
+    for description in descriptions:
+        merger.add(description)
+    return merger.plan()
 
+
+class _Merger:
     def __init__(self) -> None:
         self._numbers: dict[tuple[int, Any], int] = {}
         self._entries: list[tuple[int, Any, dict[tuple[Any, ...], _Copies]]] = []
@@ -96,7 +104,6 @@ class Merger:
             self._entries[number][2].setdefault(content, {})[rank] = detail
 
     def plan(self) -> tuple[Layout, list[list[Chunk]], list[list[int]]]:
-        """The layout; for each rank the chunks that it writes; and its own numbers for their tensors."""
         layout = Layout(len(self._forms))
         items: list[list[WriteItem]] = [[] for _ in self._forms]
         stored: dict[object, int] = {}
@@ -153,8 +160,7 @@ class Merger:
         kind, offered = WriteItemType.TENSOR if whole else WriteItemType.SHARD, None
         for rank, number in copies.items():
             if offered is None or not whole:
-                offered = [
-                    WriteItem(MetadataIndex(name, data.chunk.offsets), kind, None, data)
-                    for data in self._forms[rank][number].chunks
-                ]
+                offered = []
+                for data in self._forms[rank][number].chunks:
+                    offered.append(WriteItem(MetadataIndex(name, data.chunk.offsets), kind, None, data))
             items[rank] += offered

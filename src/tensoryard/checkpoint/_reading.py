@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from operator import itemgetter, mul
 from typing import Any
 
@@ -15,10 +16,12 @@ from tensoryard._native import rows
 from tensoryard.checkpoint._boxes import Shape, origin, slabs
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index
 from tensoryard.checkpoint._shards import Shard, finish_device_work
-from tensoryard.checkpoint._threads import in_threads
 from tensoryard.format._part_set import PartSet
+from tensoryard.storage._threads import for_each
 from tensoryard.transfer._buffers import HUGE_PAGE, zeroed_pages
 from tensoryard.transfer._upload import is_plain_memory
+
+_THREADS = 6  # Each holds up to CHUNK_BYTES, and on S3 as much again.
 
 # A span of a part (start, size) and where it goes: to an address, or to a tensor, with the span's strides.
 _Copy = tuple[int, int, Any]
@@ -34,7 +37,7 @@ def new_tensor(index: Index, number: int) -> torch.Tensor:
 
 
 class Reads:
-    """Collects what to read, so that `run` opens each part once."""
+    """Collects what to read, so that `run` can do it in few requests."""
 
     def __init__(self, index: Index) -> None:
         self._index = index
@@ -81,22 +84,27 @@ class Reads:
     def run(self) -> None:
         finish_device_work(self._targets)
         try:
-            in_threads(self._read_part, sorted(self._copies))
+            for_each(self._read, self._batches(), _THREADS)
         finally:
             # Autograd must notice if it has saved the old values for a backward pass.
             torch.autograd.graph.increment_version([target.local for target in self._targets])
         finish_device_work(self._targets)
 
-    def _read_part(self, part: int) -> None:
-        files = PartSet(self._index.storage, [self._index.parts[part]])
+    def _batches(self) -> Iterator[tuple[int, list[_Copy]]]:
+        """Copies from one stretch of one part, which a thread holds in memory at once."""
+        for part in sorted(self._copies):
+            copies, first = sorted(self._copies[part], key=itemgetter(0)), 0
+            for last, (start, size, _) in enumerate(copies):
+                if start + size - copies[first][0] > CHUNK_BYTES and last > first:
+                    yield part, copies[first:last]
+                    first = last
+            yield part, copies[first:]
+
+    def _read(self, batch: tuple[int, list[_Copy]]) -> None:
+        # Opened for this batch alone, since a mapping's pages count against the process while it lives.
+        files = PartSet(self._index.storage, [self._index.parts[batch[0]]])
         files.open([0])
-        copies = sorted(self._copies[part], key=itemgetter(0))
-        first = 0
-        for last, (start, size, _) in enumerate(copies):
-            if start + size - copies[first][0] > CHUNK_BYTES and last > first:
-                _copy(files, copies[first:last])
-                first = last
-        _copy(files, copies[first:])
+        _copy(files, batch[1])
 
 
 def _strides(sizes: list[int]) -> list[int]:

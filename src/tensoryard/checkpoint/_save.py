@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import threading
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable
@@ -16,8 +17,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._flatten import FlatState
-from tensoryard.checkpoint._merge import Merger, describe
+from tensoryard.checkpoint._merge import describe, merge
 from tensoryard.checkpoint._shards import Shard, finish_device_work, stream_bytes
 from tensoryard.checkpoint._writing import Draft, Written, chunk_name
 from tensoryard.format._part import NewTensor
@@ -28,6 +30,7 @@ from tensoryard.transfer._upload import snapshot
 from tensoryard.transfer._worker import Latch
 
 
+@collector_paused()
 def save(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> None:
     """Write a checkpoint, replacing the one at `path` atomically. Every rank of `group` must call it.
 
@@ -105,10 +108,7 @@ class Save:
         agreement.decide(tuple(written), self._commit)
 
     def _plan(self, descriptions: list[Any]) -> list[Any]:
-        merger = Merger()
-        for description in descriptions:
-            merger.add(self._unpack(description))
-        self._layout, self._chunks, sources = merger.plan()
+        self._layout, self._chunks, sources = merge(map(self._unpack, descriptions))
         self._before()
         self._draft.make_room()
         if len(descriptions) > 1:
@@ -125,8 +125,9 @@ class Save:
         wait_for_background()
         with ExitStack() as stack:
             stack.enter_context(self.agreement)  # Tells the others if this rank gets no further.
-            staged = [FlatState(state)]
-            _stage(staged[0].shards)
+            with collector_paused():
+                staged = [FlatState(state)]
+                _stage(staged[0].shards)
             stack.pop_all()
 
         def finish() -> None:
@@ -169,9 +170,15 @@ class Saving:
         try:
             work()
         except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the copy of the state.
             self._errors.append(error)
         finally:
             self._finished.open()
+            del self, work  # An error holds this frame, which must not keep the handle from being dropped.
+
+    def _succeeds(self) -> bool:
+        self._finished.wait()
+        return not self._errors
 
     def done(self) -> bool:
         """Whether `wait` would return, or raise, at once."""

@@ -53,32 +53,43 @@ class Checkpoints:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
         self._folder, self._keep, self._group, self._timeout = storage_at(folder), keep, group, timeout
         self._pending: tuple[int, Saving] | None = None
+        self._failed: Saving | None = None  # Until its error is raised.
         self._latest: int | None = None  # As the ranks last agreed, so that `save` need not wait for them.
-        self._restored: int | None = None  # Until the next save has succeeded.
+        self._restored: int | None = None  # The step that was asked for by number, until a save succeeds.
 
     def save(self, step: int, state: Any) -> None:
         """Copy the state and write it in the background. Older steps go only once it is committed.
 
-        It first waits for the save before, and raises if that failed.
+        It first waits for the save before. If that one failed, this one starts and that error is raised.
         """
         step = _as_step(step)
-        self.wait()
+        self._settle()
         self._check_order(step, self.latest() if self._latest is None or step < self._latest else None)
         storage, hooks = step_storage(self._folder, step), (self._make_way, self._retire)
         what = f"Checkpoints.save of step {step}"
         job = Save(what, storage, self._group, self._timeout, *(partial(hook, step) for hook in hooks))
         self._pending = step, job.start(state)
+        # Only now, so that ranks stay in step even if they hear of a failure in different calls.
+        self._raise_failure()
 
     def wait(self) -> None:
         """Return once the last save is committed; raise, once, if it failed on any rank."""
+        self._settle()
+        self._raise_failure()
+
+    def _settle(self) -> None:
         if self._pending is not None:
             step, saving = self._pending
-            try:
-                saving.wait()
+            if saving._succeeds():
                 self._latest, self._restored = step, None
-            finally:
-                if saving.done():  # It is not after a Ctrl-C.
-                    self._pending = None
+            else:
+                self._failed = saving
+            self._pending = None
+
+    def _raise_failure(self) -> None:
+        failed, self._failed = self._failed, None
+        if failed is not None:
+            failed.wait()
 
     def latest(self) -> int | None:
         """The newest committed step, as the first rank sees it."""
@@ -109,11 +120,11 @@ class Checkpoints:
                 outcome = CorruptError(f"{outcome}. {self._way_out(chosen, agreement)}")
         if isinstance(outcome, Exception):
             raise outcome
-        self._restored = chosen
+        self._restored = step
         return chosen
 
     def _agreement(self, what: str) -> Agreement:
-        self.wait()
+        self._settle()
         wait_for_background()
         return Agreement(f"Checkpoints.{what}", self._group, self._timeout)
 

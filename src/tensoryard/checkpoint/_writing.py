@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensoryard.checkpoint._index import KIND, Chunk, Layout, unique_name
-from tensoryard.checkpoint._threads import in_threads
 from tensoryard.errors import Error
 from tensoryard.format._clean import clean
 from tensoryard.format._manifest import Change, Manifest, commit, read_manifest
@@ -26,9 +25,11 @@ from tensoryard.format._part import (
     write_part,
 )
 from tensoryard.storage import Storage
+from tensoryard.storage._threads import for_each
 from tensoryard.store._backend import polls
 
 LATE_FILE_SECONDS = 10.0  # How long a network disk may take to show another machine's file.
+_THREADS = 3  # Enough to keep a disk busy; on S3 each holds up to a part.
 _BLOCKS_PER_PART = 64  # Blocks of a full part are large enough for xxhash to release the GIL.
 _SMALLEST_BLOCK_BYTES = 8 << 10
 # Together these keep the header of a part of tiny tensors under safetensors' limit.
@@ -86,7 +87,7 @@ class Draft:
         self._own.append(self._beacon)
         self.storage.write(self._beacon, [], 0)
 
-    def check_shared(self, timeout: float = LATE_FILE_SECONDS) -> None:
+    def check_shared(self, timeout: float) -> None:
         if not self._appears(self._beacon, timeout):
             raise FileNotFoundError(
                 errno.ENOENT,
@@ -114,8 +115,9 @@ class Draft:
             groups[-1].append(number)
             room -= weight
         places = np.empty((len(tensors), 2), np.int64)
+        parts: list[PartEntry] = [{}] * len(groups)
 
-        def write_group(part: int) -> PartEntry:
+        def write_group(part: int) -> None:
             # In the order that write_part gives them.
             numbers = sorted(groups[part], key=lambda number: -tensors[number].dtype.itemsize)
             stops = np.cumsum([sizes[number] for number in numbers])
@@ -127,9 +129,10 @@ class Draft:
                 named[tensor.name] = tensor
             block_size = max(1 << (int(stops[-1]) // _BLOCKS_PER_PART).bit_length(), _SMALLEST_BLOCK_BYTES)
             self._own.append(name := part_name(self.writer, rank, part))
-            return write_part(self.storage, name, list(named.values())[2:], min(block_size, 1 << 20))
+            parts[part] = write_part(self.storage, name, list(named.values())[2:], min(block_size, 1 << 20))
 
-        return Written(in_threads(write_group, range(len(groups))), places)
+        for_each(write_group, range(len(groups)), _THREADS)
+        return Written(parts, places)
 
     def commit(
         self, layout: Layout, chunks: Sequence[Sequence[Chunk]], reports: Sequence[Written], **content: Any

@@ -157,16 +157,16 @@ def _cut(item: WriteItem, limit: int) -> list[WriteItem]:
 
 def _group_by_holders(items_by_rank: Sequence[Iterable[WriteItem]]) -> dict[tuple[int, ...], list[WriteItem]]:
     """The distinct items, checked, by the ranks that hold them."""
-    values: dict[str, tuple[int, WriteItem, dict[object, list]]] = {}
+    values: dict[str, tuple[int, WriteItem, object, dict[object, list]]] = {}
     for rank, items in enumerate(items_by_rank):
         for item in items:
             fqn, data = item.index.fqn, item.tensor_data
             if (known := values.get(fqn)) is None:
-                known = values[fqn] = rank, item, {}
-            first_rank, first, chunks = known
-            if data is not first.tensor_data and _form(item) != _form(first):
+                known = values[fqn] = rank, item, _form(item), {}
+            first_rank, first, form, chunks = known
+            if data is not first.tensor_data and _form(item) != form:
                 raise MismatchError(
-                    f"{fqn!r} is {_form(first)} on rank {first_rank} and {_form(item)} on rank {rank}"
+                    f"{fqn!r} is {form} on rank {first_rank} and {_form(item)} on rank {rank}"
                 )
             if data is None or 0 not in data.chunk.sizes:
                 box = data and (data.chunk.offsets, data.chunk.sizes)
@@ -175,7 +175,7 @@ def _group_by_holders(items_by_rank: Sequence[Iterable[WriteItem]]) -> dict[tupl
                 elif copies[-1] != rank:
                     copies.append(rank)
     by_holders = defaultdict(list)
-    for fqn, (_, first, chunks) in values.items():
+    for fqn, (_, first, _, chunks) in values.items():
         if first.tensor_data and (fault := cover_fault(first.tensor_data.size, list(chunks))):  # type: ignore[arg-type]
             raise MismatchError(
                 f"cannot save {fqn!r} of shape {tuple(first.tensor_data.size)}: {fault}; "

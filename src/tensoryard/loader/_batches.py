@@ -74,16 +74,14 @@ class EpochPlan:
     device: torch.device | None
     record_bytes: int
 
-    def tasks(self) -> Iterator[Callable[[], list[Prepared]]]:
+    def tasks(self, steps: range) -> Iterator[Callable[[], list[Prepared]]]:
         sample_bytes = self.pipeline.sample_bytes(self.record_bytes)
         most = 1
         if sample_bytes is not None:  # Each sample also costs several arrays of int64 on the way.
             most = min(max(1, _CHUNK_BYTES // ((sample_bytes + 64) * self.share.batch_size)), _CHUNK_STEPS)
-        start = 0
-        while start < self.share.steps:
-            stop = min(
-                start + min(most, max(start, 1)), self.share.steps
-            )  # Begin small: the first is awaited.
+        start = steps.start
+        while start < steps.stop:
+            stop = min(start + min(most, max(start, 1)), steps.stop)  # Begin small: the first is awaited.
             yield partial(self._prepare, range(start, stop))
             start = stop
 

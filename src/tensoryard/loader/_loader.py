@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,8 +21,11 @@ from tensoryard.errors import MismatchError
 from tensoryard.loader._batches import Batch, EpochPlan, Prepared, Samples, arrived
 from tensoryard.loader._order import ORDER_VERSION, EpochOrder, OrderName, Segment, Share, run_length
 from tensoryard.loader._pipeline import Pipeline, RecordMap, Transform
+from tensoryard.loader._portions import Portions
 from tensoryard.loader._prefetch import Prefetcher
+from tensoryard.loader._read_ahead import ReadAhead
 from tensoryard.storage import Location
+from tensoryard.storage._uncached import usable_memory
 from tensoryard.table._cores import usable_cores
 from tensoryard.table._fields import Output
 from tensoryard.table._ids import Ids, checked_ids
@@ -71,6 +75,8 @@ class Loader:
         device: torch.device | str | int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        *,
+        read_ahead: int | None = None,
     ) -> None:
         if order not in get_args(OrderName):
             raise ValueError(f"order must be one of {get_args(OrderName)}; got {order!r}")
@@ -85,6 +91,19 @@ class Loader:
         self._samples = Samples(table, ids, by_id)
         self._summary = table._records.summary()
         self._pipeline = Pipeline(table, fields, transforms, map)
+        self._record_bytes = self._summary.content_bytes // max(self._summary.records, 1)
+        strips = [strip for name, field in self._pipeline.schema.items() for strip in field._strips(name)]
+        memory = usable_memory()
+        budget = (
+            memory // 4 // _local_ranks() if read_ahead is None else _integer("read_ahead", read_ahead, 0)
+        )
+        self._portions = Portions(self._samples, strips, self._record_bytes, memory, budget)
+        if order == "random" and self._portions.remote:
+            warnings.warn(
+                'order="random" makes S3 requests for every sample; order="quasi_random" mixes nearly as '
+                "well, and reads whole runs of neighbours",
+                stacklevel=2,
+            )
         self._device = _checked_device(device)
         pinned = self._device is not None and self._device.type == "cuda"
         self._output = Output(BufferPool(pinned, self._device or "cpu").take)
@@ -116,7 +135,7 @@ class Loader:
             self._progress = _Progress(self._progress.epoch + 1)
         progress = self._progress
         self._resumed = progress if progress.earlier else None
-        return _Iterator(self._plan(progress), progress, self._workers)
+        return _Iterator(self._plan(progress), self._portions, progress, self._workers)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far, as JSON values that are equal on all ranks."""
@@ -169,8 +188,7 @@ class Loader:
 
     def _plan(self, progress: _Progress) -> EpochPlan:
         size, segments = len(self._samples), progress.segments(self._global_batch)
-        record_bytes = self._summary.content_bytes // max(self._summary.records, 1)
-        run = run_length(size, size * record_bytes)
+        run = run_length(size, size * self._record_bytes)
         order = EpochOrder(self._order, size, run, self._seed, progress.epoch, segments)
         return EpochPlan(
             self._samples,
@@ -180,16 +198,19 @@ class Loader:
             (self._seed, progress.epoch),
             self._output,
             self._device,
-            record_bytes,
+            self._record_bytes,
         )
 
 
 class _Iterator:
-    def __init__(self, plan: EpochPlan, progress: _Progress, workers: int) -> None:
+    def __init__(self, plan: EpochPlan, portions: Portions, progress: _Progress, workers: int) -> None:
         self._progress = progress
         self._ready: deque[Prepared] = deque()
         self._failed = False
-        self._prefetcher = Prefetcher(plan.tasks(), workers)
+        self._read_ahead = ReadAhead(plan, portions.of(plan), workers)
+        self._prefetcher = Prefetcher(self._read_ahead, workers)
+        # The reader has to stop first, since the workers may be waiting for it.
+        self._stop_reading = weakref.finalize(self, self._read_ahead.reader.close)
         progress.remaining = plan.share.steps
 
     def __iter__(self) -> _Iterator:
@@ -198,6 +219,7 @@ class _Iterator:
     def __next__(self) -> Batch:
         progress = self._progress
         if not progress.remaining:
+            self._stop_reading()
             self._prefetcher.close()
             progress.exhausted = True
             raise StopIteration
@@ -221,6 +243,8 @@ class _Iterator:
             self._ready.extend(self._prefetcher.take())
         except StopIteration as error:  # It would look like the end of the epoch.
             raise RuntimeError("a transform or map raised StopIteration") from error
+        self._read_ahead.advance(self._progress.steps + len(self._ready))
+        self._prefetcher.fill()
         self._failed = False
 
 
@@ -236,8 +260,12 @@ def _integer(name: str, value: Any, least: int | None = None) -> int:
     return operator.index(value)
 
 
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def _default_workers() -> int:
-    return min(max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))), _MOST_DEFAULT_WORKERS)
+    return min(max(1, usable_cores() // _local_ranks()), _MOST_DEFAULT_WORKERS)
 
 
 def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -22,15 +22,25 @@ _PATIENCE_SECONDS = 2
 _this_thread = threading.local()
 
 
+def stop_check() -> Callable[[], None]:
+    """A function that ends the calling task, from any thread, if its threads have been stopped."""
+    stopped = getattr(_this_thread, "stopped", None)
+
+    def check() -> None:
+        if stopped is not None and stopped.is_set():
+            raise CancelledError
+
+    return check
+
+
 def while_wanted(items: Iterable[Item]) -> Iterator[Item]:
-    """`items`, but end the calling task if its prefetcher has stopped.
+    """`items`, but end the calling task if its threads have been stopped.
 
     Loops over slow work use this, since a thread that is inside torch when Python exits aborts the process.
     """
-    stopped = getattr(_this_thread, "stopped", None)
+    check = stop_check()
     for item in items:
-        if stopped is not None and stopped.is_set():
-            raise CancelledError
+        check()
         yield item
 
 
@@ -38,62 +48,71 @@ def _serve(todo: SimpleQueue[Any], stopped: threading.Event) -> None:
     _this_thread.stopped = stopped
     while item := todo.get():
         future, task = item
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(task())
-            except BaseException as error:
-                future.set_exception(error)
+        try:
+            stop_check()()
+            future.set_result(task())
+        except BaseException as error:
+            future.set_exception(error)
         del item, future, task  # Or an idle thread would keep a batch from being recycled.
 
 
-def _stop(
-    todo: SimpleQueue[Any],
-    pending: deque[Future[Any]],
-    threads: list[threading.Thread],
-    stopped: threading.Event,
-) -> None:
+def _stop(todo: SimpleQueue[Any], threads: list[threading.Thread], stopped: threading.Event) -> None:
     stopped.set()
-    while pending:
-        pending.pop().cancel()
     for _ in threads:
         todo.put(None)
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    if threading.current_thread() not in threads:  # The garbage collector may run this on any thread.
+    # The garbage collector may run this on any thread, also on one that the others wait for.
+    if not threading.current_thread().name.startswith("tensoryard-"):
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-class Prefetcher(Generic[Result]):
-    """Runs `tasks` on `workers` threads, or on the caller's for 0. The threads end when it is dropped."""
+class Threads:
+    """Begins tasks in order on `count` threads, which end when it is dropped. With 0, at once."""
 
-    def __init__(self, tasks: Iterator[Callable[[], Result]], workers: int) -> None:
-        self._tasks, self._workers, self._process = tasks, workers, os.getpid()
+    def __init__(self, count: int) -> None:
+        self._count = count
         self._todo: SimpleQueue[Any] = SimpleQueue()
-        self._pending: deque[Future[Result]] = deque()
         self._threads: list[threading.Thread] = []
-        self._stopped = threading.Event()
-        self.close = weakref.finalize(self, _stop, self._todo, self._pending, self._threads, self._stopped)
-        for _ in range(workers + 1 if workers else 0):
-            self._submit()
+        self.stopped = threading.Event()
+        self.close = weakref.finalize(self, _stop, self._todo, self._threads, self.stopped)
 
-    def _submit(self) -> None:
-        if (task := next(self._tasks, None)) is None:
-            return
-        self._pending.append(Future())
-        self._todo.put((self._pending[-1], task))
-        if len(self._threads) < self._workers:
+    def submit(self, task: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
+        if not self._count:
+            try:
+                future.set_result(task())
+            except Exception as error:
+                future.set_exception(error)
+            return future
+        self._todo.put((future, task))
+        if len(self._threads) < self._count:
             thread = threading.Thread(
-                target=_serve, args=(self._todo, self._stopped), name="tensoryard-loader", daemon=True
+                target=_serve, args=(self._todo, self.stopped), name="tensoryard-loader", daemon=True
             )
             thread.start()
             self._threads.append(thread)
+        return future
+
+
+class Prefetcher(Generic[Result]):
+    """Runs `tasks` on `workers` threads, a few ahead of the caller, or on the caller's when asked for 0."""
+
+    def __init__(self, tasks: Iterator[Callable[[], Result]], workers: int) -> None:
+        self._tasks, self._workers, self._process = tasks, workers, os.getpid()
+        self._threads = Threads(workers)
+        self._pending: deque[Future[Result]] = deque()
+        self.close = self._threads.close
+        self.fill()
+
+    def fill(self) -> None:
+        while self._workers and len(self._pending) <= self._workers and (task := next(self._tasks, None)):
+            self._pending.append(self._threads.submit(task))
 
     def take(self) -> Result:
-        """The next task's result, or its exception. The caller knows that there is a next one."""
+        """The next task's result, or its exception. The caller knows that there is one, and then `fill`s."""
         if not self._workers:
             return next(self._tasks)()
         if os.getpid() != self._process:
             raise RuntimeError("a loader's iterator cannot cross a fork; make a new one in the child")
-        result = self._pending.popleft().result()
-        self._submit()
-        return result
+        return self._pending.popleft().result()

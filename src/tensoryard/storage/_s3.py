@@ -7,17 +7,19 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensoryard.storage._protocol import Buffer, Range
-from tensoryard.storage._threads import for_each
+from tensoryard.storage._threads import for_each, pieces_of
 
 if TYPE_CHECKING:
     from obstore.store import RetryConfig, S3Store
+
+Result = TypeVar("Result")
 
 RETRIES: RetryConfig = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
 READS_AT_ONCE = 64  # In a whole process.
@@ -58,8 +60,16 @@ def _client_for(bucket: str, settings: frozenset[tuple[str, str]]) -> S3Store:
     )
 
 
-class _Conflict(OSError):
-    """Two creates met, and the server has not said that either one won."""
+class _Passing(OSError):
+    """A failure that obstore does not retry: a listing or an error is cut short, or two creates clash."""
+
+
+def _persisting(request: Callable[[], Result]) -> Result:
+    for pause in (0.1, 0.4, 1.6):
+        with suppress(_Passing):
+            return request()
+        time.sleep(pause)
+    return request()
 
 
 def _translated(error: Exception, bucket: str, where: str) -> Exception:
@@ -77,13 +87,14 @@ def _translated(error: Exception, bucket: str, where: str) -> Exception:
     if isinstance(error, FileNotFoundError) and code != "NoSuchUpload":
         return FileNotFoundError(errno.ENOENT, "No such file", where)
     if status == "409":
-        return _Conflict(errno.EBUSY, f"S3 reports a conflict with another request ({code})", where)
+        return _Passing(errno.EBUSY, f"S3 reports a conflict with another request ({code})", where)
     if kind == "AlreadyExistsError":
         return FileExistsError(errno.EEXIST, "File exists", where)
     if status == "416":
         return EOFError(where)
     hint = "" if status else "; check AWS_ENDPOINT_URL, AWS_REGION, AWS_ACCESS_KEY_ID and the network"
-    return OSError(errno.EIO, f"S3 request failed ({' '.join(text.split())}){hint}", where)
+    failure = _Passing if "response body" in text else OSError
+    return failure(errno.EIO, f"S3 request failed ({' '.join(text.split())}){hint}", where)
 
 
 class S3Folder:
@@ -107,13 +118,16 @@ class S3Folder:
 
     def names(self, prefix: str = "") -> list[str]:
         """Files, and sub-prefixes without their slash."""
-        names = self._files_after(prefix[:-1]) if len(prefix) > 1 else None
+        names = _persisting(lambda: self._files_after(prefix[:-1])) if len(prefix) > 1 else None
         if names is None:
-            with self._request() as client:
-                listing = client.list_with_delimiter(self._prefix or None)
-            keys = [*listing["common_prefixes"], *(about["path"] for about in listing["objects"])]
-            names = [key[len(self._prefix) :] for key in keys]
+            names = _persisting(self._all_names)
         return [name for name in dict.fromkeys(names) if name and name.startswith(prefix)]
+
+    def _all_names(self) -> list[str]:
+        with self._request() as client:
+            listing = client.list_with_delimiter(self._prefix or None)
+        keys = [*listing["common_prefixes"], *(about["path"] for about in listing["objects"])]
+        return [key[len(self._prefix) :] for key in keys]
 
     def walk(self, after: str = "") -> Iterator[tuple[str, int]]:
         """The relative key and size of every file at any depth, or of those that sort behind `after`."""
@@ -137,16 +151,14 @@ class S3Folder:
             return client.head(self._prefix + name)["size"]
 
     def read(self, name: str) -> bytes:
-        with self._request(name) as client:
-            return bytes(client.get(self._prefix + name).bytes())
+        def get() -> bytes:
+            with self._request(name) as client:
+                return bytes(client.get(self._prefix + name).bytes())
+
+        return _persisting(get)
 
     def read_ranges(self, ranges: Sequence[Range]) -> None:
-        pieces = (
-            Range(name, start + at, into[at : at + READ_BYTES])
-            for name, start, into in ranges
-            for at in range(0, len(into), READ_BYTES)
-        )
-        for_each(self._read_range, pieces, READS_AT_ONCE)
+        for_each(self._read_range, pieces_of(ranges, READ_BYTES), READS_AT_ONCE)
 
     def _read_range(self, request: Range) -> None:
         name, start, into = request
@@ -172,15 +184,11 @@ class S3Folder:
             )
 
     def create(self, name: str, data: bytes) -> None:
-        for pause in (0.1, 0.4, 1.6):
-            with suppress(_Conflict):
-                return self._create(name, data)
-            time.sleep(pause)
-        return self._create(name, data)
+        def put() -> None:
+            with self._request(name) as client:
+                client.put(self._prefix + name, data, mode="create")
 
-    def _create(self, name: str, data: bytes) -> None:
-        with self._request(name) as client:
-            client.put(self._prefix + name, data, mode="create")
+        _persisting(put)
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError), self._request(name) as client:

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TypeVar
 
+from tensoryard.storage._protocol import Range
+
 Item = TypeVar("Item")
+
+
+def pieces_of(ranges: Iterable[Range], most: int) -> Iterator[Range]:
+    for name, start, into in ranges:
+        for at in range(0, len(into), most):
+            yield Range(name, start + at, into[at : at + most])
 
 
 def for_each(request: Callable[[Item], None], items: Iterable[Item], at_once: int) -> None:

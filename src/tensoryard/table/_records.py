@@ -11,12 +11,14 @@ import numpy as np
 
 from tensoryard._native import mixing
 from tensoryard.errors import DecodeError
+from tensoryard.format._downloads import Holding
 from tensoryard.format._dtypes import DType
 from tensoryard.format._manifest import verify_manifests
 from tensoryard.format._part import Part, PartEntry, verify_part
-from tensoryard.format._part_set import PartSet, Spans
+from tensoryard.format._part_set import TINY_SPAN, PartSet, SpanArrays, Spans
 from tensoryard.storage import Storage
 from tensoryard.table._fields import INT64, Strip
+from tensoryard.table._ranges import cut_at
 from tensoryard.table._schema import Schema, strips_of
 
 
@@ -41,6 +43,9 @@ class Records(Protocol):
 
     def locate(self, strip: Strip, ids: np.ndarray) -> Spans:
         """The cells of one strip, checked and in memory."""
+
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, holding: Holding) -> None:
+        """Read ranges of records ahead, so that `locate` finds them in memory while `holding` lives."""
 
     def read(self, record_id: int) -> list[memoryview]:
         """One record's cells, in the order of `strips`."""
@@ -109,19 +114,44 @@ class Stored:
         if not self._is_open[numbers].all():
             self._open(np.unique(numbers[~self._is_open[numbers]]).tolist())
         rows = ids - self.first_ids[numbers]
-        part_starts, part_sizes, offsets_starts = self._places[strip.name]
+        part_starts, _, offsets_starts = self._places[strip.name]
         if (cell_bytes := strip.cell_bytes) is not None:
             return self.parts.locate(numbers, part_starts[numbers] + rows * cell_bytes, cell_bytes)
         present = offsets_starts[numbers] >= 0
         pairs = self.parts.locate(numbers[present], (offsets_starts[numbers] + rows * 8)[present], 16)
         offsets = np.zeros((len(ids), 2), np.int64)
         offsets[present] = pairs.gather(np.empty((len(pairs), 2), np.int64))
-        first, stop = offsets.T
+        return self.parts.locate(*self._between(strip, numbers, offsets.T))
+
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, holding: Holding) -> None:
+        """In three rounds, however many strips: closed parts, offsets and tiny cells, and all the rest."""
+        numbers, rows = cut_at(self.first_ids, ranges)
+        self._open(np.unique(numbers[~self._is_open[numbers]]).tolist(), holding)
+        small, large, varying = list[SpanArrays](), list[SpanArrays](), []
+        for strip in strips:
+            part_starts, _, offsets_starts = self._places[strip.name][:, numbers]
+            if (width := strip.cell_bytes) is not None:
+                spans = numbers, part_starts + rows[0] * width, (rows[1] - rows[0]) * width
+                (small if width <= TINY_SPAN else large).append(spans)
+            else:
+                present = offsets_starts >= 0
+                ends = (offsets_starts + rows * 8)[:, present]
+                small.append((numbers[present], ends[0], ends[1] + 8 - ends[0]))
+                varying.append((strip, numbers[present], ends))
+        self.parts.hold(small, holding)
+        for strip, its_numbers, ends in varying:
+            offsets = self.parts.locate(np.tile(its_numbers, 2), ends.ravel(), 8)
+            large.append(self._between(strip, its_numbers, offsets.gather(np.empty(ends.shape, np.int64))))
+        self.parts.hold(large, holding)
+
+    def _between(self, strip: Strip, numbers: np.ndarray, offsets: np.ndarray) -> SpanArrays:
+        """The spans between two rows of offsets."""
+        (first, stop), (part_starts, part_sizes, _) = offsets, self._places[strip.name]
         width = strip.dtype.itemsize
         wrong = (first < 0) | (first > stop) | (stop > part_sizes[numbers] // width)
         if wrong.any():
             raise self._bad_offsets(int(numbers[wrong][0]), strip)
-        return self.parts.locate(numbers, part_starts[numbers] + first * width, (stop - first) * width)
+        return numbers, part_starts[numbers] + first * width, (stop - first) * width
 
     def read(self, record_id: int) -> list[memoryview]:
         number = bisect_right(self._first_ids, record_id) - 1
@@ -141,8 +171,8 @@ class Stored:
                 cells.append(read(number, place.start + first * width, (stop - first) * width))
         return cells
 
-    def _open(self, numbers: list[int]) -> None:
-        for number, part in zip(numbers, self.parts.open(numbers)):
+    def _open(self, numbers: list[int], holding: Holding | None = None) -> None:
+        for number, part in zip(numbers, self.parts.opened(numbers, holding)):
             places = [_place_of(strip, part) for strip in self.strips]
             for strip, place in zip(self.strips, places):
                 self._places[strip.name][:, number] = place

@@ -8,8 +8,10 @@ from functools import reduce
 import numpy as np
 from xxhash import xxh3_64
 
+from tensoryard.format._downloads import Holding
 from tensoryard.format._part_set import Spans
 from tensoryard.table._fields import Strip
+from tensoryard.table._ranges import cut_at, ids_of, ranges_of
 from tensoryard.table._records import Records, Stored, Summary
 
 
@@ -25,6 +27,9 @@ class Selected:
 
     def locate(self, strip: Strip, ids: np.ndarray) -> Spans:
         return self.base.locate(strip, self.ids[ids])
+
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, holding: Holding) -> None:
+        self.base.hold(strips, ranges_of(self.ids[ids_of(ranges)]), holding)
 
     def read(self, record_id: int) -> list[memoryview]:
         return self.base.read(self.ids.item(record_id))
@@ -62,6 +67,11 @@ class Chained:
             owners.append(spans.owners)
         return Spans(addresses, sizes if strip.cell_bytes is None else strip.cell_bytes, owners)
 
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, holding: Holding) -> None:
+        numbers, ranges = cut_at(self._first_ids, ranges)
+        for number in set(numbers.tolist()):
+            self.pieces[number].hold(strips, ranges[:, numbers == number], holding)
+
     def read(self, record_id: int) -> list[memoryview]:
         number = int(self._first_ids.searchsorted(record_id, side="right")) - 1
         piece = self.pieces[number]
@@ -87,6 +97,11 @@ class Joined:
 
     def locate(self, strip: Strip, ids: np.ndarray) -> Spans:
         return (self.right if strip in self.right.strips else self.left).locate(strip, ids)
+
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, holding: Holding) -> None:
+        for side in self.left, self.right:
+            if its_own := [strip for strip in strips if strip in side.strips]:
+                side.hold(its_own, ranges, holding)
 
     def read(self, record_id: int) -> list[memoryview]:
         return self.left.read(record_id) + self.right.read(record_id)

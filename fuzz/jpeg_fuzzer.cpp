@@ -85,8 +85,9 @@ std::optional<Buffer> run(Job job, const Buffer& data, const Buffer& index, bool
 }
 
 Buffer damaged(Buffer bytes, Choices& choose) {
-  for (int64_t n = choose.between(1, 4); n > 0; --n)
+  for (int64_t n = choose.between(1, 4); n > 0; --n) {
     bytes[choose.between(0, bytes.size() - 1)] = choose.between(0, 255);
+  }
   if (choose.between(0, 7) != 0) return bytes;
   return Buffer(bytes.begin(), bytes.begin() + choose.between(0, bytes.size()));
 }

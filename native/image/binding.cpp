@@ -45,8 +45,9 @@ Failures render(const Vector<const uint8_t>& job_bytes, const Vector<const uint8
   const auto jobs = records<image::Job>(job_bytes);
   const auto edits = records<image::Edit>(edit_bytes);
   const size_t edits_per_job = jobs.empty() ? 0 : edits.size() / jobs.size();
-  if (edits_per_job * jobs.size() != edits.size())
+  if (edits_per_job * jobs.size() != edits.size()) {
     throw std::invalid_argument("edits must have one row per job");
+  }
   image::Lookup lookup;
   if (table) {
     const size_t item_size = table->shape(2);

@@ -17,9 +17,16 @@ void copy_strided(const uint8_t* first, int64_t step, int64_t stride, const Surf
   for (int64_t left = 0; left < out.width; left += kBand) {
     const int64_t right = std::min(left + kBand, out.width);
     for (int64_t y = 0; y < out.height; ++y) {
-      for (int64_t x = left; x < right; ++x) {
-        std::memcpy(out.row(y) + x * kRgb, first + x * step + y * stride, kRgb);
+      const uint8_t* source = first + y * stride;
+      uint8_t* row = out.row(y);
+      int64_t x = left;
+      // Four bytes move faster than three. Only the source's last pixel has none after it, and that is a
+      // corner.
+      if (y > 0 && y + 1 < out.height) {
+#pragma GCC unroll 4
+        for (; x < right - 1; ++x) std::memcpy(row + x * kRgb, source + x * step, kRgb + 1);
       }
+      for (; x < right; ++x) std::memcpy(row + x * kRgb, source + x * step, kRgb);
     }
   }
 }
@@ -50,12 +57,26 @@ TENSORYARD_AVX2 void mirror_avx2(const uint8_t* first, int64_t stride, const Sur
 
 template <typename Item>
 void look_up_items(const uint8_t* pixels, int64_t count, const uint8_t* table, uint8_t* out) {
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < count * kRgb; i += kRgb) {
-    for (int c = 0; c < kRgb; ++c) {
-      std::memcpy(out + (i + c) * sizeof(Item), table + (c * 256 + size_t{pixels[i + c]}) * sizeof(Item),
-                  sizeof(Item));
+  const auto item = [&](int channel, size_t level) {
+    Item found;
+    std::memcpy(&found, table + (channel * 256 + level) * sizeof found, sizeof found);
+    return found;
+  };
+  // Stores are the limit, so small items are joined into little-endian words first.
+  constexpr int kPerWord = sizeof(uint64_t) / sizeof(Item);
+  int64_t i = 0;
+  for (; i + kPerWord * kRgb <= count * kRgb; i += kPerWord * kRgb) {
+    for (int start = 0; start < kPerWord * kRgb; start += kPerWord) {
+      uint64_t word = 0;
+      for (int k = 0; k < kPerWord; ++k) {
+        word |= uint64_t{item((start + k) % kRgb, pixels[i + start + k])} << k * 8 * sizeof(Item);
+      }
+      std::memcpy(out + (i + start) * sizeof(Item), &word, sizeof word);
     }
+  }
+  for (; i < count * kRgb; ++i) {
+    const Item last = item(i % kRgb, pixels[i]);
+    std::memcpy(out + i * sizeof last, &last, sizeof last);
   }
 }
 
@@ -65,8 +86,9 @@ void fill(const Surface& surface, uint32_t colour) {
   if (surface.width == 0 || surface.height == 0) return;
   uint8_t* const row = surface.data;
   const int64_t size = surface.width * kRgb;
-  for (int64_t i = 0; i < size; i += kRgb)
+  for (int64_t i = 0; i < size; i += kRgb) {
     row[i] = colour >> 16, row[i + 1] = colour >> 8, row[i + 2] = colour;
+  }
   for (int64_t y = 1; y < surface.height; ++y) std::memcpy(surface.row(y), row, size);
 }
 

@@ -1,5 +1,6 @@
 #include "render.h"
 
+#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 
@@ -46,7 +47,9 @@ void validate(const Job& job, std::span<const Edit> edits) {
           "the window is outside the resized image");
   require(is_empty(job.window) || is_inside(pasted(job), job.canvas), "the window is outside the canvas");
   require(job.data_size >= 0 && job.index_size >= 0, "a length is negative");
-  if (job.encoding != Encoding::kJpeg) {
+  if (job.encoding == Encoding::kJpeg) {
+    require(std::max(job.stored.width, job.stored.height) <= UINT16_MAX, "no JPEG has a side that long");
+  } else {
     require(job.encoding == Encoding::kRaw, "the encoding is neither raw nor JPEG");
     require(job.data_size == job.stored.width * job.stored.height * kRgb,
             "the raw pixels do not match the size");

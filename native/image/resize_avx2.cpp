@@ -66,6 +66,7 @@ TENSORYARD_AVX2_INLINE Vec weigh(const uint8_t* input, int64_t step, const uint3
   Vec sums[4] = {zero, zero, zero, zero};
   for (int64_t k = 0; k < taps; k += 2, input += 2 * step) {
     Vec a = load(input), b = k + 1 < taps ? load(input + step) : a;
+    // Coarse sums are made from signed bytes, and the others from unsigned ones.
     if (kCoarse != kSignedInput) a = flip_sign(a), b = flip_sign(b);
     const Vec pairs[2] = {_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)};
     const Vec factor = _mm256_set1_epi32(factors[k / 2]);
@@ -156,8 +157,9 @@ TENSORYARD_AVX2_INLINE void transpose(Vec (&tile)[kTile]) {
 TENSORYARD_AVX2 void rows_to_columns(const uint8_t* rows, int64_t width, Vec* columns) {
   for (int64_t x = 0; x < width; x += kTile) {
     Vec tile[kTile];
-    for (int y = 0; y < kTile; ++y)
+    for (int y = 0; y < kTile; ++y) {
       tile[y] = load_halves(rows + y * width + x, rows + (y + kTile) * width + x);
+    }
     transpose(tile);
     for (int i = 0; i < kTile; ++i) columns[x + i] = tile[i];
   }
@@ -169,8 +171,9 @@ TENSORYARD_AVX2 void columns_to_rows(const Vec* columns, int64_t width, uint8_t*
     Vec tile[kTile];
     for (int i = 0; i < kTile; ++i) tile[i] = flip_sign(columns[x + i]);
     transpose(tile);
-    for (int y = 0; y < kTile; ++y)
+    for (int y = 0; y < kTile; ++y) {
       store_halves(rows + y * width + x, rows + (y + kTile) * width + x, tile[y]);
+    }
   }
 }
 
@@ -180,16 +183,29 @@ TENSORYARD_AVX2_INLINE Vec widen(Vec bytes) {
                            8);
 }
 
-// Converts half of a pixel column. Whole multiples of Cb and Cr are added apart, so factors fit 16 bits.
+// Whole multiples of Cb and Cr are added apart, so that the factors fit 16 bits.
+constexpr int kOne = 1 << kColourBits;
+constexpr int kTwiceCrToRed = (kCrToRed - kOne) / 4, kCbToBlueRest = (kCbToBlue - 2 * kOne) / 2;
+
+constexpr bool short_factors_are_exact() {
+  const auto mulhrs = [](int a, int b) { return (a * b + (1 << 14)) >> 15; };
+  for (int c = -128; c < 128; ++c) {
+    if (c + mulhrs(2 * c, kTwiceCrToRed) != (kCrToRed * c + kOne / 2) >> kColourBits) return false;
+    if (2 * c + mulhrs(c, kCbToBlueRest) != (kCbToBlue * c + kOne / 2) >> kColourBits) return false;
+  }
+  return true;
+}
+static_assert(short_factors_are_exact());
+
+// Converts half of a column of pixels.
 template <int kHalf>
 TENSORYARD_AVX2_INLINE void convert_half(const Vec* pixel, Vec (&rgb)[kRgb]) {
-  constexpr int kOne = 1 << kColourBits;
   const Vec luma = widen<kHalf>(pixel[0]), cb = widen<kHalf>(pixel[1]), cr = widen<kHalf>(pixel[2]);
   const Vec twice_cb = _mm256_add_epi16(cb, cb), twice_cr = _mm256_add_epi16(cr, cr);
   rgb[0] = _mm256_add_epi16(_mm256_add_epi16(luma, cr),
-                            _mm256_mulhrs_epi16(twice_cr, _mm256_set1_epi16((kCrToRed - kOne) / 4)));
+                            _mm256_mulhrs_epi16(twice_cr, _mm256_set1_epi16(kTwiceCrToRed)));
   rgb[2] = _mm256_add_epi16(_mm256_add_epi16(luma, twice_cb),
-                            _mm256_mulhrs_epi16(cb, _mm256_set1_epi16((kCbToBlue - 2 * kOne) / 2)));
+                            _mm256_mulhrs_epi16(cb, _mm256_set1_epi16(kCbToBlueRest)));
   Vec green[2] = {_mm256_unpacklo_epi16(cb, cr), _mm256_unpackhi_epi16(cb, cr)};
   for (Vec& sum : green) {
     sum = _mm256_madd_epi16(sum, factor_pair(kCbToGreen, kCrToGreen + kOne));

@@ -20,7 +20,7 @@ constexpr int kMaxValueBits = 11;  // With 8-bit samples. A word that announces 
 constexpr int kMaxSymbolBits = kMaxCodeLength + kMaxValueBits;
 constexpr int kMaxStepBits = 19;  // So that three steps fit one window of bits.
 
-// All zero but for `advance` where the bits are no symbol. A leaf's step is never an escape.
+// Bits that are no symbol get a step of length 0 that ends the block. No leaf holds an escape.
 struct Step {
   uint16_t bias;    // Turns the step's bits, read as a number, into the value. For an escape: the leaf table.
   uint8_t advance;  // Coefficients to move on by: the run plus one, kEndOfBlock, or kEscape.

@@ -181,8 +181,9 @@ SeekIndex::SeekIndex(Bytes bytes, const Frame& frame) : scan_bits_(frame.scan.si
   Header header;
   std::memcpy(&header, bytes.data(), sizeof header);
   stride_ = header.stride;
-  if (stride_ == 0 || stride_ > max_stride(frame) || bytes.size() != index_size(frame, stride_))
+  if (stride_ == 0 || stride_ > max_stride(frame) || bytes.size() != index_size(frame, stride_)) {
     reject_index();
+  }
   entries_ = bytes.subspan(sizeof header);
 }
 

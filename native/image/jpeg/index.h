@@ -11,7 +11,7 @@
 
 namespace tensoryard::image::jpeg {
 
-// Blocks from one point to the next. No file needs more to keep its index small.
+// Blocks from one point to the next. A block has at least two bits, so 800 always pay for a point.
 constexpr int kMaxStrideBlocks = 1020;
 
 struct SeekPoint {

@@ -238,8 +238,9 @@ void Lanes::prepare(const Frame& frame, const HuffmanTables& huffman, int64_t ma
   }
   std::copy_n(transitions_, 16, transitions_ + 16);
   first_state_ = make_state(0, huffman.dc[0]) << kStateShift;
-  for (int lane = 0; lane < kCount; ++lane)
+  for (int lane = 0; lane < kCount; ++lane) {
     std::memset(blocks(lane), 0, (max_blocks + kSurplusBlocks) * sizeof(Block));
+  }
 }
 
 void Lanes::start(int lane, uint32_t position, int64_t count) {

@@ -67,8 +67,9 @@ class Decompressor {
 
   void read_rows(uint8_t* pixels, int64_t stride, int64_t count) {
     guarded([&] {
-      for (JSAMPROW row = pixels; row < pixels + count * stride; row += stride)
+      for (JSAMPROW row = pixels; row < pixels + count * stride; row += stride) {
         jpeg_read_scanlines(&info, &row, 1);
+      }
     });
   }
 
@@ -139,8 +140,9 @@ bool check_with_libjpeg(Bytes file) {
   Decompressor jpeg(file);
   try {
     jpeg.read_header();
-    if (jpeg.info.data_precision != 8 || (jpeg.info.num_components != 1 && jpeg.info.num_components != 3))
+    if (jpeg.info.data_precision != 8 || (jpeg.info.num_components != 1 && jpeg.info.num_components != 3)) {
       return false;
+    }
     JDIMENSION left = 0, width = jpeg.info.image_width;
     jpeg.start(jpeg.info.image_height - 1, left, width);
     std::vector<uint8_t> last_row(width * kRgb);

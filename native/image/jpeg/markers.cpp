@@ -87,8 +87,9 @@ class Parser {
     frame_.size = {big_endian(body, 3), big_endian(body, 1)};
     const auto [shorter, longer] = std::minmax(frame_.size.width, frame_.size.height);
     const size_t count = frame_.component_count = body[5];
-    if (shorter == 0 || longer > kMaxSide || (count != 1 && count != 3) || body.size() != 6 + 3 * count)
+    if (shorter == 0 || longer > kMaxSide || (count != 1 && count != 3) || body.size() != 6 + 3 * count) {
       return false;
+    }
     for (size_t c = 0; c < count; ++c) {
       const Bytes fields = body.subspan(6 + 3 * c, 3);
       ids_[c] = fields[0];
@@ -109,13 +110,15 @@ class Parser {
       const int is_ac = body[0] >> 4, slot = body[0] & 15;
       const Bytes counts = body.subspan(1, kMaxCodeLength), rest = body.subspan(1 + kMaxCodeLength);
       size_t total = 0, share = 0;  // Of all 16-bit strings, how many start with a word.
-      for (int i = 0; i < kMaxCodeLength; ++i)
+      for (int i = 0; i < kMaxCodeLength; ++i) {
         total += counts[i], share += counts[i] << (kMaxCodeLength - 1 - i);
+      }
       if (is_ac > 1 || slot >= kTableSlots || total > 256 || total > rest.size()) return false;
       if (share >= 1 << kMaxCodeLength) return false;
       const Bytes symbols = rest.first(total);
-      if (!is_ac && std::any_of(symbols.begin(), symbols.end(), [](int s) { return s > kMaxDcSymbol; }))
+      if (!is_ac && std::any_of(symbols.begin(), symbols.end(), [](int s) { return s > kMaxDcSymbol; })) {
         return false;
+      }
       (is_ac ? ac_codes_ : dc_codes_)[slot] = {counts.data(), symbols.data()};
       body = rest.subspan(total);
     }

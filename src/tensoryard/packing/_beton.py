@@ -102,11 +102,13 @@ class BetonShard(Shard):
     def fields(self) -> Schema:
         return {name: column.field for name, column in self._columns.items()}
 
-    def spans(self, piece_bytes: int) -> Iterator[range]:
+    def check(self, schema: Schema, all_fields: bool) -> None:
+        check_fields(self._columns, schema, all_fields)
+
+    def spans(self, schema: Schema, piece_bytes: int) -> Iterator[range]:
         return even_spans(self.count, self._data_end, piece_bytes)
 
     def read(self, span: range, sink: Sink, all_fields: bool) -> None:
-        check_fields(self._columns, sink.schema, all_fields)
         width = self._entry.itemsize
         entries = self.file.read(self._entries_start + span.start * width, len(span) * width).view(
             self._entry

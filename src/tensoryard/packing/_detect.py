@@ -2,22 +2,63 @@
 
 from __future__ import annotations
 
-import errno
+import importlib.util
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
+from tensoryard.format._manifest import manifest_number, read_manifest
+from tensoryard.format._part import writer_of
+from tensoryard.packing._arrays import NpzShard, npy_source, safetensors_shard
 from tensoryard.packing._beton import BetonShard
 from tensoryard.packing._datasets import DatasetSource, IterableSource, TableSource
-from tensoryard.packing._files import file_in, walk
+from tensoryard.packing._files import File
 from tensoryard.packing._folder import FolderSource
+from tensoryard.packing._lists import ListSource
+from tensoryard.packing._paths import file_at, find, in_natural_order, split_of
 from tensoryard.packing._shards import ShardSource
 from tensoryard.packing._source import Source
-from tensoryard.storage import open_storage
+from tensoryard.packing._tar import TarShard
 from tensoryard.table._image_files import EXTENSIONS
-from tensoryard.table._table import Table
+from tensoryard.table._table import Table, table_of
+
+_MOST_ILLUSTRATIONS = 16  # Images beside shards that are taken for those of a README.
+
+
+class _Format(NamedTuple):
+    name: str
+    endings: tuple[str, ...]
+    source: Callable[[Sequence[File]], Source]
+
+
+def _parquet_source(files: Sequence[File]) -> Source:
+    if importlib.util.find_spec("pyarrow") is None:
+        raise ImportError("Parquet files need pyarrow: pip install 'tensoryard[parquet]'")
+    from tensoryard.packing._parquet import ParquetShard
+
+    return ShardSource(files, ParquetShard)
+
+
+_IMAGES = _Format("images", tuple(sorted(EXTENSIONS)), FolderSource)
+_LISTS = _Format("lists of images", (".csv", ".tsv", ".jsonl", ".ndjson"), ListSource)
+_TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_SHARDS = (
+    _Format("WebDataset shards", _TAR_ENDINGS, partial(ShardSource, open_shard=TarShard)),
+    _Format("Parquet files", (".parquet", ".parq", ".pq"), _parquet_source),
+    _Format("FFCV files", (".beton", ".ffcv"), partial(ShardSource, open_shard=BetonShard)),
+)
+_ARRAYS = (
+    _Format(".npy files", (".npy",), npy_source),
+    _Format(".npz files", (".npz",), partial(ShardSource, open_shard=NpzShard)),
+    _Format(".safetensors files", (".safetensors",), partial(ShardSource, open_shard=safetensors_shard)),
+)
+_FORMATS = (_IMAGES, *_SHARDS, *_ARRAYS, _LISTS)
 
 
 def source_of(source: Any) -> Source:
@@ -27,6 +68,12 @@ def source_of(source: Any) -> Source:
         return _source_at(os.path.expanduser(os.fsdecode(source)))
     if isinstance(source, Table):
         return TableSource(source)
+    if _is_hugging_face(source, "Dataset") and source.format["type"] != "custom":  # Or it has a transform.
+        from tensoryard.packing._hugging_face import HuggingFaceSource
+
+        return HuggingFaceSource(source)
+    if _is_hugging_face(source, "DatasetDict") or _is_hugging_face(source, "IterableDatasetDict"):
+        raise TypeError(f"pack takes one split of a DatasetDict; choose among {list(source)}")
     if isinstance(source, Mapping):
         raise TypeError("pack takes records, not a dict; write columns with TableWriter.put_batch")
     indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
@@ -39,20 +86,72 @@ def source_of(source: Any) -> Source:
 
 def beton_source(path: str) -> Source:
     """An FFCV file, whatever its name."""
-    folder, name = os.path.split(path)
-    return ShardSource([file_in(open_storage(folder or "."), name)], BetonShard)
+    return ShardSource([file_at(path)], BetonShard)
+
+
+def _is_hugging_face(source: Any, name: str) -> bool:
+    kind = getattr(sys.modules.get("datasets"), name, None)  # Many projects have a module of that name.
+    return (
+        getattr(kind, "__module__", "").startswith("datasets.")
+        and type(source) is kind
+        and ("datasets.arrow_dataset" in sys.modules)
+    )
 
 
 def _source_at(path: str) -> Source:
-    if os.path.isdir(path):
-        images = [f for f in walk(open_storage(path)) if os.path.splitext(f.name)[1].lower() in EXTENSIONS]
-        if not images:
-            raise ValueError(
-                f"{path} holds no images; those are files that end in {' '.join(sorted(EXTENSIONS))}"
-            )
-        return FolderSource(images)
-    if not os.path.exists(path):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-    if path.lower().endswith((".beton", ".ffcv")):
-        return beton_source(path)
-    raise ValueError(f"{path} is a file; pack takes a folder of images or a .beton file")
+    files, folder = find(path)
+    tops = [file.name for file in files if "/" not in file.name]
+    if folder and any(map(manifest_number, tops)) and any(map(writer_of, tops)):
+        return TableSource(table_of(folder, read_manifest(folder)))
+    found: dict[_Format, list[File]] = defaultdict(list)
+    for file in files:
+        name = file.name.lower()
+        if kind := next((kind for kind in _FORMATS if name.endswith(kind.endings)), None):
+            found[kind].append(file)
+    if not found:
+        known = "; ".join(f"{kind.name} ({' '.join(kind.endings)})" for kind in _FORMATS)
+        raise ValueError(f"{path} holds no images or other files that pack knows by their ending: {known}")
+    kind = _chosen(path, found, has_readme="readme.md" in map(str.lower, tops))
+    if folder and kind is not _IMAGES:
+        found[kind].sort(key=in_natural_order)
+        _check_one_split(path, found[kind])
+    source = kind.source(found[kind])
+    if kind is _IMAGES:
+        _warn_of_lists(path, found[_LISTS], source.metadata().get("classes", []))
+    return source
+
+
+def _chosen(path: str, found: Mapping[_Format, list[File]], has_readme: bool) -> _Format:
+    """Other files beside an image folder's images are ignored, and so are a README's pictures."""
+    kinds = [kind for kind in _SHARDS if kind in found]
+    if images := found.get(_IMAGES):
+        if not kinds or len(images) > _MOST_ILLUSTRATIONS:
+            return _IMAGES
+        kinds += [] if has_readme else [_IMAGES]
+    kinds = kinds or [kind for kind in _ARRAYS if kind in found] or [_LISTS]
+    if len(kinds) > 1:
+        examples = " and ".join(f"{kind.name} ({found[kind][0].name})" for kind in kinds)
+        example = "**/*" + os.path.splitext(found[kinds[0]][0].name)[1]
+        raise ValueError(
+            f"{path} holds {examples}; choose with a glob such as {os.path.join(path, example)!r}"
+        )
+    return kinds[0]
+
+
+def _check_one_split(path: str, files: Sequence[File]) -> None:
+    examples = {split: file.name for file in reversed(files) if (split := split_of(file.name))}
+    if len(examples) > 1:
+        raise ValueError(
+            f"{path} holds more than one split ({', '.join(sorted(examples.values()))}); choose with a glob, "
+            f"or pass {os.path.join(path, '**')!r} to mix them"
+        )
+
+
+def _warn_of_lists(path: str, lists: Sequence[File], classes: Sequence[str]) -> None:
+    names = sorted(file.name for file in lists if "/" not in file.name)
+    if names and (len(classes) < 2 or any(map(split_of, classes))):
+        warnings.warn(
+            f"{path} is packed as a folder of images with the classes {classes[:5]}; if the labels are in "
+            f"{' or '.join(names[:3])}, pack that file",
+            stacklevel=6,
+        )

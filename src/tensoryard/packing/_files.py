@@ -15,6 +15,8 @@ from tensoryard.storage import LocalFolder, Range, Storage
 
 _LITTER = ("@eaDir", "__MACOSX")  # Thumbnails of Synology disks; resource forks from a Mac's archives.
 _REMOTE_READ_BYTES = 8 << 20
+_SMALL_READ_BYTES = 64 << 10
+_GAP_BYTES = 256  # Spans this close are read as one.
 
 
 class File(NamedTuple):
@@ -31,10 +33,10 @@ class File(NamedTuple):
     def where(self) -> str:
         return self.storage.where(self.name)
 
-    def open(self) -> BinaryIO:
-        return (
-            io.BufferedReader(_Remote(self), _REMOTE_READ_BYTES) if self.is_remote else open(self.where, "rb")
-        )
+    def open(self, small_reads: bool = False) -> BinaryIO:
+        if self.is_remote:
+            return io.BufferedReader(_Remote(self), _SMALL_READ_BYTES if small_reads else _REMOTE_READ_BYTES)
+        return open(self.where, "rb")
 
     def read(self, start: int, size: int) -> np.ndarray:
         return self.read_spans([start], [size])[0]
@@ -44,10 +46,16 @@ class File(NamedTuple):
         end = max(map(sum, zip(starts, sizes)), default=0)
         if end > self.size:
             raise CorruptError(f"the file is cut or damaged: it has {self.size} bytes, and needs {end}")
-        spans = [np.empty(size, np.uint8) for size in sizes]
-        ranges = [Range(self.name, start, span.data) for start, span in zip(starts, spans) if len(span)]
-        self.storage.read_ranges(ranges)
-        return spans
+        runs: list[list[int]] = []
+        run_of_span = []
+        for start, size in zip(starts, sizes):
+            if not runs or not 0 <= start - runs[-1][1] <= _GAP_BYTES:
+                runs.append([start, start])
+            runs[-1][1] = start + size
+            run_of_span.append(len(runs) - 1)
+        data = [np.empty(stop - start, np.uint8) for start, stop in runs]
+        self.storage.read_ranges([Range(self.name, run[0], into.data) for run, into in zip(runs, data)])
+        return [data[n][start - runs[n][0] :][:size] for n, start, size in zip(run_of_span, starts, sizes)]
 
 
 class _Remote(io.RawIOBase):
@@ -78,7 +86,9 @@ def file_in(storage: Storage, name: str) -> File:
         if not isinstance(storage, LocalFolder):
             return File(storage, name, storage.size(name))
         status = os.stat(storage.where(name))
-    except OSError:
+    except OSError as error:
+        if not isinstance(storage, LocalFolder) and not isinstance(error, FileNotFoundError):
+            raise
         return File(storage, name, 0)
     return File(storage, name, status.st_size, status.st_mtime_ns)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from tensoryard.errors import DecodeError, SchemaError
+from tensoryard.errors import SchemaError
 from tensoryard.packing._files import File, identity_of
+from tensoryard.packing._images import images_at
 from tensoryard.packing._source import Sink, Source, ranges_by_size
 from tensoryard.table._array import Array
 from tensoryard.table._fields import Text
@@ -55,11 +55,10 @@ class FolderSource(Source):
         return ranges_by_size([file.size for file in self._files])
 
     def read(self, piece: range, sink: Sink) -> None:
-        for file in self._files[piece.start : piece.stop]:
-            sink.put(file.name, partial(self._record, file, sink.schema))
+        files = self._files[piece.start : piece.stop]
+        for file, image in zip(files, images_at([file.where for file in files])):
+            sink.put(file.name, partial(self._record, file, image, sink.schema))
 
-    def _record(self, file: File, schema: Schema) -> dict[str, Any]:
-        if not file.size and os.path.exists(file.where) and not os.path.isfile(file.where):
-            raise DecodeError(f"{file.name} is not a regular file")  # Opening a pipe would wait for ever.
-        record = {"image": file.where, "label": self._labels.get(_class_of(file)), "path": file.name}
+    def _record(self, file: File, image: Callable[[], Any], schema: Schema) -> dict[str, Any]:
+        record = {"image": image(), "label": self._labels.get(_class_of(file)), "path": file.name}
         return {name: record[name] for name in schema}

@@ -56,11 +56,11 @@ def infer_schema(records: Iterable[Record]) -> Schema:
     guesses: dict[Any, list[dict[Any, Field | None]]] = defaultdict(list)
     for record in records:
         values = record if isinstance(record, Mapping) else dict(enumerate(record))
-        guesses[frozenset(values)].append({key: _guess(key, value) for key, value in values.items()})
+        guesses[frozenset(values)].append({key: guess_field(key, value) for key, value in values.items()})
     if not guesses:
         raise SchemaError("the source has no records to infer a schema from; pass schema=")
     alike = max(guesses.values(), key=len)
-    fields = {key: _merged([guess[key] for guess in alike]) for key in alike[0]}
+    fields = {key: merged_field([guess[key] for guess in alike]) for key in alike[0]}
     if list(fields) != list(range(len(fields))):
         return fields
     return dict(zip(_names_for(list(fields.values())), fields.values()))
@@ -71,7 +71,7 @@ def _names_for(fields: list[Field]) -> list[str]:
     return [first, "label"][: len(fields)] if len(fields) <= 2 else [f"field{n}" for n in range(len(fields))]
 
 
-def _guess(key: Any, value: Any) -> Field | None:
+def guess_field(key: Any, value: Any) -> Field | None:
     if value is None or isinstance(value, Field):  # A source that knows a value's type gives that.
         return value
     if isinstance(value, PIL.Image.Image | os.PathLike):
@@ -98,7 +98,7 @@ def _commonest(values: Iterable[T]) -> T:
     return Counter(values).most_common(1)[0][0]
 
 
-def _merged(guesses: Sequence[Field | None]) -> Field:
+def merged_field(guesses: Sequence[Field | None]) -> Field:
     telling = [guess for guess in guesses if guess is not None and guess is not _EMPTY_LIST]
     if not telling or Json() in telling:
         return Json()
@@ -110,4 +110,8 @@ def _merged(guesses: Sequence[Field | None]) -> Field:
     shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(*(a.shape for a in arrays))]
     if shape and any(guess is _EMPTY_LIST for guess in guesses):
         shape[0] = None
-    return Array(reduce(torch.promote_types, dict.fromkeys(array.dtype for array in arrays)), shape)
+    dtypes = [array.dtype for array in arrays]
+    try:
+        return Array(reduce(torch.promote_types, dict.fromkeys(dtypes)), shape)
+    except RuntimeError:  # torch promotes neither wide unsigned types nor float8.
+        return Array(_commonest(dtypes), shape)

@@ -2,23 +2,46 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensoryard.errors import CorruptError, MismatchError, SchemaError
+from tensoryard.errors import CorruptError, Error, MismatchError, SchemaError
 from tensoryard.packing._files import File, identity_of
 from tensoryard.packing._infer import infer_schema, readable, spread
-from tensoryard.packing._source import PIECE_BYTES, WANTED_PIECES, Sink, Source
+from tensoryard.packing._source import Sink, Source, piece_bytes_for
 from tensoryard.table._fields import in_context
 from tensoryard.table._schema import Schema
 
 _SHARDS_TO_SAMPLE = 16
 _REMOTE_OPENS_AT_ONCE = 16
-_SMALLEST_PIECE_BYTES = 1 << 20
+
+
+class CutError(CorruptError):
+    """The file ends too soon, and what came before is good."""
+
+
+class ChecksumError(CorruptError):
+    """The file is damaged, and what was read of it cannot be trusted."""
+
+
+@contextmanager
+def reading(kind: str, error_type: type[CorruptError] = CorruptError) -> Iterator[None]:
+    """Libraries raise a dozen types for a bad file. A failing disk or network is not one of those."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error | MemoryError) or getattr(error, "errno", None) not in (
+            None,
+            errno.EINVAL,
+        ):
+            raise
+        raise error_type(f"it is cut, damaged or no {kind} ({' '.join(str(error).split()):.200})") from None
 
 
 class Shard(ABC):
@@ -32,8 +55,11 @@ class Shard(ABC):
     @abstractmethod
     def fields(self) -> Schema: ...
 
+    def check(self, schema: Schema, all_fields: bool) -> None:  # noqa: B027
+        """Raise if the file as a whole does not fit."""
+
     @abstractmethod
-    def spans(self, piece_bytes: int) -> Iterable[range]:
+    def spans(self, schema: Schema, piece_bytes: int) -> Iterable[range]:
         """The file cut into pieces of about that size, counted in any unit that `read` understands."""
 
     @abstractmethod
@@ -50,15 +76,16 @@ class Piece(NamedTuple):
 
 
 class ShardSource(Source):
-    def __init__(self, files: Sequence[File], open_shard: Callable[[File], Shard]) -> None:
-        self._files, self._inferred = files, False
+    def __init__(
+        self, files: Sequence[File], open_shard: Callable[[File], Shard], all_files: Sequence[File] = ()
+    ) -> None:
+        """`all_files` is for shards that each read more than their one of `files`."""
+        self._files = all_files or files
         self.is_remote = any(file.is_remote for file in files)
         with ThreadPoolExecutor(_REMOTE_OPENS_AT_ONCE) as pool:
             opened = list((pool.map if self.is_remote else map)(partial(_opened, open_shard), files))
         self._refused = {file.name: one for file, one in zip(files, opened) if isinstance(one, Exception)}
-        self._use([one for one in opened if isinstance(one, Shard)])
-
-    def _use(self, shards: Sequence[Shard]) -> None:
+        shards = [one for one in opened if isinstance(one, Shard)]
         if not shards:
             raise next(iter(self._refused.values()))
         self._shards = {shard.name: shard for shard in shards}
@@ -79,25 +106,37 @@ class ShardSource(Source):
         return first.metadata()
 
     def infer_schema(self) -> Schema:
-        self._inferred = True
+        self.all_fields = True
         shards = [shard for shard in self._shards.values() if shard.count != 0] or [*self._shards.values()]
         sample = [shards[number] for number in spread(len(shards), _SHARDS_TO_SAMPLE)]
         return infer_schema(filter(None, readable(partial(_fields_of, shard) for shard in sample)))
 
     def pieces(self, schema: Schema) -> Iterator[Piece]:
-        yield from (Piece(name, None) for name in self._refused)  # First, so that packing fails early.
-        total = sum(file.size for file in self._files)
-        piece_bytes = min(max(total // WANTED_PIECES, _SMALLEST_PIECE_BYTES), PIECE_BYTES)
+        refused = [*self._refused, *(name for name in self._shards if self._misfit(name, schema))]
+        yield from (Piece(name, None) for name in refused)  # First, so that packing fails early.
+        piece_bytes = piece_bytes_for(sum(file.size for file in self._files))
         for name, shard in self._shards.items():
-            yield from (Piece(name, span) for span in shard.spans(piece_bytes))
+            if not self._misfit(name, schema):
+                yield from (Piece(name, span) for span in shard.spans(schema, piece_bytes))
+
+    def _misfit(self, name: str, schema: Schema) -> Exception | None:
+        try:
+            self._shards[name].check(schema, self.all_fields)
+        except SchemaError as error:
+            return error
+        return None
 
     def read(self, piece: Piece, sink: Sink) -> None:
-        if piece.span is None:
-            return sink.reject(piece.shard, self._refused[piece.shard])
+        if error := self._refused.get(piece.shard) or self._misfit(piece.shard, sink.schema):
+            return sink.reject(piece.shard, error)
+        assert piece.span is not None
         try:
-            self._shards[piece.shard].read(piece.span, sink, all_fields=self._inferred)
+            self._shards[piece.shard].read(piece.span, sink, self.all_fields)
+        except ChecksumError as error:
+            sink.writer.discard()
+            sink.reject(piece.shard, CorruptError(error))
         except (CorruptError, SchemaError) as error:
-            sink.reject(piece.shard, error)
+            sink.reject(piece.shard, CorruptError(error) if isinstance(error, CutError) else error)
 
 
 def _opened(open_shard: Callable[[File], Shard], file: File) -> Shard | Exception:

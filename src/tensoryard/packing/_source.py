@@ -19,7 +19,9 @@ from tensoryard.table._schema import Schema
 WANTED_PIECES = 32
 FEWEST_IN_A_PIECE = 16
 PIECE_BYTES = PART_BYTES * 15 // 16  # The rest of the part is for offsets, labels and seek indexes.
+BATCH_BYTES = 4 << 20
 _FEWEST_IN_A_BATCH = 8
+_SMALLEST_PIECE_BYTES = 4 << 20
 
 
 class Sink:
@@ -42,10 +44,13 @@ class Sink:
             self.writer.add(cells)
 
     def put_columns(self, place: str, numbers: range, columns: Mapping[str, Any]) -> None:
-        """Many inputs at once, each named by `place` and its number. Halving finds the bad ones."""
+        """Many inputs at once, each named by `place` and its number. Halving finds the bad ones.
+
+        A value may be a call that gives it, or raises.
+        """
         if len(numbers) <= _FEWEST_IN_A_BATCH or any(isinstance(f, Image) for f in self.schema.values()):
             for row, number in enumerate(numbers):
-                self.put(f"{place} {number}", partial(self._row, columns, row))
+                self.put(f"{place} {number}", partial(_row, columns, row))
             return
         with suppress(SchemaError):
             self.writer.put_batch(columns)
@@ -53,12 +58,10 @@ class Sink:
         for half in (slice(len(numbers) // 2), slice(len(numbers) // 2, None)):
             self.put_columns(place, numbers[half], {name: column[half] for name, column in columns.items()})
 
-    def _row(self, columns: Mapping[str, Any], row: int) -> Record:
-        return {name: column[row] for name, column in columns.items()}
-
     def reject(self, place: str, error: Exception) -> None:
         named = str(error).startswith(place)
-        if not named and type(error) in (SchemaError, DecodeError, CorruptError):
+        is_ours = isinstance(error, SchemaError | DecodeError | CorruptError | FileNotFoundError)
+        if not named and is_ours and len(error.args) == 1:
             error, named = in_context(error, place).with_traceback(error.__traceback__), True
             error.__suppress_context__ = True
         if self._skip:
@@ -67,6 +70,11 @@ class Sink:
         if not named and hasattr(error, "add_note"):
             error.add_note(f"while packing {place}")
         raise error
+
+
+def _row(columns: Mapping[str, Any], row: int) -> Record:
+    values = {name: column[row] for name, column in columns.items()}
+    return {name: value() if callable(value) else value for name, value in values.items()}
 
 
 class Source(ABC):
@@ -78,6 +86,7 @@ class Source(ABC):
 
     inputs: int | None = None  # How many, if that is known.
     is_remote = False  # Whether it reads from S3, which a forked child cannot.
+    all_fields = False  # Whether the schema was inferred, so that leaving a field out would be a loss.
 
     @abstractmethod
     def identity(self) -> Any:
@@ -98,6 +107,10 @@ class Source(ABC):
     def needs_this_process(self, schema: Schema | None) -> bool:
         """Whether `infer_schema` (for None) or `read` must not run in a worker."""
         return schema is None
+
+
+def piece_bytes_for(total: int) -> int:
+    return min(max(total // WANTED_PIECES, _SMALLEST_PIECE_BYTES), PIECE_BYTES)
 
 
 def ranges_by_size(sizes: Sequence[int]) -> Iterator[range]:

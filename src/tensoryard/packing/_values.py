@@ -13,3 +13,9 @@ def parsed_json(text: str | bytes) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise SchemaError(f"{text[:40]!r} is not JSON ({error})") from None
+
+
+def null_error(name: str) -> SchemaError:
+    return SchemaError(
+        f"field {name!r} is null; fill it in, or with schema= leave it out or make it ty.Json()"
+    )

@@ -1,0 +1,90 @@
+"""Image files that a folder holds or a list names: finding them, and fetching those on S3."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+from tensoryard.errors import DecodeError, SchemaError
+from tensoryard.storage import open_storage
+from tensoryard.table._image_files import EXTENSIONS
+
+_FETCHES_AT_ONCE = 32
+
+
+def is_image_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in EXTENSIONS
+
+
+def joined(folder: str, path: str) -> str:
+    """`path` from `folder`, which may be an s3:// URL."""
+    scheme, separator, rest = folder.rpartition("://")
+    return scheme + separator + posixpath.normpath(posixpath.join(rest, path))
+
+
+def image_at(location: str) -> str | bytes:
+    """What an Image field takes for the file."""
+    if location.startswith("s3://"):
+        folder, name = posixpath.split(location)
+        return open_storage(folder).read(name)
+    if os.path.exists(location) and not os.path.isfile(location):
+        raise DecodeError(f"{location} is not a regular file")  # Opening a pipe would wait for ever.
+    return location
+
+
+def images_at(locations: Sequence[str]) -> Iterator[Callable[[], str | bytes]]:
+    """For each, a call that gives the image or raises. A failure of S3 is no bad input, and raises here."""
+    if not any(location.startswith("s3://") for location in locations):
+        yield from (partial(image_at, location) for location in locations)
+        return
+    with ThreadPoolExecutor(_FETCHES_AT_ONCE) as pool:
+        for start in range(0, len(locations), _FETCHES_AT_ONCE):
+            for fetch in [pool.submit(image_at, one) for one in locations[start : start + _FETCHES_AT_ONCE]]:
+                with suppress(FileNotFoundError, DecodeError):
+                    fetch.result()
+                yield fetch.result
+
+
+class Finder:
+    """Looks up paths, which may lack their ending or have backslashes. It lists each folder once."""
+
+    def __init__(self) -> None:
+        self._listings: dict[str, tuple[set[str], dict[str, list[str]]]] = {}
+
+    def _listing(self, folder: str) -> tuple[set[str], dict[str, list[str]]]:
+        if folder not in self._listings:
+            names, by_stem = set(), defaultdict(list)
+            with suppress(OSError if "://" not in folder else FileNotFoundError, ValueError):
+                names = set(open_storage(folder).names())
+            for name in filter(is_image_name, names):
+                by_stem[os.path.splitext(name)[0]].append(name)
+            self._listings[folder] = names, by_stem
+        return self._listings[folder]
+
+    def names(self, folder: str) -> list[str]:
+        return sorted(self._listing(folder)[0])
+
+    def matches(self, folder: str, path: str) -> list[str]:
+        for spelling in dict.fromkeys((path, path.replace("\\", "/"))):
+            parent, name = posixpath.split(joined(folder, spelling))
+            names, by_stem = self._listing(parent)
+            found = [name] if is_image_name(name) and name in names else sorted(by_stem.get(name, ()))
+            if found and path:
+                return [posixpath.join(parent, name) for name in found]
+        return []
+
+    def locate(self, folders: Sequence[str], path: str) -> str:
+        """The one file that `path` means, in the first of `folders` that has it."""
+        if "://" in path:
+            raise SchemaError(f"{path!r} is a URL; download the images, and list their paths")
+        found = next(filter(None, (self.matches(folder, path) for folder in folders)), [])
+        if not found:
+            raise FileNotFoundError(f"there is no image {path!r} in {' or '.join(folders)}")
+        if len(found) > 1:
+            raise SchemaError(f"{path!r} may be {' or '.join(found)}; write its ending")
+        return found[0]

@@ -1,0 +1,237 @@
+"""CSV and JSON Lines lists of images and their labels, as Kaggle's sets come."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from tensoryard.errors import CorruptError, SchemaError
+from tensoryard.packing._files import File, identity_of
+from tensoryard.packing._images import Finder, images_at, is_image_name
+from tensoryard.packing._infer import guess_field, merged_field
+from tensoryard.packing._list_files import HEAD_ROWS, CsvFile, ListFile, Row
+from tensoryard.packing._list_images import as_path, image_columns, is_image_column
+from tensoryard.packing._paths import file_at
+from tensoryard.packing._shards import check_fields
+from tensoryard.packing._source import Sink, Source, ranges_by_count
+from tensoryard.packing._values import null_error
+from tensoryard.table._array import Array
+from tensoryard.table._fields import Field, Json, Text, naming
+from tensoryard.table._image import Image
+from tensoryard.table._schema import Schema
+
+_LABEL_NAMES = ("label", "labels", "class", "target", "category", "class_name", "classname", "class_id")
+_PROSE_NAME = re.compile("caption|text|prompt|description|sentence|title|comment|pixels|url", re.IGNORECASE)
+_NULLS = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+_NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,17})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+][0-9]{1,3})?")
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_NUMBERS_FOR_ONE_TYPO = 9
+
+
+def _scalar(cell: Any, decimal_commas: bool) -> Any:
+    """The number, boolean or null that a cell's text spells; else the cell."""
+    if not isinstance(cell, str):
+        return cell
+    if (word := cell.lower()) in _NULLS or word in ("true", "false"):
+        return None if word in _NULLS else word == "true"
+    text = cell.replace(",", ".") if decimal_commas and not _THOUSANDS.fullmatch(cell) else cell
+    if not _NUMBER.fullmatch(text):
+        return cell
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
+
+
+class _Column:
+    """What all of a column's cells have in common."""
+
+    def __init__(self, is_label: bool) -> None:
+        self.is_label = is_label
+        self.guesses: Counter[Field | None] = Counter()
+        self.names: set[str] = set()  # Only of a label.
+        self.is_whole = True
+
+    def add(self, cell: Any, file: ListFile) -> None:
+        value = cell if file.is_typed and not self.is_label else _scalar(cell, file.has_decimal_commas)
+        if value is None and self.is_label and cell:  # "None" and "NA" are classes among other words.
+            self.names.add(cell)
+        if value is not None:
+            self.guesses[_guess(value)] += 1
+            self.is_whole &= not isinstance(value, float) or (value.is_integer() and abs(value) < 2**53)
+            if self.is_label and not isinstance(cell, list | dict):
+                self.names.add(str(cell))
+
+    def field(self, rows: int, is_typed: bool) -> Field:
+        texts, cells = self.guesses[Text()], self.guesses.total()
+        if self.is_label and texts * _NUMBERS_FOR_ONE_TYPO <= cells - texts:
+            texts = self.guesses[Text()] = 0  # Packing names those rows.
+        if not self.is_label and is_typed and (2 * cells < rows or 0 < texts < cells):
+            return Json()
+        if texts or not cells:
+            return Text()
+        field = merged_field(list(+self.guesses))
+        return Array("int64") if self.is_label and self.is_whole and field == Array("float64") else field
+
+
+_SCALAR_FIELDS = {str: Text(), float: Array("float64"), bool: Array("bool"), int: Array("int64")}
+
+
+def _guess(value: Any) -> Field | None:
+    return _SCALAR_FIELDS.get(type(value)) or guess_field("", value)
+
+
+class _List:
+    """One file, and where its images are."""
+
+    def __init__(self, file: File, finder: Finder) -> None:
+        is_json = file.name.lower().endswith((".jsonl", ".ndjson"))
+        self.file = ListFile(file) if is_json else CsvFile(file)
+        self.folders = image_columns(file, self._head(), finder)
+        if isinstance(self.file, CsvFile):  # Until now its columns had only numbers.
+            folders = list(self.folders.values())
+
+            def is_data(cells: Sequence[str]) -> bool:
+                return any(is_image_name(c) or finder.matches(folder, c) for c in cells for folder in folders)
+
+            self.file.find_header(is_data, is_image_column)
+            self.folders = image_columns(file, self._head(), finder)
+        self.names = list(dict.fromkeys(chain.from_iterable(self._head())))
+
+    def _head(self) -> list[dict[str, Any]]:
+        head = list(islice(self.file.rows(), HEAD_ROWS))
+        if not (readable := [row.cells for row in head if isinstance(row.cells, dict)]):
+            cause = f", line {head[0].line}: {head[0].cells}" if head else " has no rows"
+            raise CorruptError(self.file.file.name + cause)
+        return readable
+
+
+class _Entry(NamedTuple):
+    place: str
+    cells: dict[str, Any]  # By field. Images are locations, and the other cells as the file has them.
+    decimal_commas: bool
+    error: Exception | None = None
+
+
+class ListSource(Source):
+    def __init__(self, files: Sequence[File]) -> None:
+        finder = Finder()
+        self._lists = first, *others = [_List(file, finder) for file in files]
+        self.is_remote = files[0].is_remote
+        for other in others:
+            if set(other.names) != set(first.names) or other.folders.keys() != first.folders.keys():
+                raise SchemaError(
+                    f"{files[0].name} has the columns {first.names} and {other.file.file.name} has "
+                    f"{other.names}; pack one of them"
+                )
+        self._image, *more_images = sorted(first.folders, key=lambda name: not is_image_column(name))
+        label = _label_column([name for name in first.names if name not in first.folders])
+        columns = self._surveyed(label)
+        self._columns = {"image": self._image, **({"label": label} if label else {})}
+        for name in [*more_images, *columns]:
+            if name != label:
+                self._columns[name + "_" * (name in self._columns)] = name
+        self._schema: Schema = {
+            field: columns[name].field(self._count, first.file.is_typed) if name in columns else Image()
+            for field, name in self._columns.items()
+        }
+        self._schema.setdefault("path", Text())
+        self._classes: dict[str, int] = {}
+        if label and self._schema["label"] == Text():
+            self._classes = {name: number for number, name in enumerate(sorted(columns[label].names))}
+            self._schema["label"] = Array("int64")
+
+    def _rows(self) -> Iterator[tuple[_List, Row]]:
+        return ((one, row) for one in self._lists for row in one.file.rows())
+
+    def _surveyed(self, label: str | None) -> dict[str, _Column]:
+        columns: dict[str, _Column] = {}
+        self._count = 0
+        for one, row in self._rows():
+            self._count += 1
+            for name, cell in row.cells.items() if isinstance(row.cells, dict) else ():
+                if name not in one.folders:
+                    if name not in columns:
+                        columns[name] = _Column(is_label=name == label)
+                    columns[name].add(cell, one.file)
+        self.inputs = self._count
+        return columns
+
+    def identity(self) -> Any:
+        locations = (entry.cells["image"] for entry in self._entries({"image": Image()}) if not entry.error)
+        storage = self._lists[0].file.file.storage
+        images = (File(storage, one, 0) if self.is_remote else file_at(one) for one in locations)
+        return identity_of(chain((one.file.file for one in self._lists), images))
+
+    def metadata(self) -> dict[str, Any]:
+        return {"classes": list(self._classes)} if self._classes else {}
+
+    def infer_schema(self) -> Schema:
+        return self._schema
+
+    def _entries(self, schema: Schema) -> Iterator[_Entry]:
+        finder = Finder()
+        for one, row in self._rows():
+            entry = _Entry(f"{one.file.file.name}, line {row.line}", {}, one.file.has_decimal_commas)
+            try:
+                if isinstance(row.cells, str):
+                    raise SchemaError(row.cells)
+                entry.cells.update((name, self._cell(name, one, row.cells, finder)) for name in schema)
+            except (SchemaError, FileNotFoundError) as error:
+                entry = _Entry(entry.place, {}, False, error.with_traceback(None))
+            yield entry
+
+    def _cell(self, field: str, one: _List, cells: dict[str, Any], finder: Finder) -> Any:
+        column = self._columns.get(field, self._image)
+        if column not in one.folders:
+            return cells.get(column)
+        if not (path := as_path(cells.get(column))):
+            raise SchemaError(f"column {column!r} names no image")
+        location = finder.locate([one.folders[column]], path)
+        home = posixpath.dirname(one.file.file.where) + "/"
+        return location if field in self._columns else location.removeprefix(home)
+
+    def pieces(self, schema: Schema) -> Iterator[list[_Entry]]:
+        with naming(self._lists[0].file.file.name):
+            check_fields(self._schema, schema, all_fields=False)
+        entries = self._entries(schema)
+        return (list(islice(entries, len(span))) for span in ranges_by_count(self._count))
+
+    def read(self, piece: list[_Entry], sink: Sink) -> None:
+        names = [name for name in sink.schema if isinstance(self._schema[name], Image)]
+        images = images_at([entry.cells[name] for entry in piece if not entry.error for name in names])
+        for entry in piece:
+            if entry.error:
+                sink.reject(entry.place, entry.error)
+            else:
+                sink.put(entry.place, partial(self._record, entry, dict(zip(names, images)), sink.schema))
+
+    def _record(self, entry: _Entry, images: dict[str, Callable[[], Any]], schema: Schema) -> dict[str, Any]:
+        return {
+            name: images[name]() if name in images else self._value(name, field, entry)
+            for name, field in schema.items()
+        }
+
+    def _value(self, name: str, field: Field, entry: _Entry) -> Any:
+        cell, is_typed = entry.cells[name], self._lists[0].file.is_typed
+        if isinstance(field, Json):
+            return cell if is_typed else _scalar(cell, entry.decimal_commas)
+        if isinstance(field, Text):
+            value: Any = cell if cell is None or isinstance(cell, list | dict) else str(cell)
+        elif name == "label" and self._classes:
+            value = None if cell is None else self._classes.get(str(cell))
+        else:
+            value = _scalar(cell, entry.decimal_commas)
+        if value is None:
+            raise null_error(name)
+        return value
+
+
+def _label_column(names: Sequence[str]) -> str | None:
+    """One that is called so, or the only one, unless it holds prose or another id."""
+    called = {name.lower(): name for name in names}
+    only = names[0] if len(names) == 1 and not _PROSE_NAME.search(names[0]) else None
+    only = None if only is None or is_image_column(only) else only
+    return next((called[name] for name in _LABEL_NAMES if name in called), only)

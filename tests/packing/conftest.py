@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr("tensoryard.packing._source._SMALLEST_PIECE_BYTES", 1)

@@ -1,0 +1,170 @@
+"""Parquet files and Hugging Face Datasets."""
+
+import datetime
+import importlib.util
+
+import numpy as np
+import pytest
+
+import tensoryard as ty
+from tests.packing.support import JPEGS, columns, pack, pieces, skipping
+from tests.samples import same
+from tests.support import flip_bit, require
+
+
+@pytest.fixture
+def pa():
+    require(importlib.util.find_spec("pyarrow"), "pip install pyarrow")
+    import pyarrow.parquet
+
+    return pyarrow
+
+
+@pytest.fixture
+def write(pa, tmp_path):
+    def write(content, name="a.parquet", **options):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        pa.parquet.write_table(pa.table(content), tmp_path / name, **options)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def datasets(monkeypatch):
+    require(importlib.util.find_spec("datasets"), "pip install datasets")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    import datasets
+
+    return datasets
+
+
+def test_each_column_type(pa, write):
+    cases = {
+        "int": ([1, 2], pa.int16(), ty.Array("int16")),
+        "flag": ([True, False], pa.bool_(), ty.Array("bool")),
+        "text": (["é", ""], pa.large_string(), ty.Text()),
+        "coded": (["a", "a"], pa.dictionary(pa.int8(), pa.string()), ty.Text()),
+        "blob": ([b"a", b""], pa.binary(), ty.Bytes()),
+        "fixed": ([[1.5], [2.5]], pa.list_(pa.float32(), 1), ty.Array("float32", 1)),
+        "a.b": ([[1, 2], [3, 4]], None, ty.Array("int64", 2)),
+        "tokens": ([[1, 2, 3], []], pa.list_(pa.int32()), ty.Array("int32", (None,))),
+        "boxes": ([[], [[1, 2], [3, 4]]], None, ty.Array("int64", (None, 2))),
+        "words": ([["a"], []], None, ty.Json()),
+        "meta": ([{"a": [1], "b": None}, None], None, ty.Json()),
+    }
+    content = {name: pa.array(values, kind) for name, (values, kind, _) in cases.items()}
+    content["image"] = [{"bytes": jpeg, "path": None} for jpeg in JPEGS[:2]]
+    content["day"] = [datetime.date(2024, 1, 2)] * 2
+    content["tensor"] = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12).reshape(2, 2, 3))
+    packed = columns(table := pack(write(content, row_group_size=2)))
+    for name, (values, _, field) in cases.items():
+        assert table.schema[name] == field and same(packed[name], values)
+    assert table.schema["image"] == ty.Image(size=(16, 16)) and packed["image"] == JPEGS[:2]
+    assert packed["day"] == ["2024-01-02"] * 2 and packed["tensor"] == np.arange(12).reshape(2, 2, 3).tolist()
+
+
+def test_a_list_that_is_longer_only_far_down_is_variable(write):
+    table = pack(write({"x": [[1, 2]] * 3000 + [[3]]}, row_group_size=2000))
+    assert table.schema == {"x": ty.Array("int64", (None,))} and table[-1]["x"].tolist() == [3]
+
+
+def test_one_file_is_packed_in_parallel(write, small_pieces):
+    path = write({"x": range(1000), "y": [[n] * (n % 3) for n in range(1000)]}, row_group_size=100)
+    assert len(pieces(path)) == 10
+    assert columns(pack(path, workers=2)) == {
+        "x": list(range(1000)),
+        "y": [[n] * (n % 3) for n in range(1000)],
+    }
+
+
+def test_a_null_is_named_or_skipped(write):
+    x, text, lists = [2**60 + n for n in range(500)], ["a"] * 500, [[1, 2]] * 500
+    x[123], text[123], text[124], lists[400], lists[499] = None, None, None, [1, None], None
+    path = write({"x": x, "text": text, "lists": lists}, row_group_size=100)
+    with pytest.raises(ty.SchemaError, match="^a.parquet, row 123: field 'x' is null"):
+        pack(path)
+    packed, skipped = skipping(path)
+    assert packed["x"] == [x[n] for n in range(500) if n not in (123, 124, 400, 499)]
+    assert [entry[:18] for entry in skipped] == [f"a.parquet, row {n}" for n in (123, 124, 400, 499)]
+    assert columns(pack(path, {"x": ty.Json()})) == {"x": x}
+
+
+def test_images_with_only_a_path(write, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(JPEGS[0])
+    files = [
+        {"bytes": None, "path": "a.jpg"},
+        {"bytes": None, "path": "b.jpg"},
+        {"bytes": JPEGS[1], "path": "a.jpg"},
+    ]
+    path = write({"image": files}, "data/a.parquet")
+    with pytest.raises(FileNotFoundError, match="^a.parquet, row 1: .*'b.jpg'"):
+        pack(path)
+    assert skipping(path)[0] == {"image": JPEGS[:2]}
+
+
+def test_a_column_that_no_field_holds_can_be_left_out(write):
+    path = write({"x": [1], "frames": [[b"a"]]})
+    with pytest.raises(ty.SchemaError, match="a.parquet: column 'frames'.*schema="):
+        pack(path)
+    assert columns(pack(path, {"x": ty.Array("int8")})) == {"x": [1]}
+
+
+def test_bad_files_are_named_or_skipped(pa, write, tmp_path):
+    whole = write({"x": [1]}, "0.parquet").read_bytes()
+    (tmp_path / "1.parquet").write_bytes(whole[:-20])
+    write({"y": [1]}, "2.parquet")
+    write({"x": [1], "y": [1]}, "3.parquet")
+    path = write({"x": [2, 3, 4]}, "4.parquet", row_group_size=1, write_page_checksum=True)
+    flip_bit(path, pa.parquet.read_metadata(path).row_group(1).column(0).data_page_offset - 1)
+    with pytest.raises(ty.CorruptError, match="^1.parquet: .*no Parquet file"):
+        pack(tmp_path)
+    packed, skipped = skipping(tmp_path)
+    assert packed == {"x": [1, 2, 4]}
+    places = ["1.parquet", "2.parquet", "3.parquet", "4.parquet, rows 1 to 1"]
+    assert [entry.partition(":")[0] for entry in skipped] == places
+
+
+def pets(datasets, names=("cat", "dog")):
+    features = {
+        "image": datasets.Image(),
+        "label": datasets.ClassLabel(names=list(names)),
+        "tokens": datasets.Sequence(datasets.Value("int32")),
+        "mask": datasets.Array2D((2, 2), "uint8"),
+    }
+    content = {
+        "image": JPEGS,
+        "label": [0, 1] * 3,
+        "tokens": [[7] * n for n in range(6)],
+        "mask": [[[n, 0], [0, n]] for n in range(6)],
+    }
+    return datasets.Dataset.from_dict(content, datasets.Features(features)), content
+
+
+def test_a_hugging_face_dataset(datasets):
+    dataset, content = pets(datasets)
+    table = pack(dataset.select([5, 0, 3]), workers=2)
+    assert columns(table) == {name: [values[n] for n in (5, 0, 3)] for name, values in content.items()}
+    assert table.metadata == {"classes": ["cat", "dog"]} and table.schema["mask"] == ty.Array("uint8", (2, 2))
+    assert list(pack(dataset.with_format("torch", ["label"])).schema) == ["label"]
+    doubled = dataset.with_transform(lambda batch: {"label": [2 * n for n in batch["label"]]})
+    assert columns(pack(doubled)) == {"label": [0, 2] * 3}
+    with pytest.raises(TypeError, match="one split.*train"):
+        pack(datasets.DatasetDict(train=dataset))
+
+
+def test_a_hugging_face_repository(datasets, tmp_path):
+    dataset, content = pets(datasets)
+    (tmp_path / "data").mkdir()
+    for name in "README.md", ".gitattributes", "teaser.jpg":
+        (tmp_path / name).write_bytes(JPEGS[0])
+    for n in range(2):
+        dataset.shard(2, n, contiguous=True).to_parquet(tmp_path / f"data/train-0000{n}-of-00002.parquet")
+    table = pack(tmp_path)
+    assert columns(table) == content and table.metadata == {"classes": ["cat", "dog"]}
+    pets(datasets, ["dog", "cat"])[0].to_parquet(tmp_path / "data/test-00000-of-00001.parquet")
+    with pytest.raises(ValueError, match="more than one split"):
+        pack(tmp_path)
+    with pytest.raises(ty.MismatchError, match="different classes"):
+        pack(tmp_path / "**")
+    assert len(pack(tmp_path / "data/train-*")) == 6

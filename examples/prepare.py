@@ -51,6 +51,7 @@ def prepare(out, source=None):
         tables = table_of(*fashion_mnist("train")), table_of(*fashion_mnist("t10k"))
     else:
         tables = split(ty.pack(source, Path(out, "all"), mode="overwrite", on_error="skip"))
+        tables[0].metadata.pop("skipped")  # It has been reported.
     for name, table in zip(("train", "test"), tables):
         print(f"{name}: {ty.pack(table, Path(out, name), mode='overwrite')}", flush=True)
 

@@ -93,6 +93,7 @@ def train(model, table, options):
         say(f"resumed on {ranks} ranks after step {state['step']}")
 
     for epoch in range(loader.epoch, options.epochs):
+        loader.set_epoch(epoch)
         start, samples = time.perf_counter(), 0
         for batch in loader:
             losses = nn.functional.cross_entropy(parallel(batch["image"]), batch["label"], reduction="none")

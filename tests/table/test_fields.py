@@ -109,6 +109,11 @@ def test_a_value_that_stays_the_same_is_converted(dtype, value, expected):
     assert round_trip(ty.Array(dtype, np.shape(expected)), value).tolist() == expected
 
 
+def test_a_large_integer_among_floats_is_not_rounded():
+    with pytest.raises(ty.SchemaError, match="would become"):
+        round_trip(ty.Array("float64", (2,)), [2**53 + 1, 0.5])
+
+
 def test_nan_survives_a_conversion():
     assert round_trip(ty.Array("float16"), float("nan")).isnan()
 

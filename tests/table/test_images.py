@@ -38,7 +38,9 @@ def test_pixels_are_kept_losslessly(options):
 def test_grey_becomes_rgb_and_16_bits_are_scaled():
     grey = picture()[:, :, 0]
     deep = grey.astype(np.uint16) * 257
-    table = images([grey, torch.from_numpy(grey.copy())[None], deep, encoded(deep, "PNG")])
+    table = images(
+        [grey, torch.from_numpy(grey.copy())[None], deep, encoded(deep, "PNG"), encoded(deep, "PPM")]
+    )
     assert all(same(record["image"], chw(np.dstack([grey] * 3))) for record in table)
 
 
@@ -105,6 +107,12 @@ def test_a_bad_file_is_refused_by_name(tmp_path, monkeypatch, data, lenient_pill
 def test_a_wrong_value_is_refused(value):
     with pytest.raises(ty.SchemaError):
         images([value], size=(48, 64))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_32_bit_pixels_are_refused(dtype):
+    with pytest.raises(ty.SchemaError, match="32-bit"):
+        images([encoded(np.ones((4, 4), dtype), "TIFF")])
 
 
 def test_too_many_pixels_are_refused_from_the_header():

@@ -34,6 +34,7 @@ def test_a_table_is_a_dataset(tmp_path):
     table = numbers(10, tmp_path)
     loader = torch.utils.data.DataLoader(table, batch_size=4, num_workers=1)
     assert [batch["x"].tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+    assert [record["x"] for record in table.select(slice(7, None))] == [7, 8, 9]
     assert table[-1]["x"] == table[torch.tensor(9)]["x"] == 9
 
 

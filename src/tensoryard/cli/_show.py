@@ -26,7 +26,9 @@ def _caption(table: ty.Table, record_id: int) -> str:
         return str(record_id)
     label, classes = table.take([record_id], ["label"])["label"].item(), table.metadata.get("classes")
     named = isinstance(classes, list) and isinstance(label, int) and 0 <= label < len(classes)
-    return f"{record_id}: {printable(classes[label] if named else label)}"  # type: ignore[index]
+    name = printable(classes[label]) if named else ""  # type: ignore[index]
+    # The label's number stands in for a name that Pillow's own font cannot draw.
+    return f"{record_id}: {name if name and name.isascii() else label}"
 
 
 @click.command()

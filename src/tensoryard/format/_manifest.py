@@ -78,7 +78,9 @@ def _seal(document: dict[str, Any]) -> bytes:
 
 
 def _damaged(storage: Storage, number: int, cause: str) -> CorruptError:
-    return CorruptError(f"{storage.where(manifest_name(number))} {cause}; restore it from a copy")
+    return CorruptError(
+        f"{storage.where(manifest_name(number))} {cause}; restore it from a copy, or delete the folder"
+    )
 
 
 def _unseal(storage: Storage, number: int, data: bytes) -> dict[str, Any]:

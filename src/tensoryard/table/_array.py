@@ -172,7 +172,11 @@ def exactly_as(value: Any, dtype: DType) -> np.ndarray:
     source = as_numpy(value)
     if source.dtype == dtype.carrier and dtype.in_numpy:
         return source
-    if isinstance(value, list | tuple) and source.dtype == np.float64 and dtype.carrier.kind in "iu":
+    if (
+        isinstance(value, list | tuple)
+        and source.dtype == np.float64
+        and dtype.name.endswith(("int64", "float64"))
+    ):
         source = np.asarray(value, np.longdouble)  # NumPy may have rounded large integers to mix them.
     with np.errstate(all="ignore"):
         numbers = source if dtype.carrier.kind == "c" else source.real

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-Ids = Iterable[int] | np.ndarray | torch.Tensor
+Ids = Iterable[int] | np.ndarray | torch.Tensor | slice
 
 
 def _out_of_range(record_id: int, length: int) -> IndexError:
@@ -31,6 +31,7 @@ def checked_id(record_id: Any, length: int) -> int:
 
 def checked_ids(ids: Ids, length: int, *, from_end: bool = True) -> np.ndarray:
     """A private int64 copy of `ids`, each from 0 to `length` - 1."""
+    ids = range(length)[ids] if isinstance(ids, slice) else ids
     if isinstance(ids, range):
         array = np.arange(ids.start, ids.stop, ids.step)
     elif isinstance(ids, torch.Tensor):

@@ -78,8 +78,13 @@ def rgb_of(image: PIL.Image.Image) -> np.ndarray:
     check_pixel_count(*image.size)
     with _decoding():
         image.load()
-        if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white.
-            return rgb_of_array(np.asarray(image).clip(0, 0xFFFF).astype(np.uint16))
+        # Pillow's own conversion clips 16-bit grey to white.
+        if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+            return rgb_of_array(np.asarray(image).astype(np.uint16))
+        if image.mode in ("I", "F"):
+            raise SchemaError(
+                "32-bit pixels have no agreed range; scale them to 8 bits, or use an Array field"
+            )
         if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")  # The direct way gives the same pixels, and a warning.
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

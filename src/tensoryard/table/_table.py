@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -158,8 +159,10 @@ def table_of(storage: Storage, manifest: Manifest) -> Table:
 
 def open(path: Location) -> Table:
     """The table at `path` as of its newest commit. Later commits do not change the result."""
-    if path is None:
-        raise TypeError("open needs a path; a table in RAM comes from its writer's close()")
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"expected a table's path, got {type(path).__name__}; ty.pack makes a table of a dataset"
+        )
     storage = open_storage(path)
     return table_of(storage, read_manifest(storage))
 

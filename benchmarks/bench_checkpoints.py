@@ -50,7 +50,7 @@ def extra_mb(work):
     return memory_mb("VmHWM") - before
 
 
-def measure(rank, scratch, workload, rounds):
+def measure(rank, scratch, workload, dcp_rounds):
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     torch.set_num_threads(1 if dist.is_initialized() else 2)
     state = make_state({"large": LARGE, "many tensors": MANY}[workload])
@@ -66,11 +66,13 @@ def measure(rank, scratch, workload, rounds):
         for folder in (ours, theirs) if rank == 0 else ():
             shutil.rmtree(folder, ignore_errors=True)
 
-    samples = []
-    for _ in range(rounds):
+    samples = {name: [] for name in contenders}
+    for round_ in range(3):
         together(clear)
-        samples.append({name: together(work) for name, work in contenders.items()})
-    results = {name: statistics.median(sample[name] for sample in samples) for name in contenders}
+        for name, work in contenders.items():
+            if round_ < dcp_rounds or not name.startswith("DCP"):
+                samples[name].append(together(work))
+    results = {name: statistics.median(seconds) for name, seconds in samples.items()}
     if workload == "large":
         results["memory"] = max(extra_mb(contenders[name]) for name in ("save", "load"))
         results["stall"] = stall_over_memcpy(state, ours)
@@ -109,9 +111,11 @@ def planning_seconds(ranks, tensors=1000):
 
 
 def run(scratch):
-    for workload, rounds, save_target, load_target in (("large", 3, 1, 2), ("many tensors", 1, 8, 8)):
+    for workload, dcp_rounds, save_target, load_target in (("large", 3, 1, 2), ("many tensors", 1, 8, 8)):
         for ranks in (1, 2):
-            found = run_ranks(measure, ranks, scratch, workload, rounds, with_group=ranks > 1, timeout=600)[0]
+            found = run_ranks(
+                measure, ranks, scratch, workload, dcp_rounds, with_group=ranks > 1, timeout=600
+            )[0]
             label = f"{workload}, {ranks} rank{'s' * (ranks > 1)}"
             for verb, target in (("save", save_target), ("load", load_target)):
                 yield Figure(f"{label}: {verb}", found[verb], "s")

@@ -33,6 +33,12 @@ def test_an_empty_folder_restores_nothing(location):
         checkpoints.restore(state, step=4)
 
 
+def test_a_single_checkpoint_is_not_mistaken_for_an_empty_folder(location):
+    ty.save(state_at(1), location)
+    with pytest.raises(ty.MismatchError, match="not a folder of steps"):
+        ty.Checkpoints(location).restore(state_at(0))
+
+
 def test_only_the_newest_steps_are_kept(location):
     saved(location, 0, 9, 10, 10**9, keep=3)
     assert steps_in(location) == [9, 10, 10**9]
@@ -148,7 +154,7 @@ def test_ranks_agree_on_the_step(location):
 def training(rank, table, folder, stop):
     torch.manual_seed(rank)
     layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
-    model = nn.parallel.DistributedDataParallel(layers, broadcast_buffers=False)
+    model = nn.parallel.DistributedDataParallel(layers)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 18)
     loader = ty.Loader(table, 4, order="random", seed=1)

@@ -149,6 +149,12 @@ def cycle():
     return items
 
 
+def freed():
+    tensor = torch.ones(2000)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 def deep():
     value = torch.ones(1)
     for _ in range(5000):
@@ -169,6 +175,7 @@ def deep():
         (lambda: torch.ones(1, device="meta"), "meta"),
         (lambda: nn.LazyLinear(2), "run the module"),
         (lambda: {torch.ones(1): 1}, "tensor as a key"),
+        (freed, "freed"),
         (cycle, "contains itself"),
         (deep, "deeper than"),
     ],

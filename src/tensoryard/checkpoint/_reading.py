@@ -21,7 +21,7 @@ from tensoryard.storage._threads import for_each
 from tensoryard.transfer._buffers import HUGE_PAGE, zeroed_pages
 from tensoryard.transfer._upload import is_plain_memory
 
-_THREADS = 6  # Each holds up to CHUNK_BYTES, and on S3 as much again.
+_THREADS = 4  # Each holds up to CHUNK_BYTES, and on S3 as much again.
 
 # A span of a part (start, size) and where it goes: to an address, or to a tensor, with the span's strides.
 _Copy = tuple[int, int, Any]

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from tensoryard.checkpoint._index import Index, Variant
+from tensoryard.checkpoint._index import CHUNK_BYTES, Index, Variant
 from tensoryard.checkpoint._kinds import BYTES, MAPPINGS, SEQUENCES, TENSORS
 from tensoryard.checkpoint._reading import Reads, new_tensor, read_whole
 from tensoryard.checkpoint._shards import shard_of
 from tensoryard.errors import Error
 from tensoryard.format._values import decode, from_tree, path_text
+
+_AHEAD = 256
 
 
 class Rebuilder:
@@ -20,6 +22,7 @@ class Rebuilder:
     def __init__(self, index: Index) -> None:
         self.index, self.reads = index, Reads(index)
         self._made: dict[int, torch.Tensor] = {}  # So that tied tensors stay tied.
+        self._read_ahead: dict[int, torch.Tensor] = {}
 
     def leaf(self, number: int, kind: str, detail: Any) -> Any:
         if kind == "value":
@@ -36,7 +39,7 @@ class Rebuilder:
         where = f"{path_text(self.index.path(number))!r} in {self.index.storage.where()}"
         if kind not in BYTES:
             raise Error(f"{where} is of the kind {kind!r}, which this release lacks; upgrade tensoryard")
-        data = read_whole(self.index, detail).numpy().data
+        data = self._bytes(number, detail).numpy().data
         return (
             decode(data, where)
             if kind == "encoded"
@@ -44,6 +47,22 @@ class Rebuilder:
             if kind == "bytearray"
             else bytes(data)
         )
+
+    def _bytes(self, number: int, stored: int) -> torch.Tensor:
+        """Needed at once. The entries that follow bring theirs along, or each would cost its own requests."""
+        if stored not in self._read_ahead:
+            index, reads = self.index, Reads(self.index)
+            following = (
+                variants[0] for variants in index.variants[number + 1 : number + _AHEAD] if len(variants) == 1
+            )
+            small = [
+                n for _, kind, n in following if kind in BYTES and index.shapes[n] < (CHUNK_BYTES // _AHEAD,)
+            ]
+            for n in {stored, *small} - self._read_ahead.keys():
+                self._read_ahead[n] = new_tensor(index, n)
+                reads.add(n, shard_of(self._read_ahead[n]))
+            reads.run()
+        return self._read_ahead.pop(stored)
 
 
 class WholeState(Rebuilder):

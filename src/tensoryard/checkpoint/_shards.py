@@ -76,6 +76,8 @@ def shard_of(tensor: Any) -> Shard:
     if local.layout != torch.strided or local.is_nested:
         raise SchemaError("it is sparse or nested; use a dense tensor")
     dtype, shape = dtype_of(tensor.dtype), tuple(tensor.shape)
+    if local.data_ptr() == local.storage_offset() * dtype.itemsize and local.numel():
+        raise SchemaError("its memory has been freed, as FSDP does with gathered weights; use the module")
     if mesh is None:
         return Shard(local, dtype, shape, _whole(shape))
     if (coordinate := mesh.get_coordinate()) is None:

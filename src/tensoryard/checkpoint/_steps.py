@@ -21,7 +21,7 @@ from tensoryard.checkpoint._step_folders import (
     step_storage,
 )
 from tensoryard.checkpoint._writing import after_commit
-from tensoryard.errors import CorruptError
+from tensoryard.errors import CorruptError, MismatchError
 from tensoryard.format._manifest import read_manifest
 from tensoryard.format._part import verify_part
 from tensoryard.ranks import TIMEOUT, Agreement
@@ -130,7 +130,15 @@ class Checkpoints:
 
     def _choose(self, step: int | None) -> tuple[int | None, list[int]]:
         if step is None:
-            return newest_step(self._folder), []
+            newest = newest_step(self._folder)
+            if newest is None and (
+                kind := read_manifest(self._folder).kind
+            ):  # Or the run would start afresh.
+                raise MismatchError(
+                    f"{self._folder.where()} is one {kind}, not a folder of steps; pass the folder above it, "
+                    "or use tensoryard.load"
+                )
+            return newest, []
         return (step, []) if step_kind(self._folder, step) == KIND else (None, committed_steps(self._folder))
 
     def _way_out(self, damaged: int, agreement: Agreement) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import glob
 import os
+import re
 import socket
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
@@ -88,6 +89,8 @@ def _landmark(path: str | None) -> str | None:
         path = os.path.join(glob.escape(path), "*")
     elif os.path.exists(path):
         return path
+    else:
+        path = re.sub(r"\{[^{}]*\}", "*", path)  # As in shard-{000..127}.tar
     return next(glob.iglob(path, recursive=True), None)
 
 

@@ -170,14 +170,11 @@ def exactly_as(value: Any, dtype: DType) -> np.ndarray:
     if isinstance(value, torch.Tensor) and value.dtype == dtype.in_torch:
         return host_array(value)
     source = as_numpy(value)
+    to_64_bits = isinstance(value, list | tuple) and dtype.name.endswith(("int64", "float64"))
+    if to_64_bits and source.dtype == np.float64 and (abs(source) >= 2**53).any():
+        source = np.asarray(value, np.longdouble)  # NumPy may have rounded large integers to mix them.
     if source.dtype == dtype.carrier and dtype.in_numpy:
         return source
-    if (
-        isinstance(value, list | tuple)
-        and source.dtype == np.float64
-        and dtype.name.endswith(("int64", "float64"))
-    ):
-        source = np.asarray(value, np.longdouble)  # NumPy may have rounded large integers to mix them.
     with np.errstate(all="ignore"):
         numbers = source if dtype.carrier.kind == "c" else source.real
         if dtype.in_numpy:

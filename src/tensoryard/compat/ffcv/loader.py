@@ -90,10 +90,8 @@ class Loader:
         devices = [stages.device for stages in self._stages().values()]
         gpu = next((device for device in devices if device and device.type == "cuda"), None)
         self._output = Output(BufferPool(gpu is not None, gpu or "cpu").take)
-        self._everything = np.arange(len(self._table))
-        self._select(
-            self._everything if indices is None else checked_ids(indices, len(self._table), from_end=False)
-        )
+        count = len(self._table)
+        self._select(checked_ids(range(count) if indices is None else indices, count, from_end=False))
 
     def __len__(self) -> int:
         return self._length
@@ -153,7 +151,7 @@ class Loader:
             order=order,
             seed=seed,
             drop_last=self.drop_last and not filled,
-            indices=None if indices is self._everything else indices,
+            indices=indices,
             workers=self._workers,
             rank=rank,
             world_size=world_size,

@@ -28,7 +28,7 @@ class _Samples(Source):
     """`samples_of(piece)` gives each sample's place, and a function that reads it."""
 
     fields: Mapping[str, Field]
-    all_pieces: Iterable[Any]
+    all_pieces: Sequence[Any]
     samples_of: Callable[[Any], Iterable[tuple[str, Callable[[], Any]]]]
     seed: int
 
@@ -113,5 +113,5 @@ class DatasetWriter:
         self._write(map(str, shards), samples_of)
 
     def _write(self, pieces: Iterable[Any], samples_of: Callable[[Any], Any]) -> None:
-        source = _Samples(self.fields, pieces, samples_of, torch.initial_seed())
+        source = _Samples(self.fields, list(pieces), samples_of, torch.initial_seed())
         write_dataset(self.fname, source, self.num_workers if self.num_workers > 0 else None)

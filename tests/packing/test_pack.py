@@ -2,6 +2,7 @@ import collections
 import os
 import random
 import signal
+import time
 
 import numpy as np
 import PIL.Image
@@ -192,10 +193,26 @@ def throw(error):
         (lambda: "text", ty.SchemaError, "item 99, field 'data'"),
     ],
 )
-def test_a_failure_reaches_the_caller_and_leaves_nothing(location, fail, error, cause):
+def test_a_failure_reaches_the_caller_and_leaves_no_table(location, fail, error, cause):
     with pytest.raises(error, match=cause):
         ty.pack(Computed(100, lambda i: fail() if i == 99 else i), location, workers=2)
-    assert open_storage(location).names() == []
+    with pytest.raises(FileNotFoundError):
+        ty.open(location)
+    # What a dead worker's siblings finished is kept for mode="resume".
+    assert bool(open_storage(location).names()) == (cause in ("code 7", "SIGKILL"))
+
+
+def test_workers_do_not_share_the_position_in_a_datasets_file(tmp_path):
+    (tmp_path / "raw").write_bytes(bytes(range(64)))
+    with open(tmp_path / "raw", "rb", buffering=0) as file:
+
+        def item(i):
+            file.seek(i)
+            time.sleep(0.002)
+            return file.read(1)[0]
+
+        table = ty.pack(Computed(64, item), None, workers=3)
+    assert table.take(range(64))["data"].tolist() == list(range(64))
 
 
 def test_items_that_raise_can_be_skipped():

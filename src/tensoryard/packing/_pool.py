@@ -6,10 +6,12 @@ fresh interpreters instead.
 
 from __future__ import annotations
 
+import fcntl
 import multiprocessing
 import os
 import signal
 import socket
+import stat
 import subprocess
 import sys
 import threading
@@ -25,8 +27,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from tensoryard.errors import Error
-from tensoryard.packing._engine import Outcome, Work, in_order
+from tensoryard.packing._engine import Outcome, Work, WorkerLost, in_order
 from tensoryard.storage import Buffer, LocalFolder, Range, Storage
 
 _MESSAGE_BYTES = 1 << 20
@@ -75,10 +76,23 @@ def _exit_without(parent_id: int) -> NoReturn:
     os._exit(1)
 
 
+def _own_file_positions() -> None:
+    """After a fork, workers that seek and read in a dataset's open file would get each other's bytes."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                own = os.open(f"/proc/self/fd/{descriptor}", flags & ~os.O_NOFOLLOW)
+                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, descriptor, os.get_inheritable(descriptor))
+                os.close(own)
+
+
 def _serve(parent: Connection, parent_id: int, work: Work, storage: Any) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and ends us.
     threading.Thread(target=_exit_without, args=(parent_id,), daemon=True).start()
     torch.set_num_threads(1)  # The parent's OpenMP threads are not here.
+    _own_file_positions()
     try:
         while True:
             parent.send(Outcome.of(work, parent.recv(), storage))
@@ -117,7 +131,7 @@ class _Worker:
         except (EOFError, OSError):
             code = self._exit_code()
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            raise Error(
+            raise WorkerLost(
                 f"a packing worker {how}; use fewer workers if memory ran out, or workers=0 to debug"
             ) from None
 

@@ -190,12 +190,12 @@ def throw(error):
         (lambda: throw(Stubborn("mi", "ne")), ty.Error, "Stubborn: mine"),
         (lambda: os._exit(7), ty.Error, "code 7"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), ty.Error, "SIGKILL"),
-        (lambda: "text", ty.SchemaError, "item 99, field 'data'"),
+        (lambda: "text", ty.SchemaError, "item 98, field 'data'"),
     ],
 )
 def test_a_failure_reaches_the_caller_and_leaves_no_table(location, fail, error, cause):
     with pytest.raises(error, match=cause):
-        ty.pack(Computed(100, lambda i: fail() if i == 99 else i), location, workers=2)
+        ty.pack(Computed(100, lambda i: fail() if i == 98 else i), location, workers=2)
     with pytest.raises(FileNotFoundError):
         ty.open(location)
     # What a dead worker's siblings finished is kept for mode="resume".

@@ -15,6 +15,8 @@ from tests.ranks import run_ranks
 from tests.support import require
 from tests.test_cli import facts, run
 
+GPT2 = "openai-community/gpt2"
+
 
 def test_info_verify_and_clean(location):
     checkpoints = ty.Checkpoints(location)
@@ -57,7 +59,7 @@ def test_export(location, tmp_path):
 def export_gpt2(rank, folder):
     from transformers import GPT2LMHeadModel
 
-    model = GPT2LMHeadModel.from_pretrained("openai-community/gpt2").eval()
+    model = GPT2LMHeadModel.from_pretrained(GPT2, local_files_only=True).eval()
     tokens = torch.tensor([[15496, 11, 616, 1438, 318]])
     expected = model(tokens).logits.detach()
     ty.save({"model": fully_shard(model, mesh=init_device_mesh("cpu", (2,)))}, folder / "sharded")
@@ -70,4 +72,9 @@ def export_gpt2(rank, folder):
 
 def test_an_exported_gpt2_gives_the_same_logits(big_folder):
     require(importlib.util.find_spec("transformers"), "pip install transformers")
+    from huggingface_hub import try_to_load_from_cache
+
+    files = ["config.json", "model.safetensors"]
+    cached = all(isinstance(try_to_load_from_cache(GPT2, name), str) for name in files)
+    require(cached, f"hf download {GPT2} {' '.join(files)}")
     run_ranks(export_gpt2, 2, big_folder)

@@ -143,7 +143,9 @@ def per_rank(rank, path):
     pair, trio = first_ranks(2)[0], first_ranks(3)[0]
     if trio:
         ty.save(own_values(rank), path, trio)
-        result = ty.load(path, into=(state := blank_values()), group=trio)
+        state = blank_values()
+        state["own"]["object"] = Stateful(seen={"by 0": -1})  # No reason to mix in what rank 0 saved.
+        result = ty.load(path, into=state, group=trio)
         assert_own(state, rank)
         assert {"norm/running_mean", "rng", "own/tensor", "own/number"} < set(result.per_rank)
         assert "same" not in result.per_rank

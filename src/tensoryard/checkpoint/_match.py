@@ -155,15 +155,15 @@ class Match(Rebuilder):
     def new_items(
         self, number: int, variant: Variant, old: Any, path: KeyPath, fit: Fit, skip: Any = ()
     ) -> dict[Any, Any]:
-        """The items of a saved dict, less those that only other ranks saved and this one does not have."""
+        """The items of a saved dict: this rank's own, or else those that all saved or that `old` has."""
         old, savers = old if isinstance(old, dict) else {}, self.index.holders[variant[0]]
         if self._wrap:
             self.wanted[number] = SETTLED
-        items = {}
+        items, has_own = {}, self.role in savers
         for key, child in self.index.children(number).items():
             if key not in skip:
                 holders = self.index.holders_of(child)
-                if key in old or holders is savers or self.role in holders or holders >= savers:
+                if self.role in holders if has_own else key in old or holders is savers or holders >= savers:
                     items[key] = self.value(child, old.get(key), (*path, key), fit)
         return items
 
@@ -175,9 +175,9 @@ class Match(Rebuilder):
         tensor = array_as_tensor(target) if is_numpy else target
         try:
             shard = shard_of(tensor)
-            if kind not in (*TENSORS, *GENERATORS) or (shard.dtype, shard.shape) != (
-                self.index.dtypes[detail],
-                self.index.shapes[detail],
+            is_tensor, index = kind in TENSORS or kind in GENERATORS, self.index
+            if not (
+                is_tensor and shard.dtype is index.dtypes[detail] and shard.shape == index.shapes[detail]
             ):
                 raise SchemaError(f"{self._saved(variant)} was saved, not {shard.dtype.name} {shard.shape}")
             fit = Fit.FREE if fit is Fit.TENSORS else fit  # An object can take a new tensor in its place.

@@ -13,7 +13,7 @@ from tensoryard.checkpoint._shards import shard_of
 from tensoryard.errors import Error
 from tensoryard.format._values import decode, from_tree, path_text
 
-_AHEAD = 256
+_AHEAD = 256  # Entries.
 
 
 class Rebuilder:
@@ -40,13 +40,9 @@ class Rebuilder:
         if kind not in BYTES:
             raise Error(f"{where} is of the kind {kind!r}, which this release lacks; upgrade tensoryard")
         data = self._bytes(number, detail).numpy().data
-        return (
-            decode(data, where)
-            if kind == "encoded"
-            else bytearray(data)
-            if kind == "bytearray"
-            else bytes(data)
-        )
+        if kind == "encoded":
+            return decode(data, where)
+        return bytearray(data) if kind == "bytearray" else bytes(data)
 
     def _bytes(self, number: int, stored: int) -> torch.Tensor:
         """Needed at once. The entries that follow bring theirs along, or each would cost its own requests."""

@@ -12,8 +12,8 @@ from benchmarks.harness import Figure, in_fresh_process, timed
 from benchmarks.peers import WORKERS, drain
 from tests.support import memory_mb, reset_peak_memory
 
-LENGTH, BATCH, ROUNDS = 1024, 64, 5
-TABLE_BYTES, MEMORY_LIMIT, READ_AHEAD = 5 << 30, 1280 << 20, 384 << 20
+LENGTH, BATCH, ROUNDS = 1024, 64, 3
+TABLE_BYTES, MEMORY_LIMIT, READ_AHEAD = 4 << 30, 1 << 30, 384 << 20
 
 
 def write(path):

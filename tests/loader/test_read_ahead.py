@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import tensoryard as ty
 from tensoryard.format import _part_set
-from tensoryard.format._downloads import Download, Downloads, Recent
+from tensoryard.format._downloads import Arena, Download, Downloads, Recent
 from tensoryard.format._part_set import PartSet, address_of
 from tensoryard.storage import LocalFolder, Range
-from tensoryard.storage._uncached import uncached, usable_memory
+from tensoryard.storage._uncached import aligned, uncached, usable_memory
 from tests.samples import table_of
 from tests.support import flip_bit
 
@@ -34,8 +34,8 @@ class Reads:
     def __enter__(self):
         original, lock = PartSet._download, threading.Lock()
 
-        def watched(parts, blocks, holding=None):
-            download = original(parts, blocks, holding)
+        def watched(parts, blocks, holding=None, *rest):
+            download = original(parts, blocks, holding, *rest)
             with lock:
                 if holding is None:
                     self.on_demand += download.buffer.nbytes
@@ -218,14 +218,27 @@ def test_a_span_is_found_in_any_living_download_that_holds_it(stretches):
         assert address in ([start + each.shifts[0] for each in holders if each in owners] if holders else [0])
 
 
-def test_uncached_reads_at_any_offset_and_past_the_end(tmp_path):
+def test_an_arena_is_used_again_only_when_nothing_points_into_it():
+    arena = Arena(10_000)
+    piece = arena.take()[5000:][:10]
+    second = arena.take()
+    assert not np.shares_memory(piece, second)
+    second[:] = 7
+    del second
+    assert (arena.take() == 7).all()
+
+
+@pytest.mark.parametrize("in_step", [False, True])
+def test_uncached_reads_at_any_offset_and_past_the_end(tmp_path, in_step):
     data = np.random.default_rng(0).bytes(3_000_001)
     (tmp_path / "file").write_bytes(data)
     storage, spans = (
         uncached(LocalFolder(str(tmp_path))),
-        [(0, 1), (4095, 2), (77, 2_500_000), (2_999_000, 1001)],
+        [(0, 1), (4095, 2), (77, 2_500_000), (8192, 8192), (2_999_000, 1001)],
     )
-    ranges = [Range("file", start, memoryview(bytearray(size))) for start, size in spans]
+    ranges = [
+        Range("file", start, aligned(start + size)[start * in_step :][:size].data) for start, size in spans
+    ]
     storage.read_ranges(ranges)
     assert [bytes(each.into) for each in ranges] == [data[start : start + size] for start, size in spans]
     with pytest.raises(EOFError):

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensoryard.storage._uncached import PAGE, aligned
+
 
 @dataclass(eq=False)
 class Download:
@@ -87,13 +89,32 @@ class Recent:
                 self._things.popleft()
 
 
-class Holding:
-    """Keeps what was read ahead alive, up to `room` bytes of it."""
+class Arena:
+    """Memory that one holding after another uses. Fresh pages would cost more than reading into them does."""
 
-    def __init__(self, room: int, beyond_memory: bool) -> None:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._pages: np.ndarray | None = None
+        self._lent: weakref.ref[np.ndarray] | None = None
+
+    def take(self) -> np.ndarray:
+        if self._pages is None or (self._lent is not None and self._lent() is not None):
+            self._pages = aligned(self.size)
+        view = np.frombuffer(
+            self._pages.data, np.uint8
+        )  # Through a memoryview, so that slices keep it alive.
+        self._lent = weakref.ref(view)
+        return view
+
+
+class Holding:
+    """Keeps what was read ahead alive, as much of it as `arena` has room for."""
+
+    def __init__(self, arena: Arena, beyond_memory: bool) -> None:
         self.beyond_memory = beyond_memory  # Whether the page cache is too small to be of use.
         self.kept: list[Any] = []
-        self._room, self._lock = room, threading.Lock()
+        self._arena, self._room, self._lock = arena, arena.size, threading.Lock()
+        self._free: np.ndarray | None = None
 
     def reserve(self, sizes: np.ndarray) -> int:
         """Take room for as many of `sizes` as fit, and tell how many do."""
@@ -101,3 +122,9 @@ class Holding:
             count = int(np.searchsorted(np.cumsum(sizes), self._room, side="right"))
             self._room -= int(sizes[:count].sum())
         return count
+
+    def allocate(self, size: int) -> np.ndarray:
+        with self._lock:
+            free = self._arena.take() if self._free is None else self._free
+            self._free = free[-(-size // PAGE) * PAGE :]
+        return free[:size] if size <= len(free) else aligned(size)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import mmap
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from tensoryard._native import memory, rows
 from tensoryard.format._downloads import Download, Downloads, Holding, Recent
 from tensoryard.format._part import Part, PartEntry, committed_files, file_size, open_parts
 from tensoryard.storage import S3Folder, Storage
-from tensoryard.storage._uncached import uncached
+from tensoryard.storage._uncached import PAGE, aligned, uncached
 
 # Touching one byte of a mapping can bring in 2 MB, so a span this small is read by range the first time.
 TINY_SPAN = 256
@@ -71,6 +71,7 @@ class PartSet:
         self._addresses = np.zeros(len(entries), np.int64)  # 0 until mapped
         self._block_sizes = np.array([entry["block_size"] for entry in entries], np.int64)
         self._data_sizes = np.array([entry["data_size"] for entry in entries], np.int64)
+        self._header_sizes = np.array([entry["header_size"] for entry in entries], np.int64)
         self.size = int(self._data_sizes.sum())
         # Blocks and bytes are numbered through all parts. A spare block keeps runs from crossing parts.
         self._first_blocks = np.concatenate([[0], np.cumsum(-(-self._data_sizes // self._block_sizes) + 1)])
@@ -166,7 +167,7 @@ class PartSet:
             self._check_mapped(blocks[mapped & ~self._checked[blocks]])
             blocks = blocks[~mapped]
         if count := holding.reserve(self._block_sizes[self._parts_of(blocks)]):
-            download = self._download(blocks[:count], holding)
+            download = self._download(blocks[:count], holding, aligned if small else holding.allocate)
             holding.kept.append(download)
             self._ahead.add(download)
             if small:
@@ -223,12 +224,19 @@ class PartSet:
         self._checked[mapped_blocks] = True
         self._first_unchecked = self._flags.find(b"\0", self._first_unchecked)
 
-    def _download(self, blocks: np.ndarray, holding: Holding | None = None) -> Download:
+    def _download(
+        self,
+        blocks: np.ndarray,
+        holding: Holding | None = None,
+        allocate: Callable[[int], np.ndarray] = aligned,
+    ) -> Download:
         """Read and check sorted blocks."""
         numbers, starts, sizes = self._runs(blocks)
-        padded = -(-sizes // 64) * 64  # So that every tensor is as aligned as in its file.
-        offsets = np.cumsum(padded) - padded
-        buffer = np.empty(padded.sum(), np.uint8)
+        # Each run lies in its pages as it does in those of its file, which spares direct reads a copy.
+        in_files = self._header_sizes[numbers] + starts
+        gaps = (in_files - np.concatenate([[0], (in_files + sizes)[:-1]])) % PAGE
+        offsets = np.cumsum(gaps + sizes) - sizes
+        buffer = allocate(int(offsets[-1] + sizes[-1]))
         runs = np.stack([numbers, starts, offsets, offsets + sizes], axis=1)
         borders = np.flatnonzero(np.diff(numbers, prepend=-1))[_PARTS_AT_ONCE::_PARTS_AT_ONCE]
         for group in np.split(runs, borders):

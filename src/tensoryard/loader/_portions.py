@@ -5,11 +5,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 
-from tensoryard.format._downloads import Holding
+from tensoryard.format._downloads import Arena, Holding
 from tensoryard.format._part import BLOCK_BYTES
 from tensoryard.loader._batches import EpochPlan, Samples
 from tensoryard.loader._order import RUNS_PER_LANE
@@ -20,7 +21,8 @@ from tensoryard.table._fields import Strip
 from tensoryard.table._ranges import ids_of, ranges_of
 
 _LEAST_BYTES = 32 << 20  # A smaller portion would not keep enough requests under way.
-_RUNS_AT_ONCE = 128  # Read in one go; a stop has to wait for that.
+# Runs that are read in one go, which a stop has to wait for. On S3 each go costs three round trips.
+_LOCAL_RUNS, _REMOTE_RUNS = 32, 128
 _GOES_AT_ONCE = 3  # Some wait for storage while another checks its bytes.
 _BYTES_FOR_AN_ID = 64  # In the arrays that find a scattered record.
 _IDS_AT_ONCE = 1 << 16
@@ -56,6 +58,7 @@ class Portions:
         self._range_bytes = (len(strips) + varying) * BLOCK_BYTES  # Only whole blocks can be checked.
         on_disk = sum(s.parts.size for s in self._sources if not isinstance(s.storage, Memory))
         self._beyond_memory = min(len(samples) * self._record_bytes, on_disk) > memory
+        self._arena_bytes = min(self._room, 2 * on_disk + _LEAST_BYTES)
         self._wanted = bool(budget and on_disk and strips)
 
     def of(self, plan: EpochPlan) -> Iterator[Portion]:
@@ -67,22 +70,13 @@ class Portions:
             return
         least = min(_LEAST_BYTES, self._room)
         needs = self._windows(plan) if by_runs else self._by_ids(plan, steps, self._step_bytes(plan), least)
-        joined: list[_Need] = []
-        size = 0.0
-        for need in needs:
-            if joined and (size >= least or size + need.size > self._room):
-                yield self._portion(joined, plan.order.run)
-                joined, size = [], 0
-            joined.append(need)
-            size += need.size
-        if joined:
-            yield self._portion(joined, plan.order.run)
+        arenas = cycle([Arena(self._arena_bytes), Arena(self._arena_bytes)])
+        for joined, arena in zip(_joined(needs, least, self._room), arenas):
+            steps = range(joined[0].steps.start, joined[-1].steps.stop)
+            yield Portion(steps, partial(self._read, joined, plan.order.run, arena))
 
-    def _portion(self, needs: list[_Need], run: int) -> Portion:
-        return Portion(range(needs[0].steps.start, needs[-1].steps.stop), partial(self._read, needs, run))
-
-    def _read(self, needs: list[_Need], run: int) -> Holding:
-        holding, check = Holding(self._room, self._beyond_memory), stop_check()
+    def _read(self, needs: list[_Need], run: int, arena: Arena) -> Holding:
+        holding, check = Holding(arena, self._beyond_memory), stop_check()
 
         def read(ranges: np.ndarray) -> None:
             check()
@@ -90,7 +84,9 @@ class Portions:
 
         ranges = np.concatenate([need.ranges() for need in needs], axis=1)
         ranges = ranges[:, np.argsort(ranges[0])]
-        goes = np.cumsum(np.diff(ranges[0] // run, prepend=0) != 0) // _RUNS_AT_ONCE
+        goes = np.cumsum(np.diff(ranges[0] // run, prepend=0) != 0) // (
+            _REMOTE_RUNS if self.remote else _LOCAL_RUNS
+        )
         for_each(read, np.split(ranges, np.flatnonzero(np.diff(goes)) + 1, axis=1), _GOES_AT_ONCE)
         return holding
 
@@ -132,6 +128,18 @@ class Portions:
                         stacklevel=1,
                     )
                 yield from self._by_ids(plan, steps, self._step_bytes(plan), self._room)
+
+
+def _joined(needs: Iterator[_Need], least: int, most: int) -> Iterator[list[_Need]]:
+    joined, size = list[_Need](), 0.0
+    for need in needs:
+        if joined and (size >= least or size + need.size > most):
+            yield joined
+            joined, size = [], 0
+        joined.append(need)
+        size += need.size
+    if joined:
+        yield joined
 
 
 def _spread(plan: EpochPlan) -> float:

@@ -46,20 +46,26 @@ def while_wanted(items: Iterable[Item]) -> Iterator[Item]:
 
 def _serve(todo: SimpleQueue[Any], stopped: threading.Event) -> None:
     _this_thread.stopped = stopped
-    while item := todo.get():
-        future, task = item
+    while True:
+        future, task = todo.get()
+        if future is None:
+            return
         try:
             stop_check()()
-            future.set_result(task())
+            result, task = task(), None  # What it read ahead is free for use as soon as its result is in.
+            future.set_result(result)
         except BaseException as error:
-            future.set_exception(error)
-        del item, future, task  # Or an idle thread would keep a batch from being recycled.
+            if stopped.is_set():
+                future.cancel()  # The error's frames would hold on to memory until the next collection.
+            else:
+                future.set_exception(error)
+        future = task = result = None  # Or an idle thread would keep a batch from being recycled.
 
 
 def _stop(todo: SimpleQueue[Any], threads: list[threading.Thread], stopped: threading.Event) -> None:
     stopped.set()
     for _ in threads:
-        todo.put(None)
+        todo.put((None, None))
     deadline = time.monotonic() + _PATIENCE_SECONDS
     # The garbage collector may run this on any thread, also on one that the others wait for.
     if not threading.current_thread().name.startswith("tensoryard-"):

@@ -49,5 +49,8 @@ def for_each(request: Callable[[Item], None], items: Iterable[Item], at_once: in
         todo.clear()
     for thread in threads:
         thread.join()
-    if failures:
-        raise failures[0]
+    try:
+        if failures:
+            raise failures[0]
+    finally:
+        failures.clear()  # They refer to this frame, and so would outlive the call.

@@ -16,8 +16,8 @@ from tensoryard.storage._protocol import Range, Storage
 from tensoryard.storage._threads import for_each, pieces_of
 
 _READS_AT_ONCE = 8
-_READ_BYTES = 1 << 20
-_ALIGNMENT = 4096  # Of a direct read's offset, size and memory.
+_READ_BYTES = 2 << 20
+PAGE = 4096  # What the offset, size and memory of a direct read are aligned to.
 
 
 def _cgroup_limits(root: str) -> Iterator[int]:
@@ -57,19 +57,29 @@ class _UncachedFolder(LocalFolder):
         super().read_ranges([request])
 
     def _read_directly(self, request: Range) -> bool:
-        """False if the read came back short, whatever the reason."""
+        """False if the read came back short. Whole pages skip a copy if `into` is aligned as the file is."""
         name, start, into = request
-        skipped = start % _ALIGNMENT
-        size = -(-(skipped + len(into)) // _ALIGNMENT) * _ALIGNMENT
-        scratch = np.empty(size + _ALIGNMENT, np.uint8)
-        scratch = scratch[-scratch.ctypes.data % _ALIGNMENT :][:size]
+        target, skipped = np.frombuffer(into, np.uint8), start % PAGE
+        head = min(-start % PAGE, len(target))
+        middle = (len(target) - head) // PAGE * PAGE if target.ctypes.data % PAGE == skipped else 0
+        ends = aligned(-(-(skipped + len(target) - middle) // PAGE) * PAGE)
+        pieces = [ends[: skipped + head], target[head : head + middle], ends[skipped + head :]]
         descriptor = os.open(self.where(name), os.O_RDONLY | os.O_DIRECT)
         try:
-            count = os.preadv(descriptor, [scratch.data], start - skipped)
+            count = os.preadv(
+                descriptor, [each.data for each in (pieces if middle else [ends])], start - skipped
+            )
         finally:
             os.close(descriptor)
-        np.frombuffer(into, np.uint8)[:] = scratch[skipped : skipped + len(into)]  # Without the GIL.
-        return count >= skipped + len(into)
+        into[:head] = pieces[0][skipped:].data
+        into[head + middle :] = pieces[2][: len(target) - head - middle].data
+        return count >= skipped + len(target)
+
+
+def aligned(size: int) -> np.ndarray:
+    """Uninitialised bytes that start on a page."""
+    memory = np.empty(size + PAGE, np.uint8)
+    return memory[-memory.ctypes.data % PAGE :][:size]
 
 
 def uncached(storage: Storage) -> Storage:

@@ -33,6 +33,8 @@ nb::object view(uintptr_t address, Py_ssize_t size) {
   return nb::steal(PyMemoryView_FromMemory(start, size, PyBUF_READ));
 }
 
+nb::bytes copy(uintptr_t address, size_t size) { return nb::bytes(reinterpret_cast<void*>(address), size); }
+
 // A block of a BufferPool that is in use. A finalizer written in Python could return it too, but would
 // swallow each Ctrl-C that arrives while it runs.
 struct Loan {
@@ -85,6 +87,7 @@ void bind_memory(nb::module_ module) {
   module.def("map_file", &map_file);
   module.def("lend", &lend);
   module.def("view", &view);
+  module.def("copy", &copy);
 }
 
 }  // namespace tensoryard

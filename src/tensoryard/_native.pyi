@@ -19,6 +19,8 @@ class memory:
         more than four times its largest.
         """
     @staticmethod
+    def copy(address: int, size: int, /) -> bytes: ...
+    @staticmethod
     def view(address: int, size: int, /) -> memoryview: ...
 
 class mixing:

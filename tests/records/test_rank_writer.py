@@ -95,9 +95,9 @@ def test_forgetting_to_gather_warns(tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "uint64", "float32", "bfloat16", "complex64"])
 def test_shortcuts_for_plain_values_change_no_outcome(dtype):
-    def outcome(field, value):
+    def outcome(encode, value):
         try:
-            return field._encode(value)
+            return encode(value)
         except ty.SchemaError as error:
             return str(error)
 
@@ -106,7 +106,6 @@ def test_shortcuts_for_plain_values_change_no_outcome(dtype):
     values += [square, square.T, square[1, 1], square.conj(), square.to("meta"), np.ones((2, 2), "uint16")]
     values += [torch.eye(2).to_sparse(), torch.tensor(1j).conj().imag, torch.ones((), requires_grad=True)]
     for shape in (), (2, 2):
-        quick, slow = ty.Array(dtype, shape), ty.Array(dtype, shape)
-        vars(slow)["_shortcuts"] = {}
+        field = ty.Array(dtype, shape)
+        quick, slow = field._encoder(), field._encode
         assert [outcome(quick, value) for value in values] == [outcome(slow, value) for value in values]
-        assert pickle.loads(pickle.dumps(quick)) == quick

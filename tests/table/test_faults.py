@@ -114,7 +114,7 @@ def test_wrong_offsets_under_right_checksums_never_reach_native_code(monkeypatch
             storage, name, [tensors[0], tensors[1]._replace(chunks=[np.array(offsets).tobytes()])]
         )
 
-    monkeypatch.setattr("tensoryard.table._part_writer.write_part", write_wrong)
+    monkeypatch.setattr("tensoryard.table._part_buffer.write_part", write_wrong)
     table = table_of({"x": ty.Bytes()}, [[b"abc"]])
     for read in (lambda: table[0], lambda: table.take([0])):
         with pytest.raises(ty.CorruptError, match="offsets"):

@@ -108,14 +108,28 @@ class PartSet:
             yield from self.open(numbers[at : at + _PARTS_AT_ONCE], holding)
 
     def read(self, number: int, start: int, size: int) -> memoryview:
-        """One span of a part, without the cost of arrays."""
-        part = self._mapped.get(number)
-        if part is not None and part.mapped is not None:
-            base = self._first_blocks.item(number)
-            first, stop = start // part.block_size, -(-(start + size) // part.block_size)
-            if self._flags.find(b"\0", base + first, base + stop) < 0:
-                return part.mapped[start : start + size]
-        spans = self.locate(np.array([number]), np.array([start]), size)
+        return self.reader(number)(start, start + size)
+
+    def reader(self, number: int) -> Callable[[int, int], memoryview]:
+        """A function of (start, stop) that reads one span of an open part, without the cost of arrays."""
+        part, parts = self._mapped.get(number), weakref.proxy(self)
+        if part is None or (mapped := part.mapped) is None:
+            return lambda start, stop: parts._read_by_range(number, start, stop)
+        flags, base, size = self._flags, self._first_blocks.item(number), part.block_size
+
+        def read(start: int, stop: int) -> memoryview:
+            first, last = start // size, (stop - 1) // size
+            if first != last or not flags[base + first]:
+                for block in range(first, last + 1):
+                    if not flags[base + block]:
+                        part.check(block * size, mapped[block * size : (block + 1) * size])
+                        flags[base + block] = 1
+            return mapped[start:stop]
+
+        return read
+
+    def _read_by_range(self, number: int, start: int, stop: int) -> memoryview:
+        spans = self.locate(np.array([number]), np.array([start]), stop - start)
         return memoryview(bytes(spans.views()[0]))
 
     def locate(self, numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray | int) -> Spans:

@@ -54,42 +54,37 @@ class Array(Field):
             return [data]
         return [data, Strip(f"{RESERVED_PREFIX}shapes/{name}", INT64, (len(self.shape),))]
 
-    @cached_property
-    def _shortcuts(self) -> dict[type, Callable[[Any], bytes | None]]:
-        """By type, a quick way to the cell of a value that needs no conversion; None for any other value."""
-        dtype, shape = self._dtype, self._fixed_shape
+    def _encoder(self) -> Callable[[Any], Sequence[Buffer]]:
+        dtype, shape, the_long_way = self._dtype, self._fixed_shape, self._encode
         if shape is None:
-            return {}
-        in_torch, carrier, size = dtype.in_torch, dtype.carrier, math.prod(shape) * dtype.itemsize
+            return the_long_way
+        in_torch, size, is_complex = (
+            dtype.in_torch,
+            math.prod(shape) * dtype.itemsize,
+            dtype.carrier.kind == "c",
+        )
+        tensor, copy, number = torch.Tensor, memory.copy, None
+        if dtype.in_numpy and shape == () and (dtype.carrier.kind in "biu" or dtype.carrier.char in "fd"):
+            number = type(dtype.carrier.type().item())
+            pack = struct.Struct("=" + dtype.carrier.char.translate(_SIZED)).pack
 
-        def of_tensor(value: torch.Tensor) -> bytes | None:
-            fits = value.dtype is in_torch and value.shape == shape and value.is_cpu and value.is_contiguous()
-            if fits and not value.is_neg() and not value.is_conj() and (address := value.data_ptr()):
-                return bytes(memory.view(address, size))
-            return None
-
-        def of_array(value: np.ndarray) -> bytes | None:
-            return value.tobytes() if value.dtype == carrier and value.shape == shape else None
-
-        shortcuts: dict[type, Callable[[Any], bytes | None]] = {torch.Tensor: of_tensor}
-        if dtype.in_numpy:
-            shortcuts[np.ndarray] = of_array
-            if shape == () and (carrier.kind in "biu" or carrier.char in "fd"):
-                shortcuts[type(carrier.type().item())] = struct.Struct(
-                    "=" + carrier.char.translate(_SIZED)
-                ).pack
-        return shortcuts
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Array, (self.dtype, self.shape)
-
-    def _encode(self, value: Any) -> Sequence[Buffer]:
-        if shortcut := self._shortcuts.get(type(value)):
+        def encode(value: Any) -> Sequence[Buffer]:
+            """Take the bytes of a value that needs no conversion; with tiny records, checks are the cost."""
+            kind = type(value)
             try:
-                if cell := shortcut(value):
-                    return (cell,)
+                if kind is tensor and value.dtype is in_torch and value.shape == shape and value.is_cpu:
+                    lazy = value.is_neg() or (is_complex and value.is_conj())
+                    if not lazy and value.is_contiguous() and (address := value.data_ptr()):
+                        return (copy(address, size),)
+                elif kind is number:
+                    return (pack(value),)
             except (RuntimeError, OverflowError, struct.error):
                 pass  # The long way tells what is wrong with it.
+            return the_long_way(value)
+
+        return encode
+
+    def _encode(self, value: Any) -> Sequence[Buffer]:
         array = exactly_as(value, self._dtype)
         if array.shape == self._fixed_shape:
             return (array.tobytes(),)
@@ -121,9 +116,16 @@ class Array(Field):
             shape = tuple(cells[1].cast("q"))
             if min(shape) < 0 or math.prod(shape) * dtype.itemsize != len(cells[0]):
                 raise CorruptError(f"a stored array of {len(cells[0])} bytes claims the shape {shape}")
-        if len(shape) == 1 and 0 < len(cells[0]) < _SMALL_BYTES:
-            return torch.frombuffer(bytearray(cells[0]), dtype=dtype.in_torch)
         return dtype.tensor(np.ndarray(shape, dtype.carrier, cells[0]).copy())
+
+    def _decoder(self, first: int) -> Callable[[Sequence[memoryview]], Any]:
+        dtype, shape = self._dtype, self._fixed_shape
+        if shape is None or not 0 < math.prod(shape) * dtype.itemsize < _SMALL_BYTES:
+            return super()._decoder(first)
+        if len(shape) == 1:
+            return lambda cells: torch.frombuffer(bytearray(cells[first]), dtype=dtype.in_torch)
+        as_tensor = torch.from_numpy if dtype.in_numpy else dtype.tensor
+        return lambda cells: as_tensor(np.ndarray(shape, dtype.carrier, bytearray(cells[first])))
 
     def _decode_column(self, strips: Sequence[Spans], output: Output) -> Any:
         if self._fixed_shape is None:
@@ -169,8 +171,8 @@ def exactly_as(value: Any, dtype: DType) -> np.ndarray:
     """`value` as an array of the dtype's carrier; SchemaError if a number would change on the way."""
     if isinstance(value, torch.Tensor) and value.dtype == dtype.in_torch:
         return host_array(value)
-    source = as_numpy(value)
-    to_64_bits = isinstance(value, list | tuple) and dtype.name.endswith(("int64", "float64"))
+    source = value if type(value) is np.ndarray and value.dtype == dtype.carrier else as_numpy(value)
+    to_64_bits = isinstance(value, (list, tuple)) and dtype.name.endswith(("int64", "float64"))
     if to_64_bits and source.dtype == np.float64 and (abs(source) >= 2**53).any():
         source = np.asarray(value, np.longdouble)  # NumPy may have rounded large integers to mix them.
     if source.dtype == dtype.carrier and dtype.in_numpy:

@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,9 +81,14 @@ class Field(ABC):
     def _decode(self, cells: Sequence[memoryview]) -> Any:
         """The value of these cells, sharing no memory with them."""
 
-    @cached_property
-    def _strip_count(self) -> int:
-        return len(self._strips(""))
+    def _encoder(self) -> Callable[[Any], Sequence[Buffer]]:
+        """`_encode`, or a quicker equal for a writer to keep."""
+        return self._encode
+
+    def _decoder(self, first: int) -> Callable[[Sequence[memoryview]], Any]:
+        """`_decode` for a whole record's cells, of which this field's start at `first`."""
+        ours = slice(first, first + len(self._strips("")))
+        return lambda cells: self._decode(cells[ours])
 
     def _encode_column(self, values: Any) -> list[Cells]:
         encoded = []

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import mmap
 import os
-from array import array
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,106 +10,17 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
-from tensoryard._native import mixing
 from tensoryard.errors import DecodeError, Error, SchemaError
-from tensoryard.format._part import PART_BYTES, NewTensor, PartEntry, part_name, write_part
+from tensoryard.format._part import PART_BYTES, PartEntry, part_name
 from tensoryard.storage import Buffer, Storage
-from tensoryard.table._fields import INT64, Cells, Strip, in_context, naming
-from tensoryard.table._records import Stored, decode_record
+from tensoryard.table._fields import Cells, in_context, naming
+from tensoryard.table._part_buffer import PartBuffer
+from tensoryard.table._records import RecordDecoder, Stored
 from tensoryard.table._schema import Schema, strips_of
 
 Record = Mapping[str, Any] | Sequence[Any]
 _OFFSET_BYTES = 8
-
-
-def _new_column() -> mmap.mmap:
-    """Bytes to append to. Unlike a bytearray, a mapping grows without a copy, and into huge pages."""
-    column = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # A kernel may have none.
-        column.madvise(mmap.MADV_HUGEPAGE)
-    return column
-
-
-def _append(column: mmap.mmap, data: Buffer) -> None:
-    if (size := column.tell() + len(data)) > len(column):
-        column.resize(1 << (size - 1).bit_length() if size < PART_BYTES else size)
-    column.write(data)
-
-
-class _PartBuffer:
-    """The records of the next part, in RAM."""
-
-    def __init__(self, strips: list[Strip]) -> None:
-        self.strips = strips
-        self.count = self.size = 0
-        # For each strip: its bytes and, if its cells vary in length, where each starts.
-        self.columns = [(_new_column(), array("q", [0]) if strip.shape is None else None) for strip in strips]
-
-    def append(self, cells: Sequence[Buffer], size: int) -> None:
-        for (data, offsets), cell in zip(self.columns, cells):
-            try:
-                data.write(cell)
-            except ValueError:
-                _append(data, cell)
-            if offsets is not None:
-                offsets.append(data.tell())
-        self.count += 1
-        self.size += size
-
-    def extend(self, columns: Sequence[Cells], first: int, stop: int, size: int) -> None:
-        for (data, offsets), cells in zip(self.columns, columns):
-            if isinstance(cells, np.ndarray):
-                _append(data, cells[first:stop].reshape(-1).data)
-                continue
-            for cell in cells[first:stop]:
-                _append(data, cell)
-                if offsets is not None:
-                    offsets.append(data.tell())
-        self.count += stop - first
-        self.size += size
-
-    def _start(self, strip: Strip, offsets: array[int] | None, row: int) -> int:
-        return row * (strip.cell_bytes or 0) if offsets is None else offsets[row]
-
-    def read(self, row: int) -> list[memoryview]:
-        return [
-            memoryview(data[self._start(strip, offsets, row) : self._start(strip, offsets, row + 1)])
-            for strip, (data, offsets) in zip(self.strips, self.columns)
-        ]
-
-    def head(self, count: int, size: int) -> _PartBuffer:
-        """A copy of the first records. A copy, since a traceback may hold views that forbid resizing."""
-        head = _PartBuffer(self.strips)
-        head.count, head.size = count, size
-        for strip, (data, offsets), (new_data, new_offsets) in zip(self.strips, self.columns, head.columns):
-            _append(new_data, memoryview(data)[: self._start(strip, offsets, count)])
-            if offsets is not None and new_offsets is not None:
-                new_offsets[:] = offsets[: count + 1]
-        return head
-
-    def write(self, storage: Storage, name: str) -> PartEntry:
-        tensors, digest, content_bytes = [], 0, 0
-        for strip, (column, offsets) in zip(self.strips, self.columns):
-            data = memoryview(column)[: column.tell()]
-            if strip.derived and not data:
-                continue
-            starts = np.frombuffer(offsets or b"", np.int64)
-            if strip.shape is None:
-                width = strip.dtype.itemsize
-                tensors.append(NewTensor(strip.name, strip.dtype, (len(data) // width,), [data]))
-                tensors.append(
-                    NewTensor(strip.offsets_name, INT64, starts.shape, [(starts // width).tobytes()])
-                )
-            else:
-                tensors.append(NewTensor(strip.name, strip.dtype, (self.count, *strip.shape), [data]))
-            if not strip.derived:
-                weight = xxh3_64_intdigest(strip.name.encode()) | 1
-                digest += weight * mixing.digest_rows(np.frombuffer(data, np.uint8), self.count, starts)
-                content_bytes += len(data)
-        entry = write_part(storage, name, tensors)
-        return {**entry, "records": self.count, "bytes": content_bytes, "digest": f"{digest % 2**64:016x}"}
 
 
 class PartWriter:
@@ -131,8 +40,9 @@ class PartWriter:
         self._process = os.getpid()
         self._first_ids = [first_id]  # Of each part, then of the buffer.
         self._strips = strips_of(schema)
-        self._encoders = [(name, field._encode) for name, field in schema.items()]
-        self._buffer = _PartBuffer(self._strips)
+        self._decoder = RecordDecoder(schema)
+        self._encoders = [(name, field._encoder()) for name, field in schema.items()]
+        self._buffer = PartBuffer(self._strips)
         self._offset_bytes = _OFFSET_BYTES * sum(strip.shape is None for strip in self._strips)
         self._reader_of = lru_cache(64)(
             lambda number, parts=self.parts: Stored(storage, schema, [parts[number]])
@@ -161,14 +71,8 @@ class PartWriter:
         size = sum(map(len, cells)) + self._offset_bytes
         if self._buffer.size + size > PART_BYTES:
             self.spill()
-        buffer = self._buffer
-        count, size_before = buffer.count, buffer.size
-        try:
-            buffer.append(cells, size)
-        except BaseException:
-            self._buffer = buffer.head(count, size_before)
-            raise
-        return self._first_ids[-1] + count
+        self._buffer.append(cells, size)
+        return self._first_ids[-1] + self._buffer.count - 1
 
     def put_batch(self, batch: Record) -> range:
         count, columns = self._encode_batch(batch)
@@ -203,8 +107,8 @@ class PartWriter:
         number = bisect_right(self._first_ids, record_id) - 1
         row = record_id - self._first_ids[number]
         if number == len(self.parts):
-            return decode_record(self.schema, self._buffer.read(row), record_id)
-        return decode_record(self.schema, self._reader_of(number).read(row), record_id)
+            return self._decoder.decode(self._buffer.read(row), record_id)
+        return self._decoder.decode(self._reader_of(number).read(row), record_id)
 
     def spill(self) -> None:
         """Write what is buffered as a part."""
@@ -221,11 +125,11 @@ class PartWriter:
             raise
         self._first_ids.append(self.next_id)
         self.parts.append(entry)
-        self._buffer = _PartBuffer(self._strips)
+        self._buffer = PartBuffer(self._strips)
 
     def discard(self, keep: int = 0) -> None:
         """Forget the buffer and delete all parts but the first `keep`, which no commit may have named."""
-        self._buffer = _PartBuffer(self._strips)
+        self._buffer = PartBuffer(self._strips)
         self._drop_parts(keep)
 
     def _drop_parts(self, keep: int) -> None:

@@ -75,6 +75,8 @@ class RankWriter:
     def put(self, record: Record, id: int | None = None) -> int:
         """Add a record, which belongs to the sample `id`, and return its number on this rank."""
         with self._lock:
+            if id is None and self._with_ids is False and not self._closed:
+                return self._plain.add(self._plain.encode(record))
             parts = self._parts_for(with_id := id is not None)
             place = f"record {parts.next_id}" if with_id else None
             cells = self._plain.encode(record, place)

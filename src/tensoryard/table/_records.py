@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -55,16 +56,27 @@ class Records(Protocol):
     def sources(self) -> list[Stored]: ...
 
 
-def decode_record(schema: Schema, cells: list[memoryview], record_id: int) -> dict[str, Any]:
-    record, first = {}, 0
-    for name, field in schema.items():
-        stop = first + field._strip_count
-        try:
-            record[name] = field._decode(cells[first:stop])
-        except DecodeError as error:
-            raise DecodeError(f"record {record_id}, field {name!r}: {error}") from None
-        first = stop
-    return record
+class RecordDecoder:
+    """Turns the cells of one record into its values."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        firsts = accumulate((len(field._strips(name)) for name, field in schema.items()), initial=0)
+        self._decoders = [
+            (name, field._decoder(first)) for (name, field), first in zip(schema.items(), firsts)
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecordDecoder, (self._schema,)
+
+    def decode(self, cells: list[memoryview], record_id: int) -> dict[str, Any]:
+        record = {}
+        for name, decode in self._decoders:
+            try:
+                record[name] = decode(cells)
+            except DecodeError as error:
+                raise DecodeError(f"record {record_id}, field {name!r}: {error}") from None
+        return record
 
 
 class _Place(NamedTuple):
@@ -84,9 +96,8 @@ class Stored:
         self.parts = PartSet(storage, entries)
         self.first_ids = np.cumsum([0, *(entry["records"] for entry in entries)])
         self._first_ids: list[int] = self.first_ids.tolist()
-        self._cell_bytes = [strip.cell_bytes for strip in self.strips]
         self._places = {strip.name: np.zeros((3, len(entries)), np.int64) for strip in self.strips}
-        self._places_of_part: dict[int, list[_Place]] = {}
+        self._readers: dict[int, tuple[Callable[[int, int], memoryview], list[Any]]] = {}  # For `read`.
         self._is_open = np.zeros(len(entries), np.bool_)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -155,28 +166,32 @@ class Stored:
 
     def read(self, record_id: int) -> list[memoryview]:
         number = bisect_right(self._first_ids, record_id) - 1
-        if number not in self._places_of_part:
+        if number not in self._readers:
             self._open([number])
-        row, read, cells = record_id - self._first_ids[number], self.parts.read, []
-        for strip, cell_bytes, place in zip(self.strips, self._cell_bytes, self._places_of_part[number]):
+            places = [self._places[strip.name][:, number].tolist() for strip in self.strips]
+            self._readers[number] = (
+                self.parts.reader(number),
+                [(s.cell_bytes, *p, s) for s, p in zip(self.strips, places)],
+            )
+        (read, layout), row, cells = self._readers[number], record_id - self._first_ids[number], []
+        for cell_bytes, start, size, offsets_start, strip in layout:
             if cell_bytes is not None:
-                cells.append(read(number, place.start + row * cell_bytes, cell_bytes))
-            elif place.offsets_start < 0:
+                start += row * cell_bytes
+                cells.append(read(start, start + cell_bytes))
+            elif offsets_start < 0:
                 cells.append(memoryview(b""))
             else:
                 width = strip.dtype.itemsize
-                first, stop = read(number, place.offsets_start + row * 8, 16).cast("q")
-                if not 0 <= first <= stop <= place.size // width:
+                first, stop = read(offsets_start + row * 8, offsets_start + row * 8 + 16).cast("q")
+                if not 0 <= first <= stop <= size // width:
                     raise self._bad_offsets(number, strip)
-                cells.append(read(number, place.start + first * width, (stop - first) * width))
+                cells.append(read(start + first * width, start + stop * width))
         return cells
 
     def _open(self, numbers: list[int], holding: Holding | None = None) -> None:
         for number, part in zip(numbers, self.parts.opened(numbers, holding)):
-            places = [_place_of(strip, part) for strip in self.strips]
-            for strip, place in zip(self.strips, places):
-                self._places[strip.name][:, number] = place
-            self._places_of_part[number] = places
+            for strip in self.strips:
+                self._places[strip.name][:, number] = _place_of(strip, part)
             self._is_open[number] = True
 
     def _bad_offsets(self, number: int, strip: Strip) -> Exception:

@@ -20,7 +20,7 @@ from tensoryard.table._fields import Field, Output
 from tensoryard.table._ids import Ids, checked_id, checked_ids
 from tensoryard.table._image import Image
 from tensoryard.table._image_batch import UnreadableSample
-from tensoryard.table._records import Records, Stored, decode_record
+from tensoryard.table._records import RecordDecoder, Records, Stored
 from tensoryard.table._schema import SAMPLE_IDS, Schema, chosen_fields, schema_difference
 from tensoryard.table._views import Chained, Joined, Selected
 
@@ -42,7 +42,7 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
         gathered: tuple[Stored, int] | None = None,
     ) -> None:
         self._records, self._schema, self._metadata = records, schema, metadata
-        self._length = len(records)
+        self._length, self._decoder = len(records), RecordDecoder(schema)
         self._sample_ids = sample_ids
         self._gathered = gathered  # The records as the ranks put them, and the number of ranks.
 
@@ -66,8 +66,9 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
         return None if self._sample_ids is None else torch.from_numpy(self._sample_ids.copy())
 
     def __getitem__(self, record_id: int) -> dict[str, Any]:
-        record_id = checked_id(record_id, self._length)
-        return decode_record(self._schema, self._records.read(record_id), record_id)
+        if type(record_id) is not int or not 0 <= record_id < self._length:
+            record_id = checked_id(record_id, self._length)
+        return self._decoder.decode(self._records.read(record_id), record_id)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(self._length))

@@ -53,8 +53,10 @@ def _unpin(address: int, device: torch.device, owner: int) -> None:
 def zeroed_pages(nbytes: int, pin_for: torch.device | None = None) -> np.ndarray:
     """Fresh bytes that go back to the system with their last view. `pin_for` is a CUDA device."""
     alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else mmap.PAGESIZE
+    # A fork copies private pages at once if they are pinned, which would multiply a table by the children.
+    sharing = mmap.MAP_PRIVATE if pin_for is None else mmap.MAP_SHARED
     try:
-        pages = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE)
+        pages = mmap.mmap(-1, nbytes + alignment, flags=sharing)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes of host memory: {error}") from None
     start = -np.frombuffer(pages, np.uint8).ctypes.data % alignment
@@ -87,12 +89,14 @@ class BufferPool:
 
     def __init__(self, pinned: bool, device: torch.device | str = "cuda") -> None:
         self._pin_for = resolve_device(device) if pinned else None
-        self._idle = _Shelf()
+        self._idle, self._process = _Shelf(), os.getpid()
 
     def take(self, nbytes: int) -> np.ndarray:
         """Uninitialised, aligned bytes, which return to the pool when their last view is gone."""
         if nbytes == 0:
             return np.empty(0, np.uint8)
+        if self._pin_for is not None and self._process != os.getpid():
+            raise RuntimeError("pinned buffers belong to the parent; CUDA cannot be used after a fork")
         address, block = self._reuse(nbytes) or self._allocate(nbytes)
         return memory.lend(address, nbytes, block, self._idle, SPARE_BYTES)
 

@@ -12,7 +12,8 @@ from tensoryard.errors import MismatchError
 def dense(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """The tensor without its graph, and with a shape that the caller can no longer change."""
     if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}; torch.as_tensor makes one")
+        remedy = "use its pull and push" if hasattr(tensor, "pull") else "torch.as_tensor makes one"
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}; {remedy}")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"{name} must be a plain tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:

@@ -10,9 +10,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import cycle, pairwise
 
+import numpy as np
 import torch
 
-from tensoryard.transfer._buffers import BufferPool
+from tensoryard.transfer._buffers import as_tensor, zeroed_pages
+from tensoryard.transfer._checks import dense
 from tensoryard.transfer._lanes import CpuLane, Mark
 from tensoryard.transfer._selection import Selection, move_rows
 
@@ -24,15 +26,28 @@ MIN_DIRECT_BYTES = 128 << 10  # Queueing a copy takes about as long as staging t
 _buffer_locks: dict[tuple[int, int], threading.Lock] = {}
 
 
+class Staging:
+    """A stream's own, which its transfers use one after the other. It only grows, since pinning is slow."""
+
+    def __init__(self, pin_for: torch.device | None) -> None:
+        self._pin_for, self._block = pin_for, np.empty(0, np.uint8)
+
+    def like(self, rows: torch.Tensor) -> torch.Tensor:
+        if rows.nbytes > len(self._block):
+            roomy = max(rows.nbytes, min(2 * rows.nbytes, SLOTS * MAX_PIECE_BYTES))
+            self._block = zeroed_pages(roomy, self._pin_for)
+        return as_tensor(self._block[: rows.nbytes], rows.shape, rows.dtype)
+
+
 @dataclass
 class Copy:
     lane: CpuLane
-    pool: BufferPool
+    own_staging: Staging
     table: torch.Tensor
     local: torch.Tensor  # The tensor on the device's side, cut to the selection's length.
     selection: Selection
     to_table: bool
-    staging: torch.Tensor | None  # The caller's buffer, or else the pool's once it is needed.
+    staging: torch.Tensor | None  # The caller's buffer, or else the stream's once it is needed.
     threads: int
     ready: Mark  # The caller's stream at the time of the call.
 
@@ -47,6 +62,8 @@ class Copy:
         """Do the host's part and queue the rest on the lane. This object must live until that has ended."""
         if self.local.numel() == 0:
             return
+        for tensor in self.table, self.local:
+            dense("a tensor in transfer", tensor)  # Its storage may have been freed since the call.
         if self.local.is_cpu:
             self.ready.synchronize()
         if self.staging is None and self.lane.kernels_reach(self.local):
@@ -81,7 +98,7 @@ class Copy:
         piece_bytes = min(max(rest.nbytes // PIECES, MIN_PIECE_BYTES), MAX_PIECE_BYTES)
         step = max(1, piece_bytes // rest[0].nbytes)
         if self.staging is None:
-            self.staging = self.pool.take_tensor(rest[: SLOTS * step].shape, rest.dtype)
+            self.staging = self.own_staging.like(rest[: SLOTS * step])
         if len(self.staging) < len(rest):
             step = max(1, min(step, len(self.staging) // SLOTS))
         slots = [self.staging[at : at + step] for at in range(0, min(len(self.staging), SLOTS * step), step)]

@@ -98,6 +98,8 @@ class HostRows:
         return {TENSOR_NAME: self._table.detach()}
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        if not isinstance(state, Mapping):
+            raise TypeError(f"the state is a dict, {{{TENSOR_NAME!r}: tensor}}, not a {type(state).__name__}")
         if list(state) != [TENSOR_NAME]:
             raise MismatchError(f"the state of HostRows has the one key {TENSOR_NAME!r}, not {list(state)}")
         saved, table = dense("the saved table", state[TENSOR_NAME]), self._table

@@ -51,7 +51,8 @@ class CpuLane:
         yield
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        target.copy_(source, non_blocking=True)
+        # torch would apply a pending conjugation or negation to the target before the bytes have arrived.
+        target.copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
 
     def mark(self) -> Mark:
         return Passed()

@@ -49,7 +49,7 @@ def _data_start(file: BinaryIO, dtype: DType, shape: tuple[int, ...], nbytes: in
         found = about["dtype"], tuple(about["shape"])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise CorruptError(
-            f"{file.name} is not a safetensors file with one tensor; choose another path, or delete it"
+            f"{file.name} is not a safetensors file with one tensor; choose another path"
         ) from None
     if found != (wanted := (dtype.code, dtype.stored_shape(shape))):
         raise MismatchError(

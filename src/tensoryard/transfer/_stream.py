@@ -8,9 +8,9 @@ from functools import partial
 
 import torch
 
-from tensoryard.transfer._buffers import BufferPool, resolve_device
+from tensoryard.transfer._buffers import resolve_device
 from tensoryard.transfer._checks import check_apart, check_rows, check_table, check_writable, dense
-from tensoryard.transfer._copy import Copy
+from tensoryard.transfer._copy import Copy, Staging
 from tensoryard.transfer._lanes import CpuLane, CudaLane, Mark, is_plain_memory
 from tensoryard.transfer._selection import Integers, Selection
 from tensoryard.transfer._worker import Latch, Worker
@@ -78,7 +78,7 @@ class Stream:
             raise ValueError(f'rows can be copied to "cpu" and "cuda" devices, not to "{self.device}"')
         on_gpu = self.device.type == "cuda"
         self._lane = CudaLane(self.device) if on_gpu else CpuLane()
-        self._staging = BufferPool(on_gpu, self.device)
+        self._staging = Staging(self.device if on_gpu else None)
         self._worker = Worker()
         self._failures: Failures = {}
         weakref.finalize(self, _warn_of, self._failures)

@@ -77,7 +77,7 @@ def snapshot(
                 continue
             if source.is_cuda:
                 gpus.add(source.device)
-            target.copy_(source, non_blocking=source.is_cuda)
+            target.copy_(source.resolve_conj().resolve_neg(), non_blocking=source.is_cuda)
         from_addresses, to_addresses, sizes = np.array(spans, np.int64).reshape(-1, 3).T.copy()
         rows.copy_spans(from_addresses, to_addresses, sizes, threads or torch.get_num_threads())
     finally:

@@ -48,6 +48,7 @@ SPELLINGS = {
     "Excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "trailing commas": CLEAN.replace("\n", ",,\n"),
     "backslashes": CLEAN.replace("img/", ".\\img\\"),
+    "accents apart": CLEAN.replace("é", "e\u0301"),
     "no header": CLEAN.partition("\n")[2],
     "other names": CLEAN.replace("file,label", "Foto,Rasse"),
     "row numbers": "".join(f"{n - 1 if n else ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
@@ -85,8 +86,8 @@ def test_ids_find_their_folder(listed, name, folders, chosen):
 
 
 def test_other_columns_become_fields(listed):
-    text = "patient;image;age;score;Target;sick;mask;note\n007;img/0.jpg;30;0,5;1.0;TRUE;img/2.jpg;a,b\n"
-    table = pack(listed(text + "12;img/1.jpg;41;2;0.0;FALSE;img/3.jpg;\n"))
+    text = "patient;image;age;score;Target;sick;mask;note\n007;img/0.jpg;30;0,5;1,0;TRUE;img/2.jpg;a,b\n"
+    table = pack(listed(text + "12;img/1.jpg;41;2;0,0;FALSE;img/3.jpg;\n"))
     expected = {
         "image": JPEGS[:2],
         "label": [1, 0],
@@ -141,6 +142,26 @@ def test_a_bad_row_is_named_or_skipped(listed, tmp_path, line, row, error, cause
         pack(path)
     packed, (skipped,) = skipping(path)
     assert packed["label"] == list(range(10)) and skipped.startswith(f"list.csv, line {line}")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "delimiter"), [("1", '"1,203"', ","), ("1", "1,203", ";"), ("0,5", "1.203", ";")]
+)
+def test_a_number_with_two_readings_is_refused(listed, first, second, delimiter):
+    rows = [("file", "label", "size"), ("0.jpg", "a", first), ("1.jpg", "b", second)]
+    with pytest.raises(ty.SchemaError, match="line 3: field 'size' is '1.203'.*thousands"):
+        pack(listed("\n".join(map(delimiter.join, rows))))
+
+
+def test_labels_that_look_alike_bring_a_warning(listed):
+    with pytest.warns(UserWarning, match="'Cat' and 'cat' are two classes"):
+        assert pack(listed("0.jpg,cat\n1.jpg,Cat\n2.jpg,None\n")).metadata == {
+            "classes": ["Cat", "None", "cat"]
+        }
+
+
+def test_a_text_file_of_paths_and_numbers(listed):
+    assert columns(pack(listed("img/0.jpg 7\nimg/1.jpg 3\n")))["label"] == [7, 3]
 
 
 def test_a_first_row_without_its_image_is_not_taken_for_a_header(listed):

@@ -90,12 +90,8 @@ def beton_source(path: str) -> Source:
 
 
 def _is_hugging_face(source: Any, name: str) -> bool:
-    kind = getattr(sys.modules.get("datasets"), name, None)  # Many projects have a module of that name.
-    return (
-        getattr(kind, "__module__", "").startswith("datasets.")
-        and type(source) is kind
-        and ("datasets.arrow_dataset" in sys.modules)
-    )
+    # It is never imported here, and many projects have a `datasets` of their own.
+    return "datasets.arrow_dataset" in sys.modules and type(source) is getattr(sys.modules["datasets"], name)
 
 
 def _source_at(path: str) -> Source:

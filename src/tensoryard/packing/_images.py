@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import posixpath
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.storage import open_storage
@@ -70,7 +72,9 @@ class Finder:
         return sorted(self._listing(folder)[0])
 
     def matches(self, folder: str, path: str) -> list[str]:
-        for spelling in dict.fromkeys((path, path.replace("\\", "/"))):
+        # A Mac keeps accents in file names as characters of their own.
+        forms = (unicodedata.normalize(form, path.replace("\\", "/")) for form in ("NFC", "NFD"))  # type: ignore[arg-type]
+        for spelling in chain([path], forms):
             parent, name = posixpath.split(joined(folder, spelling))
             names, by_stem = self._listing(parent)
             found = [name] if is_image_name(name) and name in names else sorted(by_stem.get(name, ()))

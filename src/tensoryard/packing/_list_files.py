@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import csv
 import io
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from tensoryard.packing._values import parsed_json
 HEAD_ROWS = 200
 MOST_LINE_CHARACTERS = 1 << 24
 _DELIMITERS = ",;\t| "
+_DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d[\d.]*,\d+")  # Not one that may mark thousands.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -42,7 +44,7 @@ def _encoding_of(file: File) -> str:
             if high_bytes.count(0) > len(high_bytes) * 3 // 4:
                 return name
         if b"\0" in start:
-            raise CorruptError(f"{file.name} is not text; it starts with {start[:8]!r}")
+            raise CorruptError(f"{file.name} is not text: byte {start.index(0)} is zero")
         stream.seek(0)
         valid = invalid = 0
         for text in codecs.iterdecode(iter(lambda: stream.read(1 << 20), b""), "utf-8", "replace"):
@@ -101,10 +103,12 @@ class CsvFile(ListFile):
         self._delimiter = max(_DELIMITERS, key=self._fit)
         if not self._fit(self._delimiter):
             self._delimiter = ","
-        self.has_decimal_commas = self._delimiter != ","
+        head = self._head(self._delimiter)
+        has_commas = any(_DECIMAL_COMMA.fullmatch(cell) for _, cells in head for cell in cells)
+        self.has_decimal_commas = has_commas and self._delimiter == ";"
         self._header: list[str] = []
         self._first_line = 0
-        width = max((len(cells) for _, cells in self._head(self._delimiter)), default=0)
+        width = max((len(cells) for _, cells in head), default=0)
         self._names = [f"column{number + 1}" for number in range(width)]
 
     def _cells(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -13,7 +11,7 @@ from typing import Any, NamedTuple
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.packing._files import File, identity_of
 from tensoryard.packing._images import Finder, images_at, is_image_name
-from tensoryard.packing._infer import guess_field, merged_field
+from tensoryard.packing._list_columns import Column, class_name, label_column, numbered_classes, scalar
 from tensoryard.packing._list_files import HEAD_ROWS, CsvFile, ListFile, Row
 from tensoryard.packing._list_images import as_path, image_columns, is_image_column
 from tensoryard.packing._paths import file_at
@@ -24,63 +22,6 @@ from tensoryard.table._array import Array
 from tensoryard.table._fields import Field, Json, Text, naming
 from tensoryard.table._image import Image
 from tensoryard.table._schema import Schema
-
-_LABEL_NAMES = ("label", "labels", "class", "target", "category", "class_name", "classname", "class_id")
-_PROSE_NAME = re.compile("caption|text|prompt|description|sentence|title|comment|pixels|url", re.IGNORECASE)
-_NULLS = ("", "na", "n/a", "#n/a", "nan", "null", "none")
-_NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,17})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+][0-9]{1,3})?")
-_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
-_NUMBERS_FOR_ONE_TYPO = 9
-
-
-def _scalar(cell: Any, decimal_commas: bool) -> Any:
-    """The number, boolean or null that a cell's text spells; else the cell."""
-    if not isinstance(cell, str):
-        return cell
-    if (word := cell.lower()) in _NULLS or word in ("true", "false"):
-        return None if word in _NULLS else word == "true"
-    text = cell.replace(",", ".") if decimal_commas and not _THOUSANDS.fullmatch(cell) else cell
-    if not _NUMBER.fullmatch(text):
-        return cell
-    return int(text) if text.lstrip("+-").isdigit() else float(text)
-
-
-class _Column:
-    """What all of a column's cells have in common."""
-
-    def __init__(self, is_label: bool) -> None:
-        self.is_label = is_label
-        self.guesses: Counter[Field | None] = Counter()
-        self.names: set[str] = set()  # Only of a label.
-        self.is_whole = True
-
-    def add(self, cell: Any, file: ListFile) -> None:
-        value = cell if file.is_typed and not self.is_label else _scalar(cell, file.has_decimal_commas)
-        if value is None and self.is_label and cell:  # "None" and "NA" are classes among other words.
-            self.names.add(cell)
-        if value is not None:
-            self.guesses[_guess(value)] += 1
-            self.is_whole &= not isinstance(value, float) or (value.is_integer() and abs(value) < 2**53)
-            if self.is_label and not isinstance(cell, list | dict):
-                self.names.add(str(cell))
-
-    def field(self, rows: int, is_typed: bool) -> Field:
-        texts, cells = self.guesses[Text()], self.guesses.total()
-        if self.is_label and texts * _NUMBERS_FOR_ONE_TYPO <= cells - texts:
-            texts = self.guesses[Text()] = 0  # Packing names those rows.
-        if not self.is_label and is_typed and (2 * cells < rows or 0 < texts < cells):
-            return Json()
-        if texts or not cells:
-            return Text()
-        field = merged_field(list(+self.guesses))
-        return Array("int64") if self.is_label and self.is_whole and field == Array("float64") else field
-
-
-_SCALAR_FIELDS = {str: Text(), float: Array("float64"), bool: Array("bool"), int: Array("int64")}
-
-
-def _guess(value: Any) -> Field | None:
-    return _SCALAR_FIELDS.get(type(value)) or guess_field("", value)
 
 
 class _List:
@@ -127,7 +68,7 @@ class ListSource(Source):
                     f"{other.names}; pack one of them"
                 )
         self._image, *more_images = sorted(first.folders, key=lambda name: not is_image_column(name))
-        label = _label_column([name for name in first.names if name not in first.folders])
+        label = label_column([name for name in first.names if name not in first.folders])
         columns = self._surveyed(label)
         self._columns = {"image": self._image, **({"label": label} if label else {})}
         for name in [*more_images, *columns]:
@@ -140,21 +81,21 @@ class ListSource(Source):
         self._schema.setdefault("path", Text())
         self._classes: dict[str, int] = {}
         if label and self._schema["label"] == Text():
-            self._classes = {name: number for number, name in enumerate(sorted(columns[label].names))}
+            self._classes = numbered_classes(columns[label].names, files[0].name)
             self._schema["label"] = Array("int64")
 
     def _rows(self) -> Iterator[tuple[_List, Row]]:
         return ((one, row) for one in self._lists for row in one.file.rows())
 
-    def _surveyed(self, label: str | None) -> dict[str, _Column]:
-        columns: dict[str, _Column] = {}
+    def _surveyed(self, label: str | None) -> dict[str, Column]:
+        columns: dict[str, Column] = {}
         self._count = 0
         for one, row in self._rows():
             self._count += 1
             for name, cell in row.cells.items() if isinstance(row.cells, dict) else ():
                 if name not in one.folders:
                     if name not in columns:
-                        columns[name] = _Column(is_label=name == label)
+                        columns[name] = Column(is_label=name == label)
                     columns[name].add(cell, one.file)
         self.inputs = self._count
         return columns
@@ -217,21 +158,18 @@ class ListSource(Source):
     def _value(self, name: str, field: Field, entry: _Entry) -> Any:
         cell, is_typed = entry.cells[name], self._lists[0].file.is_typed
         if isinstance(field, Json):
-            return cell if is_typed else _scalar(cell, entry.decimal_commas)
+            return cell if is_typed else scalar(cell, entry.decimal_commas)
         if isinstance(field, Text):
             value: Any = cell if cell is None or isinstance(cell, list | dict) else str(cell)
         elif name == "label" and self._classes:
-            value = None if cell is None else self._classes.get(str(cell))
+            value = None if cell is None else self._classes.get(class_name(cell))
         else:
-            value = _scalar(cell, entry.decimal_commas)
+            value = scalar(cell, entry.decimal_commas)
+            if isinstance(value, str):
+                raise SchemaError(
+                    f"field {name!r} is {cell!r:.60}, not a plain number; correct it, leave out thousands "
+                    "separators, or with schema= make the field ty.Text()"
+                )
         if value is None:
             raise null_error(name)
         return value
-
-
-def _label_column(names: Sequence[str]) -> str | None:
-    """One that is called so, or the only one, unless it holds prose or another id."""
-    called = {name.lower(): name for name in names}
-    only = names[0] if len(names) == 1 and not _PROSE_NAME.search(names[0]) else None
-    only = None if only is None or is_image_column(only) else only
-    return next((called[name] for name in _LABEL_NAMES if name in called), only)

@@ -92,6 +92,8 @@ def test_a_table_is_not_taken_for_its_parts(tmp_path):
     numbers(3, tmp_path)
     ty.pack([{"x": "new"}], tmp_path, mode="overwrite", workers=0)
     assert columns(pack(tmp_path)) == {"x": ["new"]}
+    np.save(tmp_path / "a.npy", [1])
+    assert columns(pack(tmp_path)) == {"data": [1]}
 
 
 def every_kind(root):
@@ -114,6 +116,7 @@ def test_s3_gives_what_a_disk_gives(tmp_path, bucket):
     for name in names:
         assert source_of(f"{bucket}/{name}").is_remote and not source_of(tmp_path / name).is_remote
         assert columns(pack(f"{bucket}/{name}")) == columns(pack(tmp_path / name)), name
+    assert columns(pack(f"{bucket}/a.parquet", workers=1)) == columns(pack(tmp_path / "a.parquet"))
 
 
 def test_pieces_are_stable_and_the_identity_follows_the_files(tmp_path):

@@ -97,13 +97,15 @@ def _is_hugging_face(source: Any, name: str) -> bool:
 def _source_at(path: str) -> Source:
     files, folder = find(path)
     tops = [file.name for file in files if "/" not in file.name]
-    if folder and any(map(manifest_number, tops)) and any(map(writer_of, tops)):
-        return TableSource(table_of(folder, read_manifest(folder)))
     found: dict[_Format, list[File]] = defaultdict(list)
     for file in files:
         name = file.name.lower()
+        if folder and name.endswith(".safetensors") and writer_of(os.path.basename(name)):
+            continue  # A part of a table, such as the one that this folder is being packed into.
         if kind := next((kind for kind in _FORMATS if name.endswith(kind.endings)), None):
             found[kind].append(file)
+    if not found and folder and any(map(manifest_number, tops)):
+        return TableSource(table_of(folder, read_manifest(folder)))
     if not found:
         known = "; ".join(f"{kind.name} ({' '.join(kind.endings)})" for kind in _FORMATS)
         raise ValueError(f"{path} holds no images or other files that pack knows by their ending: {known}")

@@ -70,6 +70,9 @@ def test_an_image_beside_the_class_folders_is_listed(tmp_path):
     with pytest.warns(UserWarning, match="cover.jpg"):
         table = ty.pack(image_folder(tmp_path, ["cover.jpg", "cat/a.jpg"]), None)
     assert len(table) == len(table.metadata["skipped"]) == 1
+    with pytest.raises(ValueError, match="2 images itself and 1 in"):
+        ty.pack(image_folder(tmp_path, ["back.jpg"]), None)
+    assert [record["path"] for record in ty.pack(tmp_path / "*.jpg", None)] == ["back.jpg", "cover.jpg"]
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -2,6 +2,7 @@
 
 import click
 
+from tensoryard import __version__
 from tensoryard.cli import _bench, _checkpoints, _inspect, _pack, _show
 from tensoryard.cli._terminal import Commands
 
@@ -9,7 +10,7 @@ __all__ = ["main"]
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.version_option(package_name="tensoryard")
+@click.version_option(__version__)
 def main() -> None:
     """Pack, inspect and check tensoryard tables and checkpoints."""
 

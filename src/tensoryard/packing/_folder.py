@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -32,6 +33,12 @@ class FolderSource(Source):
         self._files = [file for file in files if _class_of(file) or not self._labels]
         self._strays = [file.name for file in files if not _class_of(file) and self._labels]
         self.inputs = len(self._files)
+        if len(self._strays) > self.inputs:
+            pattern = images[0].storage.where("*" + os.path.splitext(self._strays[0])[1])
+            raise ValueError(
+                f"{self._root} holds {len(self._strays)} images itself and {self.inputs} in the folders "
+                f"{list(self._labels)[:3]}; put them all into class folders, or choose with {pattern!r}"
+            )
 
     def identity(self) -> Any:
         return identity_of(self._files)

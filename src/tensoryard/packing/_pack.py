@@ -97,7 +97,7 @@ def pack_with(
         journal = Journal(storage, new_writer_id())
         plan = _plan(destination, source, schema, image_options, may_fork)
         plan.update(request=request, origin=origin, earlier=list(packs_of(request, destination.head)))
-    schema = schema_from_json(plan["schema"])
+    schema, source.all_fields = schema_from_json(plan["schema"]), plan["inferred"]
     destination.check_schema(schema)
     destination.journal = journal
     work = PackPiece(

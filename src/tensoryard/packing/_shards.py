@@ -106,7 +106,6 @@ class ShardSource(Source):
         return first.metadata()
 
     def infer_schema(self) -> Schema:
-        self.all_fields = True
         shards = [shard for shard in self._shards.values() if shard.count != 0] or [*self._shards.values()]
         sample = [shards[number] for number in spread(len(shards), _SHARDS_TO_SAMPLE)]
         return infer_schema(filter(None, readable(partial(_fields_of, shard) for shard in sample)))

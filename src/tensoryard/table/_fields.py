@@ -92,9 +92,11 @@ class Field(ABC):
 
     def _encode_column(self, values: Any) -> list[Cells]:
         encoded = []
-        for row, value in enumerate(values):
-            with naming(f"row {row}"):
+        try:
+            for value in values:
                 encoded.append(self._encode(value))
+        except (SchemaError, DecodeError) as error:
+            raise in_context(error, f"row {len(encoded)}") from None
         return list(zip(*encoded))
 
     def _decode_column(self, strips: Sequence[Spans], output: Output) -> Any:

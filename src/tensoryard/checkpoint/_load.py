@@ -20,7 +20,7 @@ from tensoryard.checkpoint._index import KIND, Index
 from tensoryard.checkpoint._match import UNWANTED, VISITED, Fit, Match
 from tensoryard.checkpoint._match_optimizer import match_optimizer
 from tensoryard.checkpoint._rebuild import WholeState
-from tensoryard.checkpoint._save import group_timeout, storage_at, wait_for_background
+from tensoryard.checkpoint._save import storage_at, wait_for_background
 from tensoryard.checkpoint._step_folders import newest_step, step_name
 from tensoryard.errors import CorruptError, MismatchError
 from tensoryard.format._manifest import Manifest, read_manifest
@@ -58,7 +58,7 @@ def load(
     check_options(per_rank)
     wait_for_background()
     if into is not None:
-        with Agreement("load", group, group_timeout(group)) as agreement:
+        with Agreement("load", group) as agreement:
             outcome = load_into(storage, into, strict, per_rank, agreement)
         if isinstance(outcome, Exception):
             raise outcome

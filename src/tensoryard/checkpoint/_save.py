@@ -9,7 +9,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -23,7 +23,7 @@ from tensoryard.checkpoint._merge import describe, merge
 from tensoryard.checkpoint._shards import Shard, finish_device_work, stream_bytes
 from tensoryard.checkpoint._writing import Draft, Written, chunk_name
 from tensoryard.format._part import NewTensor
-from tensoryard.ranks import TIMEOUT, Agreement
+from tensoryard.ranks import Agreement
 from tensoryard.storage import Location, Storage, open_storage
 from tensoryard.transfer._buffers import ALIGNMENT, BufferPool
 from tensoryard.transfer._upload import snapshot
@@ -37,7 +37,7 @@ def save(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> 
     When it returns the checkpoint is on disk. If any rank fails, all raise, and `path` holds the old
     checkpoint or the new one, whole.
     """
-    job = Save("save", storage_at(path), group, group_timeout(group))
+    job = Save("save", storage_at(path), group)
     wait_for_background()
     with job.agreement:
         flat = FlatState(state)
@@ -47,21 +47,13 @@ def save(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> 
 
 def save_async(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> Saving:
     """Like `save`, but return once the state is copied. It first waits for an earlier background save."""
-    return Save("save_async", storage_at(path), group, group_timeout(group)).start(state)
+    return Save("save_async", storage_at(path), group).start(state)
 
 
 def storage_at(path: Location) -> Storage:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"a checkpoint's path must be a str or a PathLike, not {type(path).__name__}")
     return open_storage(path)
-
-
-def group_timeout(group: dist.ProcessGroup | None) -> float:
-    """Ranks wait for each other no longer here than in the group's own collectives."""
-    with suppress(AttributeError, RuntimeError, ValueError, IndexError):  # No group, or an unusual back end.
-        own: Any = group or dist.distributed_c10d._get_default_group()
-        return min(TIMEOUT, own._get_backend(own._device_types[0]).options._timeout.total_seconds())
-    return TIMEOUT
 
 
 def _to_json(value: Any) -> bytes:
@@ -76,7 +68,7 @@ class Save:
         what: str,
         storage: Storage,
         group: dist.ProcessGroup | None,
-        timeout: float,
+        timeout: float | None = None,
         before: Callable[[], None] = lambda: None,
         after: Callable[[], None] = lambda: None,
     ) -> None:

@@ -11,6 +11,8 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -26,6 +28,48 @@ from tests.support import flip_bit, require
 def test_a_mistyped_url_is_not_taken_for_a_folder(target):
     with pytest.raises(ValueError, match="^a store's URL starts with"):
         ty.connect(target)
+
+
+def test_a_url_in_a_path_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url = Path("redis://:hunter2@127.0.0.1/0")
+    for target in url, url.absolute():
+        with pytest.raises(ValueError, match="pass it as a str") as caught:
+            ty.connect(target)
+        assert "hunter2" not in str(caught.value) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("tail", "cause"),
+    [("?ssl_ca_certs=", "rediss"), ("?ssl_ca_certs=ca", "rediss"), ("/abc", "number"), ("?typo=1", "typo")],
+)
+def test_a_redis_url_is_not_half_understood(redis_url, tail, cause):
+    with pytest.raises(ValueError, match=cause):
+        ty.connect(redis_url.removesuffix("/0") + tail)
+
+
+def test_timeouts_may_be_timedeltas(tmp_path):
+    store = ty.connect(tmp_path, timeout=timedelta(milliseconds=10))
+    for timeout, seconds in (None, "0.01 s"), (timedelta(milliseconds=20), "0.02 s"):
+        with pytest.raises(ty.StoreTimeout, match=seconds):
+            store.get("k", timeout)
+    with pytest.raises(ValueError, match="None.*math.inf"):
+        ty.connect(tmp_path, timeout=None)
+
+
+def test_a_key_that_redis_evicted_is_absent(redis_url):
+    import redis
+
+    store, server = ty.connect(redis_url, "evicted"), redis.Redis.from_url(redis_url)
+    store.set("k", 1), store.add("n", 5)
+    assert server.delete(*server.keys("tensoryard:evicted-*:keys.*")) == 2
+    assert not store.check("k") and not store.delete("k")
+    store.set("k", 2)
+    assert (store.get("k"), store.add("n")) == (2, 1)
+    assert server.delete(*server.keys("tensoryard:evicted-*:keys")) == 1  # The versions, but not the values.
+    assert store.check("k") and store.add("n") == 2
+    with pytest.raises(ty.KeyExistsError):
+        store.set("k", 3)
 
 
 def test_without_a_group_there_is_no_default_store():

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import time
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import redis
 
@@ -20,8 +21,16 @@ _GRACE_SECONDS = 1.0  # For a reply that is due: Redis itself ends blocking read
 _LONGEST_SOCKET_TIMEOUT = 1e6
 
 # KEYS: the stream, and the hash of versions of its space. ARGV: old version, new version, data.
-_SWAP = b"""
-if (redis.call('HGET', KEYS[2], KEYS[1]) or '') ~= ARGV[1] then return 0 end
+# Redis may evict either key. The stream is what counts; the hash saves loading the value.
+_FIND_VERSION = b"""
+local version = redis.call('EXISTS', KEYS[1]) == 1 and
+  (redis.call('HGET', KEYS[2], KEYS[1]) or redis.call('XRANGE', KEYS[1], '-', '+')[1][2][1])
+"""
+_VERSION = _FIND_VERSION + b"return version"
+_SWAP = (
+    _FIND_VERSION
+    + b"""
+if (version or '') ~= ARGV[1] then return 0 end
 if ARGV[3] == '' then
   redis.call('DEL', KEYS[1])
   redis.call('HDEL', KEYS[2], KEYS[1])
@@ -31,6 +40,17 @@ else
 end
 return 1
 """
+)
+
+
+def _options_of(url: str) -> dict[str, Any]:
+    options, parts = _parse(url), urlsplit(url)
+    if not re.fullmatch(r"/?[0-9]*/?", parts.path):  # redis-py would use database 0.
+        raise ValueError("a Redis URL's path is a database's number, as in /0; for a name, pass prefix=")
+    names = parse_qs(parts.query, keep_blank_values=True)
+    if parts.scheme == "redis" and any(name.startswith("ssl") for name in names):
+        raise ValueError("the Redis URL has ssl options, but redis:// does not use TLS; write rediss://")
+    return options
 
 
 def _parse(url: str) -> dict[str, Any]:
@@ -53,11 +73,16 @@ class RedisBackend:
         self._arguments = url, namespace, timeout
         self._timeout = min(max(timeout, _GRACE_SECONDS), _LONGEST_SOCKET_TIMEOUT)
         self._prefix = f"tensoryard:{namespace}:"
-        options = {"socket_timeout": self._timeout, "socket_connect_timeout": self._timeout, **_parse(url)}
+        timeouts = {"socket_timeout": self._timeout, "socket_connect_timeout": self._timeout}
+        options: dict[str, Any] = {**timeouts, **_options_of(url)}
         self._connection_class = options.pop("connection_class", redis.Connection)
         self._options = options | {"protocol": 2, "decode_responses": False}
         self.where = f"Redis at {options['host']}:{options.get('port', 6379)}"
         self._idle: dict[int, list[Any]] = {}  # By process, so that a forked child makes its own.
+        try:
+            self._connection_class(**self._options)  # It does not connect yet.
+        except TypeError as error:
+            raise ValueError(f"the Redis URL has an option that redis-py does not take ({error})") from None
         if self._call("PING") != b"PONG":
             raise ConnectionError(f"{self.where} does not answer as Redis does; check the host and port")
 
@@ -65,7 +90,7 @@ class RedisBackend:
         return RedisBackend, self._arguments
 
     def version(self, key: Key) -> bytes | None:
-        return self._call("HGET", self._prefix + key.space, f"{self._prefix}{key}")
+        return self._call("EVAL", _VERSION, 2, f"{self._prefix}{key}", self._prefix + key.space)
 
     def read(self, key: Key, timeout: float = 0) -> Entry | None:
         stream = ("STREAMS", f"{self._prefix}{key}", 0)

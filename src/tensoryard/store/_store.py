@@ -9,6 +9,7 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any
 from urllib.parse import unquote
 
@@ -22,6 +23,8 @@ from tensoryard.store._backend import Backend, Key
 from tensoryard.store._folder import FolderBackend
 from tensoryard.store._torch_stores import TorchBackend
 
+Timeout = float | timedelta
+
 MAX_VALUE_BYTES = 257 << 20  # 256 MiB of data, and room to describe it.
 _MOST_KEYS_NAMED = 20
 _BARRIER_RECHECK_SECONDS = 1.0
@@ -32,9 +35,11 @@ def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
-def _seconds(timeout: float) -> float:
-    if not timeout >= 0:
-        raise ValueError(f"timeout is {timeout}; pass seconds from 0 to math.inf")
+def _seconds(timeout: Timeout) -> float:
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
+    if timeout is None or not timeout >= 0:
+        raise ValueError(f"timeout is {timeout}; pass a timedelta, or seconds from 0 to math.inf (no limit)")
     return float(timeout)
 
 
@@ -69,7 +74,7 @@ class Store:
                     "or give each run its own prefix"
                 )
 
-    def get(self, key: str, timeout: float | None = None) -> Any:
+    def get(self, key: str, timeout: Timeout | None = None) -> Any:
         """Block until `key` is set, and return its value. Tensors come back on the CPU."""
         timeout = self._timeout if timeout is None else _seconds(timeout)
         entry = self._backend.read(self._place(key), timeout)
@@ -77,7 +82,7 @@ class Store:
             raise self._timed_out([key], timeout)
         return self._decode(key, entry.data)
 
-    def wait(self, keys: Iterable[str] | str, timeout: float | None = None) -> None:
+    def wait(self, keys: Iterable[str] | str, timeout: Timeout | None = None) -> None:
         """Block until every key has been set; `timeout` is for all of them together."""
         timeout = self._timeout if timeout is None else _seconds(timeout)
         deadline = time.monotonic() + timeout
@@ -122,7 +127,7 @@ class Store:
 
         return self._update(key, replaced)
 
-    def barrier(self, name: str, world_size: int, timeout: float | None = None) -> None:
+    def barrier(self, name: str, world_size: int, timeout: Timeout | None = None) -> None:
         """Block until `world_size` callers have come. One that times out no longer counts as there."""
         timeout = self._timeout if timeout is None else _seconds(timeout)
         if operator.index(world_size) < 1:
@@ -209,7 +214,7 @@ class _Barrier:
         return encode((turn, arrivals - 1, size)) if turn == own_turn else data
 
 
-def connect(target: Location | dist.Store | None = None, prefix: str = "", timeout: float = 30) -> Store:
+def connect(target: Location | dist.Store | None = None, prefix: str = "", timeout: Timeout = 30) -> Store:
     """Open the store in a folder (`file:///dir`, or a path), in Redis (`redis://`, `rediss://`) or in a torch
     Store; by default in the process group's own. Stores with different prefixes share nothing.
     """
@@ -239,4 +244,8 @@ def _open_backend(target: Location | dist.Store | None, namespace: str, timeout:
     # A mistyped URL must not become a private folder, nor be quoted: it may hold a password.
     if not text or (isinstance(target, str) and re.match(r"[^/]*:(/|[0-9]+(/|$))", text)):
         raise ValueError("a store's URL starts with file:///, redis:// or rediss://")
+    if re.search(r"^[A-Za-z][A-Za-z0-9+]+:/|/rediss?:/", text):
+        raise ValueError(
+            "this path looks like a URL that went through Path, which drops a /; pass it as a str"
+        )
     return FolderBackend(text, namespace)

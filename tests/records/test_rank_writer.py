@@ -37,6 +37,23 @@ def test_records_are_sorted_by_sample_and_kept_in_order_by_rank(tmp_path):
         writer.put((0, "0"), id=0)
 
 
+def test_records_find_their_samples_from_either_side():
+    def gathered(*ids):
+        writer = ty.RankWriter(None, SCHEMA)
+        writer.put_batch(batch(*ids), ids=ids)
+        return writer.gather()
+
+    writer = ty.TableWriter(None, {"sample": ty.Array("int64")})
+    writer.put_batch({"sample": range(3)})
+    dataset, own = writer.close(), gathered(2, 0, 1).of_rank(0)
+    assert own.ids.tolist() == [2, 0, 1] and xs(dataset.with_columns(own)) == [0, 1, 2]
+    for table in gathered(2, 0, 0), gathered(1), own:
+        joined = table.with_columns(dataset)
+        assert [record["sample"] for record in joined] == xs(joined) == joined.ids.tolist()
+    with pytest.raises(ty.MismatchError, match=r"out of range for 3 samples: \[-1, 3\]"):
+        gathered(-1, 0, 3).with_columns(dataset)
+
+
 def test_bad_input_leaves_nothing_behind():
     writer = ty.RankWriter(None, SCHEMA)
     for put, cause in [

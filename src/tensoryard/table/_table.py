@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from tensoryard.errors import MismatchError
 from tensoryard.format._manifest import Manifest, read_manifest
+from tensoryard.format._part import PartEntry
 from tensoryard.format._part_set import Spans
 from tensoryard.storage import Location, Storage, open_storage
 from tensoryard.table._array import Array
@@ -94,6 +95,8 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
         if other._sample_ids is not None and not np.array_equal(other._sample_ids, self._sample_ids):  # type: ignore[arg-type]
             wanted = np.arange(self._length) if self._sample_ids is None else self._sample_ids
             records = Selected(records, _rows_of_samples(other._sample_ids, wanted))
+        elif other._sample_ids is None and self._sample_ids is not None:
+            records = Selected(records, _checked_samples(self._sample_ids, len(other)))
         elif len(other) != self._length:
             raise MismatchError(
                 f"the tables have {self._length} and {len(other)} records; they must be equal"
@@ -109,7 +112,8 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
         if not 0 <= rank < ranks:
             raise IndexError(f"rank {rank} is out of range for {ranks} ranks")
         parts = [entry for entry in stored.entries if entry.get("rank") == rank]
-        return Table(Stored(stored.storage, self._schema, parts), self._schema, self._metadata)
+        sample_ids = None if self._sample_ids is None else _stored_sample_ids(stored.storage, parts)
+        return Table(Stored(stored.storage, self._schema, parts), self._schema, self._metadata, sample_ids)
 
     def verify(self) -> None:
         """Read every stored byte afresh; raise CorruptError, naming the file, if one has changed."""
@@ -146,14 +150,27 @@ def _rows_of_samples(present: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return rows[np.searchsorted(samples, wanted)]
 
 
+def _checked_samples(sample_ids: np.ndarray, length: int) -> np.ndarray:
+    if len(outside := np.unique(sample_ids[(sample_ids < 0) | (sample_ids >= length)])):
+        raise MismatchError(
+            f"each record is paired with the sample that its id names, but {len(outside)} ids are out of "
+            f"range for {length} samples: {outside[:_IDS_NAMED_IN_ERRORS].tolist()}; pass the whole dataset"
+        )
+    return sample_ids
+
+
+def _stored_sample_ids(storage: Storage, parts: Sequence[PartEntry]) -> np.ndarray:
+    stored = Stored(storage, {SAMPLE_IDS.name: Array("int64")}, parts)
+    return stored.locate(SAMPLE_IDS, np.arange(len(stored))).gather(np.empty(len(stored), np.int64))
+
+
 def table_of(storage: Storage, manifest: Manifest) -> Table:
     schema, content = stored_schema(storage, manifest), manifest.content
     stored, metadata = Stored(storage, schema, manifest.parts), copy.deepcopy(content["metadata"])
     gathered = (stored, content["ranks"]) if "ranks" in content else None
     if not content.get("ids"):
         return Table(stored, schema, metadata, gathered=gathered)
-    only_ids = Stored(storage, {SAMPLE_IDS.name: Array("int64")}, manifest.parts)
-    sample_ids = only_ids.locate(SAMPLE_IDS, np.arange(len(stored))).gather(np.empty(len(stored), np.int64))
+    sample_ids = _stored_sample_ids(storage, manifest.parts)
     rows = np.argsort(sample_ids, kind="stable")
     return Table(Selected(stored, rows), schema, metadata, sample_ids[rows], gathered)
 

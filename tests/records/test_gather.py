@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -184,7 +185,7 @@ def failures(rank, folder):
     (part,) = path.glob("*") if rank == 2 else [None]
     for _ in range(rank == 2):
         flip_bit(part, 5000)
-    with fails_on(0, ty.CorruptError, "checksum"):
+    with fails_on(0, ty.CorruptError, f"{part.name if part else ''} of rank 2, in .*private 2.*checksum"):
         writer.gather()
     for _ in range(rank == 2):
         flip_bit(part, 5000)
@@ -195,6 +196,70 @@ def failures(rank, folder):
 
 def test_a_failure_on_one_rank_raises_on_all_and_loses_nothing(tmp_path):
     run_ranks(failures, 3, tmp_path)
+
+
+def disagreements(rank, folder):
+    with pytest.raises(ty.MismatchError, match="rank 0 and rank 1 have mode='overwrite' and 'append'"):
+        ty.RankWriter(folder, SCHEMA, "append" if rank else "overwrite").gather()
+    writer = ty.RankWriter(folder if rank else None, SCHEMA)
+    writer.put({"x": rank})
+    with pytest.raises(ty.MismatchError, match="rank 1 has a path, but dst, rank 0, has path=None"):
+        writer.gather()
+    writer.gather(dst=1)
+    assert xs(ty.open(folder)) == [0, 1]
+
+
+def test_modes_must_agree_and_files_are_not_gathered_into_ram(tmp_path):
+    run_ranks(disagreements, 2, tmp_path)
+
+
+def failure_between_tries(rank):
+    with pytest.raises(KeyError) if rank else nullcontext(), ty.RankWriter(None, SCHEMA) as writer:
+        with pytest.raises(ty.MismatchError):
+            writer.gather(dst=rank)
+        if rank:
+            raise KeyError("bug")
+        for _ in range(2):
+            with pytest.raises(ty.PeerError, match="rank 1 failed.*bug"):
+                writer.gather()
+    assert (ty.RankWriter(None, SCHEMA).gather() is None) == bool(rank)
+
+
+def test_an_exception_after_a_failed_gather_reaches_every_retry():
+    run_ranks(failure_between_tries, 2)
+
+
+def failure_beside_a_collective(rank, culprit, in_constructor):
+    if rank == culprit:
+        with pytest.raises(ValueError), ty.RankWriter(None, SCHEMA, "typo" if in_constructor else "create"):
+            raise ValueError("typo")
+    dist.barrier()  # The others come only after the exception has left.
+    if rank != culprit:
+        with pytest.raises(ty.PeerError, match=f"rank {culprit} failed.*typo"):
+            ty.RankWriter(None, SCHEMA).gather()
+
+
+@pytest.mark.parametrize(("culprit", "in_constructor"), [(0, False), (1, True)])
+def test_an_exception_leaves_without_the_others_who_hear_of_it_later(culprit, in_constructor):
+    run_ranks(failure_beside_a_collective, 2, culprit, in_constructor, timeout=60)
+
+
+def failure_and_exit(rank, culprit):
+    writer = ty.RankWriter(None, SCHEMA)
+    dist.barrier()
+    if rank == culprit:
+        with pytest.raises(KeyError), writer:
+            raise KeyError("bug")
+        os._exit(1)
+    with pytest.raises(RuntimeError):
+        dist.all_reduce(torch.ones(1))
+    with pytest.raises(ty.PeerError, match=f"rank {culprit} failed.*bug"):
+        writer.gather()
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_the_cause_outlives_the_rank_that_failed(culprit):
+    assert run_ranks(failure_and_exit, 2, culprit, may_die=True, timeout=60)[1 - culprit] is None
 
 
 def death_in_transit(rank):

@@ -7,8 +7,10 @@ compete for the verdict's key, so all ranks see the same outcome. The last to re
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -45,6 +47,8 @@ class Agreement:
         self.what, self.timeout = what, TIMEOUT if timeout is None else timeout
         self.rank, self.size = 0, 1
         self._step, self._failed, self._timed_out = 0, False, False
+        self._operation, self._leaving = "", False
+        self._farewell: str | None = None  # The failure of a rank that will not try again.
         if group is not None or (dist.is_available() and dist.is_initialized()):
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
@@ -53,7 +57,7 @@ class Agreement:
             group = group or dist.distributed_c10d._get_default_group()
             self.timeout = _timeout_of(group) if timeout is None else timeout
             self.mailbox = mailbox_of(group)
-            self._operation = next(self.mailbox.operations)
+            self._operation = str(next(self.mailbox.operations))
             self._global_ranks = dist.get_process_group_ranks(group)
 
     def __enter__(self) -> Agreement:
@@ -73,6 +77,18 @@ class Agreement:
                 self._give_up(error)
         finally:
             self._linger(patient=isinstance(error, Exception) and not self._timed_out)
+
+    def again(self) -> Agreement:
+        """The next try after a failure. Ranks that do not make it stay in step with those that do."""
+        retry = copy.copy(self)
+        retry._operation += "+"
+        retry._step, retry._failed, retry._timed_out = 0, self._farewell is not None, False
+        return retry
+
+    def abandon(self, error: BaseException) -> None:
+        """End with `error`, and make the others' further tries fail with it too."""
+        self._leaving = True
+        self.end(error)
 
     def decide(self, value: Any, function: Callable[[list[Any]], Any], root: int = 0) -> Any:
         """`root` calls `function` with every rank's value, and every rank gets the result."""
@@ -138,9 +154,10 @@ class Agreement:
         if self.size == 1:
             return function([value])[0] if deal else function([value])
         if self._failed:
-            raise PeerError(f"{self.what} has already failed")
+            raise PeerError(self._farewell or f"{self.what} has already failed")
         if not self.mailbox.join(self.timeout):
-            self._failed = True
+            self._failed = self._timed_out = True
+            self.mailbox.once_joined(partial(self._announce, self._silence([0])))
             raise PeerError(self._silence([0]))
         try:
             message = (self.what, None if self.rank == root else value)
@@ -198,7 +215,10 @@ class Agreement:
     def _await_verdict(self, root: int) -> tuple[str | None, Any]:
         if not any(self.mailbox.has(self.key("verdict")) for _ in self._polls(self.timeout)):
             self._time_out(suspect=root)
-        return decode(self.mailbox.read(self.key("verdict")), f"the answer of {self.name(root)}")
+        failure, result = decode(self.mailbox.read(self.key("verdict")), f"the answer of {self.name(root)}")
+        if failure is not None and result:  # Beside a failure, it says whether that rank has left.
+            self._farewell = failure
+        return failure, result
 
     def _time_out(self, suspect: int) -> None:
         missing = [rank for rank in range(self.size) if not self.mailbox.has(self.key("from", rank))]
@@ -211,16 +231,17 @@ class Agreement:
         )
 
     def _post_failure(self, text: str) -> bool:
-        return self.mailbox.post(self.key("verdict"), encode((text, None)))
+        return self.mailbox.post(self.key("verdict"), encode((text, self._leaving)))
 
     def _give_up(self, error: BaseException) -> None:
         if self._failed:
             return
         self._failed = True
         text = f"{self.name(self.rank)} failed in {self.what}: {type(error).__name__}: {error}"
+        self.mailbox.once_joined(partial(self._announce, text))
+
+    def _announce(self, text: str) -> None:
         with suppress(PeerError, OSError):  # The caller's own error says more than a lost store.
-            if not self.mailbox.join(self.timeout if isinstance(error, Exception) else 0):
-                return
             # If this step has just succeeded for the others, they hear of it in the next.
             while not self._post_failure(text) and self._await_verdict(self.rank)[0] is None:
                 self._leave_step()
@@ -236,9 +257,9 @@ class Agreement:
         self._step += 1
 
     def _linger(self, patient: bool) -> None:
-        """Stay while others need this rank to hear the outcome: for the prefix, or as the store's host."""
+        """The process may end next, so stay a little if others need it: for the handshake, or the store."""
         with suppress(PeerError, OSError):  # With the store gone there is nothing to stay for.
-            any(self.mailbox.welcome() for _ in polls(self.timeout if patient else 0))
+            any(self.mailbox.shake_hands() for _ in polls(_LINGER_SECONDS_AFTER_FAILURE if patient else 0))
             if self.mailbox.hosts_store:
                 seconds = _LINGER_SECONDS_AFTER_FAILURE if self._failed else _LINGER_SECONDS
                 verdict = f"{self._operation}/{self._step - 1}/verdict"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import uuid
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -30,7 +31,8 @@ class Mailbox:
     """torchrun may keep its store when it restarts a job, with the messages of the ranks that it killed.
 
     So keys carry a name that rank 0 makes up. Each other rank asks for it once, with a fresh token, which
-    no dead rank 0 can have answered.
+    no dead rank 0 can have answered. A thread sees this handshake through, so that a rank that fails need
+    not wait for one that is busy. A note left without it could not be told from one of the last attempt.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -38,17 +40,30 @@ class Mailbox:
         self.store = self._blobs.store
         self.operations = itertools.count()
         self.hosts_store = dist.get_rank() == 0 and is_tcp(self.store)
-        self._token, self._lock = uuid.uuid4().hex, threading.Lock()
+        self._token, self._lock = uuid.uuid4().hex, threading.RLock()
         self.prefix = ""
-        self._strangers: dict[
-            int, bytes
-        ] = {}  # On rank 0, the token last answered for each that may not know.
+        self._postponed: list[Callable[[], None]] = []
+        self._strangers: dict[int, bytes] = {}  # On rank 0, the token last answered for each that may ask.
         if rank := dist.get_rank(group):
             self._question = f"tensoryard/hello/{rank}"
             self.store.set(self._question, self._token)
         else:
             self.prefix = f"tensoryard/{self._token}/"
             self._strangers = dict.fromkeys(range(1, dist.get_world_size(group)), b"")
+        if threading.main_thread().is_alive():
+            threading.Thread(target=_shake_hands, args=[weakref.ref(self)], name="tensoryard-hello").start()
+
+    def shake_hands(self) -> bool:
+        """Take the handshake further without waiting, and say whether this rank's share of it is done."""
+        return self.join(0) and self.welcome()
+
+    def once_joined(self, action: Callable[[], None]) -> None:
+        """Call `action` now, or as soon as the prefix is known."""
+        with self._lock:
+            if self.prefix:
+                action()
+            else:
+                self._postponed.append(action)
 
     def join(self, timeout: float) -> bool:
         """Learn the prefix, which everything below needs; False if rank 0 does not tell it in time."""
@@ -59,8 +74,10 @@ class Mailbox:
                     self.prefix = prefix.decode()
                     self.store.delete_key(self._question)
                     self.store.delete_key(answer)
-            if self.prefix:
-                return True
+                    while self._postponed:
+                        self._postponed.pop(0)()
+                if self.prefix:
+                    return True
         return False
 
     def welcome(self) -> bool:
@@ -105,6 +122,16 @@ class Mailbox:
         with _reachable():
             for name in names:
                 self.store.delete_key(self.prefix + name)
+
+
+def _shake_hands(reference: weakref.ref[Mailbox]) -> None:
+    """Ends with the group or the main thread. It is no daemon, since killing one inside torch aborts."""
+    with suppress(PeerError, OSError):  # The next to use the mailbox meets the same error.
+        for _ in polls(math.inf):
+            mailbox = reference()
+            if mailbox is None or not threading.main_thread().is_alive() or mailbox.shake_hands():
+                return
+            del mailbox
 
 
 @contextmanager

@@ -7,8 +7,15 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from tensoryard.errors import MismatchError
-from tensoryard.format._part import PartEntry, file_size, new_writer_id, part_name, verify_part
+from tensoryard.errors import CorruptError, MismatchError
+from tensoryard.format._part import (
+    PartEntry,
+    committed_files,
+    file_size,
+    new_writer_id,
+    part_name,
+    verify_part,
+)
 from tensoryard.ranks import Agreement, Link
 from tensoryard.storage import Memory, Range
 from tensoryard.table._catalog import Destination
@@ -22,6 +29,7 @@ class Gathering:
     def __init__(self, destination: Destination, schema: Schema) -> None:
         self._destination, self._storage, self._schema = destination, destination.storage, schema
         self._on_disk = not isinstance(self._storage, Memory)
+        self._mode = destination.mode  # As given: a commit changes the destination's.
         # Copies get new names, since the originals are deleted and the disk may be shared after all.
         self._copier = new_writer_id()
         self._copies: list[str] = []
@@ -35,20 +43,23 @@ class Gathering:
             dst, with_ids = self._agree(ranks, operator.index(dst), with_ids)
             parts: list[list[PartEntry]] = []
             hidden: list[list[int]] = []
+            folders: list[str] = []
 
-            def look_for(parts_of_ranks: list[list[PartEntry]]) -> list[list[int]]:
-                parts.extend(parts_of_ranks)
+            def look_for(offers: list[tuple[str, list[PartEntry]]]) -> list[list[int]]:
+                folders.extend(folder for folder, _ in offers)
+                parts.extend(own for _, own in offers)
                 hidden.extend([] if rank == dst else self._hidden(own) for rank, own in enumerate(parts))
                 return hidden
 
-            to_send = [writer.parts[number] for number in ranks.deal(writer.parts, look_for, dst)]
+            offer = self._storage.where(), writer.parts
+            to_send = [writer.parts[number] for number in ranks.deal(offer, look_for, dst)]
             if to_send:
                 link = until_committed.enter_context(Link(ranks, dst))
                 for part in to_send:
                     link.send(file_size(part), partial(self._read, part["name"]))
             for rank, numbers in enumerate(hidden):
                 if numbers:
-                    self._fetch(ranks, rank, parts[rank], numbers)
+                    self._fetch(ranks, rank, folders[rank], parts[rank], numbers)
             ranks.barrier()
             self.may_be_committed = True
             ranks.decide(None, lambda _: self._commit(parts, with_ids), dst)
@@ -59,7 +70,8 @@ class Gathering:
     def _agree(self, ranks: Agreement, dst: int, with_ids: bool | None) -> tuple[int, bool]:
         if not 0 <= dst < ranks.size:
             raise ValueError(f"dst is {dst}, and the group's ranks count from 0 to {ranks.size - 1}")
-        terms = {"dst": dst, "ids": with_ids, "schema": schema_to_json(self._schema)}
+        terms: dict[str, Any] = {"dst": dst, "ids": with_ids, "schema": schema_to_json(self._schema)}
+        terms |= {"mode": self._mode, "on_disk": self._on_disk}
         conflict, with_ids = ranks.decide(terms, partial(_compare, ranks))
         if conflict:
             raise MismatchError(conflict)
@@ -75,16 +87,26 @@ class Gathering:
         return [number for number, part in enumerate(parts) if not is_visible(part)]
 
     def _read(self, name: str, start: int, into: memoryview) -> None:
-        self._storage.read_ranges([Range(name, start, into)])
+        with committed_files():
+            self._storage.read_ranges([Range(name, start, into)])
 
-    def _fetch(self, ranks: Agreement, rank: int, parts: list[PartEntry], numbers: list[int]) -> None:
+    def _fetch(
+        self, ranks: Agreement, rank: int, folder: str, parts: list[PartEntry], numbers: list[int]
+    ) -> None:
         with Link(ranks, rank) as link:
             for number in numbers:
+                original = parts[number]["name"]
                 part = parts[number] = {**parts[number], "name": part_name(self._copier, rank, number)}
                 self._copies.append(part["name"])
                 self._storage.write(part["name"], link.receive(file_size(part)), file_size(part))
-                if self._on_disk:  # Now, while the original is still there.
-                    verify_part(self._storage, part)
+                try:
+                    if self._on_disk:  # Now, while the original is still there.
+                        verify_part(self._storage, part)
+                except CorruptError as error:
+                    raise CorruptError(
+                        f"the file {original} of {ranks.name(rank)}, in {folder}, arrived with a wrong "
+                        "checksum; if another gather fails too, it is damaged there: put its records anew"
+                    ) from error
 
     def _commit(self, parts: list[list[PartEntry]], with_ids: bool) -> None:
         destination = self._destination
@@ -115,6 +137,13 @@ def _compare(ranks: Agreement, terms: list[dict[str, Any]]) -> tuple[str | None,
         both = f"{ranks.name(0)} and {ranks.name(rank)}"
         if other["dst"] != first["dst"]:
             return f"{both} gather to dst={first['dst']} and dst={other['dst']}; pass the same on all", False
+        if other["mode"] != first["mode"]:
+            return f"{both} have mode={first['mode']!r} and {other['mode']!r}; pass the same on all", False
+        if other["on_disk"] and not terms[first["dst"]]["on_disk"]:
+            return (
+                f"{ranks.name(rank)} has a path, but dst, {ranks.name(first['dst'])}, has path=None, so the "
+                "records would be in RAM alone; give dst a path, or pass None on all"
+            ), False
         schemas = first["schema"], other["schema"]
         if schemas[0] != schemas[1] and (difference := schema_difference(*map(schema_from_json, schemas))):
             return f"{both} have different schemas: {difference}", False

@@ -46,8 +46,7 @@ class RankWriter:
         group: dist.ProcessGroup | None = None,
     ) -> None:
         self._closed, self._in_ram = True, path is None
-        self._group = group
-        ranks = Agreement(_WHAT, group)
+        self._ranks = ranks = Agreement(_WHAT, group)
         try:
             self._schema, storage = checked_schema(schema), open_storage(path)
             self._destination = destination = Destination(storage, mode)
@@ -56,9 +55,8 @@ class RankWriter:
             )
             destination.check_schema(self._schema, bool(self._with_ids))
         except BaseException as error:
-            ranks.end(error)
+            ranks.abandon(error)
             raise
-        self._ranks: Agreement | None = ranks
         own = [
             part for part in destination.head.parts if destination.appends and part.get("rank") == ranks.rank
         ]
@@ -120,11 +118,14 @@ class RankWriter:
         """
         with self._lock:
             self._check_open()
-            ranks, self._ranks = self._ranks or Agreement(_WHAT, self._group), None
-            self._gathering.run(ranks, dst, self._parts, self._with_ids)
+            try:
+                self._gathering.run(self._ranks, dst, self._parts, self._with_ids)
+            except BaseException:
+                self._ranks = self._ranks.again()
+                raise
             self._closed = True
             destination = self._destination
-            return table_of(destination.storage, destination.head) if ranks.rank == dst else None
+            return table_of(destination.storage, destination.head) if self._ranks.rank == dst else None
 
     def __enter__(self) -> RankWriter:
         return self
@@ -136,8 +137,7 @@ class RankWriter:
         self._closed = True
         if not self._gathering.may_be_committed:
             self._parts.discard()
-        if self._ranks:
-            self._ranks.end(error)
+        self._ranks.abandon(error)
 
     def __del__(self) -> None:
         if not self._closed and not self._in_ram and (lost := self._parts.next_id - len(self._before)):

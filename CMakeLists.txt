@@ -15,6 +15,7 @@ endif()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_native PRIVATE native)
-target_compile_options(_native PRIVATE -Wall -Wextra)
+# Fused multiply-adds would move colour edits by a level on Arm.
+target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(_native PRIVATE JPEG::JPEG Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION tensoryard)

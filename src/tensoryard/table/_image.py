@@ -173,4 +173,4 @@ def _scanned(data: bytes) -> bytes | None:
     try:
         return scan_jpeg(data)
     except ValueError as error:
-        raise DecodeError(f"the JPEG is cut or unreadable ({error})") from None
+        raise DecodeError(str(error)) from None

@@ -21,7 +21,7 @@ def _as_class(module, conftest):
         if _takes_location(name, value):
             members[name] = staticmethod(value)
         elif isinstance(value, _FIXTURE):
-            members[name] = pytest.fixture(staticmethod(inspect.unwrap(value)))
+            members[name] = value._fixture_function_marker(staticmethod(inspect.unwrap(value)))
     return type("Test", (), members)
 
 

@@ -88,9 +88,11 @@ def test_show_draws_the_images(photos, location, tmp_path):
 
 
 def test_bench_reports_a_rate_and_the_kernels(photos, location):
+    PIL.Image.new("RGB", (4, 4)).save(photos / "cat/3.png")
     run("pack", photos, location)
     result = facts("bench", location, "--seconds", 0.05, "--size", 16)
-    assert result["samples_per_second"] > 0 and any("decode" in kernel for kernel in result["kernels"])
+    assert result["samples_per_second"] > 0 and result["kernels"]["Pillow decode"] > 0
+    assert sum("decode" in kernel for kernel in result["kernels"]) >= 2
 
 
 @pytest.mark.parametrize("command", ["info", "verify", "show", "bench", "clean"])

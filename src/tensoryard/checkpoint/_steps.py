@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import operator
+from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
 
@@ -45,10 +46,11 @@ class Checkpoints:
         folder: Location,
         keep: int | None = 3,
         group: dist.ProcessGroup | None = None,
-        timeout: float = TIMEOUT,
+        timeout: float | timedelta = TIMEOUT,
     ) -> None:
         if keep is not None and operator.index(keep) < 1:
             raise ValueError(f"keep must be at least 1, or None to keep every step, not {keep}")
+        timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
         self._folder, self._keep, self._group, self._timeout = storage_at(folder), keep, group, timeout

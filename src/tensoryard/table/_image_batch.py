@@ -16,7 +16,7 @@ from tensoryard.format._dtypes import DType
 from tensoryard.format._part_set import address_of
 from tensoryard.table._fields import UINT8, Output
 from tensoryard.table._image_files import MAX_PIXELS, identify, rgb_of
-from tensoryard.table._render import JOB, Encoding, render
+from tensoryard.table._render import JOB, Encoding, python_counts, render
 
 
 class UnreadableSample(DecodeError):
@@ -96,5 +96,6 @@ class ImageBatch:
                 pixels = rgb_of(identify(file))
             except DecodeError as error:
                 raise UnreadableSample(row, str(error)) from None
+            python_counts["Pillow decode"] += 1
             job["data"], job["data_size"], job["encoding"] = address_of(pixels), pixels.size, Encoding.RAW
             run(np.array([row]), job)

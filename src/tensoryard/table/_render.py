@@ -46,6 +46,8 @@ JOB = np.dtype(
 )
 EDIT = np.dtype([("kind", "i4"), ("amount", "f4"), ("rect", "i4", 4), ("colour", "i4")])
 
+python_counts: Counter[str] = Counter()  # Of decodes that no kernel made.
+
 
 def scan_jpeg(data: bytes) -> bytes | None:
     """Check a whole JPEG and return its seek index, which is empty if the file cannot have one.
@@ -73,4 +75,4 @@ def render(
 
 def kernel_counts() -> Counter[str]:
     """How many images each kernel has handled in this process."""
-    return +Counter(images.kernel_counts())
+    return Counter(images.kernel_counts()) + python_counts

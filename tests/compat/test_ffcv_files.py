@@ -194,3 +194,19 @@ def test_custom_fields_and_bad_arguments_are_refused_at_once(tmp_path):
         f.DatasetWriter(tmp_path / "a", LABELS, page_size=3 << 20)
     with pytest.raises(ValueError, match="write_mode"):
         f.DatasetWriter(tmp_path / "a", {"image": f.RGBImageField("png")})
+
+
+def test_a_fourth_channel_is_not_dropped(tmp_path):
+    with pytest.raises(ty.SchemaError, match=r"item 0, field 'image'.*\(2, 2, 4\)"):
+        write(tmp_path / "a.beton", [(np.zeros((2, 2, 4), np.uint8),)], {"image": f.RGBImageField()})
+
+
+def test_an_interrupted_write_does_not_offer_to_resume(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("tensoryard.packing._pack._collect", interrupt)
+    with pytest.raises(KeyboardInterrupt) as raised:
+        write(tmp_path / "a.beton", [(1,)])
+    (note,) = raised.value.__notes__
+    assert "tensoryard clean" in note and "'resume'" not in note

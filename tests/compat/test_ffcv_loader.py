@@ -108,3 +108,10 @@ def test_ranks_take_ffcvs_number_of_steps_in_every_order():
         assert (list(loaded) == [share[: steps * batch_size] for share in shares]) == (order == "SEQUENTIAL")
     assert set(np.ravel(odd)) == set(range(1, 23, 2))
     assert alone == (list(range(23)),) * 3
+
+
+def test_the_length_follows_what_is_assigned():
+    loader = f.Loader(numbers(50), 8)
+    for name, value, length in [("batch_size", 4, 12), ("indices", np.arange(9), 2), ("drop_last", False, 3)]:
+        setattr(loader, name, value)
+        assert len(loader) == length == len(list(loader))

@@ -127,3 +127,20 @@ def test_memory_is_bounded(big_folder, monkeypatch):
     before = memory_mb("VmRSS")
     assert len(ty.pack(big_folder / "a.npz", big_folder / "table", workers=0)) == 200
     assert memory_mb("VmHWM") - before < 100
+
+
+@pytest.mark.parametrize("pattern", ["", "{x,y}-{0..2}.npy"])
+def test_a_missing_npy_shard_is_named_or_skipped(tmp_path, pattern):
+    for name in "x-0", "x-1", "x-2", "y-0", "y-2":
+        np.save(tmp_path / name, [int(name[-1])])
+    with pytest.raises(FileNotFoundError, match="^y-1.npy: there is no such file"):
+        pack(tmp_path / pattern)
+    packed, (skipped,) = skipping(tmp_path / pattern)
+    assert packed == {"x": [0, 2], "y": [0, 2]} and skipped.startswith("y-1.npy: ")
+
+
+def test_a_stray_file_among_npy_shards_is_refused(tmp_path):
+    for name in "x-0", "x-1", "y-0", "y-1", "mean":
+        np.save(tmp_path / name, [1])
+    with pytest.raises(ValueError, match="mean.npy; pass a narrower glob"):
+        pack(tmp_path)

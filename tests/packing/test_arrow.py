@@ -168,3 +168,36 @@ def test_a_hugging_face_repository(datasets, tmp_path):
     with pytest.raises(ty.MismatchError, match="different classes"):
         pack(tmp_path / "**")
     assert len(pack(tmp_path / "data/train-*")) == 6
+
+
+def test_hive_partitions_are_fields(pa, tmp_path):
+    content = {"x": [1, 2, 3], "label": [0, 2, 10], "code": ["007", "7", "a/é"]}
+    pa.parquet.write_to_dataset(pa.table(content), tmp_path, partition_cols=["label", "code"])
+    assert columns(pack(tmp_path, workers=2)) == content and len(pieces(tmp_path)) == 3
+    assert columns(pack(tmp_path, {"label": ty.Array("int8")})) == {"label": [0, 2, 10]}
+    unlabelled = pa.table({"x": [4], "label": pa.array([None], pa.int64()), "code": ["b"]})
+    pa.parquet.write_to_dataset(unlabelled, tmp_path, partition_cols=["label", "code"])
+    packed, (skipped,) = skipping(tmp_path)
+    assert packed == content and "'label' is null" in skipped
+
+
+def test_jagged_lists_are_json(write):
+    content = {"polygons": [[[1, 2]], [[1, 2], [3, 4, 5]]], "grids": [[[1], [2]], [[1, 2]]]}
+    table = pack(write(content))
+    assert table.schema == {"polygons": ty.Json(), "grids": ty.Array("int64", (None, None))}
+    assert columns(table) == content
+    path = write({"x": [[[1]], [[1, 2]]] * 600 + content["polygons"]})
+    with pytest.raises(ty.SchemaError, match="row 1201: the lists in field 'x' differ.*ty.Json"):
+        pack(path)
+
+
+def test_tables_in_memory_and_saved_datasets_get_a_remedy(pa, datasets, tmp_path):
+    table = pa.table({"x": [1, 2], "y": [3, 4]})
+    for source in table, table.to_batches()[0], table.to_pandas():
+        with pytest.raises(TypeError, match="not the columns.*Parquet"):
+            pack(source)
+    content = {"polygons": [[[1, 2], [3]]]}
+    datasets.Dataset.from_dict(content).save_to_disk(tmp_path)
+    with pytest.raises(ValueError, match="load_from_disk"):
+        pack(tmp_path)
+    assert columns(pack(datasets.load_from_disk(tmp_path))) == content

@@ -91,3 +91,10 @@ def test_a_bad_sample_is_named_or_skipped(tmp_path):
         ty.pack(path, None, workers=2)
     with pytest.warns(UserWarning, match="sample 3"):
         assert len(ty.pack(path, None, workers=0, on_error="skip")) == 39
+
+
+@pytest.mark.parametrize("shape", [(1 << 63, 1 << 63), (0, 1 << 63)])
+def test_an_absurd_shape_is_damage(tmp_path, shape):
+    path = beton("ndarray", tmp_path, patched(24 + 17, struct.pack("<2Q", *shape)))
+    with pytest.raises(ty.CorruptError, match="^ndarray.beton: .*shape"):
+        ty.pack(path, None, workers=0)

@@ -178,7 +178,7 @@ def test_a_bad_json_line_is_named_or_skipped(listed):
 @pytest.mark.parametrize(
     ("text", "folders", "error", "cause"),
     [
-        ("id,label\n1,a\n", ["a", "b"], ty.SchemaError, r"in each of \['a', 'b'\]"),
+        ("id,label\n1,a\n", ["a", "b"], ty.SchemaError, r"column 'id' are in each of \['a', 'b'\]"),
         ("x,y\n1,2\n3,4\n", ["a"], ty.SchemaError, r"any of the columns \['x', 'y'\]"),
         ("x,y\nu,v\n", ["a"], ty.SchemaError, "no column names images"),
         ("x,y\nu.jpg,v\n", [], FileNotFoundError, "none of its images, such as 'u.jpg'"),
@@ -203,3 +203,8 @@ def test_the_folder_of_a_list_points_to_the_list(listed, tmp_path):
     listed("id,label\n0,a\n", "train.csv", ["train", "test"])
     with pytest.warns(UserWarning, match="train.csv, pack that file"):
         pack(tmp_path)
+
+
+def test_a_json_key_that_cannot_name_a_field_is_placed(listed):
+    with pytest.raises(ty.SchemaError, match="^a.jsonl: "):
+        pack(listed(json_lines([{"image": "0.jpg", "label": 1, "": 2}]), "a.jsonl"))

@@ -134,3 +134,10 @@ def test_pieces_are_stable_and_the_identity_follows_the_files(tmp_path):
     assert not set(identities()) & set(before)
     assert source_of(numbers(3)).identity() != source_of(numbers(3).select([0, 2, 1])).identity()
     assert source_of([1]).identity() != source_of([1, 2]).identity()
+
+
+def test_a_bad_image_is_named_once(tmp_path):
+    (tmp_path / "cut.jpg").write_bytes(JPEGS[0][:-50])
+    with pytest.raises(ty.DecodeError, match="^cut.jpg, field 'image': ") as raised:
+        pack(tmp_path)
+    assert str(raised.value).count("cut.jpg") == 1

@@ -99,3 +99,28 @@ def test_a_cut_gzip_keeps_its_start_and_a_damaged_one_nothing(tmp_path):
     assert 50 < len(packed["cls"]) < 70 and packed["cls"][40:] == list(range(len(packed["cls"]) - 40))
     assert [entry.partition(":")[0] for entry in skipped] == ["1.tar.gz", "2.tar.gz", "3.tar"]
     assert "cut" in skipped[0] and "CRC" in skipped[1] and "not a tar" in skipped[2]
+
+
+@pytest.mark.parametrize(
+    ("ending", "odd"), [("id", "007"), ("id", "12_34"), ("id", "1e3"), ("cls", "1_0"), ("cls", "")]
+)
+def test_what_is_no_plain_integer_is_text_or_refused(tmp_path, ending, odd):
+    path = tar(tmp_path / "a.tar", {f"0.{ending}": odd.encode()})
+    assert columns(pack(path)) == {ending: [odd]}
+    tar(path, {f"{n}.{ending}": text.encode() for n, text in enumerate(["7", "0", odd])})
+    cause = "is not a plain integer" if odd else "is empty"
+    with pytest.raises(ty.SchemaError, match=rf"sample '2'.*{cause}.*ty.pack\(..., schema=\)"):
+        pack(path)
+    assert columns(pack(path, {ending: ty.Text()})) == {ending: ["7", "0", odd]}
+
+
+def test_a_tar_of_class_folders_brings_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="no label.*extract it"):
+        pack(tar(tmp_path / "a.tar", {f"train/n0{n}/x.JPEG": JPEGS[n] for n in range(2)}))
+
+
+def test_a_list_of_shards_is_not_packed_as_names(tmp_path):
+    for names in ["s-0.tar", "s-1.tar"], (tmp_path / "a.parquet",):
+        with pytest.raises(TypeError, match="one path.*glob"):
+            pack(names)
+    assert columns(pack([{"name": "s-0.tar"}])) == {"name": ["s-0.tar"]}

@@ -8,7 +8,7 @@ import math
 import os
 import re
 import zipfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -21,6 +21,7 @@ from tensoryard.format._dtypes import _BY_NAME, DType
 from tensoryard.packing._files import File
 from tensoryard.packing._shards import ChecksumError, Shard, ShardSource, check_fields, even_spans, reading
 from tensoryard.packing._source import BATCH_BYTES, PIECE_BYTES, Sink, Source
+from tensoryard.packing._values import SCHEMA_ARGUMENT
 from tensoryard.table._array import Array
 from tensoryard.table._fields import Bytes, Field, Text, naming
 from tensoryard.table._schema import Schema
@@ -90,7 +91,9 @@ class _Column(NamedTuple):
     def field(self) -> Field:
         _refuse_objects(self.layout.dtype)
         if not self.layout.shape:
-            raise SchemaError("it is one value, not one for each record; leave it out with schema=")
+            raise SchemaError(
+                f"it is one value, not one for each record; leave it out with {SCHEMA_ARGUMENT}"
+            )
         dtype = self.layout.dtype[self.part] if self.part else self.layout.dtype
         shape = self.layout.shape[1:] + dtype.shape
         if dtype.kind in "US" and not shape:
@@ -123,7 +126,8 @@ class _ArraysShard(Shard):
         lengths = {name: self._columns[name].layout.shape[0] for name in names}
         if len(set(lengths.values())) > 1:
             raise SchemaError(
-                f"the arrays differ in their first dimension: {lengths!r:.300}; choose some with schema="
+                f"the arrays differ in their first dimension: {lengths!r:.300}; choose some with "
+                + SCHEMA_ARGUMENT
             )
         return fields
 
@@ -171,14 +175,35 @@ def npy_source(files: Sequence[File]) -> Source:
         numbers = tuple(re.findall(r"\d+", stem))
         shards[os.path.dirname(file.name), numbers][re.sub(r"[-_.]?\d+", "", stem).strip("-_.")] = file
     names = {frozenset(shard) for shard in shards.values()}
-    if len(names) > 1:
+    uses = Counter(name for shard in shards.values() for name in shard)
+    has_gaps = len(names) > 1 and any(uses[name] > 1 for shard in names if len(shard) > 1 for name in shard)
+    if len(names) > 1 and not has_gaps:
         shards = {None: {os.path.splitext(file.name)[0]: file for file in files}}
-    elif len(names.pop()) == 1:
+    elif len(uses) == 1:
         shards = {file.name: {"data": file} for file in files}
     if sum(map(len, shards.values())) != len(files):
-        raise ValueError(f"cannot tell the fields from names like {files[0].name}; pass a narrower glob")
-    by_first = {next(iter(shard.values())): shard for shard in shards.values()}
+        raise _unclear(files[0])
+    if has_gaps:
+        _add_missing(shards)
+    # A shard goes by the name of its missing or empty file, if it has one.
+    by_first = {min(shard.values(), key=lambda file: file.size > 0): shard for shard in shards.values()}
     return ShardSource(list(by_first), partial(_npy_shard, by_first), files)
+
+
+def _unclear(file: File) -> ValueError:
+    return ValueError(f"cannot tell the fields from names like {file.name}; pass a narrower glob")
+
+
+def _add_missing(shards: Mapping[tuple[str, tuple[str, ...]], dict[str, File]]) -> None:
+    """Give each shard the files that it lacks, named like those of the fullest one."""
+    (_, its_numbers), fullest = max(shards.items(), key=lambda item: len(item[1]))
+    for (folder, numbers), shard in shards.items():
+        if len(numbers) != len(its_numbers) or not shard.keys() <= fullest.keys():
+            raise _unclear(next(iter(shard.values())))
+        for name in sorted(fullest.keys() - shard.keys()):
+            words = re.split(r"(\d+)", os.path.basename(fullest[name].name))
+            words[1::2] = numbers
+            shard[name] = File(fullest[name].storage, os.path.join(folder, "".join(words)), 0)
 
 
 def _npy_shard(shards: Mapping[File, Mapping[str, File]], first: File) -> Shard:

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.packing._images import Finder, image_at, is_image_name
 from tensoryard.packing._source import Sink
-from tensoryard.packing._values import null_error
+from tensoryard.packing._values import SCHEMA_ARGUMENT, null_error
 from tensoryard.table._array import Array
 from tensoryard.table._fields import Bytes, Field, Json, Text, naming
 from tensoryard.table._image import Image
@@ -121,13 +121,36 @@ def _field(column: Any, feature: str | None) -> Field:
     if not _is_number(kind):
         if _fits_json(column.type):
             return Json()
-        raise SchemaError(f"no field type holds {column.type}; leave it out with schema=")
+        raise SchemaError(f"no field type holds {column.type}; leave it out with {SCHEMA_ARGUMENT}")
+    if _jagged_rows(column):
+        return Json()
     shape = []
     for level in lists:
         shortest, longest = pc.min_max(pc.list_value_length(column)).as_py().values()
         shape.append(getattr(level, "list_size", longest if shortest == longest and longest else None))
         column = pc.list_flatten(column)
     return Array(pa.array([], kind).to_numpy(zero_copy_only=False).dtype, tensor_shape or shape)
+
+
+def _jagged_rows(column: Any) -> set[int]:
+    """The rows that no array can hold, since their inner lists differ in length."""
+    jagged: set[int] = set()
+    rows = np.arange(len(column))
+    while _is_list(column.type) and _is_list(column.type.value_type):
+        rows = np.repeat(rows, _lengths(column))
+        column = pc.list_flatten(column)
+        jagged.update(rows[1:][(np.diff(rows) == 0) & (np.diff(_lengths(column)) != 0)].tolist())
+    return jagged
+
+
+def _lengths(column: Any) -> np.ndarray:
+    return pc.list_value_length(column).fill_null(0).to_numpy()
+
+
+def _refuse_jagged(name: str) -> None:
+    raise SchemaError(
+        f"the lists in field {name!r} differ in length; make it ty.Json() with {SCHEMA_ARGUMENT}"
+    )
 
 
 def _holds_images(column: Any) -> bool:
@@ -155,13 +178,17 @@ class BatchPacker:
                 self._sink.reject(f"{self._place} {first + null}", null_error(null_in[null]))
             if rows := range(null + 1, stop):
                 run = batch.slice(rows.start, len(rows))
-                columns = {name: self._values(run.column(name), field) for name, field in schema.items()}
+                columns = {
+                    name: self._values(run.column(name), name, field) for name, field in schema.items()
+                }
                 self._sink.put_columns(self._place, range(first + rows.start, first + stop), columns)
 
-    def _values(self, column: Any, field: Field) -> Any:
+    def _values(self, column: Any, name: str, field: Field) -> Any:
         tensor_shape, column = _tensor_shape(column.type), _plain(column)
         if isinstance(field, Array) or (isinstance(field, Image) and _is_list(column.type)):
             numbers = _numbers(column)
+            for row in _jagged_rows(column) if isinstance(numbers, list) else ():
+                numbers[row] = partial(_refuse_jagged, name)
             return (
                 numbers.reshape(-1, *tensor_shape) if tensor_shape and hasattr(numbers, "shape") else numbers
             )
@@ -192,7 +219,7 @@ def _numbers(column: Any) -> Any:
         whole = _is_number(column.type) and not column.null_count
         return column.to_numpy(zero_copy_only=False) if whole else column.to_pylist()
     items = _numbers(column.flatten())
-    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    lengths = _lengths(column)
     if isinstance(items, np.ndarray) and len(items) and lengths.min() == lengths.max():
         return items.reshape(len(column), -1, *items.shape[1:])
     rows = [items[start:stop] for start, stop in pairwise([0, *np.cumsum(lengths).tolist()])]

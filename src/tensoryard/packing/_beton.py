@@ -55,7 +55,7 @@ _COLUMNS = {
 _ARRAY_TYPES = (4, 6)
 
 
-def _column(kind: int, arguments: bytes) -> _Column:
+def _column(kind: int, arguments: bytes, page_bytes: int) -> _Column:
     if kind in _COLUMNS:
         return _COLUMNS[kind]
     if kind not in _ARRAY_TYPES:
@@ -66,7 +66,13 @@ def _column(kind: int, arguments: bytes) -> _Column:
         elements = np.dtype(code)
     except (ValueError, TypeError) as error:
         raise SchemaError(f"its dtype is not a plain NumPy dtype ({error})") from None
-    return _Column(Array(elements, np.trim_zeros(shape, "b")), np.dtype("<u8"), elements)
+    while shape and not shape[-1]:
+        shape.pop()
+    if math.prod(filter(None, shape)) * elements.itemsize > page_bytes:  # FFCV writes no such array.
+        raise CorruptError(
+            f"the file is damaged: the shape {shape} does not fit a page of {page_bytes} bytes"
+        )
+    return _Column(Array(elements, shape), np.dtype("<u8"), elements)
 
 
 class BetonShard(Shard):
@@ -84,7 +90,7 @@ class BetonShard(Shard):
             if name in self._columns:
                 raise SchemaError(f"two fields are called {name!r}, as FFCV cuts names to 16 characters")
             with naming(f"field {name!r}"):
-                self._columns[name] = _column(kind, arguments)
+                self._columns[name] = _column(kind, arguments, page)
         self._entry = np.dtype([(name, column.entry) for name, column in self._columns.items()], align=True)
         self._entries_start = _HEADER.size + len(descriptors)
         if self._data_end == 0:

@@ -40,9 +40,9 @@ class _Format(NamedTuple):
 def _parquet_source(files: Sequence[File]) -> Source:
     if importlib.util.find_spec("pyarrow") is None:
         raise ImportError("Parquet files need pyarrow: pip install 'tensoryard[parquet]'")
-    from tensoryard.packing._parquet import ParquetShard
+    from tensoryard.packing._parquet import parquet_source
 
-    return ShardSource(files, ParquetShard)
+    return parquet_source(files)
 
 
 _IMAGES = _Format("images", tuple(sorted(EXTENSIONS)), FolderSource)
@@ -76,12 +76,30 @@ def source_of(source: Any) -> Source:
         raise TypeError(f"pack takes one split of a DatasetDict; choose among {list(source)}")
     if isinstance(source, Mapping):
         raise TypeError("pack takes records, not a dict; write columns with TableWriter.put_batch")
+    _refuse_lookalikes(source)
     indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
     if indexable and not isinstance(source, torch.utils.data.IterableDataset):
         return DatasetSource(source)
     if isinstance(source, Iterable):
         return IterableSource(source)
     raise TypeError(f"pack takes a path, a map-style dataset or an iterable; got {type(source).__name__}")
+
+
+def _refuse_lookalikes(source: Any) -> None:
+    """These can be indexed, but their items are not the records that the user means."""
+    kind = type(source)
+    if hasattr(kind, "columns") and (hasattr(kind, "__dataframe__") or hasattr(kind, "__arrow_c_stream__")):
+        raise TypeError(
+            f"pack takes records, not the columns of a {kind.__name__}; save it as a Parquet file and pack "
+            "that, or pass its rows as dicts"
+        )
+    first = next(iter(source), None) if kind in (list, tuple, set) else None
+    name = os.fsdecode(first) if isinstance(first, str | os.PathLike) else ""
+    if any(name.lower().endswith(one.endings) for one in _FORMATS if one is not _IMAGES):
+        raise TypeError(
+            f"pack takes one path, not a {kind.__name__} of files like {name!r}; name them with a glob or "
+            "braces, as in 's-*.tar' or '{a,b}.tar'. To store the names themselves, put each in a dict"
+        )
 
 
 def beton_source(path: str) -> Source:
@@ -106,6 +124,10 @@ def _source_at(path: str) -> Source:
             found[kind].append(file)
     if not found and folder and any(map(manifest_number, tops)):
         return TableSource(table_of(folder, read_manifest(folder)))
+    if not found and ("dataset_dict.json" in tops or {"state.json", "dataset_info.json"} <= set(tops)):
+        raise ValueError(
+            f"{path} was written by save_to_disk; pass ty.pack what datasets.load_from_disk gives"
+        )
     if not found:
         known = "; ".join(f"{kind.name} ({' '.join(kind.endings)})" for kind in _FORMATS)
         raise ValueError(f"{path} holds no images or other files that pack knows by their ending: {known}")

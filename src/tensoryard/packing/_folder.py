@@ -64,7 +64,7 @@ class FolderSource(Source):
     def read(self, piece: range, sink: Sink) -> None:
         files = self._files[piece.start : piece.stop]
         for file, image in zip(files, images_at([file.where for file in files])):
-            sink.put(file.name, partial(self._record, file, image, sink.schema))
+            sink.put(file.name, partial(self._record, file, image, sink.schema), file.where)
 
     def _record(self, file: File, image: Callable[[], Any], schema: Schema) -> dict[str, Any]:
         record = {"image": image(), "label": self._labels.get(_class_of(file)), "path": file.name}

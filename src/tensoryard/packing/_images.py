@@ -1,4 +1,4 @@
-"""Image files that a folder holds or a list names: finding them, and fetching those on S3."""
+"""Images: finding the files that a folder holds or a list names, fetching those on S3, and their sizes."""
 
 from __future__ import annotations
 
@@ -12,11 +12,16 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 
+import numpy as np
+
 from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.storage import open_storage
+from tensoryard.table._image import Image
 from tensoryard.table._image_files import EXTENSIONS
+from tensoryard.table._records import Records
 
 _FETCHES_AT_ONCE = 32
+_SIZES_AT_A_TIME = 1 << 16
 
 
 def is_image_name(name: str) -> bool:
@@ -50,6 +55,18 @@ def images_at(locations: Sequence[str]) -> Iterator[Callable[[], str | bytes]]:
                 with suppress(FileNotFoundError, DecodeError):
                     fetch.result()
                 yield fetch.result
+
+
+def image_sizes(records: Records, name: str, field: Image) -> set[tuple[int, int]]:
+    """The upright (height, width) of a field's images. The search ends once it has found two."""
+    sizes: set[tuple[int, int]] = set()
+    for start in range(0, len(records), _SIZES_AT_A_TIME):
+        ids = np.arange(start, min(start + _SIZES_AT_A_TIME, len(records)))
+        info = records.locate(field._strips(name)[1], ids).gather(np.empty((len(ids), 4), np.int32))
+        sizes.update(map(tuple, np.where(info[:, 2:3] >= 5, info[:, 1::-1], info[:, :2]).tolist()))
+        if len(sizes) > 1:
+            break
+    return sizes
 
 
 class Finder:

@@ -13,6 +13,7 @@ import PIL.Image
 import torch
 
 from tensoryard.errors import SchemaError
+from tensoryard.packing._values import SCHEMA_ARGUMENT
 from tensoryard.table._array import Array, as_numpy
 from tensoryard.table._fields import Bytes, Field, Json, Text, naming
 from tensoryard.table._image import Image
@@ -58,7 +59,7 @@ def infer_schema(records: Iterable[Record]) -> Schema:
         values = record if isinstance(record, Mapping) else dict(enumerate(record))
         guesses[frozenset(values)].append({key: guess_field(key, value) for key, value in values.items()})
     if not guesses:
-        raise SchemaError("the source has no records to infer a schema from; pass schema=")
+        raise SchemaError(f"the source has no records to infer a schema from; use {SCHEMA_ARGUMENT}")
     alike = max(guesses.values(), key=len)
     fields = {key: merged_field([guess[key] for guess in alike]) for key in alike[0]}
     if list(fields) != list(range(len(fields))):

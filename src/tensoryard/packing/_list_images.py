@@ -59,8 +59,8 @@ def _folders_with(paths: set[str], home: str, finder: Finder) -> dict[str, int]:
     return {folder: count for folder, count in counts.items() if 2 * count > best}
 
 
-def image_columns(file: File, rows: Sequence[Mapping[str, Any]], finder: Finder) -> dict[str, str]:
-    """The folder for each column that names images."""
+def image_columns(file: File, rows: Sequence[Mapping[str, Any]], finder: Finder) -> dict[str, list[str]]:
+    """The likely folders for each column that names images."""
     home = posixpath.dirname(file.where)
     paths: dict[str, set[str]] = defaultdict(set)
     for row in rows:
@@ -74,7 +74,7 @@ def image_columns(file: File, rows: Sequence[Mapping[str, Any]], finder: Finder)
         if found and names is not with_endings:
             found = _one_id_column(file, found)
         if found:
-            return {name: _one_folder(file, name, list(counts)) for name, counts in found.items()}
+            return {name: list(counts) for name, counts in found.items()}
     example = min(paths[with_endings[0]], key=lambda path: not is_image_name(path)) if with_endings else None
     if example is None:
         first = {name: as_path(cell) for name, cell in rows[0].items()}
@@ -92,7 +92,7 @@ def _one_id_column(file: File, found: dict[str, dict[str, int]]) -> dict[str, di
     return {names[0]: found[names[0]]}
 
 
-def _one_folder(file: File, column: str, folders: list[str]) -> str:
+def one_folder(file: File, column: str, folders: list[str]) -> str:
     home = posixpath.dirname(file.where)
     split = split_of(posixpath.basename(file.name))
     names = {folder: posixpath.relpath(folder, home) for folder in folders}

@@ -13,15 +13,15 @@ from tensoryard.packing._files import File, identity_of
 from tensoryard.packing._images import Finder, images_at, is_image_name
 from tensoryard.packing._list_columns import Column, class_name, label_column, numbered_classes, scalar
 from tensoryard.packing._list_files import HEAD_ROWS, CsvFile, ListFile, Row
-from tensoryard.packing._list_images import as_path, image_columns, is_image_column
+from tensoryard.packing._list_images import as_path, image_columns, is_image_column, one_folder
 from tensoryard.packing._paths import file_at
 from tensoryard.packing._shards import check_fields
 from tensoryard.packing._source import Sink, Source, ranges_by_count
-from tensoryard.packing._values import null_error
+from tensoryard.packing._values import SCHEMA_ARGUMENT, null_error
 from tensoryard.table._array import Array
 from tensoryard.table._fields import Field, Json, Text, naming
 from tensoryard.table._image import Image
-from tensoryard.table._schema import Schema
+from tensoryard.table._schema import Schema, checked_schema
 
 
 class _List:
@@ -30,15 +30,16 @@ class _List:
     def __init__(self, file: File, finder: Finder) -> None:
         is_json = file.name.lower().endswith((".jsonl", ".ndjson"))
         self.file = ListFile(file) if is_json else CsvFile(file)
-        self.folders = image_columns(file, self._head(), finder)
+        found = image_columns(file, self._head(), finder)
         if isinstance(self.file, CsvFile):  # Until now its columns had only numbers.
-            folders = list(self.folders.values())
+            folders = list(chain.from_iterable(found.values()))
 
             def is_data(cells: Sequence[str]) -> bool:
                 return any(is_image_name(c) or finder.matches(folder, c) for c in cells for folder in folders)
 
             self.file.find_header(is_data, is_image_column)
-            self.folders = image_columns(file, self._head(), finder)
+            found = image_columns(file, self._head(), finder)
+        self.folders = {name: one_folder(file, name, folders) for name, folders in found.items()}
         self.names = list(dict.fromkeys(chain.from_iterable(self._head())))
 
     def _head(self) -> list[dict[str, Any]]:
@@ -110,7 +111,8 @@ class ListSource(Source):
         return {"classes": list(self._classes)} if self._classes else {}
 
     def infer_schema(self) -> Schema:
-        return self._schema
+        with naming(self._lists[0].file.file.name):
+            return checked_schema(self._schema)
 
     def _entries(self, schema: Schema) -> Iterator[_Entry]:
         finder = Finder()
@@ -168,7 +170,7 @@ class ListSource(Source):
             if isinstance(value, str):
                 raise SchemaError(
                     f"field {name!r} is {cell!r:.60}, not a plain number; correct it, leave out thousands "
-                    "separators, or with schema= make the field ty.Text()"
+                    f"separators, or with {SCHEMA_ARGUMENT} make the field ty.Text()"
                 )
         if value is None:
             raise null_error(name)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import posixpath
-from collections.abc import Generator, Iterator, Sequence
+import re
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import accumulate
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,18 +18,37 @@ from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.packing._arrow import BatchPacker, arrow_fields, class_metadata, features_of
 from tensoryard.packing._files import File
 from tensoryard.packing._images import joined
-from tensoryard.packing._shards import Shard, check_fields, reading
-from tensoryard.packing._source import BATCH_BYTES, Sink
+from tensoryard.packing._shards import Shard, ShardSource, check_fields, reading
+from tensoryard.packing._source import BATCH_BYTES, Sink, Source
 from tensoryard.table._array import Array
 from tensoryard.table._schema import Schema
 
 _MOST_ROWS_IN_A_BATCH = 1 << 16
 _ROWS_TO_SAMPLE = 1024
 _BUFFER_BYTES = 1 << 20  # Without a buffer, pyarrow reads a row group's whole column at once.
+_PARTITION = re.compile(r"(?:^|(?<=/))([^/=]+)=([^/]*)/")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def parquet_source(files: Sequence[File]) -> Source:
+    """Folders named like label=0 are Hive partitions: columns that the files themselves lack."""
+    texts = {file.name: dict(_PARTITION.findall(file.name)) for file in files}
+    cells = [cell for partition in texts.values() for cell in partition.items()]
+    worded = {key for key, text in cells if text != _NULL_PARTITION and not _INTEGER.fullmatch(text)}
+
+    def value(key: str, text: str) -> Any:
+        plain = None if text == _NULL_PARTITION else unquote(text) if key in worded else int(text)
+        return pa.scalar(plain, pa.string() if key in worded else pa.int64())
+
+    def open_shard(file: File) -> Shard:
+        return ParquetShard(file, {unquote(key): value(key, text) for key, text in texts[file.name].items()})
+
+    return ShardSource(files, open_shard)
 
 
 class ParquetShard(Shard):
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, partition: Mapping[str, Any]) -> None:
         super().__init__(file)
         with self._opened(small_reads=True) as parquet:
             groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
@@ -35,6 +56,8 @@ class ParquetShard(Shard):
             self._first_rows = [0, *accumulate(group.num_rows for group in groups)]
             self._sizes = [_decoded_size(group) for group in groups]
         self.count = self._first_rows[-1]
+        self._partition = {name: value for name, value in partition.items() if name not in self._names}
+        self._names += self._partition
         if len(set(self._names)) < len(self._names):
             raise SchemaError(f"two of its columns have the same name: {self._names}")
 
@@ -52,8 +75,15 @@ class ParquetShard(Shard):
     ) -> Generator[Any, None, None]:
         count = self._first_rows[group + 1] - self._first_rows[group]
         rows = min(max(1, BATCH_BYTES * count // max(self._sizes[group], 1)), most_rows)
+        stored = [name for name in names if name not in self._partition]
         with reading("Parquet file"):
-            yield from parquet.iter_batches(rows, [group], names, use_threads=False) if count else ()
+            for batch in parquet.iter_batches(rows, [group], stored, use_threads=False) if count else ():
+                yield self._with_partition(batch)
+
+    def _with_partition(self, batch: Any) -> Any:
+        added = [pa.repeat(value, len(batch)) for value in self._partition.values()]
+        names = [*batch.schema.names, *self._partition]
+        return type(batch).from_arrays([*batch.columns, *added], names) if added else batch
 
     def metadata(self) -> dict[str, Any]:
         return class_metadata(self._features)
@@ -63,7 +93,7 @@ class ParquetShard(Shard):
             groups = (
                 self._batches(parquet, n, self._names, _ROWS_TO_SAMPLE) for n in range(len(self._sizes))
             )
-            empty = pa.Table.from_batches([], parquet.schema_arrow)
+            empty = self._with_partition(pa.Table.from_batches([], parquet.schema_arrow))
             sample = next((batch for group in groups for batch in group), empty)
             fields = arrow_fields(sample, self._features)
             for name, field in fields.items():

@@ -15,6 +15,7 @@ from tensoryard.errors import CorruptError, Error, MismatchError, SchemaError
 from tensoryard.packing._files import File, identity_of
 from tensoryard.packing._infer import infer_schema, readable, spread
 from tensoryard.packing._source import Sink, Source, piece_bytes_for
+from tensoryard.packing._values import SCHEMA_ARGUMENT
 from tensoryard.table._fields import in_context
 from tensoryard.table._schema import Schema
 
@@ -162,7 +163,9 @@ def check_fields(present: Iterable[str], schema: Schema, all_fields: bool) -> No
     if missing := [name for name in schema if name not in present]:
         raise SchemaError(f"field {missing[0]!r} is missing; its fields are {present}")
     if all_fields and (extra := [name for name in present if name not in schema]):
-        raise SchemaError(f"field {extra[0]!r} is here and not in most others; choose fields with schema=")
+        raise SchemaError(
+            f"field {extra[0]!r} is here and not in most others; choose fields with {SCHEMA_ARGUMENT}"
+        )
 
 
 def even_spans(count: int, size: int, piece_bytes: int) -> Iterator[range]:

@@ -32,13 +32,18 @@ class Sink:
         self.skipped: list[str] = []
         self._skip = skip
 
-    def put(self, place: str, make_record: Callable[[], Record]) -> None:
-        """`place` names the input for the user. An exception from `make_record` makes the input bad."""
+    def put(self, place: str, make_record: Callable[[], Record], path: str = "") -> None:
+        """An exception from `make_record` makes the input bad.
+
+        `place` names the input for the user. If that is a file's name, errors need not repeat its `path`.
+        """
         try:
             cells = self.writer.encode(make_record(), place)
         except MemoryError:
             raise
         except Exception as error:
+            if path and isinstance(error, SchemaError | DecodeError):
+                error.args = (str(error).replace(f": {path}: ", ": ", 1),)
             self.reject(place, error)
         else:
             self.writer.add(cells)

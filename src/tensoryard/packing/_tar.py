@@ -7,6 +7,7 @@ import gzip
 import lzma
 import re
 import tarfile
+import warnings
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -20,7 +21,7 @@ from tensoryard.packing._images import is_image_name
 from tensoryard.packing._infer import SAMPLE_RECORDS, infer_schema
 from tensoryard.packing._shards import ChecksumError, CutError, Shard, check_fields, reading
 from tensoryard.packing._source import PIECE_BYTES, Sink
-from tensoryard.packing._values import parsed_json
+from tensoryard.packing._values import SCHEMA_ARGUMENT, parsed_json
 from tensoryard.table._array import Array
 from tensoryard.table._fields import Bytes, Field, Json, Text, naming
 from tensoryard.table._image import Image
@@ -136,7 +137,14 @@ class TarShard(Shard):
         except CorruptError:
             if not guesses:  # Otherwise packing reports it.
                 raise
-        return infer_schema(guesses) if guesses else {}
+        fields = infer_schema(guesses) if guesses else {}
+        if list(fields.values()) == [Image()] and all("/" in key for key in keys):
+            warnings.warn(
+                "the tar holds only images, so there is no label; if its folders are classes, extract it and "
+                f"pack the folder, or keep the names as {KEY_FIELD!r} with {SCHEMA_ARGUMENT}",
+                stacklevel=1,
+            )
+        return fields
 
     def spans(self, schema: Schema, piece_bytes: int) -> Iterator[range]:
         """A plain tar is cut between samples, while workers already pack the first pieces."""
@@ -178,11 +186,18 @@ def _ending(name: str) -> str:
     return name.rpartition(".")[2]
 
 
+def _integer(name: str, data: bytes) -> int | None:
+    """The class 007 is 7, but the id 007 is not the id 7."""
+    pattern = rb"0|-?[1-9]\d{0,19}" if _ending(name) == "id" else rb"[-+]?\d{1,20}"
+    return int(data) if re.fullmatch(pattern, data.strip()) else None
+
+
 def _guess(name: str, data: bytes) -> Field | None:
     if is_image_name(f"member.{name}"):
         return Image()
     if _ending(name) in _INTEGER_ENDINGS:
-        return Array("int64") if re.fullmatch(rb"\s*[-+]?\d{1,18}\s*", data) else Text()
+        number = _integer(name, data)
+        return Array("int64") if number is not None and abs(number) < 10**18 else Text()
     if _ending(name) == "npy":
         with suppress(SchemaError, CorruptError):
             return Array((array := parsed_npy(data)).dtype, array.shape)
@@ -219,6 +234,12 @@ def _value(name: str, data: bytes | None, field: Field) -> Any:
             return data.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise SchemaError(f"it is not UTF-8 ({error}); make the field ty.Bytes() to keep it") from None
-    with suppress(ValueError):
-        return int(data)  # JSON has no leading zeros.
-    return parsed_json(data)
+    if (number := _integer(name, data)) is not None:  # JSON has no leading zeros.
+        return number
+    if isinstance(field, Json) or _ending(name) not in _INTEGER_ENDINGS:
+        return parsed_json(data)
+    if field != Array("int64"):  # Inference gives no other, so the user may mean fractions or lists.
+        with suppress(SchemaError):
+            return parsed_json(data)
+    cause = f"{data[:40]!r} is not a plain integer" if data.strip() else "it is empty"
+    raise SchemaError(f"{cause}; correct it, or make the field ty.Text() with {SCHEMA_ARGUMENT}")

@@ -7,6 +7,8 @@ from typing import Any
 
 from tensoryard.errors import SchemaError
 
+SCHEMA_ARGUMENT = "ty.pack(..., schema=)"  # In full, since the command line has no such option.
+
 
 def parsed_json(text: str | bytes) -> Any:
     try:
@@ -17,5 +19,5 @@ def parsed_json(text: str | bytes) -> Any:
 
 def null_error(name: str) -> SchemaError:
     return SchemaError(
-        f"field {name!r} is null; fill it in, or with schema= leave it out or make it ty.Json()"
+        f"field {name!r} is null; fill it in, or with {SCHEMA_ARGUMENT} leave it out or make it ty.Json()"
     )

@@ -39,11 +39,21 @@ def _file_at(fname: Location) -> Path | None:
     return Path(storage.where()).resolve() if is_file else None
 
 
+def _pack(source: Source, folder: Location, workers: int | None, mode: str) -> Table:
+    try:
+        return pack(source, folder, workers=workers, mode=mode)
+    except BaseException as error:
+        notes = getattr(error, "__notes__", [])  # The adapter has no mode 'resume' for pack to suggest.
+        hint = f"unfinished files are left in {open_storage(folder).where()}; run `tensoryard clean` on it"
+        notes[:] = [hint if "the mode 'resume'" in note else note for note in notes]
+        raise
+
+
 def write_dataset(fname: Location, source: Source, workers: int | None) -> None:
     """Replace the dataset at `fname`. A failure leaves the old one."""
     file = _file_at(fname)
     folder = fname if file is None else f"{file}.table"
-    table = pack(source, folder, workers=workers, mode="overwrite")
+    table = _pack(source, folder, workers, "overwrite")
     if file is not None:
         note = _note_for(table)
         LocalFolder(str(file.parent)).write(file.name, [note], len(note))
@@ -111,5 +121,5 @@ def _cached(file: Path, workers: int | None) -> Table:
                 with suppress(OSError):
                     stale.rmdir()
         with suppress(FileExistsError):
-            pack(beton_source(str(file)), folder / stamp, workers=workers)
+            _pack(beton_source(str(file)), folder / stamp, workers, "create")
         return open_table(folder / stamp)

@@ -19,6 +19,7 @@ from tensoryard.compat.ffcv.fields._types import check_built_in
 from tensoryard.compat.ffcv.traversal_order import TraversalOrder
 from tensoryard.loader._loader import _rank_and_world_size
 from tensoryard.loader._random import key_of
+from tensoryard.packing._images import image_sizes
 from tensoryard.storage import Location
 from tensoryard.table._fields import Bytes, Output
 from tensoryard.table._ids import Ids, checked_ids
@@ -94,12 +95,13 @@ class Loader:
         self._select(checked_ids(range(count) if indices is None else indices, count, from_end=False))
 
     def __len__(self) -> int:
+        if self._measured_for != self._sizing():
+            self._epoch({})
         return self._length
 
     def __iter__(self) -> EpochIterator:
         stages = self._stages()
         batches = self._epoch(stages)
-        self._length = len(batches)
         self.next_epoch += 1
         return EpochIterator(iter(batches), stages)
 
@@ -126,12 +128,17 @@ class Loader:
         self.traversal_order: TraversalOrder | None = None
         if not isinstance(self._order, OrderOption):
             self.traversal_order = self._order(self, **self._order_kwargs)
-        self._length = len(self._epoch({}))
+        self._epoch({})
+
+    def _sizing(self) -> tuple[int, int, bool]:
+        """What the length depends on, and scripts assign to."""
+        return len(self.indices), self.batch_size, self.drop_last
 
     def _stages(self) -> dict[str, Stages]:
         return {name: Stages(self._table, chain, self._widths) for name, chain in self._chains.items()}
 
     def _epoch(self, stages: dict[str, Stages]) -> EpochLoader:
+        """The next epoch, whose length is noted for `len`."""
         indices, seed, rank, world_size = self.indices, self.seed, self._rank, self._world_size
         order = self._order.name.lower() if isinstance(self._order, OrderOption) else "sequential"
         share = -(-len(indices) // world_size)
@@ -157,6 +164,8 @@ class Loader:
             world_size=world_size,
         )
         loader.set_epoch(self.next_epoch)
+        self._length: int = len(loader)
+        self._measured_for: tuple[int, int, bool] = self._sizing()
         return loader
 
 
@@ -178,16 +187,12 @@ def _with_image_size(table: Table, name: str) -> Table:
     """The table with the promise that this field's images have one size, so that they are stacked."""
     field = table.schema[name]
     assert isinstance(field, Image)
-    sizes: set[tuple[int, int]] = set()
-    for ids in () if field.size else _in_pieces(table):
-        info = table._records.locate(field._strips(name)[1], ids).gather(np.empty((len(ids), 4), np.int32))
-        turned = info[:, 2:3] >= 5
-        sizes.update(map(tuple, np.where(turned, info[:, 1::-1], info[:, :2]).tolist()))
-        if len(sizes) > 1:
-            raise TypeError(
-                f"SimpleRGBImageDecoder needs images of one size, and field {name!r} has {min(sizes)} and "
-                f"{max(sizes)}; use RandomResizedCropRGBImageDecoder or CenterCropRGBImageDecoder"
-            )
+    sizes = set() if field.size else image_sizes(table._records, name, field)
+    if len(sizes) > 1:
+        raise TypeError(
+            f"SimpleRGBImageDecoder needs images of one size, and field {name!r} has {min(sizes)} and "
+            f"{max(sizes)}; use RandomResizedCropRGBImageDecoder or CenterCropRGBImageDecoder"
+        )
     if not sizes:
         return table
     sized = dataclasses.replace(field, size=sizes.pop(), encode=None)

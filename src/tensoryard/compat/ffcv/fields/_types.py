@@ -116,6 +116,10 @@ class RGBImageField(Field):
     def _value(self, value: Any) -> np.ndarray | bytes:
         if not isinstance(value, PIL.Image.Image | np.ndarray):
             raise SchemaError(f"expected a PIL image or an (H, W, 3) array, got {type(value).__name__}")
+        if isinstance(value, np.ndarray) and value.shape[2:] in ((2,), (4,)):
+            raise SchemaError(
+                f"expected an (H, W, 3) array, got {value.shape}; NDArrayField keeps every channel"
+            )
         pixels = files.rgb_of_array(value) if isinstance(value, np.ndarray) else files.rgb_of(value)
         height, width, _ = pixels.shape
         if self.max_resolution and (scale := self.max_resolution / max(height, width)) < 1:

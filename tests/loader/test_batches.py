@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import tensoryard as ty
 from tests.ranks import run_alone
@@ -53,6 +55,12 @@ def test_changing_one_batch_leaves_the_others_and_their_gradients_alone():
     second["x"].zero_()
     loss.backward()
     assert (first["x"].tolist(), table[63]["x"]) == ([60, 61], 63)
+
+
+def test_copies_and_tree_maps_keep_the_ids():
+    (batch,) = ty.Loader(numbers(2), 2)
+    for other in batch.copy(), pickle.loads(pickle.dumps(batch)), tree_map(torch.Tensor.float, batch):
+        assert (other["x"].tolist(), other.ids.tolist(), other.valid.tolist()) == ([0, 1], [0, 1], [True] * 2)
 
 
 def abandon_iterators(path):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree
 
 from tensoryard.format._dtypes import dtype_of, host_array
 from tensoryard.loader._canvas import Column
@@ -38,6 +40,21 @@ class Batch(dict[str, Any]):
     @cached_property
     def valid(self) -> torch.Tensor:
         return torch.from_numpy(self._valid)
+
+    def copy(self) -> Batch:
+        return copy.copy(self)
+
+
+def _unflatten(columns: Iterable[Any], context: tuple[list[str], dict[str, Any]]) -> Batch:
+    batch = Batch(zip(context[0], columns))
+    vars(batch).update(context[1])
+    return batch
+
+
+# Or torch's tree_map would take a batch for one leaf, where it looks inside a dict.
+_pytree.register_pytree_node(
+    Batch, lambda batch: (list(batch.values()), (list(batch), vars(batch))), _unflatten
+)
 
 
 # A batch on the host, with its copy to the device if one is under way.
@@ -130,7 +147,7 @@ def _replace_tensors(batch: Batch, replace: Callable[[torch.Tensor], torch.Tenso
     batch.ids, batch.valid = replace(batch.ids), replace(batch.valid)
 
 
-def arrived(batch: Batch, copy: Upload) -> Batch:
-    on_device = iter(copy.wait())
+def arrived(batch: Batch, transfer: Upload) -> Batch:
+    on_device = iter(transfer.wait())
     _replace_tensors(batch, lambda _: next(on_device))
     return batch

@@ -11,14 +11,13 @@ from contextlib import closing, suppress
 from itertools import starmap
 from typing import Any
 
-import numpy as np
-
 from tensoryard.errors import Error, MismatchError, SchemaError
 from tensoryard.format._manifest import Manifest, read_manifest
 from tensoryard.format._part import PartEntry, new_writer_id
 from tensoryard.packing._datasets import TableSource
 from tensoryard.packing._detect import source_of
 from tensoryard.packing._engine import WorkerLost
+from tensoryard.packing._images import image_sizes
 from tensoryard.packing._journal import Journal, Note, PackDestination
 from tensoryard.packing._pool import map_in_processes
 from tensoryard.packing._resume import find_pack, marked, packs_of, request_of, seed_of
@@ -36,7 +35,6 @@ from tensoryard.table._table import Table, table_of
 Progress = Callable[[int, int | None], None]  # Inputs done, and all inputs if that is known.
 PACK_MODES = (*MODES, "resume")
 ENGINES = ("local", "ray")
-_SIZES_AT_A_TIME = 1 << 16
 _MAY_PASS = (OSError, MemoryError, WorkerLost)  # Failures that are not the input's fault.
 
 
@@ -254,13 +252,7 @@ def _with_image_sizes(schema: Schema, storage: Storage, parts: list[PartEntry]) 
     for name, field in schema.items():
         if not isinstance(field, Image) or field.size:
             continue
-        sizes: set[tuple[int, int]] = set()
-        for start in range(0, len(stored), _SIZES_AT_A_TIME):
-            ids = np.arange(start, min(start + _SIZES_AT_A_TIME, len(stored)))
-            info = stored.locate(field._strips(name)[1], ids).gather(np.empty((len(ids), 4), np.int32))
-            sizes.update(map(tuple, np.where(info[:, 2:3] >= 5, info[:, 1::-1], info[:, :2]).tolist()))
-            if len(sizes) > 1:
-                break
+        sizes = image_sizes(stored, name, field)
         if len(sizes) == 1:
             # A size with encode="raw" would promise one plain tensor, which these parts do not hold.
             encode = None if field.encode == "raw" else field.encode

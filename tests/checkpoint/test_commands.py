@@ -34,6 +34,15 @@ def test_info_verify_and_clean(location):
     assert name in run("verify", location, code=1).stderr
 
 
+def test_info_hides_no_step(location):
+    open_storage(f"{location}/step-00000002").write(part_name(new_writer_id(), 0), [b"left"], 4)
+    assert facts("info", location)["uncommitted_steps"] == [2]
+    for path in (f"{location}/step-00000001", location):
+        ty.save(state_at(1), path)
+        info = facts("info", location)
+        assert (info["steps"], info["uncommitted_steps"]) == ([1], [2])
+
+
 def test_export(location, tmp_path):
     tied, big = torch.ones(3, dtype=torch.bfloat16), torch.arange(9_000_000, dtype=torch.int32).reshape(3, -1)
     tensors = {"a": tied, "b": tied, "big": big, "empty": torch.empty(0), "count": torch.tensor(4)}

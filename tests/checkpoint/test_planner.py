@@ -99,3 +99,9 @@ def test_the_cover_check_agrees_with_counting(shape, random):
     for box in boxes:
         counts[tuple(slice(a, a + n) for a, n in zip(*box))] += 1
     assert (cover_fault(shape, boxes) is None) == (counts[tuple(map(slice, shape))] == 1).all()
+
+
+@pytest.mark.parametrize("limit", [0, -1])
+def test_the_chunk_limit_must_be_positive(limit):
+    with pytest.raises(ValueError, match="max_chunk_bytes"):
+        plan_writes([[]], limit)

@@ -114,6 +114,37 @@ def test_retention_leaves_other_peoples_files(location):
     assert len(ty.open(f"{location}/step-00000000")) == 1
 
 
+def test_a_linked_step_is_never_changed(tmp_path):
+    saved(tmp_path / "a", 3)
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b/step-00000003").symlink_to(tmp_path / "a/step-00000003")
+    assert ty.Checkpoints(tmp_path / "b").restore(state_at(0)) == 3
+    checkpoints = ty.Checkpoints(tmp_path / "b", keep=1)
+    checkpoints.save(3, state_at(30))
+    with pytest.raises(ValueError, match="is a link"):
+        checkpoints.wait()
+    saved(tmp_path / "b", 4, keep=1)
+    assert steps_in(tmp_path / "b") == [4]
+    assert_same(ty.load(tmp_path / "a/step-00000003"), state_at(3))
+
+
+@pytest.mark.parametrize(("keep", "first", "then"), [(2, [1, 3], [3, 4]), (None, [1, 2, 3], [1, 2, 3, 4])])
+def test_steps_that_the_run_went_back_over_are_retired_first(location, keep, first, then):
+    checkpoints = saved(location, 1, 2, keep=keep)
+    checkpoints.restore(state_at(0), step=1)
+    for step, expected in ((3, first), (4, then)):
+        checkpoints.save(step, state_at(step))
+        checkpoints.wait()
+        assert steps_in(location) == expected
+
+
+def test_a_file_is_not_a_checkpoint(tmp_path):
+    torch.save({}, tmp_path / "old.pt")
+    for into in (None, {}):
+        with pytest.raises(ty.MismatchError, match="old.pt is not a folder.*torch.load"):
+            ty.load(tmp_path / "old.pt", into=into)
+
+
 def test_bad_arguments(location):
     for options in ({"keep": 0}, {"timeout": 0}):
         with pytest.raises(ValueError, match=next(iter(options))):

@@ -99,6 +99,46 @@ def test_one_optimizer_over_two_modules(location):
     assert_same(fresh["optim"].state_dict(), saved["optim"].state_dict())
 
 
+def test_one_of_two_modules_gets_its_moments(location):
+    first, second, other = make_model(0), nn.Sequential(nn.Linear(3, 3)), make_model(1)
+    optimizer, fresh = adam_after(2, nn.Sequential(first, second)), adam_after(0, other)
+    ty.save({"a": first, "b": second, "optim": optimizer}, location)
+    assert not ty.load(location, into={"a": other, "optim": fresh}, strict=False).missing
+    for mine, theirs in zip(first.parameters(), other.parameters()):
+        assert_same(fresh.state[theirs], optimizer.state[mine])
+
+
+def test_stages_under_one_key_have_names_that_let_them_regroup(location):
+    first, second, other = make_model(0), nn.Linear(3, 3), make_model(1)
+    optimizer, fresh = adam_after(2, nn.Sequential(first, second)), adam_after(0, other)
+    ty.save({"model": nn.ModuleDict({"a": first, "b": second}), "optim": optimizer}, location)
+    ty.load(location, into={"model": nn.ModuleDict({"a": other}), "optim": fresh}, strict=False)
+    assert_same(fresh.state[other[0].bias], optimizer.state[first[0].bias])
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(("saved", "wanted"), [("SGD", "AdamW"), ("AdamW", "SGD")])
+def test_another_kind_of_optimizer_is_refused(location, saved, wanted, strict):
+    model, other = make_model(0), make_model(1)
+    train(model, optimizer := getattr(torch.optim, saved)(model.parameters()), 1)
+    ty.save({"model": model, "optim": optimizer}, location)
+    state = {"model": other, "optim": getattr(torch.optim, wanted)(other.parameters())}
+    with pytest.raises(ty.MismatchError, match=f"another kind of optimizer than {wanted}"):
+        ty.load(location, into=state, strict=strict)
+    assert_same(other.state_dict(), make_model(1).state_dict())
+
+
+def test_keys_of_schedulers_and_of_other_releases_do_not_stop_a_resume(location):
+    optimizer = adam_after(1, make_model(0))
+    lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+    del optimizer.param_groups[0]["fused"], optimizer.param_groups[0]["maximize"]
+    ty.save(optimizer, location)
+    ty.load(location, into=(fresh := adam_after(0, make_model(1))))
+    assert fresh.param_groups[0]["max_lr"] == 0.1
+    fresh.defaults["new"] = fresh.param_groups[0]["new"] = 0.5
+    assert ty.load(location, into=fresh, strict=False).missing == ["param_groups/0/new"]
+
+
 def test_going_back_reuses_an_optimizers_tensors_and_drops_newer_state(location):
     model = with_idle_parameters(0)
     ty.save(state := {"model": model, "optim": adam_after(1, model)}, location)

@@ -81,7 +81,12 @@ def check_options(per_rank: str) -> None:
 
 
 def _manifest(storage: Storage) -> Manifest:
-    manifest = read_manifest(storage)
+    try:
+        manifest = read_manifest(storage)
+    except NotADirectoryError:
+        raise MismatchError(
+            f"{storage.where()} is not a folder, as a checkpoint is; if torch.save wrote it, use torch.load"
+        ) from None
     if manifest.kind is None and (step := newest_step(storage)) is not None:
         latest = storage.where(step_name(step))
         cause = f"This folder holds steps; use Checkpoints.restore, or load the latest, {latest}"

@@ -26,6 +26,7 @@ def match_optimizer(match: Match, number: int, path: KeyPath, optimizer: Any, ol
         match.fault(number, path, "it was not saved from an optimizer, or only dcp.load can load it")
         return
     named = named_parameters(optimizer, old, match.modules)
+    in_full = named_parameters(optimizer, old, match.modules, in_full=True)
     new = match.new_items(number, index.variants[number][0], old, path, Fit.FREE, ("state", "param_groups"))
     new["param_groups"] = [dict(group) for group in old["param_groups"]]
     new["state"] = dict(old["state"])
@@ -40,10 +41,13 @@ def match_optimizer(match: Match, number: int, path: KeyPath, optimizer: Any, ol
             continue
         group, group_path = new["param_groups"][place], (*path, "param_groups", place)
         if variant := match.choose(saved_group, group_path):
+            _check_settings(match, saved_group, optimizer, group, group_path)
             group.update(match.new_items(saved_group, variant, group, group_path, Fit.FREE, _MEMBERS))
         by_name = any(type(key) is str for key in all_keys)
         for position, packed in enumerate(group["params"]):
             key, parameter = named[packed]
+            if in_full[packed][0] in all_keys:  # The saved optimizer may have spanned more modules.
+                key = in_full[packed][0]
             if type(key) is not str or not by_name:
                 if len(own) != len(group["params"]):
                     cause = f"{len(own)} parameters were saved, not {len(group['params'])}"
@@ -67,6 +71,26 @@ def match_optimizer(match: Match, number: int, path: KeyPath, optimizer: Any, ol
     for key in [key for key in states if key not in everyones]:  # State of the optimizer as a whole.
         new["state"][key] = match.value(states[key], old["state"].get(key), (*path, "state", key), Fit.FREE)
     match.late.insert(0, partial(_load, optimizer, new, named))  # Before schedulers, which may set its rates.
+
+
+def _check_settings(match: Match, number: int, optimizer: Any, group: dict[str, Any], path: KeyPath) -> None:
+    """The class is not stored, but its settings tell it. Switches do not, since torch adds new ones."""
+    saved = match.index.children(number)
+    lacking = [
+        key
+        for key in getattr(optimizer, "defaults", ())
+        if key not in saved and not isinstance(group.get(key), bool | None)
+    ]
+    foreign = [key for key in saved if key not in group and key not in _MEMBERS]
+    if lacking and foreign:
+        match.fault(
+            number,
+            path,
+            f"it was saved with {foreign} and without {lacking}, so by another kind of optimizer than "
+            f"{type(optimizer).__name__}; use that kind, or leave the optimizer out and pass strict=False",
+        )
+    else:
+        match.missing += [path_text((*path, key)) for key in lacking]
 
 
 def _saved_keys(match: Match, group: int) -> tuple[list[Any], set[Any]]:

@@ -76,11 +76,14 @@ def is_usual_optimizer(value: Any, state: Any) -> bool:
 
 
 def named_parameters(
-    optimizer: torch.optim.Optimizer, state: dict[str, Any], modules: Sequence[tuple[KeyPath, nn.Module]]
+    optimizer: torch.optim.Optimizer,
+    state: dict[str, Any],
+    modules: Sequence[tuple[KeyPath, nn.Module]],
+    in_full: bool = False,
 ) -> dict[int, tuple[str | int, torch.Tensor]]:
     """For each number in the optimizer's `state`, the parameter and the key that it is stored under.
 
-    That is its name, after its module's key if the optimizer spans several, or else the number.
+    That is its name, after its module's key if `in_full` or the optimizer spans several, or else the number.
     """
     numbered = {
         number: parameter
@@ -94,6 +97,6 @@ def named_parameters(
         for name, parameter in module.named_parameters():
             if id(parameter) in wanted:
                 found.setdefault(id(parameter), (path, unwrap(name)))
-    several = len({path for path, _ in found.values()}) > 1
-    names = {key: path_text((*path, name)) if several else name for key, (path, name) in found.items()}
+    in_full = in_full or len({path for path, _ in found.values()}) > 1
+    names = {key: path_text((*path, name)) if in_full else name for key, (path, name) in found.items()}
     return {number: (names.get(id(parameter), number), parameter) for number, parameter in numbered.items()}

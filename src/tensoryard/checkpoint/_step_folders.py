@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from tensoryard.checkpoint._index import KIND
@@ -45,7 +46,14 @@ def newest_step(folder: Storage) -> int | None:
     return next((step for step in reversed(listed_steps(folder)) if step_kind(folder, step) == KIND), None)
 
 
+def is_link(folder: Storage, step: int) -> bool:
+    return os.path.islink(folder.where(step_name(step)))
+
+
 def remove_step(folder: Storage, step: int) -> None:
-    """The sub-folder stays if it holds files that are not ours."""
+    """The sub-folder stays if it holds files that are not ours. What a link leads to is another run's."""
+    if is_link(folder, step):
+        os.unlink(folder.where(step_name(step)))
+        return
     erase(step_storage(folder, step))
     folder.delete(step_name(step))

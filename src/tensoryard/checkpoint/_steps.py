@@ -15,6 +15,7 @@ from tensoryard.checkpoint._load import check_options, load_into
 from tensoryard.checkpoint._save import Save, Saving, storage_at, wait_for_background
 from tensoryard.checkpoint._step_folders import (
     committed_steps,
+    is_link,
     listed_steps,
     newest_step,
     remove_step,
@@ -176,6 +177,11 @@ class Checkpoints:
             read_manifest(step_storage(self._folder, step))
         except CorruptError:  # Nothing can be committed after a damaged manifest.
             remove_step(self._folder, step)
+        if is_link(self._folder, step) and step_kind(self._folder, step) == KIND:
+            raise ValueError(
+                f"cannot save step {step}: {step_storage(self._folder, step).where()} is a link, and the "
+                "checkpoint that it leads to would be replaced; remove the link, or save a later step"
+            )
 
     def _retire(self, step: int) -> None:
         with after_commit(self._folder):
@@ -184,8 +190,11 @@ class Checkpoints:
             for later in (other for other in steps if other > step and self._restored is not None):
                 if step_kind(self._folder, later) in (KIND, None):
                     remove_step(self._folder, later)
+            earlier = [other for other in reversed(steps) if other < step and self._keep]
+            if (restored := self._restored) is not None:  # Those that the run went back over go first.
+                earlier.sort(key=lambda other: other > restored)
             kept = 1
-            for older in (other for other in reversed(steps) if other < step and self._keep):
+            for older in earlier:
                 kind = step_kind(self._folder, older)
                 kept += kind == KIND
                 if kind is None or (kind == KIND and self._keep and kept > self._keep):

@@ -110,6 +110,8 @@ def plan_writes(
     Items with equal indexes are copies. Chunks over `max_chunk_bytes` are cut, and so are copies too large to
     spread evenly; empty chunks are dropped. MismatchError if a tensor's chunks do not cover it exactly.
     """
+    if max_chunk_bytes is not None and max_chunk_bytes <= 0:
+        raise ValueError(f"max_chunk_bytes must be positive, or None for no limit, not {max_chunk_bytes}")
     by_holders = _group_by_holders(items_by_rank)
     plans: list[list[WriteItem]] = [[] for _ in items_by_rank]
     loads = [0] * len(plans)

@@ -12,7 +12,7 @@ from tensoryard.checkpoint._export import export as export_tensors
 from tensoryard.checkpoint._index import KIND, Index
 from tensoryard.checkpoint._kinds import WITH_TENSOR
 from tensoryard.checkpoint._load import read_newest
-from tensoryard.checkpoint._step_folders import committed_steps, listed_steps, newest_step, step_storage
+from tensoryard.checkpoint._step_folders import listed_steps, newest_step, step_kind, step_storage
 from tensoryard.cli._terminal import json_option, report
 from tensoryard.errors import CorruptError
 from tensoryard.format._manifest import manifest_number, read_manifest
@@ -31,15 +31,22 @@ def storages(storage: Storage) -> list[Storage]:
 def describe(storage: Storage) -> dict[str, Any] | None:
     """What `info` reports of a checkpoint or a Checkpoints folder; None if this is neither."""
     kind = read_manifest(storage).kind
-    if kind == KIND:
-        return read_newest(storage, _describe_checkpoint)
-    if kind is not None or not (steps := committed_steps(storage)):
+    if kind not in (KIND, None):
         return None
+    kinds = {step: step_kind(storage, step) for step in listed_steps(storage)}
+    steps = [step for step in kinds if kinds[step] == KIND]
+    uncommitted = [step for step in kinds if kinds[step] is None]
+    listing = {"steps": steps, **({"uncommitted_steps": uncommitted} if uncommitted else {})}
+    if kind == KIND:
+        return read_newest(storage, _describe_checkpoint) | (listing if steps or uncommitted else {})
+    facts = {"path": storage.where(), "kind": "checkpoints", **listing}
+    if not steps:
+        return facts if uncommitted else None
     try:
         latest: Any = read_newest(step_storage(storage, steps[-1]), _describe_checkpoint)
     except CorruptError as error:
         raise CorruptError(f"{error}. The steps here are {', '.join(map(str, steps))}") from None
-    return {"path": storage.where(), "kind": "checkpoints", "steps": steps, "latest": latest}
+    return {**facts, "latest": latest}
 
 
 def _describe_checkpoint(index: Index) -> dict[str, Any]:

@@ -11,8 +11,9 @@ import tensoryard as ty
 from benchmarks.harness import Figure, median_seconds, timed
 
 TABLE_ROWS, ROWS = 1_000_000, 100_000
-ROUNDS = 5
-CALLS = 8  # Timed together: torch's threads spin for milliseconds after a call, slowing the next contender.
+ROUNDS = 9
+CALLS = 8  # Timed together, as a training loop makes them.
+PAUSE = 0.03  # torch's threads spin for milliseconds after a call, which would slow the next contender.
 # Floats in a row: the least ratios to index_select and to index_copy_.
 TARGETS = {16: (1.5, 1.3), 128: (0.9, 1.3), 1024: (0.9, None)}
 
@@ -28,7 +29,7 @@ def share_spent_in_call(start):
 
 def seconds_per_call(contenders):
     repeated = {name: lambda work=work: [work() for _ in range(CALLS)] for name, work in contenders.items()}
-    return {name: seconds / CALLS for name, seconds in median_seconds(repeated, ROUNDS).items()}
+    return {name: seconds / CALLS for name, seconds in median_seconds(repeated, ROUNDS, PAUSE).items()}
 
 
 def fresh_indices():

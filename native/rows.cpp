@@ -15,8 +15,8 @@
 
 #include "binding.h"
 
-#ifdef __SSE2__
-#include <emmintrin.h>
+#ifdef __x86_64__
+#include <immintrin.h>
 #endif
 
 namespace tensoryard {
@@ -26,65 +26,61 @@ namespace {
 using Int64s = Vector<const int64_t>;
 
 constexpr size_t kLine = 64;
-constexpr size_t kLinesAhead = 64;           // Enough prefetches in flight to hide the latency of memory.
+constexpr size_t kLinesAhead = 128;          // Enough prefetches in flight to hide the latency of memory.
 constexpr size_t kBytesPerThread = 1 << 20;  // Below this, starting a thread costs more than it saves.
 constexpr size_t kBytesPerTask = 512 << 10;
 constexpr size_t kStreamedGather = 16 << 20;  // A smaller result is still in the cache when it is used.
+constexpr size_t kStreamedGatherRow = 2048;   // Shorter rows were gathered faster by memcpy.
 constexpr size_t kStreamedScatter = 1 << 20;
 
 // Streaming stores skip the cache, and with it the read of every line that is about to be overwritten.
-#ifdef __SSE2__
-constexpr bool kCanStream = true;
-void stream_line(uint8_t* to, const uint8_t* from) {
-  for (size_t i = 0; i < kLine / sizeof(__m128i); ++i)
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i,
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
+// `to` and `bytes` are whole lines.
+#ifdef __x86_64__
+bool can_stream() { return __builtin_cpu_supports("avx"); }
+__attribute__((target("avx"))) void stream(uint8_t* to, const uint8_t* from, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += sizeof(__m256i))
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
+                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
 }
 void finish_streaming() { _mm_sfence(); }
 #else
-constexpr bool kCanStream = false;
-void stream_line(uint8_t* to, const uint8_t* from) { std::memcpy(to, from, kLine); }
+bool can_stream() { return false; }
+void stream(uint8_t* to, const uint8_t* from, size_t bytes) { std::memcpy(to, from, bytes); }
 void finish_streaming() {}
 #endif
 
-void prefetch(const uint8_t* address) { __builtin_prefetch(address, 0, 2); }
-
-// The ways to copy one row, each while fetching `next`, a row whose turn comes soon.
+// The ways to copy one row, each while fetching `next`, a row whose turn comes soon. Of a long one the
+// start is enough: the processor goes on by itself.
 
 template <size_t kChunk>  // For kChunk to 2 * kChunk bytes: two moves, which may overlap.
 struct ShortRow {
   static void copy(uint8_t* to, const uint8_t* from, size_t bytes, const uint8_t* next) {
-    prefetch(next);
+    __builtin_prefetch(next);
     std::memcpy(to, from, kChunk);
     if (bytes == kChunk) return;
-    prefetch(next + bytes - 1);
+    __builtin_prefetch(next + bytes - 1);
     std::memcpy(to + bytes - kChunk, from + bytes - kChunk, kChunk);
   }
 };
 
 struct LongRow {
   static void copy(uint8_t* to, const uint8_t* from, size_t bytes, const uint8_t* next) {
-    for (size_t at = 0; at + kLine <= bytes; at += kLine) {
-      prefetch(next + at);
-      std::memcpy(to + at, from + at, kLine);
-    }
-    prefetch(next + bytes - 1);
-    if (bytes % kLine) std::memcpy(to + bytes - kLine, from + bytes - kLine, kLine);
+    __builtin_prefetch(next);
+    std::memcpy(to, from, bytes);
   }
 };
 
 struct StreamedRow {  // For a target made of whole, aligned lines.
   static void copy(uint8_t* to, const uint8_t* from, size_t bytes, const uint8_t* next) {
-    for (size_t at = 0; at < bytes; at += kLine) {
-      prefetch(next + at);
-      stream_line(to + at, from + at);
-    }
+    __builtin_prefetch(next);
+    stream(to, from, bytes);
   }
 };
 
 template <typename Work>
 void with_cached_row(size_t bytes, Work work) {
-  if (bytes >= kLine) return work(LongRow{});
+  if (bytes > 128) return work(LongRow{});
+  if (bytes >= 64) return work(ShortRow<64>{});
   if (bytes >= 32) return work(ShortRow<32>{});
   if (bytes >= 16) return work(ShortRow<16>{});
   if (bytes >= 8) return work(ShortRow<8>{});
@@ -174,8 +170,8 @@ void gather(uintptr_t base, size_t stride, const Int64s& index, size_t row_bytes
       gather_range<Row>(rows, rows.count * task / tasks, rows.count * (task + 1) / tasks);
     });
   };
-  if (kCanStream && rows.count * row_bytes >= kStreamedGather && (out | row_bytes) % kLine == 0)
-    return run(StreamedRow{});
+  const bool large = rows.count * row_bytes >= kStreamedGather && row_bytes >= kStreamedGatherRow;
+  if (large && can_stream() && (out | row_bytes) % kLine == 0) return run(StreamedRow{});
   with_cached_row(row_bytes, run);
 }
 
@@ -208,16 +204,17 @@ void scatter(uintptr_t base, size_t stride, const Int64s& index, size_t row_byte
   const auto run = [&]<typename Row>(Row) {
     run_tasks(threads, threads, [&](size_t share) { scatter_share<Row>(rows, share, threads); });
   };
-  if (kCanStream && rows.count * row_bytes >= kStreamedScatter && (base | stride | row_bytes) % kLine == 0)
+  if (can_stream() && rows.count * row_bytes >= kStreamedScatter && (base | stride | row_bytes) % kLine == 0)
     return run(StreamedRow{});
   with_cached_row(row_bytes, run);
 }
 
 void stream_span(uint8_t* to, const uint8_t* from, size_t bytes) {
-  size_t at = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
+  const size_t at = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
   std::memcpy(to, from, at);
-  for (; at + kLine <= bytes; at += kLine) stream_line(to + at, from + at);
-  std::memcpy(to + at, from + at, bytes - at);
+  const size_t lines = (bytes - at) / kLine * kLine;
+  stream(to + at, from + at, lines);
+  std::memcpy(to + at + lines, from + at + lines, bytes - at - lines);
 }
 
 // Tasks are equal runs of bytes, however uneven the spans are. One thread copies the spans in order.
@@ -225,7 +222,7 @@ void copy_spans(const Int64s& sources, const Int64s& targets, const Int64s& size
   std::vector<size_t> starts(sizes.size() + 1);
   std::partial_sum(sizes.data(), sizes.data() + sizes.size(), starts.begin() + 1);
   const size_t total = starts.back();
-  const bool streamed = kCanStream && total >= kStreamedGather;
+  const bool streamed = can_stream() && total >= kStreamedGather;
   run_tasks((total + kBytesPerTask - 1) / kBytesPerTask, useful_threads(total, threads), [&](size_t task) {
     const size_t first = task * kBytesPerTask, stop = std::min(total, first + kBytesPerTask);
     for (size_t i = std::ranges::upper_bound(starts, first) - starts.begin() - 1; starts[i] < stop; ++i) {

@@ -3,6 +3,8 @@ export PYTHON ?= python3
 VENV := .venv
 BENCH_VENV := .venv-bench
 NATIVE := pyproject.toml CMakeLists.txt $(shell find native -type f)
+# Where .ci/run puts the S3 server.
+export PATH := $(PATH):$(CURDIR)/build/seaweedfs/bin
 
 # The folder's name reaches the shell as a variable's value, whatever characters it has.
 unexport DATA

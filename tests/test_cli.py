@@ -47,7 +47,7 @@ def test_pack_stops_at_a_bad_image_or_lists_it(photos, location):
     assert "cat/bad.jpg" in run("pack", photos, location, code=1).stderr
     result = run("pack", photos, location, "--on-error", "skip", "--json")
     assert (
-        result.stderr.startswith("Warning: 1 inputs")
+        result.stderr.startswith("Warning: 1 input was")
         and len(json.loads(result.stdout)["metadata"]["skipped"]) == 1
     )
 

@@ -233,6 +233,12 @@ def test_a_finished_table_is_returned_only_for_its_own_source(location, wrap):
     assert values(pack(wrap([3, 4]), None)) == [3, 4]
 
 
+def test_opening_an_unfinished_pack_says_how_to_go_on(location):
+    interrupted(location)
+    with pytest.raises(FileNotFoundError, match="a writer has begun one.*'resume'"):
+        ty.open(location)
+
+
 def test_a_kill_just_after_the_commit(location, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Journal, "tidy", lambda _: interrupt())

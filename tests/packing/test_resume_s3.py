@@ -10,6 +10,7 @@ import tensoryard as ty
 from tensoryard.storage._s3 import S3Folder
 from tests.packing.test_resume import ALL, Numbers, assert_tidy, interrupted, pack, parts_in, values
 from tests.s3.server import bucket
+from tests.samples import encoded, picture
 
 __all__ = ["bucket"]
 
@@ -22,6 +23,26 @@ def test_a_pack_is_resumed_in_a_bucket_and_packed_from_there(bucket):
     assert damaged not in parts_in(bucket + "/a") and parts_in(bucket + "/a")[1:4] == finished
     assert values(table) == values(ty.pack(table, bucket + "/b", workers=1)) == ALL
     assert_tidy(bucket + "/a")
+
+
+@pytest.mark.parametrize("source", ["", "/cat/*.bmp", "/list.csv"])
+def test_a_file_in_a_bucket_that_changes_but_keeps_its_size_is_noticed(bucket, source):
+    def put(name, data):
+        S3Folder(bucket + "/raw").write(name, [data], len(data))
+
+    def resume():
+        return ty.pack(f"{bucket}/raw{source}", bucket + "/table", workers=0, mode="resume")
+
+    if source.endswith(".csv"):
+        put("list.csv", b"image,label\ncat/0.bmp,0\ncat/1.bmp,1\n")
+    for seed in range(2):
+        put(f"cat/{seed}.bmp", encoded(picture(8, 8, seed), "BMP"))
+    assert len(resume()) == 2
+    put("cat/1.bmp", encoded(picture(8, 8, 1), "BMP"))  # The same bytes again.
+    assert len(resume()) == 2
+    put("cat/1.bmp", encoded(picture(8, 8, 2), "BMP"))
+    with pytest.raises(FileExistsError, match="no pack of this source"):
+        resume()
 
 
 def test_uploads_overlap_and_one_that_fails_half_way_is_reported(bucket, monkeypatch):

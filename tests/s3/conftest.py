@@ -18,8 +18,10 @@ def location(bucket):
 def proxy(bucket, monkeypatch):
     """A proxy through which all S3 requests go, and whose faults are retried without long pauses."""
     pauses = {"init_backoff": timedelta(milliseconds=1), "max_backoff": timedelta(milliseconds=5), "base": 2}
+    monkeypatch.setitem(_s3.FIRST_RETRIES, "backoff", pauses)
     monkeypatch.setitem(_s3.RETRIES, "backoff", pauses)
-    _s3._client_for.cache_clear()
+    monkeypatch.setitem(_s3.RETRIES, "max_retries", 20)
+    _s3._server_for.cache_clear()
     with running(Proxy(shared_port())) as proxy:
         point_at(proxy.port, monkeypatch)
         yield proxy

@@ -75,6 +75,20 @@ def test_lasting_faults_are_reported_and_the_loader_can_go_on_after_them(
     assert np.array_equal(next(iter(loader))["x"], ROWS)
 
 
+def test_only_a_server_that_has_answered_is_waited_for(location, proxy):
+    def outage():
+        requests = itertools.count()
+        proxy.fault = lambda method, path: "drop" if next(requests) < 15 else None
+
+    storage = open_storage(location)
+    outage()
+    with pytest.raises(OSError, match="AWS_ENDPOINT_URL"):
+        storage.write("file", [b"x"], 1)
+    storage.write("file", [b"x"], 1)
+    outage()
+    assert open_storage(location).read("file") == b"x"
+
+
 def at_the_commit(*faults):
     script = itertools.chain(faults[:-1], itertools.repeat(faults[-1]))
     return lambda method, path: next(script) if method == "PUT" and "manifest" in path else None

@@ -50,7 +50,8 @@ def test_names_include_sub_prefixes_and_walk_goes_into_them(bucket):
         open_storage(bucket).write(key, [key.encode()], len(key))
     storage = open_storage(bucket + "/run")
     assert sorted(storage.names()) == sorted(storage.names("step-")) == ["step-1", "step-2", "step-list"]
-    assert dict(storage.walk()) == {"step-1/a": 12, "step-1/b/c": 14, "step-2/a": 12, "step-list": 13}
+    sizes = {name: size for name, size, _ in storage.walk()}
+    assert sizes == {"step-1/a": 12, "step-1/b/c": 14, "step-2/a": 12, "step-list": 13}
     assert bucket.rsplit("/", 1)[1] in open_storage("s3://bucket").names()
 
 
@@ -118,7 +119,7 @@ def test_a_malformed_url_is_refused(url):
 
 
 def test_the_missing_package_is_named(bucket, monkeypatch):
-    _s3._client_for.cache_clear()
+    _s3._server_for.cache_clear()
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     with pytest.raises(ImportError, match=r"tensoryard\[s3\]"):
         ty.open(bucket)

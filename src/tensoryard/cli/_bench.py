@@ -12,6 +12,7 @@ import tensoryard as ty
 from tensoryard.cli._show import training_transforms
 from tensoryard.cli._terminal import json_option, progress_bar, report
 from tensoryard.loader._order import OrderName
+from tensoryard.storage import S3Folder, open_storage
 from tensoryard.table._render import kernel_counts
 
 _SECONDS_BETWEEN_DRAWS = 0.2
@@ -20,7 +21,7 @@ _SECONDS_BETWEEN_DRAWS = 0.2
 @click.command()
 @click.argument("path")
 @click.option("--batch-size", type=click.IntRange(1), default=128)
-@click.option("--order", type=click.Choice(get_args(OrderName)), default="random")
+@click.option("--order", type=click.Choice(get_args(OrderName)), show_default="random; on S3, quasi_random")
 @click.option(
     "--workers", type=click.IntRange(0), show_default="one for each core, up to 16", help="Threads."
 )
@@ -35,7 +36,7 @@ _SECONDS_BETWEEN_DRAWS = 0.2
 def bench(
     path: str,
     batch_size: int,
-    order: OrderName,
+    order: OrderName | None,
     workers: int | None,
     size: int,
     seconds: float,
@@ -46,6 +47,7 @@ def bench(
     table = ty.open(path)
     if not len(table):
         raise ValueError(f"{path} has no records to load")
+    order = order or ("quasi_random" if isinstance(open_storage(path), S3Folder) else "random")
     images = [name for name, field in table.schema.items() if isinstance(field, ty.Image) and size]
     transforms = {name: training_transforms(size) for name in images}
     loader = ty.Loader(table, batch_size, order, transforms=transforms, workers=workers, world_size=1)

@@ -42,7 +42,10 @@ class Manifest:
 
     def expect(self, kind: str, storage: Storage) -> Manifest:
         if self.kind is None:
-            raise FileNotFoundError(errno.ENOENT, f"No {kind} has been committed here", storage.where())
+            cause = f"No {kind} has been committed here"
+            if any(map(writer_of, storage.names())):
+                cause += ", but a writer has begun one (the mode 'resume' continues a pack that was killed)"
+            raise FileNotFoundError(errno.ENOENT, cause, storage.where())
         if self.kind != kind:
             raise MismatchError(f"{storage.where()} holds a {self.kind}, not a {kind}; use another path")
         return self

@@ -120,11 +120,12 @@ class Portions:
                 yield _Need(steps, len(steps) * step_bytes, partial(_ranges_of_window, plan, start, stop))
             else:
                 if self.remote or self._beyond_memory:
-                    longest = lanes.run * (RUNS_PER_LANE + 1)  # The last window takes in a short rest.
+                    # The last window takes in a short rest.
+                    longest = min(lanes.run * (RUNS_PER_LANE + 1), share.steps)
                     warnings.warn(
                         f"at this batch size, reading whole runs takes read_ahead="
-                        f"{2 * int(longest * step_bytes + 1):_}, and the loader has {2 * self._room:_} "
-                        "bytes; it goes on in smaller reads, which are slower and fetch some bytes twice",
+                        f"{2 * int(longest * step_bytes + 1):_}, and the loader has less; it goes on in "
+                        "smaller reads, which are slower and may fetch each byte several times",
                         stacklevel=1,
                     )
                 yield from self._by_ids(plan, steps, self._step_bytes(plan), self._room)

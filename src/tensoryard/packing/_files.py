@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from tensoryard.errors import CorruptError
-from tensoryard.storage import LocalFolder, Range, Storage
+from tensoryard.storage import LocalFolder, Range, S3Folder, Storage
 
 _LITTER = ("@eaDir", "__MACOSX")  # Thumbnails of Synology disks; resource forks from a Mac's archives.
 _REMOTE_READ_BYTES = 8 << 20
@@ -23,7 +23,7 @@ class File(NamedTuple):
     storage: Storage
     name: str  # Relative to the storage. Messages call the file by it.
     size: int
-    modified: int = 0
+    version: int | str = 0  # The time of the last change on a disk, and the ETag on S3.
 
     @property
     def is_remote(self) -> bool:
@@ -83,8 +83,8 @@ class _Remote(io.RawIOBase):
 def file_in(storage: Storage, name: str) -> File:
     """A missing file, such as a broken link, has size 0 here, and is reported when it is read."""
     try:
-        if not isinstance(storage, LocalFolder):
-            return File(storage, name, storage.size(name))
+        if isinstance(storage, S3Folder):
+            return File(storage, *storage.about(name))
         status = os.stat(storage.where(name))
     except OSError as error:
         if not isinstance(storage, LocalFolder) and not isinstance(error, FileNotFoundError):
@@ -99,9 +99,8 @@ def is_hidden(path: str) -> bool:
 
 def walk(storage: Storage, folder: str = "") -> Iterator[File]:
     """The files at any depth that are not hidden, in no order."""
-    if not isinstance(storage, LocalFolder):
-        listing = storage.walk()  # type: ignore[attr-defined]
-        yield from (File(storage, name, size) for name, size in listing if not is_hidden(name))
+    if isinstance(storage, S3Folder):
+        yield from (File(storage, *listed) for listed in storage.walk() if not is_hidden(listed.name))
         return
     todo = [(folder, frozenset([_inode(storage.where(folder))]))]
     while todo:
@@ -123,7 +122,7 @@ def _inode(path: str) -> tuple[int, int]:
 
 
 def identity_of(files: Iterable[File]) -> dict[str, Any]:
-    """A few JSON values that change with the files' names, order, sizes and modification times."""
+    """A few JSON values that change with the files' names, order, sizes and versions."""
     digest, count, size = xxhash.xxh3_128(), 0, 0
     for file in files:
         digest.update(ascii(file[1:]).encode())

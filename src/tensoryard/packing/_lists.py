@@ -14,7 +14,7 @@ from tensoryard.packing._images import Finder, images_at, is_image_name
 from tensoryard.packing._list_columns import Column, class_name, label_column, numbered_classes, scalar
 from tensoryard.packing._list_files import HEAD_ROWS, CsvFile, ListFile, Row
 from tensoryard.packing._list_images import as_path, image_columns, is_image_column, one_folder
-from tensoryard.packing._paths import file_at
+from tensoryard.packing._paths import files_at
 from tensoryard.packing._shards import check_fields
 from tensoryard.packing._source import Sink, Source, ranges_by_count
 from tensoryard.packing._values import SCHEMA_ARGUMENT, null_error
@@ -103,9 +103,7 @@ class ListSource(Source):
 
     def identity(self) -> Any:
         locations = (entry.cells["image"] for entry in self._entries({"image": Image()}) if not entry.error)
-        storage = self._lists[0].file.file.storage
-        images = (File(storage, one, 0) if self.is_remote else file_at(one) for one in locations)
-        return identity_of(chain((one.file.file for one in self._lists), images))
+        return identity_of(chain((one.file.file for one in self._lists), files_at(locations)))
 
     def metadata(self) -> dict[str, Any]:
         return {"classes": list(self._classes)} if self._classes else {}

@@ -110,8 +110,8 @@ def pack_with(
         if skipped or on_error == "skip":
             metadata["skipped"] = before.get("skipped", []) + skipped
         if skipped:
-            message = f"{len(skipped)} inputs were left out (see metadata['skipped']), first {skipped[0]}"
-            warnings.warn(message, stacklevel=3)
+            some = "1 input was" if len(skipped) == 1 else f"{len(skipped)} inputs were"
+            warnings.warn(f"{some} left out (see metadata['skipped']), first {skipped[0]}", stacklevel=3)
         schema = _with_image_sizes(schema, storage, parts) if plan["inferred"] else schema
         destination.commit(schema, marked(parts, plan), metadata)
         head = destination.head

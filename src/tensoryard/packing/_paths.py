@@ -6,8 +6,9 @@ import errno
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -49,6 +50,14 @@ def find(path: str) -> Found:
 def file_at(path: str) -> File:
     folder, name = os.path.split(path)
     return file_in(open_storage(folder or "."), name)
+
+
+def files_at(paths: Iterable[str]) -> Iterator[File]:
+    """`file_at` for each path, with one listing of a folder on S3 instead of a request for each file."""
+    listing = cache(lambda folder: {file.name: file for file in walk(open_storage(folder))})
+    for path in paths:
+        folder, name = os.path.split(path)
+        yield listing(folder)[name] if "://" in path and name in listing(folder) else file_at(path)
 
 
 def in_natural_order(file: File) -> tuple[list[str | int], str]:

@@ -88,8 +88,8 @@ def find_pack(
     if head.kind is not None:
         raise FileExistsError(
             errno.EEXIST,
-            f"A {head.kind} exists here, and no pack of this source to resume; use the mode 'append' or "
-            "'overwrite', or another path",
+            f"A {head.kind} exists here, but no pack of this source as it is now, with these options; use "
+            "the mode 'overwrite' to replace it, 'append' to add the whole source to it, or another path",
             storage.where(),
         )
     return None
@@ -134,7 +134,7 @@ def _difference(plan: Note, request: Note, origin: str) -> str:
     before = plan["request"]
     if before["source"] != request["source"]:
         if plan["origin"] == origin:
-            return f"its source, {origin}, has changed since"
+            return f"its source, {origin}, has changed since (a file counts as changed if only its date has)"
         return f"its source was {plan['origin']}, and this is {origin}"
     if before["options"] != request["options"]:
         return f"its options were {before['options']}, and these are {request['options']}"

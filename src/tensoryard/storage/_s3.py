@@ -11,17 +11,25 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tensoryard.storage._protocol import Buffer, Range
 from tensoryard.storage._threads import for_each, pieces_of
 
 if TYPE_CHECKING:
-    from obstore.store import RetryConfig, S3Store
+    from obstore import ObjectMeta
+    from obstore.store import ClientConfig, RetryConfig, S3Store
 
 Result = TypeVar("Result")
 
-RETRIES: RetryConfig = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
+# Until a server has answered, a failure is likely a wrong address, which should be reported in seconds.
+FIRST_RETRIES: RetryConfig = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
+# From then on, a job should outlive a restart of the server. The random pauses hardly grow at base 2.
+RETRIES: RetryConfig = {
+    "max_retries": 200,
+    "retry_timeout": timedelta(minutes=3),
+    "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10), "base": 4},
+}
 READS_AT_ONCE = 64  # In a whole process.
 READ_BYTES = 4 << 20
 UPLOADS_AT_ONCE = 6  # For each file.
@@ -39,25 +47,41 @@ def _check_process() -> None:
     if _client_process not in (None, os.getpid()):
         raise RuntimeError(
             "S3 cannot be used in a process that was forked after its parent used it; start workers with "
-            'multiprocessing_context="spawn", or use ty.Loader, whose workers are threads'
+            'multiprocessing_context="spawn", use ty.Loader, whose workers are threads, or give ty.pack '
+            "workers=0"
         )
     _client_process = os.getpid()
 
 
-@lru_cache(maxsize=16)
-def _client_for(bucket: str, settings: frozenset[tuple[str, str]]) -> S3Store:
-    """A client, which reads the `AWS_*` variables `settings` by itself. Folders share its connections."""
-    try:
-        from obstore.store import S3Store
-    except ImportError as error:
-        raise ImportError("s3:// paths need obstore: pip install 'tensoryard[s3]'") from error
-    plain = any("ENDPOINT" in name and value.lower().startswith("http://") for name, value in settings)
-    return S3Store(
-        bucket,
+class _Server:
+    """The clients of a bucket, which read the `AWS_*` variables `settings` by themselves."""
+
+    def __init__(self, bucket: str, settings: frozenset[tuple[str, str]]) -> None:
+        try:
+            from obstore.store import S3Store
+        except ImportError as error:
+            raise ImportError("s3:// paths need obstore: pip install 'tensoryard[s3]'") from error
+        plain = any("ENDPOINT" in name and value.lower().startswith("http://") for name, value in settings)
         # The default of 30 s for a whole request would fail a slow link that is making progress.
-        client_options={"allow_http": plain, "timeout": "10min", "read_timeout": "60s"},
-        retry_config=RETRIES,
-    )
+        options: ClientConfig = {"allow_http": plain, "timeout": "10min", "read_timeout": "60s"}
+        self.client = S3Store(bucket, client_options=options, retry_config=FIRST_RETRIES)
+        self._patient_client = S3Store(bucket, client_options=options, retry_config=RETRIES)
+
+    def note_answer(self) -> None:
+        self.client = self._patient_client
+
+
+_server_for = lru_cache(maxsize=16)(_Server)  # Folders share connections.
+
+
+class Listed(NamedTuple):
+    name: str
+    size: int
+    version: str  # Changes with the content.
+
+
+def _listed(name: str, about: ObjectMeta) -> Listed:
+    return Listed(name, about["size"], about["e_tag"] or about["last_modified"].isoformat())
 
 
 class _Passing(OSError):
@@ -92,7 +116,7 @@ def _translated(error: Exception, bucket: str, where: str) -> Exception:
         return FileExistsError(errno.EEXIST, "File exists", where)
     if status == "416":
         return EOFError(where)
-    hint = "" if status else "; check AWS_ENDPOINT_URL, AWS_REGION, AWS_ACCESS_KEY_ID and the network"
+    hint = "" if status else "; check the network, AWS_ENDPOINT_URL, AWS_REGION and AWS_ACCESS_KEY_ID"
     failure = _Passing if "response body" in text else OSError
     return failure(errno.EIO, f"S3 request failed ({' '.join(text.split())}){hint}", where)
 
@@ -108,7 +132,7 @@ class S3Folder:
                 f"{url!r} has '//', '.', '..' or a control character in its prefix; leave it out"
             )
         self._prefix = "".join(folder + "/" for folder in folders)
-        self._client: S3Store | None = None
+        self._server: _Server | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return S3Folder, (self.url,)  # Never the keys: each process has its own.
@@ -129,26 +153,29 @@ class S3Folder:
         keys = [*listing["common_prefixes"], *(about["path"] for about in listing["objects"])]
         return [key[len(self._prefix) :] for key in keys]
 
-    def walk(self, after: str = "") -> Iterator[tuple[str, int]]:
-        """The relative key and size of every file at any depth, or of those that sort behind `after`."""
+    def walk(self, after: str = "") -> Iterator[Listed]:
+        """Every file at any depth, by its relative key, or those that sort behind `after`."""
         with self._request() as client:
             for page in client.list(self._prefix or None, offset=self._prefix + after if after else None):
                 for about in page:
                     if key := about["path"][len(self._prefix) :]:  # Consoles mark a folder with a file.
-                        yield key, about["size"]
+                        yield _listed(key, about)
 
     def _files_after(self, start: str) -> list[str] | None:
         """A short cut to the manifests, which sort behind all parts. None if it meets a sub-prefix."""
         names = []
-        for key, _ in self.walk(start):
+        for key, *_ in self.walk(start):
             if "/" in key:
                 return None
             names.append(key)
         return names
 
-    def size(self, name: str) -> int:
+    def about(self, name: str) -> Listed:
         with self._request(name) as client:
-            return client.head(self._prefix + name)["size"]
+            return _listed(name, client.head(self._prefix + name))
+
+    def size(self, name: str) -> int:
+        return self.about(name).size
 
     def read(self, name: str) -> bytes:
         def get() -> bytes:
@@ -199,10 +226,11 @@ class S3Folder:
         """The client, whose failures inside become OSErrors."""
         _check_process()
         try:
-            if self._client is None:
+            if self._server is None:
                 settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-                self._client = _client_for(self._bucket, settings)
-            yield self._client
+                self._server = _server_for(self._bucket, settings)
+            yield self._server.client
+            self._server.note_answer()
         except Exception as error:
             # Others come from the caller's chunks. A missing object is a built-in error without a number.
             missing = isinstance(error, FileNotFoundError) and error.errno is None

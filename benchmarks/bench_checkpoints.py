@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import tensoryard as ty
 from benchmarks.harness import Figure, timed
+from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._merge import merge
 from tests.ranks import run_ranks
 from tests.support import memory_mb, reset_peak_memory
@@ -103,6 +104,7 @@ def planning_seconds(ranks, tensors=1000):
 
     messages = [message(rank) for rank in range(ranks)]
 
+    @collector_paused()  # As in a save.
     def plan():
         _, chunks, sources = merge(map(json.loads, messages))
         return [json.dumps(orders) for orders in zip(chunks, sources)]

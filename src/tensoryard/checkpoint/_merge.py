@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from xxhash import xxh3_64_intdigest
 
-from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._flatten import FlatState
 from tensoryard.checkpoint._index import CHUNK_BYTES, Chunk, Layout, Variant, unique_name
 from tensoryard.checkpoint._kinds import WITH_TENSOR
@@ -66,7 +65,6 @@ def _form(dtype: str, shape: Sequence[int], regions: Sequence[Any], mesh: int | 
 _Copies = dict[int, Any]
 
 
-@collector_paused()
 def merge(descriptions: Iterable[Sequence[list[Any]]]) -> tuple[Layout, list[list[Chunk]], list[list[int]]]:
     """The layout; for each rank the chunks that it writes; and its own numbers for their tensors."""
     merger = _Merger()

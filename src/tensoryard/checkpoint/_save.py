@@ -99,6 +99,7 @@ class Save:
             written = draft.write(agreement.rank, tensors)
         agreement.decide(tuple(written), self._commit)
 
+    @collector_paused()
     def _plan(self, descriptions: list[Any]) -> list[Any]:
         self._layout, self._chunks, sources = merge(map(self._unpack, descriptions))
         self._before()

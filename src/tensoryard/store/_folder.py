@@ -17,7 +17,8 @@ from tensoryard.store._backend import Entry, Key
 
 _GONE = (errno.ENOENT, errno.ESTALE)
 _LOST_RACE = (*_GONE, errno.ENOTEMPTY, errno.EEXIST)
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0007, 0.1
+_LEAST_BETWEEN_LOOKS = 0.02
 _PAUSE_PER_LOOK = 20  # A waiter rests this many times as long as it looks, so it spares a slow or busy disk.
 
 
@@ -79,16 +80,20 @@ class FolderBackend:
         return next((name.encode() for name in names if not name.startswith(".")), None)
 
     def _await_version(self, key: Key, timeout: float) -> bytes | None:
-        deadline, earlier_look = time.monotonic() + timeout, 0.0
+        """Between looks it only glances, which is cheaper but on a network disk may get a stale answer."""
+        deadline, place = time.monotonic() + timeout, f"{self._folder}/{key}"
+        next_look = earlier_cost = 0.0
         while True:
             start = time.monotonic()
-            version = self.version(key)
+            if start >= next_look or os.access(place, os.F_OK):
+                if (version := self.version(key)) is not None or start >= deadline:
+                    return version
+                pause = _pause_after(time.monotonic() - start)
+                next_look = min(time.monotonic() + max(pause, _LEAST_BETWEEN_LOOKS), deadline)
             now = time.monotonic()
-            if version is not None or now >= deadline:
-                return version
-            look = min(now - start, earlier_look)  # One slow look may only mean that we lost the CPU.
-            earlier_look = now - start
-            time.sleep(min(max(look * _PAUSE_PER_LOOK, _SHORTEST_PAUSE), _LONGEST_PAUSE, deadline - now))
+            cost = min(now - start, earlier_cost)  # One slow turn may only mean that we lost the CPU.
+            earlier_cost = now - start
+            time.sleep(max(0, min(_pause_after(cost), deadline - now)))
 
     def _remove(self, place: str, old: str | None) -> bool:
         removed = bool(old and _unlink(old))
@@ -119,6 +124,10 @@ class FolderBackend:
                 _discard(value, draft, name)
                 return False
         return True
+
+
+def _pause_after(cost: float) -> float:
+    return min(max(cost * _PAUSE_PER_LOOK, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
 
 def _discard(value: str, draft: str, name: str) -> None:

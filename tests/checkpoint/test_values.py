@@ -166,7 +166,7 @@ def deep():
     ("make", "cause"),
     [
         (object, "builtins.object"),
-        (lambda: print, "builtin_function"),
+        (lambda: len, "builtin_function"),
         (lambda: nn.Linear, "builtins.type"),
         (lambda: defaultdict(list, a=torch.ones(1)), "defaultdict"),
         (lambda: namedtuple("Pair", "a b")(1, 2), "Pair"),

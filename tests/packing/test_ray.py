@@ -125,7 +125,16 @@ def test_a_killed_worker_is_replaced(ray, tmp_path):
     assert_tidy(tmp_path / "table")
 
 
-def test_a_failure_ends_the_other_tasks_and_keeps_finished_pieces(ray, tmp_path):
+def test_a_failure_ends_the_other_tasks_and_keeps_finished_pieces(ray, tmp_path, monkeypatch):
+    cancel, asked = ray.cancel, set()
+
+    def drop_the_first(reference, **options):  # As Ray does now and then.
+        if reference in asked:
+            cancel(reference, **options)
+        asked.add(reference)
+
+    monkeypatch.setattr(ray, "cancel", drop_the_first)
+
     class Stuck(Numbers):
         def __getitem__(self, index):
             if index == 16:

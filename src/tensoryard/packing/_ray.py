@@ -138,7 +138,9 @@ def map_on_ray(
     except ray.exceptions.RayError as error:
         raise WorkerLost(f"Ray gave up on a packing task: {error}") from error
     finally:
-        left = running.copy()
-        for reference in left.values():
-            ray.cancel(reference, force=True)
-        wait(left, _CANCEL_SECONDS)
+        for _ in range(_CANCEL_SECONDS):  # Ray drops a cancel that comes just as its task starts.
+            left = running.copy()
+            for reference in left.values():
+                ray.cancel(reference, force=True)
+            if not wait(left, 1).not_done:
+                break

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -82,15 +83,14 @@ class _Remote(io.RawIOBase):
 
 def file_in(storage: Storage, name: str) -> File:
     """A missing file, such as a broken link, has size 0 here, and is reported when it is read."""
-    try:
-        if isinstance(storage, S3Folder):
+    if isinstance(storage, S3Folder):
+        with suppress(FileNotFoundError):
             return File(storage, *storage.about(name))
-        status = os.stat(storage.where(name))
-    except OSError as error:
-        if not isinstance(storage, LocalFolder) and not isinstance(error, FileNotFoundError):
-            raise
-        return File(storage, name, 0)
-    return File(storage, name, status.st_size, status.st_mtime_ns)
+    else:
+        with suppress(OSError):
+            status = os.stat(storage.where(name))
+            return File(storage, name, status.st_size, status.st_mtime_ns)
+    return File(storage, name, 0)
 
 
 def is_hidden(path: str) -> bool:

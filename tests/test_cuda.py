@@ -8,10 +8,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 
 import tensoryard as ty
-from tests.checkpoint.support import assert_same, make_model
+from tests.checkpoint.support import assert_same, full, make_model
 from tests.ranks import run_ranks
 from tests.samples import numbers, table_of
 
@@ -102,8 +101,7 @@ def train(job):
 
 
 def weights_of(job):
-    weights = [weight.detach() for weight in job["model"].parameters()]
-    return [(weight.full_tensor() if isinstance(weight, DTensor) else weight).cpu() for weight in weights]
+    return [full(weight.detach()).cpu() for weight in job["model"].parameters()]
 
 
 def train_and_resume(rank, folder):

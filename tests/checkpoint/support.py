@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from tensoryard.format._manifest import read_manifest
 from tensoryard.storage import open_storage
@@ -35,6 +36,12 @@ def assert_same(found, expected, path=""):
 def bits(tensor):
     flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach()).reshape(-1)
     return flat.view(torch.uint8)
+
+
+def full(value):
+    if isinstance(value, dict):
+        return {key: full(item) for key, item in value.items()}
+    return value.full_tensor() if isinstance(value, DTensor) else value
 
 
 def make_model(seed, width=6):

@@ -15,7 +15,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensoryard as ty
 from tensoryard.checkpoint import _writing
-from tests.checkpoint.support import Stateful, assert_same, data_parts, make_model, stored_bytes, train
+from tests.checkpoint.support import Stateful, assert_same, data_parts, full, make_model, stored_bytes, train
 from tests.ranks import run_ranks
 
 WHOLE = torch.arange(6 * 5 * 2.0).reshape(6, 5, 2)
@@ -52,12 +52,6 @@ def reshard(rank, folder):
 
 def test_uneven_and_empty_shards_load_on_any_mesh(location):
     run_ranks(reshard, 8, location)
-
-
-def full(value):
-    if isinstance(value, dict):
-        return {key: full(item) for key, item in value.items()}
-    return value.full_tensor() if isinstance(value, DTensor) else value
 
 
 def parallel_job(kind, seed, optimizer="AdamW"):

@@ -16,7 +16,7 @@ import tensoryard as ty
 from benchmarks.harness import Figure, timed
 from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._merge import merge
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 from tests.support import memory_mb, reset_peak_memory
 
 _BLOCK = [(768,)] * 6 + [(2304,), (3072,), (2304, 768), (768, 768), (3072, 768), (768, 3072)]

@@ -71,7 +71,7 @@ def run(scratch):
         "packing: speed to FFCV's JPEG writer", seconds["FFCV"] / seconds["tensoryard"], "x", at_least=2
     )
 
-    with mock.patch("tensoryard.table._image.scan_jpeg", return_value=b""):
+    with mock.patch("tensoryard.fields._image.scan_jpeg", return_value=b""):
         unindexed = ty.pack(root, scratch / "unindexed", workers=WORKERS)
     sizes = [sum(part["data_size"] for part in t._records.entries) for t in (ty.open(table), unindexed)]
     yield Figure("seek index: added to the table", 100 * (sizes[0] / sizes[1] - 1), "%", at_most=4)

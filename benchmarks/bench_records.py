@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import tensoryard as ty
 from benchmarks.harness import Figure, median_seconds
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 from tests.support import memory_mb, reset_peak_memory
 
 LARGE = {"mask": ty.Array("float32", (112, 112)), "labels": ty.Array("int32", (4, 64, 64))}

@@ -9,8 +9,8 @@ from benchmarks.harness import Figure, median_seconds
 from benchmarks.peers import WORKERS, drain
 from benchmarks.photos import photo_folder
 from tests.namespace import is_isolated
-from tests.s3.proxy import Proxy
-from tests.s3.server import BUCKET, client_environment, have_s3, s3_server
+from tests.storage.s3.proxy import Proxy
+from tests.storage.s3.server import BUCKET, client_environment, have_s3, s3_server
 
 COUNT, BATCH, DELAY = 4000, 128, 0.03
 URL = f"s3://{BUCKET}/images"

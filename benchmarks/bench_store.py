@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import tensoryard as ty
 from benchmarks.harness import Figure
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 from tests.store.redis_server import have_redis, redis_server
 
 ROUNDS = 150

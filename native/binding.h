@@ -34,9 +34,9 @@ class GilReleased {
 
 using WithoutGil = nb::call_guard<GilReleased>;
 
-void bind_images(nb::module_ module);
-void bind_memory(nb::module_ module);
-void bind_mixing(nb::module_ module);
-void bind_rows(nb::module_ module);
+// A file adds a submodule to the extension by defining one of these at namespace scope.
+struct Submodule {
+  Submodule(const char* name, void (*bind)(nb::module_));
+};
 
 }  // namespace tensoryard

@@ -83,11 +83,13 @@ nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> lend(uintptr_t address, size_t size
 
 }  // namespace
 
-void bind_memory(nb::module_ module) {
+static void bind_memory(nb::module_ module) {
   module.def("map_file", &map_file);
   module.def("lend", &lend);
   module.def("view", &view);
   module.def("copy", &copy);
 }
+
+static const Submodule submodule("memory", bind_memory);
 
 }  // namespace tensoryard

@@ -111,10 +111,12 @@ uint64_t digest_rows(const Vector<const uint8_t>& data, size_t count, const Vect
 
 }  // namespace
 
-void bind_mixing(nb::module_ module) {
+static void bind_mixing(nb::module_ module) {
   module.attr("GOLDEN") = kGolden;
   module.def("permute", &permute, nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
   module.def("digest_rows", &digest_rows, WithoutGil());
 }
+
+static const Submodule submodule("mixing", bind_mixing);
 
 }  // namespace tensoryard

@@ -268,12 +268,14 @@ bool copy_in_range(const Int64s& values, const Vector<int64_t>& out, int64_t lar
 
 }  // namespace
 
-void bind_rows(nb::module_ module) {
+static void bind_rows(nb::module_ module) {
   module.def("copy_in_range", &copy_in_range);
   module.def("gather", &gather, WithoutGil());
   module.def("scatter", &scatter, WithoutGil());
   module.def("copy_spans", &copy_spans, WithoutGil());
   module.def("page_in", &page_in, WithoutGil());
 }
+
+static const Submodule submodule("rows", bind_rows);
 
 }  // namespace tensoryard

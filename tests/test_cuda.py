@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 import tensoryard as ty
 from tests.checkpoint.support import assert_same, full, make_model
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 from tests.samples import numbers, table_of
 
 pytestmark = pytest.mark.gpu

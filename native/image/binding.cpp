@@ -107,7 +107,7 @@ std::vector<nb::bytes> decode_planes(const Vector<const uint8_t>& file, const Ve
 
 }  // namespace
 
-void bind_images(nb::module_ module) {
+static void bind_images(nb::module_ module) {
   module.def("render", &render, nb::arg(), nb::arg(), nb::arg().none(), WithoutGil());
   module.def("scan_jpeg", &scan_jpeg);
   module.def("kernel_counts", &image::kernel_counts);
@@ -117,5 +117,7 @@ void bind_images(nb::module_ module) {
   module.def("decode_planes", &decode_planes);
 #endif
 }
+
+static const Submodule submodule("images", bind_images);
 
 }  // namespace tensoryard

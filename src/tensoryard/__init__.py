@@ -11,12 +11,16 @@ from tensoryard.errors import (
     SchemaError,
     StoreTimeout,
 )
-from tensoryard.loader import (
-    Batch,
+from tensoryard.fields import Array, Bytes, Image, Json, Text
+from tensoryard.loader import Batch, Loader
+from tensoryard.packing import pack
+from tensoryard.store import Store, connect
+from tensoryard.table import RankWriter, Table, TableWriter, concat, open
+from tensoryard.transfer import HostRows, Stream, async_read, async_write
+from tensoryard.transforms import (
     CenterCrop,
     ColorJitter,
     Cutout,
-    Loader,
     Normalize,
     Pad,
     RandomCrop,
@@ -24,10 +28,6 @@ from tensoryard.loader import (
     RandomResizedCrop,
     Resize,
 )
-from tensoryard.packing import pack
-from tensoryard.store import Store, connect
-from tensoryard.table import Array, Bytes, Image, Json, RankWriter, Table, TableWriter, Text, concat, open
-from tensoryard.transfer import HostRows, Stream, async_read, async_write
 
 __version__ = "0.1.0"
 __all__ = [

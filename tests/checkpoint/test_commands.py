@@ -11,9 +11,9 @@ import tensoryard as ty
 from tensoryard.format._part import new_writer_id, part_name
 from tensoryard.storage import open_storage
 from tests.checkpoint.support import assert_same, data_parts, flipped, make_model, rewrite, state_at
-from tests.ranks import run_ranks
+from tests.cli.test_cli import facts, run
+from tests.launch import run_ranks
 from tests.support import require
-from tests.test_cli import facts, run
 
 GPT2 = "openai-community/gpt2"
 

@@ -24,7 +24,7 @@ from tensoryard.checkpoint._step_folders import listed_steps
 from tensoryard.checkpoint._writing import Draft
 from tensoryard.storage import LocalFolder, open_storage
 from tests.checkpoint.support import assert_same, leftovers, state_at
-from tests.ranks import Died, run_alone, run_ranks
+from tests.launch import Died, run_alone, run_ranks
 from tests.support import memory_mb, reset_peak_memory
 
 

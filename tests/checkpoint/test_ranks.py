@@ -16,7 +16,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import tensoryard as ty
 from tensoryard.checkpoint import _writing
 from tests.checkpoint.support import Stateful, assert_same, data_parts, full, make_model, stored_bytes, train
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 
 WHOLE = torch.arange(6 * 5 * 2.0).reshape(6, 5, 2)
 

@@ -10,7 +10,7 @@ from tensoryard.checkpoint._step_folders import listed_steps
 from tensoryard.format._manifest import manifest_name
 from tensoryard.storage import open_storage
 from tests.checkpoint.support import assert_same, data_parts, flipped, rewrite, state_at
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 
 
 def saved(location, *steps, keep=None):

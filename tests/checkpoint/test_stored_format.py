@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import tensoryard as ty
 from tests.checkpoint.support import assert_same
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 
 FIXTURE = Path(__file__).parent / "version-1"
 GRID = torch.arange(15, dtype=torch.bfloat16).reshape(3, 5)

@@ -6,8 +6,8 @@ import numpy as np
 
 import tensoryard as ty
 from tests.cluster.hosts import two_hosts
-from tests.s3.server import bucket, shared_port
 from tests.samples import table_of
+from tests.storage.s3.server import bucket, shared_port
 from tests.store.redis_server import redis_server
 
 __all__ = ["bucket"]

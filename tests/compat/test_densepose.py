@@ -17,7 +17,7 @@ from tensoryard.compat.densepose import (
     SizeData,
     storage_gather,
 )
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 from tests.samples import same
 from tests.support import flip_bit
 

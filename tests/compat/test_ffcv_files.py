@@ -11,7 +11,7 @@ import torch
 
 import tensoryard as ty
 from tests.compat import ffcv_program as program
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 from tests.samples import encoded, picture
 
 f = program.imported(program.ADAPTER)

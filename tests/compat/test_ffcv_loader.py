@@ -7,7 +7,7 @@ from torch.utils.data import DistributedSampler
 
 import tensoryard as ty
 from tests.compat import ffcv_program as program
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 from tests.samples import numbers, table_of
 
 f = program.imported(program.ADAPTER)

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import tensoryard as ty
-from tests.ranks import run_alone
+from tests.launch import run_alone
 from tests.samples import encoded, images, numbers, picture, same, table_of
 from tests.support import flip_bit, memory_mb
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import tensoryard as ty
 from tensoryard.loader._order import EpochOrder, Segment, Share, run_length
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 from tests.samples import numbers, table_of
 
 ORDERS = ["sequential", "random", "quasi_random"]

@@ -13,8 +13,8 @@ from tensoryard.packing._detect import source_of
 from tensoryard.storage import open_storage
 from tests.packing.support import JPEGS, columns, pack, pieces, samples, skipping, tar
 from tests.packing.test_beton import beton
-from tests.s3.server import bucket
 from tests.samples import image_folder, numbers
+from tests.storage.s3.server import bucket
 from tests.support import require
 
 __all__ = ["bucket"]

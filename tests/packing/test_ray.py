@@ -20,8 +20,8 @@ from tensoryard.storage import open_storage
 from tests.namespace import require_isolation
 from tests.packing.test_pack import contents
 from tests.packing.test_resume import ALL, SCHEMA, Numbers, assert_tidy, interrupted, parts_in, values
-from tests.s3.server import bucket
 from tests.samples import encoded, image_folder, picture
+from tests.storage.s3.server import bucket
 from tests.support import require
 
 __all__ = ["bucket"]

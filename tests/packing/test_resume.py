@@ -17,7 +17,7 @@ from tensoryard.format._manifest import read_manifest
 from tensoryard.packing._journal import Journal
 from tensoryard.packing._pack import pack_with
 from tensoryard.storage import LocalFolder, open_storage
-from tests.ranks import Died, run_alone
+from tests.launch import Died, run_alone
 from tests.samples import encoded, image_folder, picture
 from tests.support import flip_bit
 

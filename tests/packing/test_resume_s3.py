@@ -9,8 +9,8 @@ import pytest
 import tensoryard as ty
 from tensoryard.storage._s3 import S3Folder
 from tests.packing.test_resume import ALL, Numbers, assert_tidy, interrupted, pack, parts_in, values
-from tests.s3.server import bucket
 from tests.samples import encoded, picture
+from tests.storage.s3.server import bucket
 
 __all__ = ["bucket"]
 

@@ -18,7 +18,7 @@ import pytest
 import torch.distributed as dist
 
 import tensoryard as ty
-from tests.ranks import run_alone
+from tests.launch import run_alone
 from tests.store.redis_server import redis_server
 from tests.store.tcp_server import tcp_server
 from tests.support import flip_bit, require

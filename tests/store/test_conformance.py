@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import tensoryard as ty
 from tensoryard.ranks import Agreement
-from tests.ranks import run_ranks
+from tests.launch import run_ranks
 
 on_each_backend = pytest.mark.parametrize("place", ["folder", "redis", "TCPStore"], indirect=True)
 

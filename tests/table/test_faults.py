@@ -13,7 +13,7 @@ import tensoryard as ty
 from tensoryard.format._clean import clean
 from tensoryard.format._part import write_part
 from tensoryard.storage import LocalFolder, open_storage
-from tests.ranks import processes, run_alone, run_ranks
+from tests.launch import processes, run_alone, run_ranks
 from tests.samples import encoded, numbers, picture, table_of
 from tests.support import flip_bit
 from tests.table.test_writer import NUMBERS, column

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tensoryard as ty
 from tensoryard.storage import open_storage
-from tests.ranks import run_alone, run_ranks
+from tests.launch import run_alone, run_ranks
 from tests.samples import numbers, same
 from tests.support import memory_mb, reset_peak_memory
 

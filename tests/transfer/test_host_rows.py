@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import tensoryard as ty
 from tensoryard.transfer import _host_rows
-from tests.ranks import run_alone
+from tests.launch import run_alone
 from tests.support import memory_mb
 from tests.transfer.conftest import held
 

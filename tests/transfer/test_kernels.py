@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensoryard._native import rows
-from tensoryard.transfer._buffers import zeroed_pages
+from tensoryard.runtime._buffers import zeroed_pages
 
 noise = np.random.default_rng(0).integers(0, 256, 18 << 20, np.uint8)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tensoryard as ty
-from tests.ranks import run_alone
+from tests.launch import run_alone
 from tests.transfer.conftest import held
 
 START = """

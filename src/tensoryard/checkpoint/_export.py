@@ -15,8 +15,7 @@ from tensoryard.checkpoint._reading import Reads
 from tensoryard.checkpoint._rebuild import WholeState
 from tensoryard.checkpoint._shards import stream_bytes
 from tensoryard.errors import SchemaError
-from tensoryard.format._part import safetensors_header
-from tensoryard.format._values import KeyPath, path_text
+from tensoryard.format import KeyPath, path_text, safetensors_header
 from tensoryard.storage import Buffer, Storage
 
 

@@ -12,7 +12,7 @@ from tensoryard.checkpoint._kinds import MAPPINGS, SEQUENCES
 from tensoryard.checkpoint._objects import has_state, is_usual_optimizer, named_parameters, unwrapper
 from tensoryard.checkpoint._shards import Shard, shard_of
 from tensoryard.errors import SchemaError
-from tensoryard.format._values import MAX_DEPTH, KeyPath, encode, path_text, to_tree
+from tensoryard.format import MAX_DEPTH, KeyPath, encode, path_text, to_tree
 
 _CONTAINERS = {kind: name for name, kind in (MAPPINGS | SEQUENCES).items()}
 _INLINE_BYTES = 1024  # Larger values travel and rest as tensors of bytes.

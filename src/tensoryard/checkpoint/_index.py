@@ -12,10 +12,17 @@ import numpy as np
 from tensoryard.checkpoint._boxes import Shape
 from tensoryard.checkpoint._kinds import SEQUENCES, WITH_TENSOR
 from tensoryard.errors import SchemaError
-from tensoryard.format._dtypes import bytes_of, dtype_of
-from tensoryard.format._part import RESERVED_PREFIX, NewTensor, PartEntry, write_part
-from tensoryard.format._part_set import PartSet
-from tensoryard.format._values import KeyPath, from_tree
+from tensoryard.format import (
+    RESERVED_PREFIX,
+    KeyPath,
+    NewTensor,
+    PartEntry,
+    PartSet,
+    bytes_of,
+    dtype_of,
+    from_tree,
+    write_part,
+)
 from tensoryard.storage import Storage
 
 KIND = "checkpoint"

@@ -23,8 +23,7 @@ from tensoryard.checkpoint._rebuild import WholeState
 from tensoryard.checkpoint._save import storage_at, wait_for_background
 from tensoryard.checkpoint._step_folders import newest_step, step_name
 from tensoryard.errors import CorruptError, MismatchError
-from tensoryard.format._manifest import Manifest, read_manifest
-from tensoryard.format._values import path_text
+from tensoryard.format import Manifest, path_text, read_manifest
 from tensoryard.ranks import Agreement
 from tensoryard.storage import Location, Storage
 

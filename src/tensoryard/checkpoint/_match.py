@@ -21,7 +21,7 @@ from tensoryard.checkpoint._reading import read_whole, same_values
 from tensoryard.checkpoint._rebuild import Rebuilder
 from tensoryard.checkpoint._shards import Shard, shard_of
 from tensoryard.errors import SchemaError
-from tensoryard.format._values import KeyPath, path_text
+from tensoryard.format import KeyPath, path_text
 
 # How much of an entry a rank wants. It is unexpected if no rank wants it and its parent is only VISITED.
 UNWANTED, VISITED, SETTLED = range(3)

@@ -11,7 +11,7 @@ from tensoryard.checkpoint._boxes import Shape
 from tensoryard.checkpoint._match import SETTLED, Fit, Match
 from tensoryard.checkpoint._objects import named_parameters
 from tensoryard.checkpoint._shards import is_dtensor
-from tensoryard.format._values import KeyPath, path_text
+from tensoryard.format import KeyPath, path_text
 
 _MEMBERS = ("params", "param_names")  # Of a group. They describe this job's optimizer, and stay as they are.
 

@@ -22,8 +22,7 @@ from tensoryard.checkpoint.planner import (
     WriteItemType,
     plan_writes,
 )
-from tensoryard.format._dtypes import dtype_of
-from tensoryard.format._values import from_tree
+from tensoryard.format import dtype_of, from_tree
 
 
 def describe(state: FlatState, group_ranks: Collection[int]) -> tuple[list[Any], ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensoryard.format._values import KeyPath, path_text
+from tensoryard.format import KeyPath, path_text
 
 _WRAPPER_ATTRIBUTES = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)

@@ -16,10 +16,9 @@ from tensoryard._native import rows
 from tensoryard.checkpoint._boxes import Shape, origin, slabs
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index
 from tensoryard.checkpoint._shards import Shard, finish_device_work
-from tensoryard.format._part_set import PartSet
-from tensoryard.storage._threads import for_each
-from tensoryard.transfer._buffers import HUGE_PAGE, zeroed_pages
-from tensoryard.transfer._upload import is_plain_memory
+from tensoryard.format import PartSet
+from tensoryard.runtime import HUGE_PAGE, for_each, zeroed_pages
+from tensoryard.transfer import is_plain_memory
 
 _THREADS = 4  # Each holds up to CHUNK_BYTES, and on S3 as much again.
 

@@ -11,7 +11,7 @@ from tensoryard.checkpoint._kinds import BYTES, MAPPINGS, SEQUENCES, TENSORS
 from tensoryard.checkpoint._reading import Reads, new_tensor, read_whole
 from tensoryard.checkpoint._shards import shard_of
 from tensoryard.errors import Error
-from tensoryard.format._values import decode, from_tree, path_text
+from tensoryard.format import decode, from_tree, path_text
 
 _AHEAD = 256  # Entries.
 

@@ -22,12 +22,11 @@ from tensoryard.checkpoint._flatten import FlatState
 from tensoryard.checkpoint._merge import describe, merge
 from tensoryard.checkpoint._shards import Shard, finish_device_work, stream_bytes
 from tensoryard.checkpoint._writing import Draft, Written, chunk_name
-from tensoryard.format._part import NewTensor
+from tensoryard.format import NewTensor
 from tensoryard.ranks import Agreement
+from tensoryard.runtime import ALIGNMENT, BufferPool, Latch
 from tensoryard.storage import Location, Storage, open_storage
-from tensoryard.transfer._buffers import ALIGNMENT, BufferPool
-from tensoryard.transfer._upload import snapshot
-from tensoryard.transfer._worker import Latch
+from tensoryard.transfer import snapshot
 
 
 @collector_paused()

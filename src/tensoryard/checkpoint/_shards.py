@@ -15,8 +15,8 @@ from xxhash import xxh3_64
 from tensoryard._native import memory
 from tensoryard.checkpoint._boxes import Shape, origin, slabs
 from tensoryard.errors import SchemaError
-from tensoryard.format._dtypes import DType, bytes_of, dtype_of, host_array
-from tensoryard.transfer._upload import is_plain_memory
+from tensoryard.format import DType, bytes_of, dtype_of, host_array
+from tensoryard.transfer import is_plain_memory
 
 _SLAB_BYTES = 4 << 20  # Small enough to stay in the cache between its checksum and its write.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

@@ -7,8 +7,7 @@ import re
 
 from tensoryard.checkpoint._index import KIND
 from tensoryard.errors import CorruptError
-from tensoryard.format._clean import erase
-from tensoryard.format._manifest import read_manifest
+from tensoryard.format import erase, read_manifest
 from tensoryard.storage import Storage, open_storage
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")

@@ -24,8 +24,7 @@ from tensoryard.checkpoint._step_folders import (
 )
 from tensoryard.checkpoint._writing import after_commit
 from tensoryard.errors import CorruptError, MismatchError
-from tensoryard.format._manifest import read_manifest
-from tensoryard.format._part import verify_part
+from tensoryard.format import read_manifest, verify_part
 from tensoryard.ranks import TIMEOUT, Agreement
 from tensoryard.storage import Location
 

@@ -13,20 +13,23 @@ import numpy as np
 
 from tensoryard.checkpoint._index import KIND, Chunk, Layout, unique_name
 from tensoryard.errors import Error
-from tensoryard.format._clean import clean
-from tensoryard.format._manifest import Change, Manifest, commit, read_manifest
-from tensoryard.format._part import (
+from tensoryard.format import (
     CHECKSUMS,
     PART_BYTES,
+    Change,
+    Manifest,
     NewTensor,
     PartEntry,
+    clean,
+    commit,
     new_writer_id,
     part_name,
+    read_manifest,
     write_part,
 )
+from tensoryard.runtime import for_each
 from tensoryard.storage import Storage
-from tensoryard.storage._threads import for_each
-from tensoryard.store._backend import polls
+from tensoryard.store import polls
 
 LATE_FILE_SECONDS = 10.0  # How long a network disk may take to show another machine's file.
 _THREADS = 3  # Enough to keep a disk busy; on S3 each holds up to a part.

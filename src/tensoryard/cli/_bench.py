@@ -11,9 +11,9 @@ import click
 import tensoryard as ty
 from tensoryard.cli._show import training_transforms
 from tensoryard.cli._terminal import json_option, progress_bar, report
-from tensoryard.loader._order import OrderName
+from tensoryard.image import kernel_counts
+from tensoryard.loader import OrderName
 from tensoryard.storage import S3Folder, open_storage
-from tensoryard.table._render import kernel_counts
 
 _SECONDS_BETWEEN_DRAWS = 0.2
 

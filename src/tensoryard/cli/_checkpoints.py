@@ -8,16 +8,20 @@ from typing import Any
 
 import click
 
-from tensoryard.checkpoint._export import export as export_tensors
-from tensoryard.checkpoint._index import KIND, Index
-from tensoryard.checkpoint._kinds import WITH_TENSOR
-from tensoryard.checkpoint._load import read_newest
-from tensoryard.checkpoint._step_folders import listed_steps, newest_step, step_kind, step_storage
+from tensoryard.checkpoint import (
+    KIND,
+    WITH_TENSOR,
+    Index,
+    listed_steps,
+    newest_step,
+    read_newest,
+    step_kind,
+    step_storage,
+)
+from tensoryard.checkpoint import export as export_tensors
 from tensoryard.cli._terminal import json_option, report
 from tensoryard.errors import CorruptError
-from tensoryard.format._manifest import manifest_number, read_manifest
-from tensoryard.format._part import file_size, writer_of
-from tensoryard.format._values import path_text
+from tensoryard.format import file_size, manifest_number, path_text, read_manifest, writer_of
 from tensoryard.storage import Storage, open_storage
 
 _MOST_KEYS = 20

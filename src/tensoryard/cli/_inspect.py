@@ -11,12 +11,11 @@ import numpy as np
 from tensoryard.cli import _checkpoints
 from tensoryard.cli._terminal import json_option, progress_bar, report
 from tensoryard.errors import CorruptError
-from tensoryard.format._clean import clean as clean_storage
-from tensoryard.format._manifest import read_manifest, verify_manifests
-from tensoryard.format._part import file_size, verify_part
+from tensoryard.fields import Image
+from tensoryard.format import clean as clean_storage
+from tensoryard.format import file_size, read_manifest, verify_manifests, verify_part
 from tensoryard.storage import Storage, open_storage
-from tensoryard.table._image import Image
-from tensoryard.table._table import Table, table_of
+from tensoryard.table import Table, table_of
 
 _MOST_RECORDS_SAMPLED = 10_000
 

@@ -9,7 +9,7 @@ import click
 
 from tensoryard.cli._inspect import describe_table
 from tensoryard.cli._terminal import json_option, progress_bar, report
-from tensoryard.packing._pack import ENGINES, PACK_MODES, pack_with
+from tensoryard.packing import ENGINES, PACK_MODES, pack_with
 from tensoryard.storage import open_storage
 
 
@@ -66,7 +66,7 @@ def pack(
     """
     options = {name: value for name, value in image.items() if value is not None}
     if engine == "ray":
-        from tensoryard.packing._ray import join_cluster
+        from tensoryard.packing import join_cluster
 
         join_cluster()
     start = time.perf_counter()

@@ -20,18 +20,29 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from tensoryard.checkpoint._boxes import origin, slabs
-from tensoryard.checkpoint._flatten import is_plain
-from tensoryard.checkpoint._index import CHUNK_BYTES, KIND, Chunk, Index, Layout
-from tensoryard.checkpoint._reading import Reads, new_tensor, read_box
-from tensoryard.checkpoint._rebuild import WholeState
-from tensoryard.checkpoint._save import storage_at
-from tensoryard.checkpoint._shards import finish_device_work, shard_of, stream_bytes
-from tensoryard.checkpoint._writing import Draft, Written, chunk_name
+from tensoryard.checkpoint import (
+    CHUNK_BYTES,
+    KIND,
+    Chunk,
+    Draft,
+    Index,
+    Layout,
+    Reads,
+    WholeState,
+    Written,
+    chunk_name,
+    finish_device_work,
+    is_plain,
+    new_tensor,
+    origin,
+    read_box,
+    shard_of,
+    slabs,
+    storage_at,
+    stream_bytes,
+)
 from tensoryard.errors import MismatchError, SchemaError
-from tensoryard.format._manifest import read_manifest
-from tensoryard.format._part import NewTensor
-from tensoryard.format._values import KeyPath, from_tree, to_tree
+from tensoryard.format import KeyPath, NewTensor, from_tree, read_manifest, to_tree
 from tensoryard.storage import Location
 
 __all__ = ["StorageReader", "StorageWriter"]

@@ -22,10 +22,9 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from tensoryard.errors import CorruptError, MismatchError, SchemaError
+from tensoryard.fields import Array, naming
 from tensoryard.ranks import Agreement, Link
 from tensoryard.storage import Buffer
-from tensoryard.table._array import Array
-from tensoryard.table._fields import naming
 
 __all__ = [
     "MultiProcessFileTensorStorage",

@@ -1,4 +1,53 @@
-"""Parts, manifests, checksums and value encoding, as docs/format.md specifies them. Internal.
+"""Parts, manifests, checksums and value encoding, as docs/format.md specifies them. Internal."""
 
-Other packages import from the modules directly.
-"""
+from tensoryard.format._clean import clean, erase
+from tensoryard.format._downloads import Arena, Holding
+from tensoryard.format._dtypes import INT64, UINT8, DType, bytes_of, dtype_of, host_array
+from tensoryard.format._manifest import (
+    Change,
+    FencedError,
+    Manifest,
+    commit,
+    manifest_name,
+    manifest_number,
+    read_manifest,
+    verify_manifests,
+)
+from tensoryard.format._output import Output
+from tensoryard.format._part import (
+    BLOCK_BYTES,
+    CHECKSUMS,
+    MAX_HEADER_BYTES,
+    PART_BYTES,
+    RESERVED_PREFIX,
+    NewTensor,
+    Part,
+    PartEntry,
+    committed_files,
+    file_size,
+    new_writer_id,
+    part_name,
+    safetensors_header,
+    verify_part,
+    write_part,
+    writer_of,
+)
+from tensoryard.format._part_set import (
+    TINY_SPAN,
+    PartSet,
+    SpanArrays,
+    Spans,
+    address_of,
+    counted_from,
+    sorted_set,
+)
+from tensoryard.format._values import (
+    MAX_DEPTH,
+    KeyPath,
+    decode,
+    encode,
+    from_tree,
+    path_text,
+    same_value,
+    to_tree,
+)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensoryard.storage._uncached import PAGE, aligned
+from tensoryard.storage import PAGE, aligned
 
 
 @dataclass(eq=False)

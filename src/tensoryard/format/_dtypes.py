@@ -92,3 +92,6 @@ def host_array(tensor: torch.Tensor) -> np.ndarray:
 def bytes_of(array: np.ndarray) -> memoryview:
     """The array's bytes in row-major order, copied only if they are not in that order already."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+UINT8, INT64 = dtype_of("uint8"), dtype_of("int64")

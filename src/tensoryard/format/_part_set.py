@@ -17,8 +17,7 @@ import numpy as np
 from tensoryard._native import memory, rows
 from tensoryard.format._downloads import Download, Downloads, Holding, Recent
 from tensoryard.format._part import Part, PartEntry, committed_files, file_size, open_parts
-from tensoryard.storage import S3Folder, Storage
-from tensoryard.storage._uncached import PAGE, aligned, uncached
+from tensoryard.storage import PAGE, S3Folder, Storage, aligned, uncached
 
 # Touching one byte of a mapping can bring in 2 MB, so a span this small is read by range the first time.
 TINY_SPAN = 256

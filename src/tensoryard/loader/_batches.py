@@ -12,14 +12,12 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from tensoryard.format._dtypes import dtype_of, host_array
-from tensoryard.loader._canvas import Column
+from tensoryard.format import Output, dtype_of, host_array
+from tensoryard.image import Column
 from tensoryard.loader._order import EpochOrder, Share
-from tensoryard.loader._pipeline import Pipeline
-from tensoryard.loader._random import Draws
-from tensoryard.table._fields import Output
-from tensoryard.table._table import Table
-from tensoryard.transfer._upload import Upload, upload
+from tensoryard.table import Table
+from tensoryard.transfer import Upload, upload
+from tensoryard.transforms import Draws, Pipeline
 
 # Small batches are made many at a time, since Python's cost is per call, and so is that of passing the GIL.
 _CHUNK_BYTES = 24 << 20

@@ -18,20 +18,16 @@ import torch.distributed as dist
 from xxhash import xxh3_64_hexdigest
 
 from tensoryard.errors import MismatchError
+from tensoryard.format import Output
 from tensoryard.loader._batches import Batch, EpochPlan, Prepared, Samples, arrived
 from tensoryard.loader._order import ORDER_VERSION, EpochOrder, OrderName, Segment, Share, run_length
-from tensoryard.loader._pipeline import Pipeline, RecordMap, Transform
 from tensoryard.loader._portions import Portions
-from tensoryard.loader._prefetch import Prefetcher
 from tensoryard.loader._read_ahead import ReadAhead
-from tensoryard.storage import Location
-from tensoryard.storage._uncached import usable_memory
-from tensoryard.table._cores import usable_cores
-from tensoryard.table._fields import Output
-from tensoryard.table._ids import Ids, checked_ids
-from tensoryard.table._table import Table
-from tensoryard.table._table import open as open_table
-from tensoryard.transfer._buffers import BufferPool, resolve_device
+from tensoryard.runtime import BufferPool, Prefetcher, resolve_device, usable_cores
+from tensoryard.storage import Location, usable_memory
+from tensoryard.table import Ids, Table, checked_ids
+from tensoryard.table import open as open_table
+from tensoryard.transforms import Pipeline, RecordMap, Transform
 
 _MOST_DEFAULT_WORKERS = 16  # Each holds a batch in memory, and more would mostly wait for the GIL.
 

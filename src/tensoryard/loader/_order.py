@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tensoryard.loader._random import key_of, permuted
+from tensoryard.transforms import key_of, permuted
 
 ORDER_VERSION = 1
 OrderName = Literal["sequential", "random", "quasi_random"]

@@ -10,15 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensoryard.format._downloads import Arena, Holding
-from tensoryard.format._part import BLOCK_BYTES
+from tensoryard.fields import Strip
+from tensoryard.format import BLOCK_BYTES, Arena, Holding
 from tensoryard.loader._batches import EpochPlan, Samples
 from tensoryard.loader._order import RUNS_PER_LANE
-from tensoryard.loader._prefetch import stop_check
+from tensoryard.runtime import for_each, stop_check
 from tensoryard.storage import Memory, S3Folder
-from tensoryard.storage._threads import for_each
-from tensoryard.table._fields import Strip
-from tensoryard.table._ranges import ids_of, ranges_of
+from tensoryard.table import ids_of, ranges_of
 
 _LEAST_BYTES = 32 << 20  # A smaller portion would not keep enough requests under way.
 # Runs that are read in one go, which a stop has to wait for. On S3 each go costs three round trips.

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensoryard.loader._batches import EpochPlan, Prepared
 from tensoryard.loader._portions import Portion
-from tensoryard.loader._prefetch import Threads
+from tensoryard.runtime import Threads
 
 Task = Callable[[], list[Prepared]]
 

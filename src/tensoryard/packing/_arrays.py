@@ -17,14 +17,13 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from tensoryard.errors import CorruptError, SchemaError
-from tensoryard.format._dtypes import _BY_NAME, DType
+from tensoryard.fields import Array, Bytes, Field, Schema, Text, naming
+from tensoryard.format import DType
+from tensoryard.format._dtypes import _BY_NAME
 from tensoryard.packing._files import File
 from tensoryard.packing._shards import ChecksumError, Shard, ShardSource, check_fields, even_spans, reading
 from tensoryard.packing._source import BATCH_BYTES, PIECE_BYTES, Sink, Source
 from tensoryard.packing._values import SCHEMA_ARGUMENT
-from tensoryard.table._array import Array
-from tensoryard.table._fields import Bytes, Field, Text, naming
-from tensoryard.table._schema import Schema
 
 MOST_FORTRAN_NPZ_BYTES = 1 << 30
 _MOST_HEADER_BYTES = 100_000_000  # Of safetensors.

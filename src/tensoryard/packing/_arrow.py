@@ -15,14 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensoryard.errors import DecodeError, SchemaError
+from tensoryard.fields import Array, Bytes, Field, Image, Json, Schema, Text, naming
+from tensoryard.image import identify
 from tensoryard.packing._images import Finder, image_at, is_image_name
 from tensoryard.packing._source import Sink
 from tensoryard.packing._values import SCHEMA_ARGUMENT, null_error
-from tensoryard.table._array import Array
-from tensoryard.table._fields import Bytes, Field, Json, Text, naming
-from tensoryard.table._image import Image
-from tensoryard.table._image_files import identify
-from tensoryard.table._schema import Schema
 
 _kinds = pa.types
 

@@ -16,14 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensoryard.errors import CorruptError, SchemaError
+from tensoryard.fields import Array, Bytes, Field, Image, Json, Schema, naming
 from tensoryard.packing._files import File
 from tensoryard.packing._shards import Shard, check_fields, even_spans
 from tensoryard.packing._source import Sink
 from tensoryard.packing._values import parsed_json
-from tensoryard.table._array import Array
-from tensoryard.table._fields import Bytes, Field, Json, naming
-from tensoryard.table._image import Image
-from tensoryard.table._schema import Schema
 
 _VERSION = 2
 _HEADER = struct.Struct("<HHIQQ")  # Version, fields, page size, samples, where the allocations start.

@@ -15,13 +15,11 @@ import numpy as np
 import torch
 
 from tensoryard.errors import SchemaError
-from tensoryard.format._dtypes import DType, dtype_of, host_array
+from tensoryard.fields import Image, Schema
+from tensoryard.format import DType, dtype_of, host_array
 from tensoryard.packing._infer import SAMPLE_RECORDS, as_record, infer_schema, readable, spread
 from tensoryard.packing._source import PIECE_BYTES, Sink, Source, ranges_by_count
-from tensoryard.table._image import Image
-from tensoryard.table._part_writer import Record
-from tensoryard.table._schema import Schema
-from tensoryard.table._table import Table
+from tensoryard.table import Record, Table
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensoryard.format._manifest import manifest_number, read_manifest
-from tensoryard.format._part import writer_of
+from tensoryard.format import manifest_number, read_manifest, writer_of
+from tensoryard.image import EXTENSIONS
 from tensoryard.packing._arrays import NpzShard, npy_source, safetensors_shard
 from tensoryard.packing._beton import BetonShard
 from tensoryard.packing._datasets import DatasetSource, IterableSource, TableSource
@@ -25,8 +25,7 @@ from tensoryard.packing._paths import file_at, find, in_natural_order, split_of
 from tensoryard.packing._shards import ShardSource
 from tensoryard.packing._source import Source
 from tensoryard.packing._tar import TarShard
-from tensoryard.table._image_files import EXTENSIONS
-from tensoryard.table._table import Table, table_of
+from tensoryard.table import Table, table_of
 
 _MOST_ILLUSTRATIONS = 16  # Images beside shards that are taken for those of a README.
 

@@ -8,13 +8,10 @@ from functools import partial
 from typing import Any
 
 from tensoryard.errors import SchemaError
+from tensoryard.fields import Array, Image, Schema, Text
 from tensoryard.packing._files import File, identity_of
 from tensoryard.packing._images import images_at
 from tensoryard.packing._source import Sink, Source, ranges_by_size
-from tensoryard.table._array import Array
-from tensoryard.table._fields import Text
-from tensoryard.table._image import Image
-from tensoryard.table._schema import Schema
 
 
 def _class_of(file: File) -> str:

@@ -6,11 +6,10 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from tensoryard.fields import Schema, naming
 from tensoryard.packing._arrow import BatchPacker, arrow_fields, class_metadata
 from tensoryard.packing._shards import check_fields, even_spans
 from tensoryard.packing._source import BATCH_BYTES, Sink, Source, piece_bytes_for, ranges_by_count
-from tensoryard.table._fields import naming
-from tensoryard.table._schema import Schema
 
 
 class HuggingFaceSource(Source):

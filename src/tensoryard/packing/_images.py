@@ -15,10 +15,10 @@ from itertools import chain
 import numpy as np
 
 from tensoryard.errors import DecodeError, SchemaError
+from tensoryard.fields import Image
+from tensoryard.image import EXTENSIONS
 from tensoryard.storage import open_storage
-from tensoryard.table._image import Image
-from tensoryard.table._image_files import EXTENSIONS
-from tensoryard.table._records import Records
+from tensoryard.table import Records
 
 _FETCHES_AT_ONCE = 32
 _SIZES_AT_A_TIME = 1 << 16

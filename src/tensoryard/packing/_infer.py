@@ -13,12 +13,9 @@ import PIL.Image
 import torch
 
 from tensoryard.errors import SchemaError
+from tensoryard.fields import Array, Bytes, Field, Image, Json, Schema, Text, as_numpy, naming
 from tensoryard.packing._values import SCHEMA_ARGUMENT
-from tensoryard.table._array import Array, as_numpy
-from tensoryard.table._fields import Bytes, Field, Json, Text, naming
-from tensoryard.table._image import Image
-from tensoryard.table._part_writer import Record
-from tensoryard.table._schema import Schema
+from tensoryard.table import Record
 
 SAMPLE_RECORDS = 64
 _EMPTY_LIST = Array("float64", (0,))

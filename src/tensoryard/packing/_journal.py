@@ -19,10 +19,9 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from tensoryard.errors import Error
-from tensoryard.format._manifest import FencedError, Manifest, read_manifest
-from tensoryard.format._part import writer_of
+from tensoryard.format import FencedError, Manifest, read_manifest, writer_of
 from tensoryard.storage import Storage
-from tensoryard.table._catalog import Destination
+from tensoryard.table import Destination
 
 Note = dict[str, Any]
 _VERSION = 1

@@ -9,11 +9,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tensoryard.fields import Array, Field, Json, Text
 from tensoryard.packing._infer import guess_field, merged_field
 from tensoryard.packing._list_files import ListFile
 from tensoryard.packing._list_images import is_image_column
-from tensoryard.table._array import Array
-from tensoryard.table._fields import Field, Json, Text
 
 _LABEL_NAMES = ("label", "labels", "class", "target", "category", "class_name", "classname", "class_id")
 _PROSE_NAME = re.compile("caption|text|prompt|description|sentence|title|comment|pixels|url", re.IGNORECASE)

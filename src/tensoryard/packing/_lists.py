@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from tensoryard.errors import CorruptError, SchemaError
+from tensoryard.fields import Array, Field, Image, Json, Schema, Text, checked_schema, naming
 from tensoryard.packing._files import File, identity_of
 from tensoryard.packing._images import Finder, images_at, is_image_name
 from tensoryard.packing._list_columns import Column, class_name, label_column, numbered_classes, scalar
@@ -18,10 +19,6 @@ from tensoryard.packing._paths import files_at
 from tensoryard.packing._shards import check_fields
 from tensoryard.packing._source import Sink, Source, ranges_by_count
 from tensoryard.packing._values import SCHEMA_ARGUMENT, null_error
-from tensoryard.table._array import Array
-from tensoryard.table._fields import Field, Json, Text, naming
-from tensoryard.table._image import Image
-from tensoryard.table._schema import Schema, checked_schema
 
 
 class _List:

@@ -12,8 +12,8 @@ from itertools import starmap
 from typing import Any
 
 from tensoryard.errors import Error, MismatchError, SchemaError
-from tensoryard.format._manifest import Manifest, read_manifest
-from tensoryard.format._part import PartEntry, new_writer_id
+from tensoryard.fields import Field, Image, Schema, checked_schema, schema_from_json, schema_to_json
+from tensoryard.format import Manifest, PartEntry, new_writer_id, read_manifest
 from tensoryard.packing._datasets import TableSource
 from tensoryard.packing._detect import source_of
 from tensoryard.packing._engine import WorkerLost
@@ -23,14 +23,9 @@ from tensoryard.packing._pool import map_in_processes
 from tensoryard.packing._resume import find_pack, marked, packs_of, request_of, seed_of
 from tensoryard.packing._source import Source
 from tensoryard.packing._task import Packed, PackPiece, numbered_piece
+from tensoryard.runtime import usable_cores
 from tensoryard.storage import LocalFolder, Location, Memory, Storage, open_storage
-from tensoryard.table._catalog import MODES, Destination, checked_metadata, stored_schema
-from tensoryard.table._cores import usable_cores
-from tensoryard.table._fields import Field
-from tensoryard.table._image import Image
-from tensoryard.table._records import Stored
-from tensoryard.table._schema import Schema, checked_schema, schema_from_json, schema_to_json
-from tensoryard.table._table import Table, table_of
+from tensoryard.table import MODES, Destination, Stored, Table, checked_metadata, stored_schema, table_of
 
 Progress = Callable[[int, int | None], None]  # Inputs done, and all inputs if that is known.
 PACK_MODES = (*MODES, "resume")

@@ -15,13 +15,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tensoryard.errors import CorruptError, SchemaError
+from tensoryard.fields import Array, Schema
 from tensoryard.packing._arrow import BatchPacker, arrow_fields, class_metadata, features_of
 from tensoryard.packing._files import File
 from tensoryard.packing._images import joined
 from tensoryard.packing._shards import Shard, ShardSource, check_fields, reading
 from tensoryard.packing._source import BATCH_BYTES, Sink, Source
-from tensoryard.table._array import Array
-from tensoryard.table._schema import Schema
 
 _MOST_ROWS_IN_A_BATCH = 1 << 16
 _ROWS_TO_SAMPLE = 1024

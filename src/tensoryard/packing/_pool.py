@@ -36,7 +36,8 @@ _FRESH_WORKER = """
 import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 sys.path[:] = sys.argv[3:]
-from tensoryard.packing._pool import Connection, _serve
+from tensoryard.packing._pool import Connection
+from tensoryard.packing._pool import _serve
 parent = Connection(int(sys.argv[1]))
 _serve(parent, int(sys.argv[2]), *parent.recv())
 """

@@ -10,16 +10,15 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from tensoryard.errors import MismatchError
-from tensoryard.format._manifest import Manifest, read_manifest
-from tensoryard.format._part import PartEntry, writer_of
+from tensoryard.fields import Schema, schema_difference, schema_from_json, schema_to_json
+from tensoryard.format import Manifest, PartEntry, read_manifest, writer_of
 from tensoryard.packing._datasets import DatasetSource, IterableSource
 from tensoryard.packing._journal import Journal, Note, digest_of, plans_in
 from tensoryard.packing._pool import map_in_processes
 from tensoryard.packing._source import Source
 from tensoryard.packing._spot_check import changed_item, differs
 from tensoryard.storage import Storage
-from tensoryard.table._catalog import stored_schema
-from tensoryard.table._schema import Schema, schema_difference, schema_from_json, schema_to_json
+from tensoryard.table import stored_schema
 
 
 class Unfinished(NamedTuple):

@@ -12,12 +12,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensoryard.errors import CorruptError, Error, MismatchError, SchemaError
+from tensoryard.fields import Schema, in_context
 from tensoryard.packing._files import File, identity_of
 from tensoryard.packing._infer import infer_schema, readable, spread
 from tensoryard.packing._source import Sink, Source, piece_bytes_for
 from tensoryard.packing._values import SCHEMA_ARGUMENT
-from tensoryard.table._fields import in_context
-from tensoryard.table._schema import Schema
 
 _SHARDS_TO_SAMPLE = 16
 _REMOTE_OPENS_AT_ONCE = 16

@@ -9,11 +9,9 @@ from functools import partial
 from typing import Any
 
 from tensoryard.errors import CorruptError, DecodeError, SchemaError
-from tensoryard.format._part import PART_BYTES
-from tensoryard.table._fields import in_context
-from tensoryard.table._image import Image
-from tensoryard.table._part_writer import PartWriter, Record
-from tensoryard.table._schema import Schema
+from tensoryard.fields import Image, Schema, in_context
+from tensoryard.format import PART_BYTES
+from tensoryard.table import PartWriter, Record
 
 # Enough pieces to keep workers busy, unless that would make them tiny.
 WANTED_PIECES = 32

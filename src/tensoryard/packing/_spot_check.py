@@ -6,15 +6,14 @@ import re
 from collections.abc import Sequence
 
 from tensoryard.errors import CorruptError, SchemaError
-from tensoryard.format._part import PartEntry, new_writer_id
+from tensoryard.fields import Schema
+from tensoryard.format import PartEntry, new_writer_id
 from tensoryard.packing._datasets import DatasetSource
 from tensoryard.packing._infer import spread
 from tensoryard.packing._journal import Journal
 from tensoryard.packing._source import Sink
 from tensoryard.storage import Memory, Storage
-from tensoryard.table._part_writer import PartWriter
-from tensoryard.table._records import Stored
-from tensoryard.table._schema import Schema
+from tensoryard.table import PartWriter, Stored
 
 _SPOTS = 8
 

@@ -15,6 +15,7 @@ from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
 from tensoryard.errors import CorruptError, SchemaError
+from tensoryard.fields import Array, Bytes, Field, Image, Json, Schema, Text, naming
 from tensoryard.packing._arrays import parsed_npy
 from tensoryard.packing._files import is_hidden
 from tensoryard.packing._images import is_image_name
@@ -22,10 +23,6 @@ from tensoryard.packing._infer import SAMPLE_RECORDS, infer_schema
 from tensoryard.packing._shards import ChecksumError, CutError, Shard, check_fields, reading
 from tensoryard.packing._source import PIECE_BYTES, Sink
 from tensoryard.packing._values import SCHEMA_ARGUMENT, parsed_json
-from tensoryard.table._array import Array
-from tensoryard.table._fields import Bytes, Field, Json, Text, naming
-from tensoryard.table._image import Image
-from tensoryard.table._schema import Schema
 
 KEY_FIELD = "__key__"
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {

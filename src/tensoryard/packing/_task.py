@@ -11,12 +11,12 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from tensoryard.errors import CorruptError
-from tensoryard.format._part import PartEntry, verify_part
+from tensoryard.fields import Schema
+from tensoryard.format import PartEntry, verify_part
 from tensoryard.packing._journal import Journal
 from tensoryard.packing._source import Sink, Source
 from tensoryard.storage import Memory, Storage
-from tensoryard.table._part_writer import PartWriter
-from tensoryard.table._schema import Schema
+from tensoryard.table import PartWriter
 
 
 class Piece(NamedTuple):

@@ -2,5 +2,3 @@
 
 from tensoryard.ranks._agreement import TIMEOUT, Agreement
 from tensoryard.ranks._link import Link
-
-__all__ = ["TIMEOUT", "Agreement", "Link"]

@@ -16,9 +16,9 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from tensoryard.errors import MismatchError, PeerError
-from tensoryard.format._values import decode, encode
+from tensoryard.format import decode, encode
 from tensoryard.ranks._mailbox import mailbox_of
-from tensoryard.store._backend import polls
+from tensoryard.store import polls
 
 TIMEOUT = 600.0
 _LINGER_SECONDS, _LINGER_SECONDS_AFTER_FAILURE = 30.0, 2.0

@@ -14,8 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from tensoryard.errors import PeerError
-from tensoryard.store._backend import polls
-from tensoryard.store._torch_stores import Blobs, is_tcp
+from tensoryard.store import Blobs, is_tcp, polls
 
 _mailboxes: weakref.WeakKeyDictionary[Any, Mailbox] = weakref.WeakKeyDictionary()
 

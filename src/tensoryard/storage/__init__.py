@@ -4,6 +4,5 @@ from tensoryard.storage._local import LocalFolder
 from tensoryard.storage._memory import Memory
 from tensoryard.storage._protocol import Buffer, Location, Range, Storage
 from tensoryard.storage._s3 import S3Folder
+from tensoryard.storage._uncached import PAGE, aligned, uncached, usable_memory
 from tensoryard.storage._urls import open_storage
-
-__all__ = ["Buffer", "LocalFolder", "Location", "Memory", "Range", "S3Folder", "Storage", "open_storage"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -50,3 +50,9 @@ class Storage(Protocol):
 
     def delete(self, name: str) -> None:
         """Remove a file if it exists."""
+
+
+def pieces_of(ranges: Iterable[Range], most: int) -> Iterator[Range]:
+    for name, start, into in ranges:
+        for at in range(0, len(into), most):
+            yield Range(name, start + at, into[at : at + most])

@@ -13,8 +13,8 @@ from datetime import timedelta
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from tensoryard.storage._protocol import Buffer, Range
-from tensoryard.storage._threads import for_each, pieces_of
+from tensoryard.runtime import for_each
+from tensoryard.storage._protocol import Buffer, Range, pieces_of
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tensoryard.runtime import for_each
 from tensoryard.storage._local import LocalFolder
-from tensoryard.storage._protocol import Range, Storage
-from tensoryard.storage._threads import for_each, pieces_of
+from tensoryard.storage._protocol import Range, Storage, pieces_of
 
 _READS_AT_ONCE = 8
 _READ_BYTES = 2 << 20

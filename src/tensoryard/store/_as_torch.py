@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from tensoryard.format._values import decode, encode
+from tensoryard.format import decode, encode
 
 if TYPE_CHECKING:
     from tensoryard.store._store import Store

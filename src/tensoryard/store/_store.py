@@ -16,7 +16,7 @@ from urllib.parse import unquote
 import torch.distributed as dist
 
 from tensoryard.errors import KeyExistsError, MismatchError, StoreTimeout
-from tensoryard.format._values import decode, encode, same_value
+from tensoryard.format import decode, encode, same_value
 from tensoryard.storage import Location
 from tensoryard.store._as_torch import TorchAdapter
 from tensoryard.store._backend import Backend, Key

@@ -1,10 +1,10 @@
 """Tables: fields, writers, readers and views."""
 
-from tensoryard.table._array import Array
-from tensoryard.table._fields import Bytes, Json, Text
-from tensoryard.table._image import Image
+from tensoryard.table._catalog import MODES, Destination, checked_metadata, stored_schema
+from tensoryard.table._ids import Ids, checked_ids
+from tensoryard.table._part_writer import PartWriter, Record
+from tensoryard.table._ranges import ids_of, ranges_of
 from tensoryard.table._rank_writer import RankWriter
-from tensoryard.table._table import Table, concat, open
+from tensoryard.table._records import Records, Stored
+from tensoryard.table._table import Table, concat, open, table_of
 from tensoryard.table._writer import TableWriter
-
-__all__ = ["Array", "Bytes", "Image", "Json", "RankWriter", "Table", "TableWriter", "Text", "concat", "open"]

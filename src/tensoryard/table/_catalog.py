@@ -11,11 +11,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoryard.errors import CorruptError, MismatchError, SchemaError
-from tensoryard.format._manifest import Change, FencedError, Manifest, commit, manifest_name, read_manifest
-from tensoryard.format._part import PartEntry
+from tensoryard.fields import Schema, naming, plain_json, schema_difference, schema_from_json, schema_to_json
+from tensoryard.format import Change, FencedError, Manifest, PartEntry, commit, manifest_name, read_manifest
 from tensoryard.storage import Storage
-from tensoryard.table._fields import naming, plain_json
-from tensoryard.table._schema import Schema, schema_difference, schema_from_json, schema_to_json
 
 KIND = "table"
 MODES = ("create", "append", "overwrite")

@@ -8,19 +8,12 @@ from functools import partial
 from typing import Any
 
 from tensoryard.errors import CorruptError, MismatchError
-from tensoryard.format._part import (
-    PartEntry,
-    committed_files,
-    file_size,
-    new_writer_id,
-    part_name,
-    verify_part,
-)
+from tensoryard.fields import Schema, schema_difference, schema_from_json, schema_to_json
+from tensoryard.format import PartEntry, committed_files, file_size, new_writer_id, part_name, verify_part
 from tensoryard.ranks import Agreement, Link
 from tensoryard.storage import Memory, Range
 from tensoryard.table._catalog import Destination
 from tensoryard.table._part_writer import PartWriter
-from tensoryard.table._schema import Schema, schema_difference, schema_from_json, schema_to_json
 
 
 class Gathering:

@@ -12,9 +12,9 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tensoryard._native import mixing
-from tensoryard.format._part import PART_BYTES, NewTensor, PartEntry, write_part
+from tensoryard.fields import Cells, Strip
+from tensoryard.format import INT64, PART_BYTES, NewTensor, PartEntry, write_part
 from tensoryard.storage import Buffer, Storage
-from tensoryard.table._fields import INT64, Cells, Strip
 
 _LOOSE_BYTES = 32 << 10
 

@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 
 from tensoryard.errors import DecodeError, Error, SchemaError
-from tensoryard.format._part import PART_BYTES, PartEntry, part_name
+from tensoryard.fields import Cells, Schema, in_context, naming, strips_of
+from tensoryard.format import PART_BYTES, PartEntry, part_name
 from tensoryard.storage import Buffer, Storage
-from tensoryard.table._fields import Cells, in_context, naming
 from tensoryard.table._part_buffer import PartBuffer
 from tensoryard.table._records import RecordDecoder, Stored
-from tensoryard.table._schema import Schema, strips_of
 
 Record = Mapping[str, Any] | Sequence[Any]
 _OFFSET_BYTES = 8

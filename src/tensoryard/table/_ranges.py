@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensoryard.format._part_set import counted_from, sorted_set
+from tensoryard.format import counted_from, sorted_set
 
 
 def ids_of(ranges: np.ndarray) -> np.ndarray:

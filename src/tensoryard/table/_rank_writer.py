@@ -13,18 +13,15 @@ import torch
 import torch.distributed as dist
 
 from tensoryard.errors import SchemaError
-from tensoryard.format._dtypes import DType, dtype_of
-from tensoryard.format._part import new_writer_id
+from tensoryard.fields import SAMPLE_IDS, Array, Field, checked_schema, exactly_as, naming
+from tensoryard.format import INT64, DType, dtype_of, new_writer_id
 from tensoryard.ranks import Agreement
 from tensoryard.storage import Location, open_storage
-from tensoryard.table._array import Array, exactly_as
 from tensoryard.table._catalog import Destination
-from tensoryard.table._fields import INT64, Field, naming
 from tensoryard.table._gather import Gathering
 from tensoryard.table._ids import checked_id
 from tensoryard.table._part_writer import PartWriter, Record
 from tensoryard.table._records import Stored
-from tensoryard.table._schema import SAMPLE_IDS, checked_schema
 from tensoryard.table._table import Table, table_of
 
 _WHAT = "RankWriter.gather"

@@ -12,15 +12,22 @@ import numpy as np
 
 from tensoryard._native import mixing
 from tensoryard.errors import DecodeError
-from tensoryard.format._downloads import Holding
-from tensoryard.format._dtypes import DType
-from tensoryard.format._manifest import verify_manifests
-from tensoryard.format._part import Part, PartEntry, verify_part
-from tensoryard.format._part_set import TINY_SPAN, PartSet, SpanArrays, Spans
+from tensoryard.fields import Schema, Strip, strips_of
+from tensoryard.format import (
+    INT64,
+    TINY_SPAN,
+    DType,
+    Holding,
+    Part,
+    PartEntry,
+    PartSet,
+    SpanArrays,
+    Spans,
+    verify_manifests,
+    verify_part,
+)
 from tensoryard.storage import Storage
-from tensoryard.table._fields import INT64, Strip
 from tensoryard.table._ranges import cut_at
-from tensoryard.table._schema import Schema, strips_of
 
 
 class Summary(NamedTuple):

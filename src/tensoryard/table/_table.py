@@ -11,18 +11,13 @@ import numpy as np
 import torch
 
 from tensoryard.errors import MismatchError
-from tensoryard.format._manifest import Manifest, read_manifest
-from tensoryard.format._part import PartEntry
-from tensoryard.format._part_set import Spans
+from tensoryard.fields import SAMPLE_IDS, Array, Field, Image, Schema, chosen_fields, schema_difference
+from tensoryard.format import Manifest, Output, PartEntry, Spans, read_manifest
+from tensoryard.image import UnreadableSample
 from tensoryard.storage import Location, Storage, open_storage
-from tensoryard.table._array import Array
 from tensoryard.table._catalog import stored_schema
-from tensoryard.table._fields import Field, Output
 from tensoryard.table._ids import Ids, checked_id, checked_ids
-from tensoryard.table._image import Image
-from tensoryard.table._image_batch import UnreadableSample
 from tensoryard.table._records import RecordDecoder, Records, Stored
-from tensoryard.table._schema import SAMPLE_IDS, Schema, chosen_fields, schema_difference
 from tensoryard.table._views import Chained, Joined, Selected
 
 _IDS_NAMED_IN_ERRORS = 10

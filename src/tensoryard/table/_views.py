@@ -8,9 +8,8 @@ from functools import reduce
 import numpy as np
 from xxhash import xxh3_64
 
-from tensoryard.format._downloads import Holding
-from tensoryard.format._part_set import Spans
-from tensoryard.table._fields import Strip
+from tensoryard.fields import Strip
+from tensoryard.format import Holding, Spans
 from tensoryard.table._ranges import cut_at, ids_of, ranges_of
 from tensoryard.table._records import Records, Stored, Summary
 

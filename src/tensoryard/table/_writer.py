@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
 
-from tensoryard.format._part import new_writer_id
+from tensoryard.fields import Field, checked_schema
+from tensoryard.format import new_writer_id
 from tensoryard.storage import Location, open_storage
 from tensoryard.table._catalog import Destination, checked_metadata
-from tensoryard.table._fields import Field
 from tensoryard.table._ids import checked_id
 from tensoryard.table._part_writer import PartWriter, Record
-from tensoryard.table._schema import checked_schema
 from tensoryard.table._table import Table, table_of
 
 

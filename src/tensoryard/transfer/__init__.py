@@ -2,5 +2,4 @@
 
 from tensoryard.transfer._host_rows import HostRows
 from tensoryard.transfer._stream import Stream, async_read, async_write
-
-__all__ = ["HostRows", "Stream", "async_read", "async_write"]
+from tensoryard.transfer._upload import Upload, is_plain_memory, snapshot, upload

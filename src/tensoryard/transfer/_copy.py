@@ -13,7 +13,7 @@ from itertools import cycle, pairwise
 import numpy as np
 import torch
 
-from tensoryard.transfer._buffers import as_tensor, zeroed_pages
+from tensoryard.runtime import as_tensor, zeroed_pages
 from tensoryard.transfer._checks import dense
 from tensoryard.transfer._lanes import CpuLane, Mark
 from tensoryard.transfer._selection import Selection, move_rows

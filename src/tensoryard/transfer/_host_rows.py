@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import torch
 
 from tensoryard.errors import MismatchError
-from tensoryard.format._dtypes import dtype_of
-from tensoryard.transfer._buffers import BufferPool, as_tensor, zeroed_pages
+from tensoryard.format import dtype_of
+from tensoryard.runtime import BufferPool, as_tensor, zeroed_pages
 from tensoryard.transfer._checks import check_rows, dense
 from tensoryard.transfer._mapped import TENSOR_NAME, map_table
 from tensoryard.transfer._selection import Integers, Selection

@@ -13,8 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from tensoryard.errors import CorruptError, MismatchError
-from tensoryard.format._dtypes import DType
-from tensoryard.format._part import MAX_HEADER_BYTES, safetensors_header
+from tensoryard.format import MAX_HEADER_BYTES, DType, safetensors_header
 
 TENSOR_NAME = "rows"
 

@@ -8,12 +8,11 @@ from functools import partial
 
 import torch
 
-from tensoryard.transfer._buffers import resolve_device
+from tensoryard.runtime import Latch, Worker, resolve_device
 from tensoryard.transfer._checks import check_apart, check_rows, check_table, check_writable, dense
 from tensoryard.transfer._copy import Copy, Staging
 from tensoryard.transfer._lanes import CpuLane, CudaLane, Mark, is_plain_memory
 from tensoryard.transfer._selection import Integers, Selection
-from tensoryard.transfer._worker import Latch, Worker
 
 Failures = dict[int, Exception]  # Those that no caller has seen yet, by id, oldest first.
 

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from tensoryard._native import rows
-from tensoryard.transfer._buffers import resolve_device
+from tensoryard.runtime import Worker, resolve_device
 from tensoryard.transfer._lanes import CudaLane, Mark, is_plain_memory
-from tensoryard.transfer._worker import Worker
 
 
 class Upload:

@@ -11,7 +11,7 @@ from tensoryard.compat.ffcv.fields._decoders import _Decoder, default_decoder
 from tensoryard.compat.ffcv.pipeline import PipelineSpec
 from tensoryard.compat.ffcv.pipeline.operation import Operation
 from tensoryard.compat.ffcv.transforms import ModuleWrapper, NormalizeImage, ToTensor
-from tensoryard.table._schema import Schema
+from tensoryard.fields import Schema
 
 
 class Step(NamedTuple):

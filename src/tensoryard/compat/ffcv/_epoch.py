@@ -20,16 +20,14 @@ from tensoryard.compat.ffcv._chains import Chain
 from tensoryard.compat.ffcv.fields._decoders import BytesDecoder, _Decoder, _ImageDecoder
 from tensoryard.compat.ffcv.pipeline.operation import Operation, _Context
 from tensoryard.compat.ffcv.transforms import ModuleWrapper, NormalizeImage, ToDevice, ToTensor, ToTorchImage
-from tensoryard.loader._batches import Batch, EpochPlan, Prepared
-from tensoryard.loader._canvas import Canvas, Column
-from tensoryard.loader._loader import Loader, _Progress
-from tensoryard.loader._pipeline import Pipeline
-from tensoryard.loader._random import Draws
-from tensoryard.loader._transforms import ImageTransform, Normalize
-from tensoryard.table._fields import Output
-from tensoryard.table._table import Table
-from tensoryard.transfer._buffers import resolve_device
-from tensoryard.transfer._upload import upload
+from tensoryard.format import Output
+from tensoryard.image import Canvas, Column
+from tensoryard.loader import Batch, EpochPlan, Loader, Prepared
+from tensoryard.loader._loader import _Progress
+from tensoryard.runtime import resolve_device
+from tensoryard.table import Table
+from tensoryard.transfer import upload
+from tensoryard.transforms import Draws, ImageTransform, Normalize, Pipeline
 
 _PLACES = ""  # A column beside the outputs. No field has this name.
 

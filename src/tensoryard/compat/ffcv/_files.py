@@ -14,13 +14,11 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 from tensoryard.errors import MismatchError
-from tensoryard.format._clean import clean, erase
-from tensoryard.packing import pack
-from tensoryard.packing._detect import beton_source
-from tensoryard.packing._source import Source
+from tensoryard.format import clean, erase
+from tensoryard.packing import Source, beton_source, pack
 from tensoryard.storage import LocalFolder, Location, open_storage
-from tensoryard.table._table import Table
-from tensoryard.table._table import open as open_table
+from tensoryard.table import Table
+from tensoryard.table import open as open_table
 
 # Scripts check that their dataset is a file, so the writer leaves this note there. It is a stored format.
 _NOTE = b"tensoryard: the records are in the folder that has this file's name plus '.table'.\n"

@@ -17,15 +17,14 @@ from tensoryard.compat.ffcv._files import open_dataset
 from tensoryard.compat.ffcv.fields._decoders import BytesDecoder, SimpleRGBImageDecoder, as_bytes
 from tensoryard.compat.ffcv.fields._types import check_built_in
 from tensoryard.compat.ffcv.traversal_order import TraversalOrder
+from tensoryard.fields import Bytes, Image
+from tensoryard.format import Output
 from tensoryard.loader._loader import _rank_and_world_size
-from tensoryard.loader._random import key_of
-from tensoryard.packing._images import image_sizes
+from tensoryard.packing import image_sizes
+from tensoryard.runtime import BufferPool
 from tensoryard.storage import Location
-from tensoryard.table._fields import Bytes, Output
-from tensoryard.table._ids import Ids, checked_ids
-from tensoryard.table._image import Image
-from tensoryard.table._table import Table
-from tensoryard.transfer._buffers import BufferPool
+from tensoryard.table import Ids, Table, checked_ids
+from tensoryard.transforms import key_of
 
 __all__ = ["Loader", "OrderOption"]
 

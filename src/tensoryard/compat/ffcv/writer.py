@@ -14,11 +14,10 @@ import torch
 from tensoryard.compat.ffcv._files import write_dataset
 from tensoryard.compat.ffcv.fields._types import Field, check_built_in
 from tensoryard.errors import SchemaError
+from tensoryard.fields import Schema, checked_schema, naming
+from tensoryard.packing import Sink, Source, ranges_by_count
 from tensoryard.packing._datasets import _seeded
-from tensoryard.packing._source import Sink, Source, ranges_by_count
 from tensoryard.storage import Location
-from tensoryard.table._fields import naming
-from tensoryard.table._schema import Schema, checked_schema
 
 __all__ = ["DatasetWriter"]
 

@@ -11,12 +11,10 @@ import numpy as np
 import torch
 
 from tensoryard.compat.ffcv.pipeline.operation import Operation
-from tensoryard.loader import _transforms as native
-from tensoryard.loader._canvas import Canvas
-from tensoryard.loader._random import Draws
-from tensoryard.table._array import Array
-from tensoryard.table._fields import Bytes, Field, Json
-from tensoryard.table._image import Image, checked_size
+from tensoryard.fields import Array, Bytes, Field, Image, Json, checked_size
+from tensoryard.image import Canvas
+from tensoryard.transforms import Draws
+from tensoryard.transforms import _images as native
 
 
 class _Decoder(Operation):

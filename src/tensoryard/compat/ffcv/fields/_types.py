@@ -12,10 +12,9 @@ import PIL.Image
 import torch
 
 from tensoryard.errors import SchemaError
-from tensoryard.table import _fields as ours
-from tensoryard.table import _image_files as files
-from tensoryard.table._array import Array, as_numpy
-from tensoryard.table._image import Image
+from tensoryard.fields import Array, Image, as_numpy
+from tensoryard.fields import _field as ours
+from tensoryard.image import _files as files
 
 _WRITE_MODES = ("raw", "jpg", "smart", "proportion")
 

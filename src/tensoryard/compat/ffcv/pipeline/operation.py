@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensoryard.loader._random import Draws
-from tensoryard.loader._transforms import ImageTransform, Normalize
+from tensoryard.transforms import Draws, ImageTransform, Normalize
 
 __all__ = ["Operation"]
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tensoryard.compat.ffcv.pipeline.operation import Operation, _Context
-from tensoryard.format._dtypes import dtype_of
+from tensoryard.format import dtype_of
 
 _MIXED_AT_A_TIME = 1 << 16  # Values. Their float copies stay in the cache.
 

@@ -11,12 +11,10 @@ import numpy as np
 import torch
 
 from tensoryard.compat.ffcv.pipeline.operation import Operation, _Context
-from tensoryard.format._dtypes import bytes_of, dtype_of, host_array
-from tensoryard.loader import _transforms as native
-from tensoryard.loader._canvas import Canvas
-from tensoryard.loader._random import Draws
-from tensoryard.table._fields import Output
-from tensoryard.table._render import EditKind
+from tensoryard.format import Output, bytes_of, dtype_of, host_array
+from tensoryard.image import Canvas, EditKind
+from tensoryard.transforms import Draws
+from tensoryard.transforms import _images as native
 
 
 def _colour(fill: Any) -> int:

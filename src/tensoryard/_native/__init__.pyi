@@ -1,0 +1,1 @@
+"""The C++ kernels. Addresses are trusted: the caller checks them and keeps their memory alive."""

@@ -1,0 +1,14 @@
+import numpy as np
+
+def map_file(descriptor: int, size: int, /) -> np.ndarray: ...
+def lend(
+    address: int, size: int, block: np.ndarray, shelf: dict[int, np.ndarray], spare_bytes: int, /
+) -> np.ndarray:
+    """An array over `block`. When its last view dies, `shelf[address] = block`, if the shelf still lives.
+
+    The oldest blocks then leave the shelf until it holds at most 64 of them, and at most `spare_bytes`
+    more than four times its largest.
+    """
+
+def copy(address: int, size: int, /) -> bytes: ...
+def view(address: int, size: int, /) -> memoryview: ...

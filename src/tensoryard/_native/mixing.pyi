@@ -1,0 +1,6 @@
+import numpy as np
+
+GOLDEN: int
+
+def permute(values: np.ndarray, sizes: np.ndarray, key: int, streams: np.ndarray, /) -> None: ...
+def digest_rows(data: np.ndarray, count: int, offsets: np.ndarray, /) -> int: ...

@@ -1,0 +1,173 @@
+"""The field type for images."""
+
+from __future__ import annotations
+
+import io
+import os
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+import numpy as np
+import PIL.Image
+import torch
+
+from tensoryard.errors import DecodeError, SchemaError
+from tensoryard.fields._field import Field, Strip, naming
+from tensoryard.format import RESERVED_PREFIX, UINT8, Output, Spans, address_of, dtype_of
+from tensoryard.image import Encoding, ImageBatch, scan_jpeg
+from tensoryard.image import _files as files
+from tensoryard.storage import Buffer
+
+INFO = struct.Struct("<4i")  # Height and width as stored, EXIF orientation, Encoding.
+
+
+class _Picture(NamedTuple):
+    data: bytes
+    height: int
+    width: int
+    orientation: int
+    encoding: Encoding
+    seek_index: bytes = b""
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
+
+
+def checked_size(size: Any, name: str = "size") -> tuple[int, int]:
+    """(height, width) from that pair, or from one number for both."""
+    pair = tuple(size) if isinstance(size, Sequence) else (size,)
+    pair = pair * 2 if len(pair) == 1 else pair
+    if len(pair) != 2 or not all(isinstance(side, int | np.integer) and side > 0 for side in pair):
+        raise SchemaError(f"{name} must be a positive integer or (height, width); got {size!r}")
+    files.check_pixel_count(int(pair[1]), int(pair[0]))
+    return int(pair[0]), int(pair[1])
+
+
+@dataclass(frozen=True, repr=False)
+class Image(Field):
+    """An image, which comes out as upright RGB uint8 of shape (3, H, W).
+
+    By default files are kept byte for byte and pixels as raw pixels; `encode` stores every image as "jpeg"
+    (at `quality`), "png" or "raw". `max_side` shrinks larger images. `size` promises the (height, width) of
+    all images, so that batches are stacked; it resizes nothing. `exif=False` ignores the orientation tag.
+    """
+
+    size: tuple[int, int] | None = None
+    encode: Literal["jpeg", "png", "raw"] | None = None
+    quality: int = 90
+    max_side: int | None = None
+    exif: bool = True
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            object.__setattr__(self, "size", checked_size(self.size))
+        if self.encode not in (None, "jpeg", "png", "raw"):
+            raise SchemaError(f"encode must be 'jpeg', 'png', 'raw' or None; got {self.encode!r}")
+        if not isinstance(self.quality, int) or not 1 <= self.quality <= 100:
+            raise SchemaError(f"quality must be an integer from 1 to 100; got {self.quality!r}")
+        if self.max_side is not None and (not isinstance(self.max_side, int) or self.max_side < 1):
+            raise SchemaError(f"max_side must be a positive integer; got {self.max_side!r}")
+
+    def __repr__(self) -> str:
+        given = [option.name for option in fields(self) if getattr(self, option.name) != option.default]
+        return f"Image({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
+
+    @property
+    def _pixel_shape(self) -> tuple[int, ...] | None:
+        """The shape of a cell, if the field is stored as one plain tensor."""
+        return (*self.size, 3) if self.size and self.encode == "raw" else None
+
+    def _strips(self, name: str) -> list[Strip]:
+        data = Strip(name, UINT8, self._pixel_shape)
+        if self._pixel_shape:
+            return [data]
+        info = Strip(f"{RESERVED_PREFIX}image/{name}", dtype_of("int32"), (4,))
+        return [data, info, Strip(f"{RESERVED_PREFIX}seek/{name}", UINT8, None, derived=True)]
+
+    def _encode(self, value: Any) -> Sequence[Buffer]:
+        if isinstance(value, str | os.PathLike):
+            with open(value, "rb") as file, naming(os.fsdecode(value)):
+                return self._cells(self._from_file(file))
+        if isinstance(value, bytes | bytearray | memoryview):
+            return self._cells(self._from_file(io.BytesIO(value)))
+        if isinstance(value, PIL.Image.Image):
+            pixels = files.rgb_of(value)
+            return self._cells(self._from_pixels(files.upright(pixels, self._orientation(value)), "raw"))
+        if isinstance(value, np.ndarray | torch.Tensor):
+            return self._cells(self._from_pixels(files.rgb_of_array(value), "raw"))
+        raise SchemaError(
+            f"an image is bytes, a path, a PIL image, an array or a tensor; got {type(value).__name__}"
+        )
+
+    def _cells(self, picture: _Picture) -> Sequence[Buffer]:
+        if self.size not in (None, picture.upright_size):
+            raise SchemaError(
+                f"the image's (height, width) is {picture.upright_size}, and the schema says {self.size}; "
+                "leave size out for images of any size"
+            )
+        if self._pixel_shape:
+            return (picture.data,)
+        return picture.data, INFO.pack(*picture[1:5]), picture.seek_index
+
+    def _orientation(self, image: PIL.Image.Image) -> int:
+        return files.orientation_of(image) if self.exif else 1
+
+    def _from_file(self, file: BinaryIO) -> _Picture:
+        """Check all of a file now, so that training never meets a bad one."""
+        image = files.identify(file)
+        file.seek(0)
+        data = file.read()
+        is_jpeg = image.format in ("JPEG", "MPO")
+        seek_index = _scanned(data) if is_jpeg else None
+        if self.encode or (self.max_side and max(image.size) > self.max_side):
+            pixels = files.rgb_of(image)
+            return self._from_pixels(
+                files.upright(pixels, self._orientation(image)), "jpeg" if is_jpeg else "png"
+            )
+        if seek_index is not None:
+            return _Picture(
+                data, image.height, image.width, self._orientation(image), Encoding.JPEG, seek_index
+            )
+        files.check_ending(data)
+        height, width, _ = files.rgb_of(image).shape
+        return _Picture(data, height, width, self._orientation(image), Encoding.OTHER)
+
+    def _from_pixels(self, pixels: np.ndarray, default_kind: str) -> _Picture:
+        pixels = files.shrunk(pixels, self.max_side) if self.max_side else pixels
+        height, width, _ = pixels.shape
+        match self.encode or default_kind:
+            case "raw":
+                return _Picture(pixels.tobytes(), height, width, 1, Encoding.RAW)
+            case "png":
+                return _Picture(files.as_file(pixels, "PNG"), height, width, 1, Encoding.OTHER)
+        data = files.as_file(pixels, "JPEG", quality=self.quality)
+        return _Picture(data, height, width, 1, Encoding.JPEG, _scanned(data) or b"")
+
+    def _batch(self, strips: Sequence[Spans]) -> ImageBatch:
+        data = strips[0]
+        if self._pixel_shape:
+            info = np.array([*self._pixel_shape[:2], 1, Encoding.RAW])
+            return ImageBatch.of(data.addresses, data.sizes, info, strips)
+        batch = ImageBatch.of(
+            data.addresses, data.sizes, strips[1].gather(np.empty((len(data), 4), "i4")), strips
+        )
+        batch.jobs["index"], batch.jobs["index_size"] = strips[2].addresses, strips[2].sizes
+        return batch
+
+    def _decode(self, cells: Sequence[memoryview]) -> torch.Tensor:
+        arrays = [np.frombuffer(cell, np.uint8) for cell in cells]
+        strips = [Spans(np.array([address_of(array)]), array.size, arrays) for array in arrays]
+        return self._batch(strips).column(None, Output())[0]
+
+    def _decode_column(self, strips: Sequence[Spans], output: Output) -> Any:
+        return self._batch(strips).column(self.size, output)
+
+
+def _scanned(data: bytes) -> bytes | None:
+    try:
+        return scan_jpeg(data)
+    except ValueError as error:
+        raise DecodeError(str(error)) from None

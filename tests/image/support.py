@@ -1,0 +1,148 @@
+"""One job at a time through the image kernels, and the same job through Pillow."""
+
+import io
+import math
+import shutil
+import subprocess
+from dataclasses import dataclass, replace
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from tensoryard._native import images
+from tensoryard.image._render import JOB, Encoding, render, scan_jpeg
+from tests.samples import encoded, picture
+from tests.support import require
+
+needs_avx2 = pytest.mark.skipif(not images.use_avx2(), reason="needs AVX2")
+
+TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
+GUARD = 64  # Bytes on each side of an output, which must stay as they were.
+
+
+class Refused(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Source:
+    data: bytes
+    image: PIL.Image.Image  # As Pillow decodes it.
+    encoding: Encoding = Encoding.RAW
+    index: bytes = b""
+
+    @classmethod
+    def raw(cls, pixels):
+        return cls(pixels.tobytes(), PIL.Image.fromarray(pixels))
+
+    @classmethod
+    def jpeg(cls, data):
+        return cls(data, PIL.Image.open(io.BytesIO(data)).convert("RGB"), Encoding.JPEG, scan_jpeg(data))
+
+    def without_index(self):
+        return replace(self, index=b"")
+
+
+@dataclass(frozen=True)
+class Crop:
+    box: tuple
+    resized: tuple
+    window: tuple
+    orientation: int = 1
+    flip: bool = False
+
+    @classmethod
+    def whole(cls, size, resized=None):
+        return cls((0, 0, *size), resized or size, (0, 0, *(resized or size)))
+
+    @classmethod
+    def random(cls, rng, size, *, scaled):
+        orientation = int(rng.integers(1, 9))
+        box = random_rect(rng, size[::-1] if orientation > 4 else size)
+        resized = tuple(rng.integers(1, 150, 2).tolist()) if scaled else box[2:]
+        window = random_rect(rng, resized) if rng.random() < 0.5 else (0, 0, *resized)
+        return cls(box, resized, window, orientation, rng.random() < 0.5)
+
+
+def random_rect(rng, size):
+    width, height = (int(rng.integers(1, side + 1)) for side in size)
+    return int(rng.integers(size[0] - width + 1)), int(rng.integers(size[1] - height + 1)), width, height
+
+
+def corners(rect):
+    left, top, width, height = rect
+    return left, top, left + width, top + height
+
+
+def by_pillow(source, crop):
+    image = source.image
+    if crop.orientation != 1:
+        image = image.transpose(PIL.Image.Transpose[TURNS[crop.orientation]])
+    image = image.crop(corners(crop.box)).resize(crop.resized, PIL.Image.Resampling.BILINEAR)
+    return np.asarray(image.crop(corners(crop.window)))[:, :: -1 if crop.flip else 1]
+
+
+def job_for(source, crop, out):
+    job = np.zeros(1, JOB)
+    for name, data in [("data", source.data), ("index", source.index)]:
+        job[name], job[f"{name}_size"] = np.frombuffer(data, np.uint8).ctypes.data, len(data)
+    job["encoding"], job["stored"], job["canvas"] = source.encoding, source.image.size, crop.window[2:]
+    for name in ["orientation", "box", "resized", "window", "flip"]:
+        job[name] = getattr(crop, name)
+    job["out"] = out.ctypes.data
+    return job
+
+
+def by_kernels(source, crop, *, canvas=None, edits=None, lookup=None, **fields):
+    """The (H, W, 3) output. `lookup` is a (3, 256) array of any dtype, and `fields` override the job's."""
+    width, height = canvas or crop.window[2:]
+    dtype = np.dtype(np.uint8) if lookup is None else lookup.dtype
+    guarded = np.full(height * width * 3 * dtype.itemsize + 2 * GUARD, 0xA5, np.uint8)
+    out = guarded[GUARD:-GUARD]
+    job = job_for(source, crop, out)
+    for name, value in {"canvas": (width, height), **fields}.items():
+        job[name] = value
+    failures = render(job, edits, None if lookup is None else lookup.view(np.uint8).reshape(3, 256, -1))
+    assert (guarded[:GUARD] == 0xA5).all() and (guarded[-GUARD:] == 0xA5).all()
+    if failures:
+        raise Refused(failures[0][1])
+    return out.view(dtype).reshape(height, width, 3)
+
+
+def psnr(ours, reference):
+    return 10 * math.log10(255**2 / max(np.mean((ours - reference.astype(float)) ** 2), 1e-6))
+
+
+def noise(rng, height, width):
+    return rng.integers(0, 256, (height, width, 3), np.uint8)
+
+
+def padded(jpeg, size=60_000):
+    """With a comment, which makes room for an index however small the image is."""
+    return jpeg[:2] + b"\xff\xfe" + (size + 2).to_bytes(2, "big") + bytes(size) + jpeg[2:]
+
+
+def random_jpeg(rng, sampling):
+    """A baseline file of any size, content, quality, Huffman codes and restart interval."""
+    width, height = (int(rng.integers(5, rng.choice([40, 400]))), int(rng.integers(1, 120)))
+    pixels = [
+        picture(height, width, seed=int(rng.integers(1000))),
+        noise(rng, height, width),
+        noise(rng, height, width) // 128 * 255,  # The largest coefficients and the longest symbols.
+        np.full((height, width, 3), noise(rng, 1, 1)),
+    ][rng.choice(4, p=[0.5, 0.2, 0.2, 0.1])]
+    return encoded(
+        pixels[..., 0] if sampling == "grey" else pixels,
+        quality=int(rng.choice([rng.integers(10, 100), 100], p=[0.8, 0.2])),
+        subsampling="4:4:4" if sampling == "grey" else sampling,
+        optimize=bool(rng.random() < 0.5),
+        restart_marker_blocks=int(rng.choice([0, 0, 0, 1, 2, 7, 30])),
+    )
+
+
+def cjpeg(pixels, *options):
+    require(shutil.which("cjpeg"), "apt-get install libjpeg-turbo-progs")
+    command = ["cjpeg", *options]
+    return subprocess.run(command, input=encoded(pixels, "PPM"), capture_output=True, check=True).stdout

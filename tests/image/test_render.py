@@ -1,0 +1,241 @@
+"""Crop, resize, orientation, paste, edits and lookup, on raw pixels."""
+
+import colorsys
+import ctypes
+import mmap
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tensoryard._native import images
+from tensoryard.image._render import EDIT, EditKind, kernel_counts, render
+from tests.image.support import (
+    Crop,
+    Refused,
+    Source,
+    by_kernels,
+    by_pillow,
+    job_for,
+    needs_avx2,
+    noise,
+    padded,
+    psnr,
+    random_jpeg,
+    random_rect,
+)
+from tests.samples import encoded, picture
+from tests.support import memory_mb
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def random_source(rng):
+    return Source.raw(noise(rng, *rng.integers(1, rng.choice([12, 200]), 2)))
+
+
+def edit(kind, amount=0, rect=(0, 0, 0, 0), colour=0):
+    return np.array([[(kind, amount, rect, colour)]], EDIT)
+
+
+def test_crops_are_exact_in_every_orientation(kernels, rng):
+    for _ in range(400):
+        source = random_source(rng)
+        crop = Crop.random(rng, source.image.size, scaled=False)
+        assert np.array_equal(by_kernels(source, crop), by_pillow(source, crop)), crop
+
+
+def test_resizing_noise_is_within_rounding_of_pillow(kernels, rng):
+    errors = []
+    for _ in range(400):
+        source = random_source(rng)
+        crop = Crop.random(rng, source.image.size, scaled=True)
+        errors.append((by_kernels(source, crop).astype(int) - by_pillow(source, crop)).ravel())
+        assert abs(errors[-1]).max() <= 2, crop
+    assert abs(np.concatenate(errors).mean()) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("size", "resized"),
+    [((300_000, 2), (7, 3)), ((2, 70_000), (3, 1)), ((3000, 900), (1, 1)), ((1, 1), (500, 70))],
+)
+def test_extreme_scales(kernels, rng, size, resized):
+    source, crop = Source.raw(noise(rng, *size[::-1])), Crop.whole(size, resized)
+    assert abs(by_kernels(source, crop).astype(int) - by_pillow(source, crop)).max() <= 2
+
+
+def test_a_flat_colour_stays_flat(kernels, rng):
+    source = Source.raw(np.full((190, 170, 3), (0, 255, 77), np.uint8))
+    for _ in range(100):
+        assert (by_kernels(source, Crop.random(rng, (170, 190), scaled=True)) == (0, 255, 77)).all()
+
+
+def test_a_window_or_a_flip_changes_no_pixel(kernels, rng):
+    for _ in range(100):
+        source = random_source(rng)
+        crop = Crop.random(rng, source.image.size, scaled=True)
+        whole = by_kernels(source, replace(crop, window=(0, 0, *crop.resized), flip=False))
+        left, top, width, height = crop.window
+        expected = whole[top : top + height, left : left + width][:, :: -1 if crop.flip else 1]
+        assert np.array_equal(by_kernels(source, crop), expected), crop
+
+
+@needs_avx2
+def test_portable_and_avx2_kernels_give_the_same_bytes(rng):
+    for _ in range(300):
+        source = random_source(rng)
+        crop = Crop.random(rng, source.image.size, scaled=True)
+        edits = np.hstack([edit(kind, rng.uniform(0, 2)) for kind in list(EditKind)[2:]])
+        before, fast = kernel_counts(), by_kernels(source, crop, edits=edits)
+        images.force_portable(True)
+        try:
+            assert np.array_equal(by_kernels(source, crop, edits=edits), fast), crop
+        finally:
+            images.force_portable(False)
+        if crop.resized != crop.box[2:]:
+            assert kernel_counts() - before == {"resize (AVX2)": 1, "resize (portable)": 1}
+
+
+def test_nothing_is_read_outside_the_pixels(kernels, rng):
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
+    protect = ctypes.CDLL(None).mprotect
+    for offset in (0, 2 * page):
+        assert protect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
+    for _ in range(500):
+        source = Source.raw(noise(rng, *rng.integers(1, 20, 2)))
+        start = rng.choice([page, 2 * page - len(source.data)])
+        memory[start : start + len(source.data)] = np.frombuffer(source.data, np.uint8)
+        crop = Crop.random(rng, source.image.size, scaled=rng.random() < 0.5)
+        fenced = by_kernels(source, crop, data=memory.ctypes.data + start)
+        assert np.array_equal(fenced, by_kernels(source, crop))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_window_is_pasted_on_the_fill_colour(kernels, rng, scaled):
+    for _ in range(60):
+        source = random_source(rng)
+        crop = Crop.random(rng, source.image.size, scaled=scaled)
+        (width, height), (left, top, right, bottom) = crop.window[2:], rng.integers(0, 4, 4)
+        expected = np.full((top + height + bottom, left + width + right, 3), (1, 2, 3), np.uint8)
+        expected[top : top + height, left : left + width] = by_kernels(source, crop)
+        pasted = by_kernels(source, crop, canvas=expected.shape[1::-1], paste=(left, top), fill=0x010203)
+        assert np.array_equal(pasted, expected)
+
+
+def test_an_empty_window_leaves_the_fill_colour(rng):
+    crop = replace(Crop.whole((8, 8)), window=(3, 0, 0, 8))
+    assert (
+        by_kernels(Source.raw(noise(rng, 8, 8)), crop, canvas=(5, 8), fill=0xFF0080) == (255, 0, 128)
+    ).all()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+def test_lookup_comes_after_paste_and_edits(kernels, rng, dtype):
+    lookup = rng.integers(0, np.iinfo(dtype).max, (3, 256), dtype)
+    for _ in range(20):
+        source = random_source(rng)
+        crop = Crop.random(rng, source.image.size, scaled=rng.random() < 0.5)
+        options = {"canvas": (crop.window[2] + 1, crop.window[3]), "edits": edit(EditKind.BRIGHTNESS, 0.9)}
+        levels = by_kernels(source, crop, **options)
+        assert np.array_equal(by_kernels(source, crop, lookup=lookup, **options), lookup[[0, 1, 2], levels])
+
+
+def test_erase(rng):
+    pixels = noise(rng, 30, 40)
+    for _ in range(20):
+        left, top, width, height = rect = random_rect(rng, (40, 30))
+        expected = pixels.copy()
+        expected[top : top + height, left : left + width] = (9, 8, 7)
+        edits = np.hstack([edit(EditKind.NONE), edit(EditKind.ERASE, rect=rect, colour=0x090807)])
+        assert np.array_equal(by_kernels(Source.raw(pixels), Crop.whole((40, 30)), edits=edits), expected)
+
+
+@pytest.mark.parametrize("factor", [0, 0.37, 1, 1.61, 40])
+@pytest.mark.parametrize("kind", [EditKind.BRIGHTNESS, EditKind.CONTRAST, EditKind.SATURATION])
+def test_blends_match_the_tensor_formulas(kernels, rng, kind, factor):
+    pixels = noise(rng, 50, 61)
+    image = torch.from_numpy(pixels)
+    grey = (0.2989 * image[..., :1] + 0.587 * image[..., 1:2] + 0.114 * image[..., 2:]).to(torch.uint8)
+    other = {EditKind.BRIGHTNESS: 0, EditKind.CONTRAST: grey.float().mean(), EditKind.SATURATION: grey}[kind]
+    expected = (float(factor) * image + (1.0 - factor) * other).clamp(0, 255).to(torch.uint8).numpy()
+    ours = by_kernels(Source.raw(pixels), Crop.whole((61, 50)), edits=edit(kind, factor))
+    # Truncation turns a last-bit difference in float32 into a whole level.
+    assert abs(ours.astype(int) - expected).max() <= 1
+    assert (ours != expected).mean() < 0.02
+
+
+@pytest.mark.parametrize("turns", [-0.5, -0.13, 0, 0.02, 1 / 3, 0.5])
+def test_hue_matches_a_round_trip_through_hsv(kernels, rng, turns):
+    pixels = noise(rng, 40, 50)
+    pixels[0, :4] = [(0, 0, 0), (255, 255, 255), (255, 0, 0), (9, 9, 200)]
+    hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in pixels.reshape(-1, 3) / 255]
+    turned = np.array([colorsys.hsv_to_rgb((h + turns) % 1, s, v) for h, s, v in hsv])
+    expected = (turned * 255.999).astype(int).reshape(pixels.shape)
+    ours = by_kernels(Source.raw(pixels), Crop.whole((50, 40)), edits=edit(EditKind.HUE, turns))
+    assert abs(ours - expected).max() <= 1
+    assert (ours != expected).mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"stored": (21, 10)}, "do not match the size"),
+        ({"stored": (2**62, 4)}, "a size is not"),
+        ({"resized": (0, 5)}, "a size is not"),
+        ({"orientation": 0}, "orientation"),
+        ({"orientation": 6}, "crop is empty or outside"),
+        ({"box": (1, 0, 20, 10)}, "crop is empty or outside"),
+        ({"box": (-1, 0, 5, 5)}, "crop is empty or outside"),
+        ({"box": (2**63 - 1, 0, 2, 5)}, "crop is empty or outside"),
+        ({"box": (0, 0, 0, 5)}, "crop is empty or outside"),
+        ({"window": (0, 1, 20, 10)}, "outside the resized image"),
+        ({"window": (0, 0, -1, 10)}, "outside the resized image"),
+        ({"paste": (0, 1)}, "outside the canvas"),
+        ({"encoding": 2}, "neither raw nor JPEG"),
+        ({"index_size": -1}, "negative"),
+        ({"edits": edit(9)}, "unknown kind"),
+        ({"edits": edit(EditKind.HUE, np.nan)}, "amount"),
+        ({"edits": edit(EditKind.ERASE, rect=(19, 0, 2, 1))}, "erased rectangle"),
+    ],
+)
+def test_a_wrong_job_is_refused(rng, fields, cause):
+    with pytest.raises(Refused, match=cause):
+        by_kernels(Source.raw(noise(rng, 10, 20)), Crop.whole((20, 10)), **fields)
+
+
+def test_a_failed_job_leaves_the_others_alone(rng):
+    pixels, out = noise(rng, 4, 4), np.zeros((3, 4, 4, 3), np.uint8)
+    source = Source.raw(pixels)
+    jobs = np.concatenate([job_for(source, Crop.whole((4, 4)), sample) for sample in out])
+    jobs["orientation"][1] = 9
+    edits = np.vstack([edit(EditKind.NONE), edit(EditKind.NONE), edit(EditKind.BRIGHTNESS, 0.5)])
+    assert [number for number, _ in render(jobs, edits)] == [1]
+    assert np.array_equal(out, [pixels, 0 * pixels, pixels // 2])
+    assert render(jobs[:0]) == []
+    with pytest.raises(ValueError, match="one row per job"):
+        render(jobs, edits[:2])
+    with pytest.raises(ValueError, match="1, 2, 4 or 8"):
+        render(jobs, lookup=np.zeros((3, 256, 3), np.uint8))
+
+
+def test_threads_do_not_share_scratch(rng):
+    sources = [Source.jpeg(padded(random_jpeg(rng, "4:2:0"))) for _ in range(10)]
+    work = [(source, Crop.random(rng, source.image.size, scaled=True)) for source in sources * 30]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda job: by_kernels(*job), work))
+    assert all(np.array_equal(result, by_kernels(*job)) for result, job in zip(together, work))
+
+
+def test_scratch_for_a_huge_image_is_given_back():
+    source = Source.jpeg(encoded(np.tile(picture(100, 100), (60, 60, 1)))).without_index()
+    crop = Crop.whole((6000, 6000), (32, 32))
+    before = memory_mb("RssAnon")
+    small = by_kernels(source, crop)
+    assert memory_mb("RssAnon") - before < 20
+    assert psnr(small, by_pillow(source, crop)) > 48

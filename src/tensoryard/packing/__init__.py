@@ -1,5 +1,6 @@
 """Turning other people's datasets into tables."""
 
+from tensoryard.packing._datasets import seeded
 from tensoryard.packing._detect import beton_source
 from tensoryard.packing._images import image_sizes
 from tensoryard.packing._pack import ENGINES, PACK_MODES, pack, pack_with

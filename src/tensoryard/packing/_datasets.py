@@ -37,6 +37,10 @@ def _seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
+def seeded(*numbers: int) -> Any:
+    return _seeded(hash(numbers) % 2**32)
+
+
 def _type_name(value: Any) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}"
 

@@ -91,9 +91,12 @@ class Source(ABC):
     is_remote = False  # Whether it reads from S3, which a forked child cannot.
     all_fields = False  # Whether the schema was inferred, so that leaving a field out would be a loss.
 
-    @abstractmethod
     def identity(self) -> Any:
+        return self.fingerprint()
+
+    def fingerprint(self) -> Any:
         """A few JSON values that change when the inputs do, as far as that is cheap to know."""
+        return None
 
     @abstractmethod
     def infer_schema(self) -> Schema: ...

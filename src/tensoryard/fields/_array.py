@@ -15,8 +15,10 @@ import torch
 
 from tensoryard._native import memory
 from tensoryard.errors import CorruptError, SchemaError
-from tensoryard.fields._field import Cells, Field, Strip
-from tensoryard.format import INT64, RESERVED_PREFIX, DType, Output, Spans, bytes_of, dtype_of, host_array
+from tensoryard.fields._field import Cells, Field, LazyColumn, Strip
+from tensoryard.fields._numbers import exactly_as
+from tensoryard.format import INT64, RESERVED_PREFIX, DType, Output, Spans, bytes_of, dtype_of
+from tensoryard.image import Column
 from tensoryard.storage import Buffer
 
 MAX_DIMENSIONS = 30
@@ -46,21 +48,29 @@ class Array(Field):
     def _fixed_shape(self) -> tuple[int, ...] | None:
         return None if None in self.shape else cast("tuple[int, ...]", self.shape)
 
-    def _strips(self, name: str) -> list[Strip]:
+    @property
+    def decoded_shape(self) -> tuple[int | None, ...]:
+        return self.shape
+
+    @property
+    def decoded_bytes(self) -> int | None:
+        return self.strips("")[0].cell_bytes
+
+    def options(self) -> dict[str, Any]:
+        return {"dtype": self._dtype.name, "shape": self.shape}
+
+    def strips(self, name: str) -> list[Strip]:
         data = Strip(name, self._dtype, self._fixed_shape)
         if self._fixed_shape is not None:
             return [data]
         return [data, Strip(f"{RESERVED_PREFIX}shapes/{name}", INT64, (len(self.shape),))]
 
-    def _encoder(self) -> Callable[[Any], Sequence[Buffer]]:
-        dtype, shape, the_long_way = self._dtype, self._fixed_shape, self._encode
+    def encoder(self) -> Callable[[Any], Sequence[Buffer]]:
+        dtype, shape, the_long_way = self._dtype, self._fixed_shape, self.to_cells
         if shape is None:
             return the_long_way
-        in_torch, size, is_complex = (
-            dtype.in_torch,
-            math.prod(shape) * dtype.itemsize,
-            dtype.carrier.kind == "c",
-        )
+        in_torch, size = dtype.in_torch, math.prod(shape) * dtype.itemsize
+        is_complex = dtype.carrier.kind == "c"
         tensor, copy, number = torch.Tensor, memory.copy, None
         if dtype.in_numpy and shape == () and (dtype.carrier.kind in "biu" or dtype.carrier.char in "fd"):
             number = type(dtype.carrier.type().item())
@@ -82,7 +92,7 @@ class Array(Field):
 
         return encode
 
-    def _encode(self, value: Any) -> Sequence[Buffer]:
+    def to_cells(self, value: Any) -> Sequence[Buffer]:
         array = exactly_as(value, self._dtype)
         if array.shape == self._fixed_shape:
             return (array.tobytes(),)
@@ -96,19 +106,16 @@ class Array(Field):
             )
         return array.tobytes(), np.array(shape, np.int64).tobytes()
 
-    def _encode_column(self, values: Any) -> list[Cells]:
-        if (
-            self._fixed_shape is None
-            or not isinstance(values, torch.Tensor | np.ndarray)
-            or _of_objects(values)
-        ):
-            return super()._encode_column(values)
+    def encode_column(self, values: Any) -> list[Cells]:
+        is_numbers = isinstance(values, torch.Tensor | np.ndarray) and values.dtype != object
+        if self._fixed_shape is None or not is_numbers:
+            return super().encode_column(values)
         array = exactly_as(values, self._dtype)
         if array.shape[1:] != self._fixed_shape:
             raise SchemaError(f"the rows have shape {array.shape[1:]}, and the schema says {self.shape}")
         return [np.frombuffer(bytes_of(array), np.uint8).reshape(len(array), array.nbytes // len(array))]
 
-    def _decode(self, cells: Sequence[memoryview]) -> torch.Tensor:
+    def from_cells(self, cells: Sequence[memoryview]) -> torch.Tensor:
         dtype, shape = self._dtype, self._fixed_shape
         if shape is None:
             shape = tuple(cells[1].cast("q"))
@@ -116,24 +123,24 @@ class Array(Field):
                 raise CorruptError(f"a stored array of {len(cells[0])} bytes claims the shape {shape}")
         return dtype.tensor(np.ndarray(shape, dtype.carrier, cells[0]).copy())
 
-    def _decoder(self, first: int) -> Callable[[Sequence[memoryview]], Any]:
+    def decoder(self, first: int) -> Callable[[Sequence[memoryview]], Any]:
         dtype, shape = self._dtype, self._fixed_shape
         if shape is None or not 0 < math.prod(shape) * dtype.itemsize < _SMALL_BYTES:
-            return super()._decoder(first)
+            return super().decoder(first)
         if len(shape) == 1:
             return lambda cells: torch.frombuffer(bytearray(cells[first]), dtype=dtype.in_torch)
         as_tensor = torch.from_numpy if dtype.in_numpy else dtype.tensor
         return lambda cells: as_tensor(np.ndarray(shape, dtype.carrier, bytearray(cells[first])))
 
-    def _decode_column(self, strips: Sequence[Spans], output: Output) -> Any:
-        if self._fixed_shape is None:
-            return super()._decode_column(strips, output)
-        column = output.empty((len(strips[0]), *self._fixed_shape), self._dtype)
-        return self._dtype.tensor(strips[0].gather(column, output.threads))
+    def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> LazyColumn:
+        return (LazyColumn if self._fixed_shape is None else _StackedColumn)(self, spans, ids)
 
 
-def _of_objects(values: Any) -> bool:
-    return isinstance(values, np.ndarray) and values.dtype == object
+class _StackedColumn(LazyColumn):
+    def decode(self, output: Output) -> Column:
+        dtype = self.field._dtype
+        stack = output.empty((len(self), *self.field.shape), dtype)
+        return dtype.tensor(self.spans[0].gather(stack, output.threads))
 
 
 def _checked_shape(shape: Any) -> tuple[int | None, ...]:
@@ -147,51 +154,3 @@ def _checked_shape(shape: Any) -> tuple[int | None, ...]:
     raise SchemaError(
         f"a shape is a tuple of up to {MAX_DIMENSIONS} lengths, with None for one that varies; got {shape!r}"
     )
-
-
-def as_numpy(value: Any) -> np.ndarray:
-    if isinstance(value, torch.Tensor):
-        return host_array(value if dtype_of(value.dtype).in_numpy else value.float())
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise SchemaError("a masked array would lose its mask; fill it first")
-    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
-        value = [as_numpy(item) for item in value]
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise SchemaError(f"expected numbers in a regular shape ({error})") from None
-    if array.dtype.kind not in "biufc":
-        raise SchemaError(f"expected numbers of up to 64 bits, got {value!r:.60}")
-    return array
-
-
-def exactly_as(value: Any, dtype: DType) -> np.ndarray:
-    """`value` as an array of the dtype's carrier; SchemaError if a number would change on the way."""
-    if isinstance(value, torch.Tensor) and value.dtype == dtype.in_torch:
-        return host_array(value)
-    source = value if type(value) is np.ndarray and value.dtype == dtype.carrier else as_numpy(value)
-    to_64_bits = isinstance(value, (list, tuple)) and dtype.name.endswith(("int64", "float64"))
-    if to_64_bits and source.dtype == np.float64 and (abs(source) >= 2**53).any():
-        source = np.asarray(value, np.longdouble)  # NumPy may have rounded large integers to mix them.
-    if source.dtype == dtype.carrier and dtype.in_numpy:
-        return source
-    with np.errstate(all="ignore"):
-        numbers = source if dtype.carrier.kind == "c" else source.real
-        if dtype.in_numpy:
-            stored = result = numbers.astype(dtype.carrier)
-        else:
-            narrow = torch.from_numpy(numbers.astype(np.float32)).to(dtype.in_torch)
-            stored, result = host_array(narrow), narrow.float().numpy()
-        if (source.dtype.name, dtype.name) in (("float64", "float32"), ("complex128", "complex64")):
-            changed = np.isfinite(source) & ~np.isfinite(result)
-        else:
-            # NumPy compares 64-bit integers with floats in float64, which hides their rounding.
-            mixed = (source.dtype.kind in "iu") != (result.dtype.kind in "iu")
-            wide = source.astype(np.longdouble) if mixed and source.dtype.kind != "c" else source
-            changed = (wide != result) & ~(np.isnan(source) & np.isnan(result))
-    if changed.any():
-        raise SchemaError(
-            f"the value {source[changed][0]} would become {result[changed][0]} in {dtype.name}; "
-            "convert it yourself, or use a wider dtype"
-        )
-    return stored

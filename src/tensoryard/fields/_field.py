@@ -1,22 +1,20 @@
-"""What all field types share, and the three that hold plain Python values."""
+"""What every field type provides: how a value is checked, stored and read back."""
 
 from __future__ import annotations
 
-import json
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from tensoryard.errors import DecodeError, SchemaError
-from tensoryard.format import RESERVED_PREFIX, UINT8, DType, Output, Spans
+from tensoryard.format import RESERVED_PREFIX, DType, Output, Spans
+from tensoryard.image import Canvas, Column
 from tensoryard.storage import Buffer
-
-MAX_JSON_DEPTH = 100
 
 
 class Strip(NamedTuple):
@@ -54,100 +52,103 @@ def naming(place: str) -> Iterator[None]:
 
 
 class Field(ABC):
-    """The type of a table's column. Subclasses are frozen dataclasses, stored in the manifest."""
+    """The type of a table's column. Subclasses are frozen dataclasses, whose options the manifest stores."""
+
+    takes_files: ClassVar[bool] = False  # `to_cells` takes a file, as bytes or a path, and decodes it.
+    is_picture: ClassVar[bool] = False  # Values are RGB pictures.
 
     @abstractmethod
-    def _strips(self, name: str) -> list[Strip]: ...
+    def strips(self, name: str) -> list[Strip]:
+        """The tensors that hold the field in a part. The first holds the values themselves."""
 
     @abstractmethod
-    def _encode(self, value: Any) -> Sequence[Buffer]:
+    def to_cells(self, value: Any) -> Sequence[Buffer]:
         """A value's cell in each strip; SchemaError or DecodeError if it cannot be stored."""
 
     @abstractmethod
-    def _decode(self, cells: Sequence[memoryview]) -> Any:
+    def from_cells(self, cells: Sequence[memoryview]) -> Any:
         """The value of these cells, sharing no memory with them."""
 
-    def _encoder(self) -> Callable[[Any], Sequence[Buffer]]:
-        """`_encode`, or a quicker equal for a writer to keep."""
-        return self._encode
+    @property
+    def decoded_shape(self) -> tuple[int | None, ...] | None:
+        """A value's shape, with None for a length that varies; None if values are not tensors."""
+        return None
 
-    def _decoder(self, first: int) -> Callable[[Sequence[memoryview]], Any]:
-        """`_decode` for a whole record's cells, of which this field's start at `first`."""
-        ours = slice(first, first + len(self._strips("")))
-        return lambda cells: self._decode(cells[ours])
+    @property
+    def decoded_bytes(self) -> int | None:
+        """The size of a value's tensor, or None if that varies; 0 if values are not tensors."""
+        return 0
 
-    def _encode_column(self, values: Any) -> list[Cells]:
+    def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> LazyColumn:
+        return LazyColumn(self, spans, ids)
+
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON values."""
+        return dataclasses.asdict(self)  # type: ignore[call-overload]
+
+    def with_options(self, **image_options: Any) -> Field:
+        """This field with other options for storing images, if it has such options."""
+        return self
+
+    def encoder(self) -> Callable[[Any], Sequence[Buffer]]:
+        """`to_cells`, or a quicker equal for a writer to keep."""
+        return self.to_cells
+
+    def decoder(self, first: int) -> Callable[[Sequence[memoryview]], Any]:
+        """`from_cells` for a whole record's cells, of which this field's start at `first`."""
+        ours = slice(first, first + len(self.strips("")))
+        return lambda cells: self.from_cells(cells[ours])
+
+    def encode_column(self, values: Any) -> list[Cells]:
         encoded = []
         try:
             for value in values:
-                encoded.append(self._encode(value))
+                encoded.append(self.to_cells(value))
         except (SchemaError, DecodeError) as error:
             raise in_context(error, f"row {len(encoded)}") from None
         return list(zip(*encoded))
 
-    def _decode_column(self, strips: Sequence[Spans], output: Output) -> Any:
-        return [self._decode(cells) for cells in zip(*(spans.views() for spans in strips))]
-
-
-class _OneByteString(Field):
+    # OLD NAMES
     def _strips(self, name: str) -> list[Strip]:
-        return [Strip(name, UINT8, None)]
-
-
-@dataclass(frozen=True)
-class Bytes(_OneByteString):
-    """A byte string of any length."""
+        return self.strips(name)
 
     def _encode(self, value: Any) -> Sequence[Buffer]:
-        if not isinstance(value, bytes | bytearray | memoryview):
-            raise SchemaError(f"expected bytes, got {type(value).__name__}")
-        return (bytes(value),)
-
-    def _decode(self, cells: Sequence[memoryview]) -> bytes:
-        return bytes(cells[0])
-
-
-@dataclass(frozen=True)
-class Text(_OneByteString):
-    """A string of any length."""
-
-    # Lone surrogates pass, since that is how Python spells a file name that is not UTF-8.
-    def _encode(self, value: Any) -> Sequence[Buffer]:
-        if not isinstance(value, str):
-            raise SchemaError(f"expected str, got {type(value).__name__}")
-        return (value.encode("utf-8", "surrogatepass"),)
-
-    def _decode(self, cells: Sequence[memoryview]) -> str:
-        return str(cells[0], "utf-8", "surrogatepass")
-
-
-@dataclass(frozen=True)
-class Json(_OneByteString):
-    """Nested dicts with string keys, lists, strings, finite numbers, booleans and None."""
-
-    def _encode(self, value: Any) -> Sequence[Buffer]:
-        text = json.dumps(plain_json(value), separators=(",", ":"), ensure_ascii=False)
-        return (text.encode("utf-8", "surrogatepass"),)
+        return self.to_cells(value)
 
     def _decode(self, cells: Sequence[memoryview]) -> Any:
-        return json.loads(bytes(cells[0]))
+        return self.from_cells(cells)
+
+    def _encoder(self) -> Callable[[Any], Sequence[Buffer]]:
+        return self.encoder()
+
+    def _encode_column(self, values: Any) -> list[Cells]:
+        return self.encode_column(values)
+
+    def _batch(self, spans: Sequence[Spans]) -> Any:
+        return self.lazy_column(spans, np.arange(len(spans[0]))).batch  # type: ignore[attr-defined]
 
 
-def plain_json(value: Any, depth: int = 0) -> Any:
-    """A copy of `value` as JSON will return it; SchemaError where that would lose something."""
-    if depth > MAX_JSON_DEPTH:
-        raise SchemaError(f"the value contains itself, or is nested deeper than {MAX_JSON_DEPTH} levels")
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, dict):
-        for key in value:
-            if not isinstance(key, str):
-                raise SchemaError(f"JSON would turn the key {key!r} into text; use string keys")
-        return {key: plain_json(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain_json(item, depth + 1) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        raise SchemaError(f"JSON cannot hold {value}; use None, or an Array field")
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise SchemaError(f"JSON cannot hold a {type(value).__name__}")
+@dataclasses.dataclass
+class LazyColumn:
+    """One field's values for some records: in memory and checked, but not decoded yet."""
+
+    field: Any
+    spans: Sequence[Spans]  # One for each of the field's strips.
+    ids: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: slice) -> LazyColumn:
+        return type(self)(self.field, [spans[rows] for spans in self.spans], self.ids[rows])
+
+    def decode(self, output: Output) -> Column:
+        return [self.field.from_cells(cells) for cells in zip(*(spans.views() for spans in self.spans))]
+
+    def stored(self, output: Output) -> Column:
+        """As `decode`, except that files stay the bytes that they were stored as."""
+        return self.decode(output)
+
+    def canvas(self) -> Canvas:
+        """The values as images, for transforms to record their changes on."""
+        return Canvas(self.decode(Output()), None, self.ids)

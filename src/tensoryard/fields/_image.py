@@ -6,7 +6,8 @@ import io
 import os
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
@@ -14,9 +15,9 @@ import PIL.Image
 import torch
 
 from tensoryard.errors import DecodeError, SchemaError
-from tensoryard.fields._field import Field, Strip, naming
+from tensoryard.fields._field import Field, LazyColumn, Strip, naming
 from tensoryard.format import RESERVED_PREFIX, UINT8, Output, Spans, address_of, dtype_of
-from tensoryard.image import Encoding, ImageBatch, scan_jpeg
+from tensoryard.image import Canvas, Column, Encoding, ImageBatch, scan_jpeg
 from tensoryard.image import _files as files
 from tensoryard.storage import Buffer
 
@@ -61,6 +62,9 @@ class Image(Field):
     max_side: int | None = None
     exif: bool = True
 
+    takes_files = True
+    is_picture = True
+
     def __post_init__(self) -> None:
         if self.size is not None:
             object.__setattr__(self, "size", checked_size(self.size))
@@ -76,18 +80,29 @@ class Image(Field):
         return f"Image({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
 
     @property
+    def decoded_shape(self) -> tuple[int | None, ...]:
+        return (3, *(self.size or (None, None)))
+
+    @property
+    def decoded_bytes(self) -> int | None:
+        return None if self.size is None else 3 * self.size[0] * self.size[1]
+
+    def with_options(self, **image_options: Any) -> Image:
+        return replace(self, **image_options)
+
+    @property
     def _pixel_shape(self) -> tuple[int, ...] | None:
         """The shape of a cell, if the field is stored as one plain tensor."""
         return (*self.size, 3) if self.size and self.encode == "raw" else None
 
-    def _strips(self, name: str) -> list[Strip]:
+    def strips(self, name: str) -> list[Strip]:
         data = Strip(name, UINT8, self._pixel_shape)
         if self._pixel_shape:
             return [data]
         info = Strip(f"{RESERVED_PREFIX}image/{name}", dtype_of("int32"), (4,))
         return [data, info, Strip(f"{RESERVED_PREFIX}seek/{name}", UINT8, None, derived=True)]
 
-    def _encode(self, value: Any) -> Sequence[Buffer]:
+    def to_cells(self, value: Any) -> Sequence[Buffer]:
         if isinstance(value, str | os.PathLike):
             with open(value, "rb") as file, naming(os.fsdecode(value)):
                 return self._cells(self._from_file(file))
@@ -110,7 +125,8 @@ class Image(Field):
             )
         if self._pixel_shape:
             return (picture.data,)
-        return picture.data, INFO.pack(*picture[1:5]), picture.seek_index
+        info = INFO.pack(picture.height, picture.width, picture.orientation, picture.encoding)
+        return picture.data, info, picture.seek_index
 
     def _orientation(self, image: PIL.Image.Image) -> int:
         return files.orientation_of(image) if self.exif else 1
@@ -146,24 +162,39 @@ class Image(Field):
         data = files.as_file(pixels, "JPEG", quality=self.quality)
         return _Picture(data, height, width, 1, Encoding.JPEG, _scanned(data) or b"")
 
-    def _batch(self, strips: Sequence[Spans]) -> ImageBatch:
-        data = strips[0]
-        if self._pixel_shape:
-            info = np.array([*self._pixel_shape[:2], 1, Encoding.RAW])
-            return ImageBatch.of(data.addresses, data.sizes, info, strips)
-        batch = ImageBatch.of(
-            data.addresses, data.sizes, strips[1].gather(np.empty((len(data), 4), "i4")), strips
-        )
-        batch.jobs["index"], batch.jobs["index_size"] = strips[2].addresses, strips[2].sizes
+    def from_cells(self, cells: Sequence[memoryview]) -> torch.Tensor:
+        arrays = [np.frombuffer(cell, np.uint8) for cell in cells]
+        spans = [Spans(np.array([address_of(array)]), array.size, arrays) for array in arrays]
+        return self.lazy_column(spans, np.zeros(1, np.int64)).decode(Output())[0]
+
+    def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> ImageColumn:
+        return ImageColumn(self, spans, ids)
+
+
+class ImageColumn(LazyColumn):
+    @property
+    def size(self) -> tuple[int, int] | None:
+        return self.field.size
+
+    @cached_property
+    def batch(self) -> ImageBatch:
+        data = self.spans[0]
+        if self.field._pixel_shape:
+            info = np.array([*self.field.size, 1, Encoding.RAW])
+            return ImageBatch.of(data.addresses, data.sizes, info, self.spans)
+        info, index = self.spans[1].gather(np.empty((len(data), 4), np.int32)), self.spans[2]
+        batch = ImageBatch.of(data.addresses, data.sizes, info, self.spans)
+        batch.jobs["index"], batch.jobs["index_size"] = index.addresses, index.sizes
         return batch
 
-    def _decode(self, cells: Sequence[memoryview]) -> torch.Tensor:
-        arrays = [np.frombuffer(cell, np.uint8) for cell in cells]
-        strips = [Spans(np.array([address_of(array)]), array.size, arrays) for array in arrays]
-        return self._batch(strips).column(None, Output())[0]
+    def decode(self, output: Output) -> Column:
+        return self.batch.column(self.size, output)
 
-    def _decode_column(self, strips: Sequence[Spans], output: Output) -> Any:
-        return self._batch(strips).column(self.size, output)
+    def stored(self, output: Output) -> Column:
+        return [bytes(view) for view in self.spans[0].views()]
+
+    def canvas(self) -> Canvas:
+        return Canvas(self.batch, self.size, self.ids)
 
 
 def _scanned(data: bytes) -> bytes | None:

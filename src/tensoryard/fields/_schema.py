@@ -8,8 +8,9 @@ from typing import Any
 
 from tensoryard.errors import Error, SchemaError
 from tensoryard.fields._array import Array
-from tensoryard.fields._field import Bytes, Field, Json, Strip, Text
+from tensoryard.fields._field import Field, Strip
 from tensoryard.fields._image import Image
+from tensoryard.fields._plain import Bytes, Json, Text
 from tensoryard.format import INT64, RESERVED_PREFIX
 
 Schema = dict[str, Field]
@@ -29,9 +30,8 @@ def checked_schema(schema: Mapping[str, Field]) -> Schema:
         if name.startswith(RESERVED_PREFIX) or name == "__metadata__":
             raise SchemaError(f"the field name {name!r} is reserved; choose another")
         if type(field) not in _TYPES.values():
-            raise SchemaError(
-                f"field {name!r} is {field!r}; use ty.Array(...), Image(), Text(), Bytes() or Json()"
-            )
+            kinds = ", ".join(f"ty.{kind.__name__}(...)" for kind in _TYPES.values())
+            raise SchemaError(f"field {name!r} is {field!r}; use one of {kinds}")
     return dict(schema)
 
 
@@ -43,17 +43,14 @@ def chosen_fields(schema: Schema, names: Iterable[str] | None) -> Schema:
 
 
 def strips_of(schema: Schema) -> list[Strip]:
-    return [strip for name, field in schema.items() for strip in field._strips(name)]
+    return [strip for name, field in schema.items() for strip in field.strips(name)]
 
 
 def schema_to_json(schema: Schema) -> list[dict[str, Any]]:
-    described = []
-    for name, field in schema.items():
-        options = {option.name: getattr(field, option.name) for option in dataclasses.fields(field)}  # type: ignore[arg-type]
-        if isinstance(field, Array):
-            options["dtype"] = field._dtype.name
-        described.append({"name": name, "type": type(field).__name__.lower(), **options})
-    return described
+    return [
+        {"name": name, "type": type(field).__name__.lower(), **field.options()}
+        for name, field in schema.items()
+    ]
 
 
 def schema_from_json(described: list[dict[str, Any]]) -> Schema:

@@ -11,13 +11,15 @@ import numpy as np
 import torch
 
 from tensoryard.errors import MismatchError
-from tensoryard.fields import SAMPLE_IDS, Array, Field, Image, Schema, chosen_fields, schema_difference
+from tensoryard.fields import SAMPLE_IDS, Array, Field, Schema, chosen_fields, schema_difference
 from tensoryard.format import Manifest, Output, PartEntry, Spans, read_manifest
 from tensoryard.image import UnreadableSample
 from tensoryard.storage import Location, Storage, open_storage
 from tensoryard.table._catalog import stored_schema
 from tensoryard.table._ids import Ids, checked_id, checked_ids
-from tensoryard.table._records import RecordDecoder, Records, Stored
+from tensoryard.table._reader import Reader
+from tensoryard.table._records import RecordDecoder, Records
+from tensoryard.table._stored import Stored
 from tensoryard.table._views import Chained, Joined, Selected
 
 _IDS_NAMED_IN_ERRORS = 10
@@ -39,7 +41,7 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
     ) -> None:
         self._records, self._schema, self._metadata = records, schema, metadata
         self._length, self._decoder = len(records), RecordDecoder(schema)
-        self._sample_ids = sample_ids
+        self._reader, self._sample_ids = Reader(records, schema), sample_ids
         self._gathered = gathered  # The records as the ranks put them, and the number of ranks.
 
     def __len__(self) -> int:
@@ -72,9 +74,13 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
     def take(self, ids: Ids, fields: Iterable[str] | None = None, decode: bool = True) -> dict[str, Any]:
         """The records `ids` as a dict of columns. With `decode=False`, images are their stored bytes."""
         rows, output = checked_ids(ids, self._length), Output(threads=torch.get_num_threads())
-        return {
-            name: self._column(name, rows, output, decode) for name in chosen_fields(self._schema, fields)
-        }
+        columns = {}
+        for name, lazy in self._reader.lazy_columns(chosen_fields(self._schema, fields), rows).items():
+            try:
+                columns[name] = lazy.decode(output) if decode else lazy.stored(output)
+            except UnreadableSample as error:
+                raise error.of_record(name, rows) from None
+        return columns
 
     def select(self, ids: Ids) -> Table:
         """A view of the records `ids`, in that order; they may repeat."""
@@ -112,20 +118,24 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
 
     def verify(self) -> None:
         """Read every stored byte afresh; raise CorruptError, naming the file, if one has changed."""
-        for source in dict.fromkeys(self._records.sources()):
+        for source in self._reader.sources():
             source.verify()
 
+    # OLD NAMES
     def _locate(self, name: str, ids: np.ndarray) -> list[Spans]:
-        return [self._records.locate(strip, ids) for strip in self._schema[name]._strips(name)]
+        return self._reader.locate(name, ids)
 
-    def _column(self, name: str, ids: np.ndarray, output: Output, decode: bool = True) -> Any:
-        field, strips = self._schema[name], self._locate(name, ids)
-        if isinstance(field, Image) and not decode:
-            return [bytes(view) for view in strips[0].views()]
-        try:
-            return field._decode_column(strips, output)
-        except UnreadableSample as error:
-            raise error.of_record(name, ids) from None
+    def _column(self, name: str, ids: np.ndarray, output: Output) -> Any:
+        return self._reader.lazy_columns([name], ids)[name].decode(output)
+
+
+def reader_of(table: Table) -> Reader:
+    return table._reader
+
+
+def with_schema(table: Table, schema: Schema) -> Table:
+    """The same stored bytes under fields that differ only in what they promise, such as an image's size."""
+    return Table(table._records, schema, table._metadata, table._sample_ids)
 
 
 def _rows_of_samples(present: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -156,7 +166,7 @@ def _checked_samples(sample_ids: np.ndarray, length: int) -> np.ndarray:
 
 def _stored_sample_ids(storage: Storage, parts: Sequence[PartEntry]) -> np.ndarray:
     stored = Stored(storage, {SAMPLE_IDS.name: Array("int64")}, parts)
-    return stored.locate(SAMPLE_IDS, np.arange(len(stored))).gather(np.empty(len(stored), np.int64))
+    return stored.find([SAMPLE_IDS], np.arange(len(stored)))[0].gather(np.empty(len(stored), np.int64))
 
 
 def table_of(storage: Storage, manifest: Manifest) -> Table:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 import numpy as np
@@ -11,10 +11,11 @@ from xxhash import xxh3_64
 from tensoryard.fields import Strip
 from tensoryard.format import Holding, Spans
 from tensoryard.table._ranges import cut_at, ids_of, ranges_of
-from tensoryard.table._records import Records, Stored, Summary
+from tensoryard.table._records import Records, Summary
+from tensoryard.table._stored import Stored
 
 
-class Selected:
+class Selected(Records):
     def __init__(self, base: Records, ids: np.ndarray) -> None:
         # Folding keeps a selection of a selection of ... as quick as the first.
         self.base: Records = base.base if isinstance(base, Selected) else base
@@ -24,11 +25,11 @@ class Selected:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def locate(self, strip: Strip, ids: np.ndarray) -> Spans:
-        return self.base.locate(strip, self.ids[ids])
+    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Holding | None = None) -> list[Spans]:
+        return self.base.find(strips, self.ids[ids], blocks)
 
-    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, holding: Holding) -> None:
-        self.base.hold(strips, ranges_of(self.ids[ids_of(ranges)]), holding)
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Holding) -> None:
+        self.base.hold(strips, ranges_of(self.ids[ids_of(ranges)]), blocks)
 
     def read(self, record_id: int) -> list[memoryview]:
         return self.base.read(self.ids.item(record_id))
@@ -42,7 +43,7 @@ class Selected:
         return self.base.sources()
 
 
-class Chained:
+class Chained(Records):
     """One after the other. The pieces have the same strips, in any order."""
 
     def __init__(self, pieces: Sequence[Records]) -> None:
@@ -55,21 +56,26 @@ class Chained:
     def __len__(self) -> int:
         return int(self._first_ids[-1])
 
-    def locate(self, strip: Strip, ids: np.ndarray) -> Spans:
+    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Holding | None = None) -> list[Spans]:
         numbers = np.searchsorted(self._first_ids, ids, side="right") - 1
         by_piece = np.argsort(numbers, kind="stable")
-        addresses, sizes, owners = np.empty_like(ids), np.empty_like(ids), []
+        addresses, sizes = np.empty((2, len(strips), len(ids)), np.int64)
+        owners: list[Spans] = []
         for rows in np.split(by_piece, np.flatnonzero(np.diff(numbers[by_piece])) + 1) if len(ids) else ():
             number = numbers[rows[0]]
-            spans = self.pieces[number].locate(strip, ids[rows] - self._first_ids[number])
-            addresses[rows], sizes[rows] = spans.addresses, spans.sizes
-            owners.append(spans.owners)
-        return Spans(addresses, sizes if strip.cell_bytes is None else strip.cell_bytes, owners)
+            found = self.pieces[number].find(strips, ids[rows] - self._first_ids[number], blocks)
+            for at, spans in enumerate(found):
+                addresses[at, rows], sizes[at, rows] = spans.addresses, spans.sizes
+            owners += found
+        return [
+            Spans(addresses[at], sizes[at] if strip.cell_bytes is None else strip.cell_bytes, owners)
+            for at, strip in enumerate(strips)
+        ]
 
-    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, holding: Holding) -> None:
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Holding) -> None:
         numbers, ranges = cut_at(self._first_ids, ranges)
         for number in set(numbers.tolist()):
-            self.pieces[number].hold(strips, ranges[:, numbers == number], holding)
+            self.pieces[number].hold(strips, ranges[:, numbers == number], blocks)
 
     def read(self, record_id: int) -> list[memoryview]:
         number = int(self._first_ids.searchsorted(record_id, side="right")) - 1
@@ -84,7 +90,7 @@ class Chained:
         return [source for piece in self.pieces for source in piece.sources()]
 
 
-class Joined:
+class Joined(Records):
     """Side by side. Both have the same length, and no strip in common."""
 
     def __init__(self, left: Records, right: Records) -> None:
@@ -94,13 +100,20 @@ class Joined:
     def __len__(self) -> int:
         return len(self.left)
 
-    def locate(self, strip: Strip, ids: np.ndarray) -> Spans:
-        return (self.right if strip in self.right.strips else self.left).locate(strip, ids)
+    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Holding | None = None) -> list[Spans]:
+        found: dict[Strip, Spans] = {}
+        for side, its_own in self._by_side(strips):
+            found.update(zip(its_own, side.find(its_own, ids, blocks)))
+        return [found[strip] for strip in strips]
 
-    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, holding: Holding) -> None:
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Holding) -> None:
+        for side, its_own in self._by_side(strips):
+            side.hold(its_own, ranges, blocks)
+
+    def _by_side(self, strips: Sequence[Strip]) -> Iterator[tuple[Records, list[Strip]]]:
         for side in self.left, self.right:
             if its_own := [strip for strip in strips if strip in side.strips]:
-                side.hold(its_own, ranges, holding)
+                yield side, its_own
 
     def read(self, record_id: int) -> list[memoryview]:
         return self.left.read(record_id) + self.right.read(record_id)

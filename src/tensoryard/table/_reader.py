@@ -1,0 +1,79 @@
+"""A table's inner interface, for the packages above it. Users see only `Table`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import islice
+
+import numpy as np
+
+from tensoryard.fields import LazyColumn, Schema, Strip
+from tensoryard.format import Holding, Spans
+from tensoryard.table._records import Records, Summary
+from tensoryard.table._stored import Stored
+
+_SIZES_AT_A_TIME = 1 << 16
+
+
+class Reader:
+    """Reads records by the names of their fields. Ids are int64 arrays that the caller has checked."""
+
+    def __init__(self, records: Records, schema: Schema) -> None:
+        self.records, self.schema = records, schema
+        self._strips = {name: field.strips(name) for name, field in schema.items()}
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def summary(self) -> Summary:
+        return self.records.summary()
+
+    def sources(self) -> list[Stored]:
+        """The stored records that this table reads from, each once."""
+        return list(dict.fromkeys(self.records.sources()))
+
+    def strips(self, names: Iterable[str]) -> list[Strip]:
+        return [strip for name in names for strip in self._strips[name]]
+
+    def hold(self, names: Iterable[str], ranges: np.ndarray, blocks: Holding) -> None:
+        """Read these fields of ranges of records ahead into `blocks`."""
+        self.records.hold(self.strips(names), ranges, blocks)
+
+    def locate(self, name: str, ids: np.ndarray, blocks: Holding | None = None) -> list[Spans]:
+        """A field's stored cells, strip by strip."""
+        return self.records.find(self._strips[name], ids, blocks)
+
+    def lazy_columns(
+        self, names: Iterable[str], ids: np.ndarray, blocks: Holding | None = None
+    ) -> dict[str, LazyColumn]:
+        """Bring the fields' cells into memory and check them, in one pass over the views."""
+        names = list(names)
+        found = iter(self.records.find(self.strips(names), ids, blocks))
+        return {
+            name: self.schema[name].lazy_column(list(islice(found, len(self._strips[name]))), ids)
+            for name in names
+        }
+
+    def cells(self, record_id: int) -> dict[str, list[memoryview]]:
+        """One record's stored cells, by field."""
+        cells = iter(self.records.read(record_id))
+        return {name: list(islice(cells, len(strips))) for name, strips in self._strips.items()}
+
+    def stored_sizes(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """The bytes that each value takes in its part."""
+        return np.broadcast_to(self.locate(name, ids)[0].sizes, len(ids))
+
+    def image_sizes(self, name: str) -> set[tuple[int, int]]:
+        """The upright (height, width) of a field's images. The search ends once it has found two."""
+        field, sizes = self.schema[name], set[tuple[int, int]]()
+        if field.decoded_bytes is not None:
+            return {field.decoded_shape[-2:]}  # type: ignore[arg-type, index]
+        for start in range(0, len(self), _SIZES_AT_A_TIME):
+            ids = np.arange(start, min(start + _SIZES_AT_A_TIME, len(self)))
+            info = self.records.find(self._strips[name][1:2], ids)[0].gather(
+                np.empty((len(ids), 4), np.int32)
+            )
+            sizes.update(map(tuple, np.where(info[:, 2:3] >= 5, info[:, 1::-1], info[:, :2]).tolist()))
+            if len(sizes) > 1:
+                break
+        return sizes

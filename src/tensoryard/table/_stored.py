@@ -1,0 +1,172 @@
+"""Records as they lie in parts."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensoryard.fields import Schema, Strip, strips_of
+from tensoryard.format import (
+    INT64,
+    TINY_SPAN,
+    DType,
+    Holding,
+    Part,
+    PartEntry,
+    PartSet,
+    SpanArrays,
+    Spans,
+    verify_manifests,
+    verify_part,
+)
+from tensoryard.storage import Storage
+from tensoryard.table._ranges import cut_at
+from tensoryard.table._records import Records, Summary
+
+
+class _Place(NamedTuple):
+    """Where a strip lies in a part, in bytes."""
+
+    start: int
+    size: int
+    offsets_start: int  # -1 if it has no offsets: its cells are of one size, or it is absent.
+
+
+class Stored(Records):
+    """The records of a list of parts, in that order."""
+
+    def __init__(self, storage: Storage, schema: Schema, entries: Sequence[PartEntry]) -> None:
+        self.storage, self.schema, self.entries = storage, schema, entries
+        self.strips = strips_of(schema)
+        self.parts = PartSet(storage, entries)
+        self.first_ids = np.cumsum([0, *(entry["records"] for entry in entries)])
+        self._first_ids: list[int] = self.first_ids.tolist()
+        self._places = {strip.name: np.zeros((3, len(entries)), np.int64) for strip in self.strips}
+        self._readers: dict[int, tuple[Callable[[int, int], memoryview], list[Any]]] = {}  # For `read`.
+        self._is_open = np.zeros(len(entries), np.bool_)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stored, (self.storage, self.schema, self.entries)
+
+    def __len__(self) -> int:
+        return self._first_ids[-1]
+
+    def sources(self) -> list[Stored]:
+        return [self]
+
+    def summary(self) -> Summary:
+        summary = Summary(0, 0, 0)
+        for entry in self.entries:
+            summary = summary.followed_by(Summary(entry["records"], entry["bytes"], int(entry["digest"], 16)))
+        return summary
+
+    def verify(self) -> None:
+        verify_manifests(self.storage)
+        for entry in self.entries:
+            verify_part(self.storage, entry)
+
+    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Holding | None = None) -> list[Spans]:
+        numbers = np.searchsorted(self.first_ids, ids, side="right") - 1
+        self._open(numbers, blocks)
+        rows = ids - self.first_ids[numbers]
+        return [self._cells(strip, numbers, rows, blocks) for strip in strips]
+
+    def _cells(self, strip: Strip, numbers: np.ndarray, rows: np.ndarray, blocks: Holding | None) -> Spans:
+        part_starts, _, offsets_starts = self._places[strip.name]
+        if (cell_bytes := strip.cell_bytes) is not None:
+            return self.parts.locate(numbers, part_starts[numbers] + rows * cell_bytes, cell_bytes)
+        present = offsets_starts[numbers] >= 0
+        pairs = self.parts.locate(numbers[present], (offsets_starts[numbers] + rows * 8)[present], 16)
+        offsets = np.zeros((len(rows), 2), np.int64)
+        offsets[present] = pairs.gather(np.empty((len(pairs), 2), np.int64))
+        return self.parts.locate(*self._between(strip, numbers, offsets.T))
+
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Holding) -> None:
+        """In three rounds, however many strips: closed parts, offsets and tiny cells, and all the rest."""
+        numbers, rows = cut_at(self.first_ids, ranges)
+        self._open(numbers, blocks)
+        small, large, varying = list[SpanArrays](), list[SpanArrays](), []
+        for strip in strips:
+            part_starts, _, offsets_starts = self._places[strip.name][:, numbers]
+            if (width := strip.cell_bytes) is not None:
+                spans = numbers, part_starts + rows[0] * width, (rows[1] - rows[0]) * width
+                (small if width <= TINY_SPAN else large).append(spans)
+            else:
+                present = offsets_starts >= 0
+                ends = (offsets_starts + rows * 8)[:, present]
+                small.append((numbers[present], ends[0], ends[1] + 8 - ends[0]))
+                varying.append((strip, numbers[present], ends))
+        self.parts.hold(small, blocks)
+        for strip, its_numbers, ends in varying:
+            offsets = self.parts.locate(np.tile(its_numbers, 2), ends.ravel(), 8)
+            large.append(self._between(strip, its_numbers, offsets.gather(np.empty(ends.shape, np.int64))))
+        self.parts.hold(large, blocks)
+
+    def _between(self, strip: Strip, numbers: np.ndarray, offsets: np.ndarray) -> SpanArrays:
+        """The spans between two rows of offsets."""
+        (first, stop), (part_starts, part_sizes, _) = offsets, self._places[strip.name]
+        width = strip.dtype.itemsize
+        wrong = (first < 0) | (first > stop) | (stop > part_sizes[numbers] // width)
+        if wrong.any():
+            raise self._bad_offsets(int(numbers[wrong][0]), strip)
+        return numbers, part_starts[numbers] + first * width, (stop - first) * width
+
+    def read(self, record_id: int) -> list[memoryview]:
+        number = bisect_right(self._first_ids, record_id) - 1
+        if number not in self._readers:
+            self._open(np.array([number]))
+            places = [self._places[strip.name][:, number].tolist() for strip in self.strips]
+            self._readers[number] = (
+                self.parts.reader(number),
+                [(s.cell_bytes, *p, s) for s, p in zip(self.strips, places)],
+            )
+        (read, layout), row, cells = self._readers[number], record_id - self._first_ids[number], []
+        for cell_bytes, start, size, offsets_start, strip in layout:
+            if cell_bytes is not None:
+                start += row * cell_bytes
+                cells.append(read(start, start + cell_bytes))
+            elif offsets_start < 0:
+                cells.append(memoryview(b""))
+            else:
+                width = strip.dtype.itemsize
+                first, stop = read(offsets_start + row * 8, offsets_start + row * 8 + 16).cast("q")
+                if not 0 <= first <= stop <= size // width:
+                    raise self._bad_offsets(number, strip)
+                cells.append(read(start + first * width, start + stop * width))
+        return cells
+
+    def _open(self, numbers: np.ndarray, blocks: Holding | None = None) -> None:
+        closed = sorted(set(numbers[~self._is_open[numbers]].tolist()))
+        for number, part in zip(closed, self.parts.opened(closed, blocks)):
+            for strip in self.strips:
+                self._places[strip.name][:, number] = _place_of(strip, part)
+            self._is_open[number] = True
+
+    def _bad_offsets(self, number: int, strip: Strip) -> Exception:
+        return self.parts.open([number])[0].damaged(f"the offsets of {strip.name!r} point outside it")
+
+
+def _place_of(strip: Strip, part: Part) -> _Place:
+    """Find a strip in a part's header, and check that it is what the manifest says."""
+
+    def find(name: str, dtype: DType, shape: tuple[int, ...] | None) -> tuple[int, int]:
+        tensor = part.tensors.get(name)
+        if tensor is None:
+            raise part.damaged(f"it lacks the tensor {name!r}")
+        size = tensor.stop - tensor.start
+        fits = shape is None or size == math.prod(shape) * dtype.itemsize
+        if tensor.code != dtype.code or not fits:
+            raise part.damaged(f"its tensor {name!r} is {tensor.code} {tensor.shape}, against the manifest")
+        return tensor.start, size
+
+    records = part.entry["records"]
+    if strip.derived and strip.name not in part.tensors:
+        return _Place(0, 0, -1)
+    if strip.shape is not None:
+        return _Place(*find(strip.name, strip.dtype, (records, *strip.shape)), -1)
+    offsets_start, _ = find(strip.offsets_name, INT64, (records + 1,))
+    return _Place(*find(strip.name, strip.dtype, None), offsets_start)

@@ -1,7 +1,7 @@
 """Parts, manifests, checksums and value encoding, as docs/format.md specifies them. Internal."""
 
 from tensoryard.format._clean import clean, erase
-from tensoryard.format._downloads import Arena, Holding
+from tensoryard.format._downloads import Arena, Blocks, Holding
 from tensoryard.format._dtypes import INT64, UINT8, DType, bytes_of, dtype_of, host_array
 from tensoryard.format._manifest import (
     Change,
@@ -32,15 +32,8 @@ from tensoryard.format._part import (
     write_part,
     writer_of,
 )
-from tensoryard.format._part_set import (
-    TINY_SPAN,
-    PartSet,
-    SpanArrays,
-    Spans,
-    address_of,
-    counted_from,
-    sorted_set,
-)
+from tensoryard.format._part_set import TINY_SPAN, PartSet
+from tensoryard.format._spans import SpanArrays, Spans, address_of, counted_from, sorted_set
 from tensoryard.format._values import (
     MAX_DEPTH,
     KeyPath,

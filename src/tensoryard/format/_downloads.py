@@ -128,3 +128,6 @@ class Holding:
             free = self._arena.take() if self._free is None else self._free
             self._free = free[-(-size // PAGE) * PAGE :]
         return free[:size] if size <= len(free) else aligned(size)
+
+
+Blocks = Holding

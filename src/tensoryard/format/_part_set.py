@@ -9,14 +9,14 @@ from __future__ import annotations
 import mmap
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tensoryard._native import memory, rows
+from tensoryard._native import rows
 from tensoryard.format._downloads import Download, Downloads, Holding, Recent
 from tensoryard.format._part import Part, PartEntry, committed_files, file_size, open_parts
+from tensoryard.format._spans import SpanArrays, Spans, address_of, counted_from, sorted_set
 from tensoryard.storage import PAGE, S3Folder, Storage, aligned, uncached
 
 # Touching one byte of a mapping can bring in 2 MB, so a span this small is read by range the first time.
@@ -29,35 +29,6 @@ _PAGE_IN_BYTES = 128 << 10  # By default Linux reads no more than this for one p
 # For the whole process: the headers and checksums of parts that are not mapped, and blocks of small spans.
 _recent_parts = Recent(128 << 20)
 _recent_blocks = Recent(32 << 20)
-
-SpanArrays = tuple[np.ndarray, np.ndarray, np.ndarray]  # The numbers of their parts, their starts and sizes.
-
-
-def address_of(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
-
-
-@dataclass
-class Spans:
-    """Checked bytes in memory, valid while this object lives."""
-
-    addresses: np.ndarray
-    sizes: np.ndarray | int  # One number if they are all equal.
-    owners: Sequence[Any]
-
-    def __len__(self) -> int:
-        return len(self.addresses)
-
-    def views(self) -> list[memoryview]:
-        """The spans as views that do not keep the memory alive: copy from them while `self` lives."""
-        sizes = np.broadcast_to(self.sizes, len(self))
-        return list(map(memory.view, self.addresses.tolist(), sizes.tolist()))
-
-    def gather(self, out: np.ndarray, threads: int = 1) -> np.ndarray:
-        """Copy spans of one size into the rows of the contiguous array `out`."""
-        assert isinstance(self.sizes, int) and out.nbytes == self.sizes * len(self)
-        rows.gather(0, 1, self.addresses, self.sizes, address_of(out), threads)
-        return out
 
 
 class PartSet:
@@ -131,7 +102,9 @@ class PartSet:
         spans = self.locate(np.array([number]), np.array([start]), stop - start)
         return memoryview(bytes(spans.views()[0]))
 
-    def locate(self, numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray | int) -> Spans:
+    def locate(
+        self, numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray | int, blocks: Any = None
+    ) -> Spans:
         """Bring spans, which must lie inside the data of parts, into memory and check them."""
         bases = self._addresses[numbers]
         addresses = bases + starts
@@ -267,14 +240,3 @@ class PartSet:
                 part.check(start, into)
         positions = self._first_bytes[numbers] + starts
         return Download(positions, positions + sizes, address_of(buffer) + offsets - positions, buffer)
-
-
-def counted_from(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """range(start, start + count) for each pair, one after the other."""
-    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-
-
-def sorted_set(values: np.ndarray) -> np.ndarray:
-    """np.unique, which recent NumPy computes many times more slowly, by hashing."""
-    values = np.sort(values)
-    return values[np.diff(values, prepend=-1) != 0]

@@ -17,7 +17,7 @@ from tensoryard.errors import MismatchError
 from tensoryard.format import clean, erase
 from tensoryard.packing import Source, beton_source, pack
 from tensoryard.storage import LocalFolder, Location, open_storage
-from tensoryard.table import Table
+from tensoryard.table import Table, reader_of
 from tensoryard.table import open as open_table
 
 # Scripts check that their dataset is a file, so the writer leaves this note there. It is a stored format.
@@ -26,7 +26,7 @@ _STAMP = re.compile(r"\d+-\d+")
 
 
 def _note_for(table: Table) -> bytes:
-    summary = table._records.summary()
+    summary = reader_of(table).summary()
     return _NOTE + f"{summary.records}:{summary.digest:016x}\n".encode()
 
 

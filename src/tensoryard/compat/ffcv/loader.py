@@ -20,10 +20,9 @@ from tensoryard.compat.ffcv.traversal_order import TraversalOrder
 from tensoryard.fields import Bytes, Image
 from tensoryard.format import Output
 from tensoryard.loader._loader import _rank_and_world_size
-from tensoryard.packing import image_sizes
 from tensoryard.runtime import BufferPool
 from tensoryard.storage import Location
-from tensoryard.table import Ids, Table, checked_ids
+from tensoryard.table import Ids, Table, checked_ids, reader_of, with_schema
 from tensoryard.transforms import key_of
 
 __all__ = ["Loader", "OrderOption"]
@@ -176,7 +175,7 @@ def _in_pieces(table: Table) -> Iterator[np.ndarray]:
 def _longest(table: Table, name: str) -> int:
     """The size in bytes of the longest value of a Bytes or Json field."""
     if isinstance(table.schema[name], Bytes):
-        sizes = (np.max(table._locate(name, ids)[0].sizes) for ids in _in_pieces(table))
+        sizes = (np.max(reader_of(table).stored_sizes(name, ids)) for ids in _in_pieces(table))
     else:
         sizes = (len(as_bytes(value)) for ids in _in_pieces(table) for value in table.take(ids, [name])[name])  # type: ignore[misc]
     return int(max(sizes, default=0))
@@ -186,7 +185,7 @@ def _with_image_size(table: Table, name: str) -> Table:
     """The table with the promise that this field's images have one size, so that they are stacked."""
     field = table.schema[name]
     assert isinstance(field, Image)
-    sizes = set() if field.size else image_sizes(table._records, name, field)
+    sizes = set() if field.size else reader_of(table).image_sizes(name)
     if len(sizes) > 1:
         raise TypeError(
             f"SimpleRGBImageDecoder needs images of one size, and field {name!r} has {min(sizes)} and "
@@ -195,4 +194,4 @@ def _with_image_size(table: Table, name: str) -> Table:
     if not sizes:
         return table
     sized = dataclasses.replace(field, size=sizes.pop(), encode=None)
-    return Table(table._records, {**table.schema, name: sized}, table.metadata)
+    return with_schema(table, {**table.schema, name: sized})

@@ -15,8 +15,7 @@ from tensoryard.compat.ffcv._files import write_dataset
 from tensoryard.compat.ffcv.fields._types import Field, check_built_in
 from tensoryard.errors import SchemaError
 from tensoryard.fields import Schema, checked_schema, naming
-from tensoryard.packing import Sink, Source, ranges_by_count
-from tensoryard.packing._datasets import _seeded
+from tensoryard.packing import Sink, Source, ranges_by_count, seeded
 from tensoryard.storage import Location
 
 __all__ = ["DatasetWriter"]
@@ -30,9 +29,10 @@ class _Samples(Source):
     all_pieces: Sequence[Any]
     samples_of: Callable[[Any], Iterable[tuple[str, Callable[[], Any]]]]
     seed: int
+    can_resume = False  # Nothing tells whether a dataset has changed.
 
-    def identity(self) -> str:
-        return uuid.uuid4().hex  # Nothing tells whether a dataset has changed, so no write resumes another.
+    def fingerprint(self) -> str:
+        return uuid.uuid4().hex
 
     def infer_schema(self) -> Schema:
         return _schema_of(self.fields)  # This way pack also notes it if all images have one size.
@@ -41,7 +41,7 @@ class _Samples(Source):
         return enumerate(self.all_pieces)
 
     def read(self, piece: tuple[int, Any], sink: Sink) -> None:
-        with _seeded(hash((self.seed, piece[0])) % 2**32):
+        with seeded(self.seed, piece[0]):
             for place, sample in self.samples_of(piece[1]):
                 sink.put(place, partial(self._record, place, sample))
 

@@ -79,7 +79,7 @@ class BytesField(Field):
     def _value(self, value: Any) -> Any:
         if isinstance(value, bytes | bytearray | memoryview | str):
             return value
-        return Array("uint8", (None,))._encode(as_numpy(value).ravel())[0]
+        return Array("uint8", (None,)).to_cells(as_numpy(value).ravel())[0]
 
 
 class JSONField(Field):

@@ -52,32 +52,40 @@ class Choices {
   size_t used_ = 0;
 };
 
-Job choose_job(Choices& choose, Size stored, bool scaled) {
-  Job job{};
-  job.encoding = Encoding::kJpeg;
-  job.stored = stored;
-  job.orientation = choose.between(1, 8);
-  job.box = choose.inside(job.orientation < 5 ? stored : Size{stored.height, stored.width});
-  job.resized = {job.box.width, job.box.height};
-  if (scaled) job.resized = {choose.between(1, kMaxResized), choose.between(1, kMaxResized)};
-  job.window =
-      choose.between(0, 1) ? choose.inside(job.resized) : Rect{0, 0, job.resized.width, job.resized.height};
-  job.flip = choose.between(0, 1);
-  job.paste_left = choose.between(0, 1);
-  job.canvas = {job.paste_left + job.window.width, job.window.height};
-  return job;
+// A source, whose addresses are still to be set, and what to do with it.
+struct Work {
+  Source source;
+  std::vector<Step> steps;
+  Size size;
+};
+
+Work choose_job(Choices& choose, Size stored, bool scaled) {
+  const Source source{0, 0, 0, 0, stored.height, stored.width, choose.between(1, 8), Encoding::kJpeg};
+  const Rect box = choose.inside(source.upright());
+  Rect resized{0, 0, box.width, box.height};
+  if (scaled) resized = {0, 0, choose.between(1, kMaxResized), choose.between(1, kMaxResized)};
+  const Rect window = choose.between(0, 1) ? choose.inside(resized.size()) : resized;
+  const StepKind flip = choose.between(0, 1) ? StepKind::kMirror : StepKind::kSkip;
+  const int64_t margin = choose.between(0, 1);
+  const Rect canvas{-margin, 0, margin + window.width, window.height};
+  const auto step = [](StepKind kind, Rect rect) { return Step{kind, 0, rect, {}, {}}; };
+  return {source,
+          {step(StepKind::kCrop, box), step(StepKind::kResize, resized), step(StepKind::kCrop, window),
+           step(flip, {}), step(StepKind::kPad, canvas)},
+          canvas.size()};
 }
 
 // Nothing if the job is refused. Every buffer is an allocation of exactly its size.
-std::optional<Buffer> run(Job job, const Buffer& data, const Buffer& index, bool portable = false) {
-  Buffer out(job.canvas.width * job.canvas.height * kRgb);
-  job.data = reinterpret_cast<int64_t>(data.data()), job.data_size = data.size();
-  job.index = reinterpret_cast<int64_t>(index.data()), job.index_size = index.size();
-  job.out = reinterpret_cast<int64_t>(out.data());
+std::optional<Buffer> run(const Work& work, const Buffer& data, const Buffer& index, bool portable = false) {
+  Buffer out(work.size.width * work.size.height * kRgb);
+  Source source = work.source;
+  source.data = reinterpret_cast<int64_t>(data.data()), source.data_size = data.size();
+  source.index = reinterpret_cast<int64_t>(index.data()), source.index_size = index.size();
+  const Job job{work.steps, {}, {reinterpret_cast<int64_t>(out.data()), work.size}};
   Scratch scratch(0);
   force_portable(portable);
   try {
-    render(job, {}, {}, scratch);
+    render(source, {&job, 1}, scratch);
   } catch (const std::invalid_argument&) {
     return std::nullopt;
   }
@@ -105,7 +113,7 @@ Buffer invented_index(const jpeg::Frame& frame, Choices& choose) {
 }
 
 void check_accepted(const Buffer& file, const Buffer& index, Size size, Choices& choose) {
-  const Job crop = choose_job(choose, size, false), resize = choose_job(choose, size, true);
+  const Work crop = choose_job(choose, size, false), resize = choose_job(choose, size, true);
   const auto pixels = run(crop, file, {});
   check(pixels.has_value(), "libjpeg decodes what was accepted");
   if (index.empty()) {

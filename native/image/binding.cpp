@@ -5,11 +5,13 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
 #include <stdexcept>
 
+#include "checks.h"
 #include "jpeg/decoder.h"
 #include "kernels.h"
 #include "render.h"
@@ -18,6 +20,8 @@ namespace tensoryard {
 namespace {
 
 using LookupArray = nb::ndarray<const uint8_t, nb::shape<3, 256, -1>, nb::c_contig, nb::device::cpu>;
+using RecordArray = Vector<const uint8_t>;  // The bytes of a structured array.
+using ColumnArrays = std::tuple<std::vector<RecordArray>, RecordArray, std::optional<LookupArray>>;
 using Failures = std::vector<std::pair<size_t, std::string>>;
 
 // Holds a 12-megapixel photo. Pages that no image has needed are never touched, and cost nothing.
@@ -31,36 +35,65 @@ image::Scratch& cleared_scratch() {
 }
 
 template <typename Record>
-std::span<const Record> records(const Vector<const uint8_t>& bytes) {
+std::span<const Record> records(const RecordArray& bytes) {
   if (bytes.size() == 0) return {};
-  if (bytes.size() % sizeof(Record) != 0 ||
-      reinterpret_cast<uintptr_t>(bytes.data()) % alignof(Record) != 0) {
-    throw std::invalid_argument("jobs and edits must be aligned arrays of JOB and EDIT");
-  }
+  image::require(
+      bytes.size() % sizeof(Record) == 0 && reinterpret_cast<uintptr_t>(bytes.data()) % alignof(Record) == 0,
+      "sources, steps and targets must be aligned arrays of SOURCE, STEP and TARGET");
   return {reinterpret_cast<const Record*>(bytes.data()), bytes.size() / sizeof(Record)};
 }
 
-Failures render(const Vector<const uint8_t>& job_bytes, const Vector<const uint8_t>& edit_bytes,
-                const std::optional<LookupArray>& table) {
-  const auto jobs = records<image::Job>(job_bytes);
-  const auto edits = records<image::Edit>(edit_bytes);
-  const size_t edits_per_job = jobs.empty() ? 0 : edits.size() / jobs.size();
-  if (edits_per_job * jobs.size() != edits.size()) {
-    throw std::invalid_argument("edits must have one row per job");
-  }
-  image::Lookup lookup;
-  if (table) {
-    const size_t item_size = table->shape(2);
-    if (!std::has_single_bit(item_size) || item_size > 8) {
-      throw std::invalid_argument("lookup items must have 1, 2, 4 or 8 bytes");
+// The jobs of one output column: the same number for each source, one after the other.
+class Column {
+ public:
+  Column(const ColumnArrays& arrays, size_t sources) {
+    const auto& [steps, targets, table] = arrays;
+    targets_ = records<image::Target>(targets);
+    views_ = targets_.size() / sources;
+    image::require(views_ * sources == targets_.size(), "each source must have as many targets");
+    for (const RecordArray& step : steps) {
+      steps_.push_back(records<image::Step>(step));
+      image::require(steps_.back().size() == targets_.size(), "a step must have one row per job");
     }
-    lookup = {table->data(), static_cast<int64_t>(item_size)};
+    if (!table) return;
+    lookup_ = {table->data(), static_cast<int64_t>(table->shape(2))};
+    image::require(std::has_single_bit(table->shape(2)) && lookup_.item_size <= 8,
+                   "lookup items must have 1, 2, 4 or 8 bytes");
   }
 
+  void add_jobs(size_t source, std::vector<image::Job>& jobs, image::Scratch& scratch) const {
+    for (size_t row = source * views_; row < (source + 1) * views_; ++row) {
+      image::Step* const program = scratch.take<image::Step>(steps_.size());
+      size_t length = 0;
+      for (const image::Steps& step : steps_) {
+        if (step[row].kind != image::StepKind::kSkip) program[length++] = step[row];
+      }
+      jobs.push_back({{program, length}, lookup_, targets_[row]});
+    }
+  }
+
+ private:
+  std::vector<image::Steps> steps_;
+  std::span<const image::Target> targets_;
+  size_t views_;
+  image::Lookup lookup_;
+};
+
+Failures render(const RecordArray& source_bytes, const std::vector<ColumnArrays>& column_arrays) {
+  const auto sources = records<image::Source>(source_bytes);
+  if (sources.empty()) return {};
+  const GilReleased released;
+  std::vector<Column> columns;
+  for (const ColumnArrays& arrays : column_arrays) columns.emplace_back(arrays, sources.size());
+
   Failures failures;
-  for (size_t i = 0; i < jobs.size(); ++i) {
+  std::vector<image::Job> jobs;
+  for (size_t i = 0; i < sources.size(); ++i) {
     try {
-      image::render(jobs[i], edits.subspan(i * edits_per_job, edits_per_job), lookup, cleared_scratch());
+      image::Scratch& scratch = cleared_scratch();
+      jobs.clear();
+      for (const Column& column : columns) column.add_jobs(i, jobs, scratch);
+      image::render(sources[i], jobs, scratch);
     } catch (const std::invalid_argument& error) {
       failures.emplace_back(i, error.what());
     } catch (const std::bad_alloc&) {
@@ -108,7 +141,7 @@ std::vector<nb::bytes> decode_planes(const Vector<const uint8_t>& file, const Ve
 }  // namespace
 
 static void bind_images(nb::module_ module) {
-  module.def("render", &render, nb::arg(), nb::arg(), nb::arg().none(), WithoutGil());
+  module.def("render", &render);
   module.def("scan_jpeg", &scan_jpeg);
   module.def("kernel_counts", &image::kernel_counts);
   module.def("force_portable", &image::force_portable);

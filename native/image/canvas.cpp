@@ -82,13 +82,16 @@ void look_up_items(const uint8_t* pixels, int64_t count, const uint8_t* table, u
 
 }  // namespace
 
-void fill(const Surface& surface, uint32_t colour) {
+Colour colour_of(const Step& step) {
+  const auto level = [&](int c) -> uint8_t { return step.fill[c] > 0 ? std::min(step.fill[c], 255.0) : 0; };
+  return {level(0), level(1), level(2)};
+}
+
+void fill(const Surface& surface, Colour colour) {
   if (surface.width == 0 || surface.height == 0) return;
   uint8_t* const row = surface.data;
   const int64_t size = surface.width * kRgb;
-  for (int64_t i = 0; i < size; i += kRgb) {
-    row[i] = colour >> 16, row[i + 1] = colour >> 8, row[i + 2] = colour;
-  }
+  for (int64_t i = 0; i < size; i += kRgb) std::memcpy(row + i, colour.data(), kRgb);
   for (int64_t y = 1; y < surface.height; ++y) std::memcpy(surface.row(y), row, size);
 }
 

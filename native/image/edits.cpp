@@ -59,22 +59,22 @@ void turn_hue(uint8_t* pixels, int64_t count, float turns) {
 
 }  // namespace
 
-void apply(const Edit& edit, const Surface& canvas) {
+void apply(const Step& step, const Surface& canvas) {
+  if (step.kind == StepKind::kErase) return fill(canvas.part(step.rect), colour_of(step));
+  if (step.kind != StepKind::kEdit) return;
   uint8_t* const pixels = canvas.data;
   const int64_t count = canvas.width * canvas.height;
-  const float amount = edit.amount;
-  switch (edit.kind) {
-    case EditKind::kNone:
+  const float amount = step.values[0];
+  switch (Edit{step.mode}) {
+    case Edit::kNone:
       return;
-    case EditKind::kErase:
-      return fill(canvas.part({edit.left, edit.top, edit.width, edit.height}), edit.colour);
-    case EditKind::kBrightness:
+    case Edit::kBrightness:
       return run_vectorised([=] { blend_with_level(pixels, count, 0, amount); });
-    case EditKind::kContrast:
+    case Edit::kContrast:
       return run_vectorised([=] { blend_with_level(pixels, count, mean_grey(pixels, count), amount); });
-    case EditKind::kSaturation:
+    case Edit::kSaturation:
       return run_vectorised([=] { saturate(pixels, count, amount); });
-    case EditKind::kHue:
+    case Edit::kHue:
       return run_vectorised([=] { turn_hue(pixels, count, amount); });
   }
 }

@@ -6,6 +6,6 @@
 namespace tensoryard::image {
 
 // The rows of `canvas` follow each other without padding.
-void apply(const Edit& edit, const Surface& canvas);
+void apply(const Step& step, const Surface& canvas);
 
 }  // namespace tensoryard::image

@@ -5,10 +5,15 @@
 #include <span>
 
 #include "job.h"
+#include "scratch.h"
 
 namespace tensoryard::image {
 
 using Bytes = std::span<const uint8_t>;
+
+inline Bytes bytes_at(int64_t address, int64_t size) {
+  return {reinterpret_cast<const uint8_t*>(address), static_cast<size_t>(size)};
+}
 
 constexpr int64_t kRgb = 3;  // Bytes in an RGB pixel.
 
@@ -45,9 +50,17 @@ struct Surface {
   int64_t width, height, stride;
 
   uint8_t* row(int64_t y) const { return data + y * stride; }
+  Size size() const { return {width, height}; }
   Surface part(const Rect& rect) const {
     return {row(rect.top) + rect.left * kRgb, rect.width, rect.height, stride};
   }
+  Picture picture() const { return {Layout::kInterleavedRgb, {{data, 0, 0, stride, kRgb}}}; }
 };
+
+// Its rows follow each other without padding, and kPlaneSlack follows them.
+inline Surface new_surface(Size size, Scratch& scratch) {
+  const int64_t stride = size.width * kRgb;
+  return {scratch.take<uint8_t>(stride * size.height + kPlaneSlack), size.width, size.height, stride};
+}
 
 }  // namespace tensoryard::image

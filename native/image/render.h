@@ -5,7 +5,6 @@
 #include <span>
 #include <vector>
 
-#include "canvas.h"
 #include "picture.h"
 #include "scratch.h"
 
@@ -14,7 +13,8 @@ namespace tensoryard::image {
 // Checks a whole JPEG and returns its seek index, which may be empty. Nothing if only Pillow decodes it.
 std::optional<std::vector<uint8_t>> scan_jpeg(Bytes file, Scratch& scratch);
 
-// The job's addresses are trusted. Its numbers, and the bytes that it points to, are not.
-void render(const Job& job, std::span<const Edit> edits, const Lookup& lookup, Scratch& scratch);
+// Runs all the jobs of one image, which is decoded once. Addresses are trusted. Numbers, and the stored
+// bytes, are not.
+void render(const Source& source, std::span<const Job> jobs, Scratch& scratch);
 
 }  // namespace tensoryard::image

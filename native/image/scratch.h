@@ -29,6 +29,22 @@ class Scratch {
     overflow_.clear();
   }
 
+  // Gives back what is taken while it lives, so that the next step finds the same memory in the cache.
+  class Loan {
+   public:
+    explicit Loan(Scratch& scratch)
+        : scratch_(scratch), used_(scratch.used_), overflows_(scratch.overflow_.size()) {}
+    Loan(const Loan&) = delete;
+    ~Loan() {
+      scratch_.used_ = used_;
+      scratch_.overflow_.resize(overflows_);
+    }
+
+   private:
+    Scratch& scratch_;
+    size_t used_, overflows_;
+  };
+
  private:
   static constexpr size_t kAlignment = 64;
 

@@ -11,7 +11,8 @@ import PIL.Image
 import pytest
 
 from tensoryard._native import images
-from tensoryard.image._render import JOB, Encoding, render, scan_jpeg
+from tensoryard.image import Encoding, scan_jpeg
+from tensoryard.image._steps import SOURCE, STEP, TARGET, StepKind
 from tests.samples import encoded, picture
 from tests.support import require
 
@@ -84,31 +85,49 @@ def by_pillow(source, crop):
     return np.asarray(image.crop(corners(crop.window)))[:, :: -1 if crop.flip else 1]
 
 
-def job_for(source, crop, out):
-    job = np.zeros(1, JOB)
+def step(kind, rect=(0, 0, 0, 0), mode=0, values=(0,), fill=0):
+    return np.array([(kind, mode, rect[:2], rect[2:], (*values, 0, 0, 0, 0, 0)[:6], fill)], STEP)
+
+
+def steps_for(crop):
+    resize = step(StepKind.RESIZE, (0, 0, *crop.resized))
+    flip = step(StepKind.MIRROR if crop.flip else StepKind.SKIP)
+    return [step(StepKind.CROP, crop.box), resize, step(StepKind.CROP, crop.window), flip]
+
+
+def record_of(source, orientation=1, stored=None, encoding=None, **fields):
+    record = np.zeros(1, SOURCE)
     for name, data in [("data", source.data), ("index", source.index)]:
-        job[name], job[f"{name}_size"] = np.frombuffer(data, np.uint8).ctypes.data, len(data)
-    job["encoding"], job["stored"], job["canvas"] = source.encoding, source.image.size, crop.window[2:]
-    for name in ["orientation", "box", "resized", "window", "flip"]:
-        job[name] = getattr(crop, name)
-    job["out"] = out.ctypes.data
-    return job
+        record[name], record[f"{name}_size"] = np.frombuffer(data, np.uint8).ctypes.data, len(data)
+    record["info"] = (*(stored or source.image.size)[::-1], orientation, encoding or source.encoding)
+    for name, value in fields.items():
+        record[name] = value
+    return record
 
 
-def by_kernels(source, crop, *, canvas=None, edits=None, lookup=None, **fields):
-    """The (H, W, 3) output. `lookup` is a (3, 256) array of any dtype, and `fields` override the job's."""
+def render(records, steps, outs, table=None):
+    """Runs the steps into the (H, W, 3) arrays `outs`, and returns the failures."""
+    targets = np.array([(out.ctypes.data, out.shape[1::-1]) for out in outs], TARGET)
+    column = [each.view(np.uint8) for each in steps], targets.view(np.uint8), table
+    return images.render(records.view(np.uint8), [column])
+
+
+def by_kernels(source, crop, *, then=(), canvas=None, lookup=None, **fields):
+    """The (H, W, 3) output of the crop and `then` more steps, which end at the size `canvas`.
+
+    `lookup` is a (3, 256) array of any dtype, and `fields` override the source's.
+    """
     width, height = canvas or crop.window[2:]
     dtype = np.dtype(np.uint8) if lookup is None else lookup.dtype
     guarded = np.full(height * width * 3 * dtype.itemsize + 2 * GUARD, 0xA5, np.uint8)
-    out = guarded[GUARD:-GUARD]
-    job = job_for(source, crop, out)
-    for name, value in {"canvas": (width, height), **fields}.items():
-        job[name] = value
-    failures = render(job, edits, None if lookup is None else lookup.view(np.uint8).reshape(3, 256, -1))
+    out = guarded[GUARD:-GUARD].view(dtype).reshape(height, width, 3)
+    record = record_of(source, **{"orientation": crop.orientation, **fields})
+    table = None if lookup is None else lookup.view(np.uint8).reshape(3, 256, -1)
+    failures = render(record, [*steps_for(crop), *then], [out], table)
     assert (guarded[:GUARD] == 0xA5).all() and (guarded[-GUARD:] == 0xA5).all()
     if failures:
         raise Refused(failures[0][1])
-    return out.view(dtype).reshape(height, width, 3)
+    return out
 
 
 def psnr(ours, reference):

@@ -8,7 +8,7 @@ import PIL.Image
 import pytest
 
 from tensoryard._native import images
-from tensoryard.image._render import kernel_counts, scan_jpeg
+from tensoryard.image import kernel_counts, scan_jpeg
 from tests.image.support import (
     Crop,
     Refused,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensoryard.image._render import kernel_counts, scan_jpeg
+from tensoryard.image import kernel_counts, scan_jpeg
 from tests.image.support import (
     Crop,
     Refused,

@@ -11,20 +11,23 @@ import pytest
 import torch
 
 from tensoryard._native import images
-from tensoryard.image._render import EDIT, EditKind, kernel_counts, render
+from tensoryard.image import Edit, kernel_counts
+from tensoryard.image._steps import StepKind
 from tests.image.support import (
     Crop,
     Refused,
     Source,
     by_kernels,
     by_pillow,
-    job_for,
     needs_avx2,
     noise,
     padded,
     psnr,
     random_jpeg,
     random_rect,
+    record_of,
+    render,
+    step,
 )
 from tests.samples import encoded, picture
 from tests.support import memory_mb
@@ -39,8 +42,8 @@ def random_source(rng):
     return Source.raw(noise(rng, *rng.integers(1, rng.choice([12, 200]), 2)))
 
 
-def edit(kind, amount=0, rect=(0, 0, 0, 0), colour=0):
-    return np.array([[(kind, amount, rect, colour)]], EDIT)
+def edit(kind, amount=0):
+    return step(StepKind.EDIT, mode=kind, values=[amount])
 
 
 def test_crops_are_exact_in_every_orientation(kernels, rng):
@@ -90,11 +93,11 @@ def test_portable_and_avx2_kernels_give_the_same_bytes(rng):
     for _ in range(300):
         source = random_source(rng)
         crop = Crop.random(rng, source.image.size, scaled=True)
-        edits = np.hstack([edit(kind, rng.uniform(0, 2)) for kind in list(EditKind)[2:]])
-        before, fast = kernel_counts(), by_kernels(source, crop, edits=edits)
+        edits = [edit(kind, rng.uniform(0, 2)) for kind in Edit]
+        before, fast = kernel_counts(), by_kernels(source, crop, then=edits)
         images.force_portable(True)
         try:
-            assert np.array_equal(by_kernels(source, crop, edits=edits), fast), crop
+            assert np.array_equal(by_kernels(source, crop, then=edits), fast), crop
         finally:
             images.force_portable(False)
         if crop.resized != crop.box[2:]:
@@ -124,15 +127,15 @@ def test_a_window_is_pasted_on_the_fill_colour(kernels, rng, scaled):
         (width, height), (left, top, right, bottom) = crop.window[2:], rng.integers(0, 4, 4)
         expected = np.full((top + height + bottom, left + width + right, 3), (1, 2, 3), np.uint8)
         expected[top : top + height, left : left + width] = by_kernels(source, crop)
-        pasted = by_kernels(source, crop, canvas=expected.shape[1::-1], paste=(left, top), fill=0x010203)
+        pad = step(StepKind.PAD, (-left, -top, *expected.shape[1::-1]), fill=(1, 2, 3))
+        pasted = by_kernels(source, crop, then=[pad], canvas=expected.shape[1::-1])
         assert np.array_equal(pasted, expected)
 
 
 def test_an_empty_window_leaves_the_fill_colour(rng):
-    crop = replace(Crop.whole((8, 8)), window=(3, 0, 0, 8))
-    assert (
-        by_kernels(Source.raw(noise(rng, 8, 8)), crop, canvas=(5, 8), fill=0xFF0080) == (255, 0, 128)
-    ).all()
+    pad = step(StepKind.PAD, (8, 0, 5, 8), fill=(255, 0, 128))
+    filled = by_kernels(Source.raw(noise(rng, 8, 8)), Crop.whole((8, 8)), then=[pad], canvas=(5, 8))
+    assert (filled == (255, 0, 128)).all()
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
@@ -141,7 +144,8 @@ def test_lookup_comes_after_paste_and_edits(kernels, rng, dtype):
     for _ in range(20):
         source = random_source(rng)
         crop = Crop.random(rng, source.image.size, scaled=rng.random() < 0.5)
-        options = {"canvas": (crop.window[2] + 1, crop.window[3]), "edits": edit(EditKind.BRIGHTNESS, 0.9)}
+        size = crop.window[2] + 1, crop.window[3]
+        options = {"canvas": size, "then": [step(StepKind.PAD, (0, 0, *size)), edit(Edit.BRIGHTNESS, 0.9)]}
         levels = by_kernels(source, crop, **options)
         assert np.array_equal(by_kernels(source, crop, lookup=lookup, **options), lookup[[0, 1, 2], levels])
 
@@ -152,19 +156,19 @@ def test_erase(rng):
         left, top, width, height = rect = random_rect(rng, (40, 30))
         expected = pixels.copy()
         expected[top : top + height, left : left + width] = (9, 8, 7)
-        edits = np.hstack([edit(EditKind.NONE), edit(EditKind.ERASE, rect=rect, colour=0x090807)])
-        assert np.array_equal(by_kernels(Source.raw(pixels), Crop.whole((40, 30)), edits=edits), expected)
+        edits = [edit(Edit.NONE), step(StepKind.ERASE, rect, fill=(9, 8, 7))]
+        assert np.array_equal(by_kernels(Source.raw(pixels), Crop.whole((40, 30)), then=edits), expected)
 
 
 @pytest.mark.parametrize("factor", [0, 0.37, 1, 1.61, 40])
-@pytest.mark.parametrize("kind", [EditKind.BRIGHTNESS, EditKind.CONTRAST, EditKind.SATURATION])
+@pytest.mark.parametrize("kind", [Edit.BRIGHTNESS, Edit.CONTRAST, Edit.SATURATION])
 def test_blends_match_the_tensor_formulas(kernels, rng, kind, factor):
     pixels = noise(rng, 50, 61)
     image = torch.from_numpy(pixels)
     grey = (0.2989 * image[..., :1] + 0.587 * image[..., 1:2] + 0.114 * image[..., 2:]).to(torch.uint8)
-    other = {EditKind.BRIGHTNESS: 0, EditKind.CONTRAST: grey.float().mean(), EditKind.SATURATION: grey}[kind]
+    other = {Edit.BRIGHTNESS: 0, Edit.CONTRAST: grey.float().mean(), Edit.SATURATION: grey}[kind]
     expected = (float(factor) * image + (1.0 - factor) * other).clamp(0, 255).to(torch.uint8).numpy()
-    ours = by_kernels(Source.raw(pixels), Crop.whole((61, 50)), edits=edit(kind, factor))
+    ours = by_kernels(Source.raw(pixels), Crop.whole((61, 50)), then=[edit(kind, factor)])
     # Truncation turns a last-bit difference in float32 into a whole level.
     assert abs(ours.astype(int) - expected).max() <= 1
     assert (ours != expected).mean() < 0.02
@@ -177,7 +181,7 @@ def test_hue_matches_a_round_trip_through_hsv(kernels, rng, turns):
     hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in pixels.reshape(-1, 3) / 255]
     turned = np.array([colorsys.hsv_to_rgb((h + turns) % 1, s, v) for h, s, v in hsv])
     expected = (turned * 255.999).astype(int).reshape(pixels.shape)
-    ours = by_kernels(Source.raw(pixels), Crop.whole((50, 40)), edits=edit(EditKind.HUE, turns))
+    ours = by_kernels(Source.raw(pixels), Crop.whole((50, 40)), then=[edit(Edit.HUE, turns)])
     assert abs(ours - expected).max() <= 1
     assert (ours != expected).mean() < 0.01
 
@@ -194,34 +198,38 @@ def test_hue_matches_a_round_trip_through_hsv(kernels, rng, turns):
         ({"box": (-1, 0, 5, 5)}, "crop is empty or outside"),
         ({"box": (2**63 - 1, 0, 2, 5)}, "crop is empty or outside"),
         ({"box": (0, 0, 0, 5)}, "crop is empty or outside"),
-        ({"window": (0, 1, 20, 10)}, "outside the resized image"),
-        ({"window": (0, 0, -1, 10)}, "outside the resized image"),
-        ({"paste": (0, 1)}, "outside the canvas"),
+        ({"window": (0, 1, 20, 10)}, "crop is empty or outside"),
+        ({"window": (0, 0, -1, 10)}, "crop is empty or outside"),
+        ({"then": [step(StepKind.PAD, (0, 0, 20, 11))]}, "do not end at the size"),
+        ({"then": [step(StepKind.PAD, (-(2**63), 0, 20, 10))]}, "padding"),
         ({"encoding": 2}, "neither raw nor JPEG"),
         ({"index_size": -1}, "negative"),
-        ({"edits": edit(9)}, "unknown kind"),
-        ({"edits": edit(EditKind.HUE, np.nan)}, "amount"),
-        ({"edits": edit(EditKind.ERASE, rect=(19, 0, 2, 1))}, "erased rectangle"),
+        ({"then": [step(99)]}, "unknown kind"),
+        ({"then": [edit(99)]}, "unknown kind"),
+        ({"then": [edit(Edit.HUE, np.nan)]}, "amount"),
+        ({"then": [step(StepKind.ERASE, (19, 0, 2, 1))]}, "erased rectangle"),
     ],
 )
 def test_a_wrong_job_is_refused(rng, fields, cause):
+    of_crop = {name: value for name, value in fields.items() if name in ("box", "resized", "window")}
+    others = {name: value for name, value in fields.items() if name not in of_crop}
+    crop = replace(Crop.whole((20, 10)), **of_crop)
     with pytest.raises(Refused, match=cause):
-        by_kernels(Source.raw(noise(rng, 10, 20)), Crop.whole((20, 10)), **fields)
+        by_kernels(Source.raw(noise(rng, 10, 20)), crop, canvas=(20, 10), **others)
 
 
 def test_a_failed_job_leaves_the_others_alone(rng):
     pixels, out = noise(rng, 4, 4), np.zeros((3, 4, 4, 3), np.uint8)
     source = Source.raw(pixels)
-    jobs = np.concatenate([job_for(source, Crop.whole((4, 4)), sample) for sample in out])
-    jobs["orientation"][1] = 9
-    edits = np.vstack([edit(EditKind.NONE), edit(EditKind.NONE), edit(EditKind.BRIGHTNESS, 0.5)])
-    assert [number for number, _ in render(jobs, edits)] == [1]
+    records = np.concatenate([record_of(source, orientation) for orientation in (1, 9, 1)])
+    edits = np.concatenate([edit(Edit.NONE), edit(Edit.NONE), edit(Edit.BRIGHTNESS, 0.5)])
+    assert [number for number, _ in render(records, [edits], out)] == [1]
     assert np.array_equal(out, [pixels, 0 * pixels, pixels // 2])
-    assert render(jobs[:0]) == []
+    assert render(records[:0], [], out[:0]) == []
     with pytest.raises(ValueError, match="one row per job"):
-        render(jobs, edits[:2])
+        render(records, [edits[:2]], out)
     with pytest.raises(ValueError, match="1, 2, 4 or 8"):
-        render(jobs, lookup=np.zeros((3, 256, 3), np.uint8))
+        render(records, [], out, np.zeros((3, 256, 3), np.uint8))
 
 
 def test_threads_do_not_share_scratch(rng):

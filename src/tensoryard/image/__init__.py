@@ -1,6 +1,23 @@
-"""Image files, geometry and the render job. Internal."""
+"""Images: their files, what is to be done to them, and the native job that does it while it decodes.
 
-from tensoryard.image._batch import ImageBatch, UnreadableSample
-from tensoryard.image._canvas import Canvas, Column
-from tensoryard.image._files import EXTENSIONS, identify
-from tensoryard.image._render import EditKind, Encoding, kernel_counts, scan_jpeg
+A `Canvas` records steps for an `ImageBatch`. Its `Geometry` is a value that other columns can follow.
+"""
+
+from tensoryard.image._batch import Column, ImageBatch, Lookup, UnreadableSample, kernel_counts
+from tensoryard.image._canvas import Canvas, EditKind
+from tensoryard.image._files import (
+    EXTENSIONS,
+    MAX_PIXELS,
+    as_file,
+    check_ending,
+    check_pixel_count,
+    checked_size,
+    identify,
+    orientation_of,
+    rgb_of,
+    rgb_of_array,
+    scan_jpeg,
+    shrunk,
+    upright,
+)
+from tensoryard.image._steps import Edit, Encoding, Geometry

@@ -1,9 +1,9 @@
-"""Image files and pixels, through Pillow."""
+"""Image files and pixels: checking them, and reading and writing them through Pillow."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -12,6 +12,7 @@ import PIL.Image
 import PIL.ImageFile
 import torch
 
+from tensoryard._native import images
 from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.format import host_array
 
@@ -28,6 +29,25 @@ _ORIENTATION_TAG = 0x0112
 def check_pixel_count(width: int, height: int) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise SchemaError(f"the image is {width} x {height}, and must have from 1 to {MAX_PIXELS:,} pixels")
+
+
+def checked_size(size: Any, name: str = "size") -> tuple[int, int]:
+    """(height, width) from that pair, or from one number for both."""
+    pair = tuple(size) if isinstance(size, Sequence) else (size,)
+    pair = pair * 2 if len(pair) == 1 else pair
+    if len(pair) != 2 or not all(isinstance(side, int | np.integer) and side > 0 for side in pair):
+        raise SchemaError(f"{name} must be a positive integer or (height, width); got {size!r}")
+    check_pixel_count(int(pair[1]), int(pair[0]))
+    return int(pair[0]), int(pair[1])
+
+
+def scan_jpeg(data: bytes) -> bytes | None:
+    """Check a whole JPEG and return its seek index, which is empty if the file cannot have one.
+
+    Returns None for a kind of JPEG that only Pillow decodes, and raises ValueError for a damaged one.
+    """
+    index: bytes | None = images.scan_jpeg(data)
+    return index
 
 
 @contextmanager

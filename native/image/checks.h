@@ -1,0 +1,19 @@
+// The numbers in a job are not trusted. Kernels rely on what is checked here.
+#pragma once
+
+#include <stdexcept>
+
+#include "job.h"
+
+namespace tensoryard::image {
+
+inline void require(bool condition, const char* complaint) {
+  if (!condition) throw std::invalid_argument(complaint);
+}
+
+// Each throws std::invalid_argument.
+void check_source(const Source& source, int64_t pixel_bytes);
+void check_job(const Job& job, Size upright);
+void check_pixel_count(Size size);  // For an image that is about to be held whole.
+
+}  // namespace tensoryard::image

@@ -17,8 +17,22 @@ import torch
 from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.fields._field import Field, LazyColumn, Strip, naming
 from tensoryard.format import RESERVED_PREFIX, UINT8, Output, Spans, address_of, dtype_of
-from tensoryard.image import Canvas, Column, Encoding, ImageBatch, scan_jpeg
-from tensoryard.image import _files as files
+from tensoryard.image import (
+    Canvas,
+    Column,
+    Encoding,
+    ImageBatch,
+    as_file,
+    check_ending,
+    checked_size,
+    identify,
+    orientation_of,
+    rgb_of,
+    rgb_of_array,
+    scan_jpeg,
+    shrunk,
+    upright,
+)
 from tensoryard.storage import Buffer
 
 INFO = struct.Struct("<4i")  # Height and width as stored, EXIF orientation, Encoding.
@@ -35,16 +49,6 @@ class _Picture(NamedTuple):
     @property
     def upright_size(self) -> tuple[int, int]:
         return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
-
-
-def checked_size(size: Any, name: str = "size") -> tuple[int, int]:
-    """(height, width) from that pair, or from one number for both."""
-    pair = tuple(size) if isinstance(size, Sequence) else (size,)
-    pair = pair * 2 if len(pair) == 1 else pair
-    if len(pair) != 2 or not all(isinstance(side, int | np.integer) and side > 0 for side in pair):
-        raise SchemaError(f"{name} must be a positive integer or (height, width); got {size!r}")
-    files.check_pixel_count(int(pair[1]), int(pair[0]))
-    return int(pair[0]), int(pair[1])
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,10 +113,10 @@ class Image(Field):
         if isinstance(value, bytes | bytearray | memoryview):
             return self._cells(self._from_file(io.BytesIO(value)))
         if isinstance(value, PIL.Image.Image):
-            pixels = files.rgb_of(value)
-            return self._cells(self._from_pixels(files.upright(pixels, self._orientation(value)), "raw"))
+            pixels = rgb_of(value)
+            return self._cells(self._from_pixels(upright(pixels, self._orientation(value)), "raw"))
         if isinstance(value, np.ndarray | torch.Tensor):
-            return self._cells(self._from_pixels(files.rgb_of_array(value), "raw"))
+            return self._cells(self._from_pixels(rgb_of_array(value), "raw"))
         raise SchemaError(
             f"an image is bytes, a path, a PIL image, an array or a tensor; got {type(value).__name__}"
         )
@@ -129,37 +133,35 @@ class Image(Field):
         return picture.data, info, picture.seek_index
 
     def _orientation(self, image: PIL.Image.Image) -> int:
-        return files.orientation_of(image) if self.exif else 1
+        return orientation_of(image) if self.exif else 1
 
     def _from_file(self, file: BinaryIO) -> _Picture:
         """Check all of a file now, so that training never meets a bad one."""
-        image = files.identify(file)
+        image = identify(file)
         file.seek(0)
         data = file.read()
         is_jpeg = image.format in ("JPEG", "MPO")
         seek_index = _scanned(data) if is_jpeg else None
         if self.encode or (self.max_side and max(image.size) > self.max_side):
-            pixels = files.rgb_of(image)
-            return self._from_pixels(
-                files.upright(pixels, self._orientation(image)), "jpeg" if is_jpeg else "png"
-            )
+            pixels = rgb_of(image)
+            return self._from_pixels(upright(pixels, self._orientation(image)), "jpeg" if is_jpeg else "png")
         if seek_index is not None:
             return _Picture(
                 data, image.height, image.width, self._orientation(image), Encoding.JPEG, seek_index
             )
-        files.check_ending(data)
-        height, width, _ = files.rgb_of(image).shape
+        check_ending(data)
+        height, width, _ = rgb_of(image).shape
         return _Picture(data, height, width, self._orientation(image), Encoding.OTHER)
 
     def _from_pixels(self, pixels: np.ndarray, default_kind: str) -> _Picture:
-        pixels = files.shrunk(pixels, self.max_side) if self.max_side else pixels
+        pixels = shrunk(pixels, self.max_side) if self.max_side else pixels
         height, width, _ = pixels.shape
         match self.encode or default_kind:
             case "raw":
                 return _Picture(pixels.tobytes(), height, width, 1, Encoding.RAW)
             case "png":
-                return _Picture(files.as_file(pixels, "PNG"), height, width, 1, Encoding.OTHER)
-        data = files.as_file(pixels, "JPEG", quality=self.quality)
+                return _Picture(as_file(pixels, "PNG"), height, width, 1, Encoding.OTHER)
+        data = as_file(pixels, "JPEG", quality=self.quality)
         return _Picture(data, height, width, 1, Encoding.JPEG, _scanned(data) or b"")
 
     def from_cells(self, cells: Sequence[memoryview]) -> torch.Tensor:
@@ -181,14 +183,12 @@ class ImageColumn(LazyColumn):
         data = self.spans[0]
         if self.field._pixel_shape:
             info = np.array([*self.field.size, 1, Encoding.RAW])
-            return ImageBatch.of(data.addresses, data.sizes, info, self.spans)
+            return ImageBatch(data.addresses, data.sizes, info, self.spans)
         info, index = self.spans[1].gather(np.empty((len(data), 4), np.int32)), self.spans[2]
-        batch = ImageBatch.of(data.addresses, data.sizes, info, self.spans)
-        batch.jobs["index"], batch.jobs["index_size"] = index.addresses, index.sizes
-        return batch
+        return ImageBatch(data.addresses, data.sizes, info, self.spans, (index.addresses, index.sizes))
 
     def decode(self, output: Output) -> Column:
-        return self.batch.column(self.size, output)
+        return self.batch.render(self.size, output.allocate)
 
     def stored(self, output: Output) -> Column:
         return [bytes(view) for view in self.spans[0].views()]

@@ -116,20 +116,6 @@ class ImageBatch:
         for _, cause in images.render(source.view(np.uint8), arguments):
             raise UnreadableSample(row, cause)
 
-    # OLD {
-    @classmethod
-    def of(cls, addresses: np.ndarray, sizes: Any, info: Any, owners: Any) -> ImageBatch:
-        return cls(addresses, sizes, info, owners)
-
-    @property
-    def jobs(self) -> np.ndarray:
-        return self.sources
-
-    def column(self, size: Any, output: Any) -> Column:
-        return self.render(size, output.allocate)
-
-    # }
-
 
 class Jobs:
     """The steps that make one column from a batch, with `views` rows for each image, and its memory."""

@@ -14,7 +14,7 @@ MB = 1 << 20
 
 @pytest.mark.parametrize("size", [1, 100, 5000, 3 * MB + 1])
 def test_a_buffer_is_aligned_writable_and_recycled(size):
-    pool = BufferPool(pinned=False)
+    pool = BufferPool()
     buffer = pool.take(size)
     assert (buffer.shape, buffer.dtype, buffer.ctypes.data % 64) == ((size,), np.uint8, 0)
     buffer[:] = 7
@@ -34,7 +34,7 @@ def test_a_buffer_is_aligned_writable_and_recycled(size):
     ],
 )
 def test_memory_returns_with_its_last_view_and_not_before(view_of):
-    pool = BufferPool(pinned=False)
+    pool = BufferPool()
     buffer = pool.take(1024)
     address, cycle = buffer.ctypes.data, [view_of(buffer)]
     cycle.append(cycle)
@@ -47,14 +47,14 @@ def test_memory_returns_with_its_last_view_and_not_before(view_of):
 
 
 def test_a_return_during_an_exception_keeps_the_exception():
-    pool = BufferPool(pinned=False)
+    pool = BufferPool()
     with pytest.raises(ZeroDivisionError):
         print(pool.take(10), 1 / 0)
     assert len(pool._idle) == 1
 
 
 def test_threads_never_share_a_buffer():
-    pool, clashes = BufferPool(pinned=False), []
+    pool, clashes = BufferPool(), []
 
     def work(mark):
         for turn in range(1500):
@@ -76,11 +76,11 @@ def idle_bytes(pool):
 
 
 def test_idle_memory_is_bounded():
-    pool = BufferPool(pinned=False)
+    pool = BufferPool()
     for size in range(10 * MB, 900 * MB, 7 * MB):
         pool.take(size)
         assert size <= idle_bytes(pool) <= SPARE_BYTES + size
-    pool = BufferPool(pinned=False)
+    pool = BufferPool()
     assert len([pool.take(20 * MB) for _ in range(100)]) == 100
     assert idle_bytes(pool) <= SPARE_BYTES + 80 * MB
     assert len([pool.take(100) for _ in range(1000)]) == 1000
@@ -88,7 +88,7 @@ def test_idle_memory_is_bounded():
 
 
 def test_a_dead_pool_releases_its_memory_but_not_what_is_in_use():
-    pool = BufferPool(pinned=False)
+    pool = BufferPool()
     kept, idle = pool.take(50 * MB), pool.take(50 * MB)
     kept[:] = idle[:] = 1
     del idle
@@ -99,7 +99,9 @@ def test_a_dead_pool_releases_its_memory_but_not_what_is_in_use():
     assert before - memory_mb("RssAnon") > 90
 
 
-@pytest.mark.gpu
-def test_pinned_buffers_are_pinned():
-    pool = BufferPool(pinned=True)
-    assert all(torch.from_numpy(pool.take(size)).is_pinned() for size in (10, 3 * MB))
+def test_a_growing_pool_makes_few_blocks_and_frees_the_outgrown():
+    sizes = []
+    pool = BufferPool(lambda size: sizes.append(size) or np.empty(size, np.uint8), growing=True)
+    for size in (1000, 10, 1040, 2000, 2001, 5):
+        assert len(pool.take(size)) == size
+    assert sizes == [2000, 4002] and idle_bytes(pool) == 4002

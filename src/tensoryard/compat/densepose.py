@@ -261,12 +261,15 @@ def _agree(ranks: Agreement, dst_rank: int, storage: SingleProcessTensorStorage)
     if not 0 <= dst_rank < ranks.size:
         raise ValueError(f"dst_rank is {dst_rank}, and the ranks count from 0 to {ranks.size - 1}")
 
-    def conflict_in(terms: list[str]) -> str | None:
-        rank = next((rank for rank, own in enumerate(terms) if own != terms[0]), 0)
-        return f"{ranks.name(0)} has {terms[0]}, but {ranks.name(rank)} has {terms[rank]}" if rank else None
+    def compare(terms: list[str]) -> None:
+        for rank, own in enumerate(terms):
+            if own != terms[0]:
+                raise MismatchError(
+                    f"{ranks.name(0)} has {terms[0]}, but {ranks.name(rank)} has {own}; "
+                    "they must be the same on all ranks"
+                )
 
-    if conflict := ranks.decide(f"dst_rank={dst_rank} and the schema {storage._fields}", conflict_in):
-        raise MismatchError(f"{conflict}; they must be the same on all ranks")
+    ranks.together(lambda: f"dst_rank={dst_rank} and the schema {storage._fields}", compare)
 
 
 def _visible(own: SingleProcessTensorStorage, path: str | None, checksums: array[int]) -> Any:

@@ -2,7 +2,7 @@
 
 from tensoryard.format._clean import clean, erase
 from tensoryard.format._downloads import Arena, Blocks, Holding
-from tensoryard.format._dtypes import INT64, UINT8, DType, bytes_of, dtype_of, host_array
+from tensoryard.format._dtypes import INT64, UINT8, DType, bytes_of, dtype_of, dtype_of_code, host_array
 from tensoryard.format._manifest import (
     Change,
     FencedError,
@@ -17,7 +17,6 @@ from tensoryard.format._output import Output
 from tensoryard.format._part import (
     BLOCK_BYTES,
     CHECKSUMS,
-    MAX_HEADER_BYTES,
     PART_BYTES,
     RESERVED_PREFIX,
     NewTensor,
@@ -26,13 +25,20 @@ from tensoryard.format._part import (
     committed_files,
     file_size,
     new_writer_id,
+    open_parts,
     part_name,
-    safetensors_header,
     verify_part,
     write_part,
     writer_of,
 )
 from tensoryard.format._part_set import TINY_SPAN, PartSet
+from tensoryard.format._safetensors import (
+    MAX_HEADER_BYTES,
+    Header,
+    StoredTensor,
+    read_header,
+    safetensors_header,
+)
 from tensoryard.format._spans import SpanArrays, Spans, address_of, counted_from, sorted_set
 from tensoryard.format._values import (
     MAX_DEPTH,

@@ -56,6 +56,7 @@ _CODES = {
 }
 _BY_NAME = {name: _dtype(name, code) for name, code in _CODES.items() if hasattr(torch, name)}
 _BY_TORCH = {dtype.in_torch: dtype for dtype in _BY_NAME.values()}
+_BY_CODE = {dtype.code: dtype for dtype in _BY_NAME.values() if dtype.name != "complex128"}
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
@@ -74,6 +75,11 @@ def dtype_of(dtype: Any) -> DType:
     if found is None:
         raise SchemaError(f"dtype {dtype!r} cannot be stored; use one of {', '.join(_BY_NAME)}")
     return found
+
+
+def dtype_of_code(code: str) -> DType | None:
+    """Look up the name that a safetensors header uses; None if torch or we lack that dtype."""
+    return _BY_CODE.get(code)
 
 
 def host_array(tensor: torch.Tensor) -> np.ndarray:

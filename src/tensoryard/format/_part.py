@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 import uuid
@@ -15,6 +14,7 @@ from xxhash import xxh3_64, xxh3_64_digest
 
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.format._dtypes import DType, dtype_of
+from tensoryard.format._safetensors import StoredTensor, parse_header, safetensors_header
 from tensoryard.storage import Buffer, Range, Storage
 
 RESERVED_PREFIX = "__ty/"
@@ -22,8 +22,6 @@ CHECKSUMS = RESERVED_PREFIX + "checksums"
 CHECKSUM_BYTES = 8
 PART_BYTES = 64 << 20
 BLOCK_BYTES = 8 << 10  # A random read checks whole blocks, so they are small.
-MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
-_DATA_ALIGNMENT = 64
 _VERIFY_BYTES = 8 << 20
 _PART_NAME = re.compile(r"([0-9a-f]{32})(-[0-9]+)+\.safetensors")
 
@@ -36,13 +34,6 @@ class NewTensor(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     chunks: Iterable[Buffer]  # Its bytes; asked for only while the part is written.
-
-
-class StoredTensor(NamedTuple):
-    code: str
-    shape: tuple[int, ...]
-    start: int  # Counted from the end of the header, as are blocks.
-    stop: int
 
 
 def new_writer_id() -> str:
@@ -94,31 +85,6 @@ def _with_checksums(chunks: Iterable[Buffer], block_size: int, checksums: bytear
         yield view
     if filled:
         checksums += unfinished.digest()
-
-
-def safetensors_header(
-    tensors: Iterable[tuple[str, DType, tuple[int, ...]]], metadata: dict[str, str] | None = None
-) -> bytes:
-    """The length and JSON that start a safetensors file which holds these tensors in this order."""
-    described: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
-    start = 0
-    for name, dtype, shape in tensors:
-        if name in described:
-            raise SchemaError(f"two tensors are named {name!r}")
-        stop = start + math.prod(shape) * dtype.itemsize
-        described[name] = {
-            "dtype": dtype.code,
-            "shape": dtype.stored_shape(shape),
-            "data_offsets": (start, stop),
-        }
-        start = stop
-    text = json.dumps(described, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % _DATA_ALIGNMENT)
-    if len(text) > MAX_HEADER_BYTES:
-        raise SchemaError(
-            f"{len(described)} tensors need a header over the limit of {MAX_HEADER_BYTES} bytes"
-        )
-    return len(text).to_bytes(8, "little") + text
 
 
 def write_part(
@@ -190,15 +156,11 @@ class Part:
 
     def _parse_header(self) -> dict[str, StoredTensor]:
         try:
-            tensors = {
-                name: StoredTensor(about["dtype"], tuple(about["shape"]), *about["data_offsets"])
-                for name, about in json.loads(bytes(self._header[8:])).items()
-                if name not in (CHECKSUMS, "__metadata__")
-            }
-            inside = all(0 <= t.start <= t.stop <= self.entry["data_size"] for t in tensors.values())
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise self.damaged(f"its header is malformed ({error!r})") from None
-        if not inside:
+            tensors = parse_header(bytes(self._header)).tensors
+        except CorruptError as error:
+            raise self.damaged(str(error)) from None
+        tensors.pop(CHECKSUMS, None)
+        if any(tensor.stop > self.entry["data_size"] for tensor in tensors.values()):
             raise self.damaged("its header places a tensor outside the file")
         return tensors
 

@@ -15,15 +15,24 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from tensoryard.errors import MismatchError, PeerError
+from tensoryard.errors import CorruptError, MismatchError, PeerError
 from tensoryard.format import decode, encode
 from tensoryard.ranks._mailbox import mailbox_of
-from tensoryard.store import polls
+from tensoryard.runtime import polls
 
 TIMEOUT = 600.0
 _LINGER_SECONDS, _LINGER_SECONDS_AFTER_FAILURE = 30.0, 2.0
 _MOST_RANKS_NAMED = 16
 _SILENCE = "no answer from"
+_SHARED_KINDS = {kind.__name__: kind for kind in (CorruptError, MismatchError, FileNotFoundError)}
+
+
+class SharedError(Exception):
+    """Carries an `error` that every rank has at the same step, so the agreement is still of use."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(error)
+        self.error = error
 
 
 def _timeout_of(group: Any) -> float:
@@ -48,7 +57,7 @@ class Agreement:
         self.rank, self.size = 0, 1
         self._step, self._failed, self._timed_out = 0, False, False
         self._operation, self._leaving = "", False
-        self._farewell: str | None = None  # The failure of a rank that will not try again.
+        self._final_failure: str | None = None  # The failure of a rank that will not try again.
         if group is not None or (dist.is_available() and dist.is_initialized()):
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
@@ -64,6 +73,9 @@ class Agreement:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, SharedError):
+            self.end(None)
+            raise error.error from error.error.__cause__
         self.end(error)
 
     def end(self, error: BaseException | None) -> None:
@@ -82,7 +94,7 @@ class Agreement:
         """The next try after a failure. Ranks that do not make it stay in step with those that do."""
         retry = copy.copy(self)
         retry._operation += "+"
-        retry._step, retry._failed, retry._timed_out = 0, self._farewell is not None, False
+        retry._step, retry._failed, retry._timed_out = 0, self._final_failure is not None, False
         return retry
 
     def abandon(self, error: BaseException) -> None:
@@ -97,6 +109,35 @@ class Agreement:
     def deal(self, value: Any, function: Callable[[list[Any]], Sequence[Any]], root: int = 0) -> Any:
         """Like `decide`, but `function` returns one result for each rank, which gets only its own."""
         return self._exchange(value, function, root, deal=True)
+
+    def together(
+        self, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda _: None, root: int = 0
+    ) -> Any:
+        """Like `decide(work(), decide)`, for work whose faults are those of the input and not of one rank.
+
+        The first CorruptError, MismatchError or FileNotFoundError of either function is a SharedError on all
+        ranks. It leaves `with` as an error of its own type, not as a PeerError.
+        """
+        own: list[Exception] = []
+
+        def attempt(function: Callable[..., Any], *arguments: Any) -> tuple[str | None, Any]:
+            """(None, the result), or the name and the text of the error."""
+            try:
+                return None, function(*arguments)
+            except tuple(_SHARED_KINDS.values()) as error:
+                own.append(error)
+                name = next(name for name, kind in _SHARED_KINDS.items() if isinstance(error, kind))
+                return name, str(error)
+
+        def judge(reports: list[Any]) -> tuple[str | None, Any]:
+            failures = [report for report in reports if report[0]]
+            return failures[0] if failures else attempt(decide, [result for _, result in reports])
+
+        failure, result = self.decide(attempt(work), judge, root)
+        if failure:
+            kind = _SHARED_KINDS[failure]
+            raise SharedError(own.pop() if own and isinstance(own[0], kind) else kind(result))
+        return result
 
     def gather(self, value: Any, root: int = 0) -> list[Any] | None:
         """Every rank's value on `root`, None elsewhere."""
@@ -154,7 +195,7 @@ class Agreement:
         if self.size == 1:
             return function([value])[0] if deal else function([value])
         if self._failed:
-            raise PeerError(self._farewell or f"{self.what} has already failed")
+            raise PeerError(self._final_failure or f"{self.what} has already failed")
         if not self.mailbox.join(self.timeout):
             self._failed = self._timed_out = True
             self.mailbox.once_joined(partial(self._announce, self._silence([0])))
@@ -179,7 +220,7 @@ class Agreement:
         seen, progress = -1, 0
         while progress != seen:
             for _ in polls(timeout):
-                self.mailbox.welcome()
+                self.mailbox.answer_ranks()
                 yield
             seen, progress = progress, self.mailbox.counted(self.key("progress"))
 
@@ -217,7 +258,7 @@ class Agreement:
             self._time_out(suspect=root)
         failure, result = decode(self.mailbox.read(self.key("verdict")), f"the answer of {self.name(root)}")
         if failure is not None and result:  # Beside a failure, it says whether that rank has left.
-            self._farewell = failure
+            self._final_failure = failure
         return failure, result
 
     def _time_out(self, suspect: int) -> None:

@@ -9,12 +9,14 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
 from tensoryard.errors import PeerError
-from tensoryard.store import Blobs, is_tcp, polls
+from tensoryard.runtime import polls, start_thread
+from tensoryard.store import Blobs, is_tcp
 
 _mailboxes: weakref.WeakKeyDictionary[Any, Mailbox] = weakref.WeakKeyDictionary()
 
@@ -42,19 +44,19 @@ class Mailbox:
         self._token, self._lock = uuid.uuid4().hex, threading.RLock()
         self.prefix = ""
         self._postponed: list[Callable[[], None]] = []
-        self._strangers: dict[int, bytes] = {}  # On rank 0, the token last answered for each that may ask.
+        self._unanswered: dict[int, bytes] = {}  # On rank 0, the token last answered for each that may ask.
         if rank := dist.get_rank(group):
             self._question = f"tensoryard/hello/{rank}"
             self.store.set(self._question, self._token)
         else:
             self.prefix = f"tensoryard/{self._token}/"
-            self._strangers = dict.fromkeys(range(1, dist.get_world_size(group)), b"")
+            self._unanswered = dict.fromkeys(range(1, dist.get_world_size(group)), b"")
         if threading.main_thread().is_alive():
-            threading.Thread(target=_shake_hands, args=[weakref.ref(self)], name="tensoryard-hello").start()
+            start_thread(partial(_shake_hands, weakref.ref(self)), "handshake")
 
     def shake_hands(self) -> bool:
         """Take the handshake further without waiting, and say whether this rank's share of it is done."""
-        return self.join(0) and self.welcome()
+        return self.join(0) and self.answer_ranks()
 
     def once_joined(self, action: Callable[[], None]) -> None:
         """Call `action` now, or as soon as the prefix is known."""
@@ -79,16 +81,16 @@ class Mailbox:
                     return True
         return False
 
-    def welcome(self) -> bool:
+    def answer_ranks(self) -> bool:
         """On rank 0, answer those who have asked. Say whether all ranks know the prefix."""
         with self._lock, _reachable():
-            for rank, answered in list(self._strangers.items()):
+            for rank, answered in list(self._unanswered.items()):
                 if answered and not self.store.check([f"tensoryard/welcome/{answered.decode()}"]):
-                    del self._strangers[rank]
+                    del self._unanswered[rank]
                 elif (token := self._blobs.head(f"tensoryard/hello/{rank}")) and token != answered:
                     self.store.set(f"tensoryard/welcome/{token.decode()}", self.prefix)
-                    self._strangers[rank] = token
-        return not self._strangers
+                    self._unanswered[rank] = token
+        return not self._unanswered
 
     def post(self, name: str, data: bytes) -> bool:
         """Leave a message unless `name` has one, and say whether this one stands."""

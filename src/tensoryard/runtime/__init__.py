@@ -1,14 +1,13 @@
-"""Threads, buffers, cores and memory: what every package needs of the machine. Internal."""
+"""What every other package needs from the process and the machine: threads, buffers, cores and polling."""
 
 from tensoryard.runtime._buffers import (
     ALIGNMENT,
     HUGE_PAGE,
-    BufferPool,
+    PAGE,
+    aligned,
     as_tensor,
-    resolve_device,
-    zeroed_pages,
 )
-from tensoryard.runtime._cores import usable_cores
-from tensoryard.runtime._prefetch import Prefetcher, Threads, stop_check, while_wanted
-from tensoryard.runtime._threads import for_each
-from tensoryard.runtime._worker import Latch, Worker
+from tensoryard.runtime._leaving import BufferPool, Prefetcher, resolve_device, zeroed_pages
+from tensoryard.runtime._machine import local_ranks, usable_cores, usable_memory
+from tensoryard.runtime._tasks import Latch, Task, polls
+from tensoryard.runtime._threads import Threads, Worker, for_each, start_thread, stop_check, while_wanted

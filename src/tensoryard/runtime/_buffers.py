@@ -1,12 +1,11 @@
-"""Host memory for transfers: aligned, on huge pages, pinned by exact size, and recycled."""
+"""Host memory: aligned, on huge pages, and recycled."""
 
 from __future__ import annotations
 
 import math
 import mmap
 import os
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -15,58 +14,30 @@ import torch
 from tensoryard._native import memory
 
 ALIGNMENT = 64
+PAGE = 4096  # What the offset, size and memory of a direct read are aligned to.
 HUGE_PAGE = 2 << 20
 SPARE_BYTES = 256 << 20  # What a pool may keep idle in sizes that nobody asks for any more.
-_PINNED_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
+_MOST_HEADROOM = 32 << 20
 
 
-def resolve_device(device: torch.device | str | int) -> torch.device:
-    """Give "cuda" the index that it has on the calling thread, since other threads have their own."""
-    device = torch.device(device)
-    if device.type != "cuda":
-        return device
-    if not torch.cuda.is_available():
-        raise ValueError(f'device is "{device}", but torch finds no GPU; use "cpu"')
-    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+def aligned(nbytes: int, alignment: int = PAGE) -> np.ndarray:
+    """Uninitialised bytes from the heap."""
+    block = np.empty(nbytes + alignment, np.uint8)
+    return block[-block.ctypes.data % alignment :][:nbytes]
 
 
-def _pin(block: np.ndarray, device: torch.device) -> None:
-    """Pin in place, since torch's own allocator rounds sizes up to a power of two and keeps them for ever."""
-    with torch.cuda.device(device):
-        status = torch.cuda.cudart().cudaHostRegister(block.ctypes.data, len(block), _PINNED_FOR_ALL_DEVICES)
-    if int(status) != 0:
-        with suppress(RuntimeError):  # CUDA would report the error again, at the caller's next kernel.
-            torch.ones(1, device=device)
-        raise MemoryError(
-            f"cannot pin {len(block):,} bytes of host memory: {torch.cuda.CudaError(int(status))}"
-        )
-    # NumPy runs this before it lets go of the array's memory.
-    weakref.finalize(block, _unpin, block.ctypes.data, device, os.getpid()).atexit = False
-
-
-def _unpin(address: int, device: torch.device, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must not call CUDA.
-        with torch.cuda.device(device):
-            torch.cuda.cudart().cudaHostUnregister(address)
-
-
-def zeroed_pages(nbytes: int, pin_for: torch.device | None = None) -> np.ndarray:
-    """Fresh bytes that go back to the system with their last view. `pin_for` is a CUDA device."""
+def zeroed_pages(nbytes: int, *, shared: bool = False) -> np.ndarray:
+    """Fresh bytes that go back to the system with their last view. A fork does not copy `shared` ones."""
     alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else mmap.PAGESIZE
-    # A fork copies private pages at once if they are pinned, which would multiply a table by the children.
-    sharing = mmap.MAP_PRIVATE if pin_for is None else mmap.MAP_SHARED
     try:
-        pages = mmap.mmap(-1, nbytes + alignment, flags=sharing)
+        pages = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes of host memory: {error}") from None
     start = -np.frombuffer(pages, np.uint8).ctypes.data % alignment
     if nbytes >= HUGE_PAGE:
         with suppress(AttributeError, OSError):  # Only Linux has huge pages, and not every build of it.
             pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
-    block = np.frombuffer(pages, np.uint8, nbytes, start)
-    if pin_for is not None and nbytes:
-        _pin(block, pin_for)
-    return block
+    return np.frombuffer(pages, np.uint8, nbytes, start)
 
 
 def as_tensor(data: np.ndarray, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -76,53 +47,57 @@ def as_tensor(data: np.ndarray, shape: Sequence[int], dtype: torch.dtype) -> tor
     return torch.from_numpy(data).view(dtype).view(shape).detach()
 
 
-class _Shelf(dict[int, np.ndarray]):
-    """Idle blocks by address, oldest first. Unlike a plain dict, it can be weakly referenced."""
+def _ordinary_memory(nbytes: int) -> np.ndarray:
+    if nbytes >= HUGE_PAGE:
+        return zeroed_pages(nbytes)
+    # A caller may keep a million small batches, but a process cannot have as many mappings.
+    return aligned(nbytes, PAGE if nbytes >= 16 * PAGE else ALIGNMENT)
+
+
+class _IdleBlocks(dict[int, np.ndarray]):
+    """By address, oldest first. Unlike a plain dict, it can be weakly referenced."""
 
 
 class BufferPool:
     """Recycles buffers, since a copy into fresh pages is several times slower than one into used pages.
 
-    It takes no lock (whoever pops a block owns it), so threads, the garbage collector and fork cannot jam it.
-    Pinning goes through the context of `device`, by default the current one.
+    `allocate(nbytes)` makes a new block; transfer/ passes one that pins it. A block serves requests of nearly
+    its size. In a `growing` pool it has headroom and serves all smaller ones, so that few are ever made.
+    The pool takes no lock (whoever pops a block owns it), so threads, the collector and fork cannot jam it.
     """
 
-    def __init__(self, pinned: bool, device: torch.device | str = "cuda") -> None:
-        self._pin_for = resolve_device(device) if pinned else None
-        self._idle, self._process = _Shelf(), os.getpid()
+    def __init__(self, allocate: Callable[[int], np.ndarray] | None = None, *, growing: bool = False) -> None:
+        self._allocate, self._growing = allocate or _ordinary_memory, growing
+        self._idle, self._process = _IdleBlocks(), os.getpid()
 
     def take(self, nbytes: int) -> np.ndarray:
         """Uninitialised, aligned bytes, which return to the pool when their last view is gone."""
         if nbytes == 0:
             return np.empty(0, np.uint8)
-        if self._pin_for is not None and self._process != os.getpid():
-            raise RuntimeError("pinned buffers belong to the parent; CUDA cannot be used after a fork")
-        address, block = self._reuse(nbytes) or self._allocate(nbytes)
+        if self._process != os.getpid():  # The blocks may be shared with the parent.
+            self._idle, self._process = _IdleBlocks(), os.getpid()
+        address, block = self._reuse(nbytes) or self._new_block(nbytes)
         return memory.lend(address, nbytes, block, self._idle, SPARE_BYTES)
 
     def take_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return as_tensor(self.take(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def _reuse(self, nbytes: int) -> tuple[int, np.ndarray] | None:
-        roomiest = nbytes + nbytes // 4
+        largest = math.inf if self._growing else nbytes + nbytes // 4
         for address, block in reversed(self._idle.copy().items()):  # The newest may still be in the cache.
-            if nbytes <= len(block) <= roomiest and self._idle.pop(address, None) is not None:
+            if nbytes <= len(block) <= largest and self._idle.pop(address, None) is not None:
                 return address, block
-        self._make_room()
         return None
 
-    def _make_room(self) -> None:
-        kept = 0
+    def _new_block(self, nbytes: int) -> tuple[int, np.ndarray]:
+        self._trim(0 if self._growing else SPARE_BYTES)
+        block = self._allocate(nbytes + min(nbytes, _MOST_HEADROOM) if self._growing else nbytes)
+        return block.ctypes.data, block
+
+    def _trim(self, room: int) -> None:
+        """Free idle blocks, but for the newest that fit in `room` bytes."""
         for address, block in reversed(self._idle.copy().items()):
-            if kept + len(block) <= SPARE_BYTES:
-                kept += len(block)
+            if len(block) <= room:
+                room -= len(block)
             else:
                 self._idle.pop(address, None)
-
-    def _allocate(self, nbytes: int) -> tuple[int, np.ndarray]:
-        if self._pin_for is not None or nbytes >= HUGE_PAGE:
-            block = zeroed_pages(nbytes, self._pin_for)
-        else:  # A caller may keep a million small batches, but a process cannot have as many mappings.
-            block = np.empty(nbytes + ALIGNMENT, np.uint8)
-            block = block[-block.ctypes.data % ALIGNMENT :][:nbytes]
-        return block.ctypes.data, block

@@ -8,19 +8,22 @@ import resource
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import BinaryIO
 
 import numpy as np
 
 from tensoryard._native import memory
-from tensoryard.storage._protocol import Buffer, Range
+from tensoryard.runtime import for_each
+from tensoryard.storage._direct import read_directly
+from tensoryard.storage._protocol import Buffer, FileInfo, NameTest, Range, Storage, pieces_of
 
 # Half of Linux's default vm.max_map_count: the allocator and libraries need mappings too.
 MAX_MAPPINGS = 32768
 _WRITE_BUFFER_BYTES, _WRITE_BEHIND_BYTES = 256 << 10, 4 << 20
+_DIRECT_READS_AT_ONCE, _DIRECT_READ_BYTES = 8, 2 << 20
 
 _mapping_sizes: dict[int, int] = {}
 
@@ -64,12 +67,57 @@ def _write_behind(file: BinaryIO, chunks: Iterable[Buffer]) -> None:
             started = written
 
 
-class LocalFolder:
+@contextmanager
+def _draft_of(path: str, give_name: Callable[[str, str], None]) -> Iterator[str]:
+    """The path for a file that then becomes `path`, atomically and durably, by `give_name(draft, path)`."""
+    _make_folder(os.path.dirname(path))
+    draft = f"{path}.{uuid.uuid4().hex[:8]}.tmp"
+    try:
+        yield draft
+        give_name(draft, path)
+    except OSError as error:
+        error.filename = error.filename or path
+        raise
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+    _sync_folder(os.path.dirname(path))
+
+
+@contextmanager
+def _new_file(path: str, give_name: Callable[[str, str], None]) -> Iterator[BinaryIO]:
+    with _draft_of(path, give_name) as draft, open(draft, "xb", buffering=_WRITE_BUFFER_BYTES) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def create_zeroed(path: str, header: bytes, size: int) -> None:
+    """Like `Storage.create`, of a file of `size` bytes that are zero after `header`, to be mapped."""
+    with _new_file(os.path.abspath(path), os.link) as file:
+        file.write(header)
+        file.truncate(size)
+        # A full disk must be an error now: under a mapping it would kill the process with SIGBUS.
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+
+
+def _inode(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+class LocalFolder(Storage):
+    is_local = is_fork_safe = True
+
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
 
     def where(self, name: str = "") -> str:
         return os.path.join(self.path, name) if name else self.path
+
+    def subfolder(self, name: str) -> Storage:
+        return LocalFolder(self.where(name))
 
     def names(self, prefix: str = "") -> list[str]:
         try:
@@ -77,8 +125,26 @@ class LocalFolder:
         except FileNotFoundError:
             return []
 
-    def size(self, name: str) -> int:
-        return os.stat(self.where(name)).st_size
+    def stat(self, name: str) -> FileInfo:
+        status = os.stat(self.where(name))
+        return FileInfo(name, status.st_size, status.st_mtime_ns)
+
+    def walk(self, skip: NameTest = lambda path: False) -> Iterator[FileInfo]:
+        """Links are followed. A broken one is a file of size 0, which is reported when it is read."""
+        todo = [("", frozenset([_inode(self.path)]))]
+        while todo:
+            folder, ancestors = todo.pop()
+            with os.scandir(self.where(folder)) as entries:
+                for entry in entries:
+                    if skip(name := folder + entry.name):
+                        continue
+                    if not os.path.isdir(entry):
+                        info = FileInfo(name, 0, 0)
+                        with suppress(OSError):
+                            info = self.stat(name)
+                        yield info
+                    elif (inode := _inode(entry.path)) not in ancestors:  # Or a link would loop.
+                        todo.append((name + "/", ancestors | {inode}))
 
     def read(self, name: str) -> bytes:
         with open(self.where(name), "rb") as file:
@@ -115,12 +181,21 @@ class LocalFolder:
         weakref.finalize(mapping, _mapping_sizes.pop, id(mapping), None).atexit = False
         return mapping
 
+    def uncached(self) -> Storage:
+        return _UncachedFolder(self.path)
+
     def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
-        self._publish(name, chunks, os.replace)
+        with _new_file(self.where(name), os.replace) as file:
+            _write_behind(file, chunks)
 
     def create(self, name: str, data: bytes) -> None:
         # Unlike a rename, a link fails if the name is taken, and it is atomic on network disks too.
-        self._publish(name, [data], os.link)
+        with _new_file(self.where(name), os.link) as file:
+            file.write(data)
+
+    def copy(self, name: str, source: Storage, source_name: str) -> None:
+        with _draft_of(self.where(name), os.replace) as draft:
+            os.link(source.where(source_name), draft)
 
     def delete(self, name: str) -> None:
         if os.path.isdir(self.where(name)):
@@ -130,18 +205,16 @@ class LocalFolder:
         with suppress(FileNotFoundError):
             os.unlink(self.where(name))
 
-    def _publish(self, name: str, chunks: Iterable[Buffer], give_name: Callable[[str, str], None]) -> None:
-        _make_folder(self.path)
-        draft = f"{name}.{uuid.uuid4().hex[:8]}.tmp"
-        try:
-            with open(self.where(draft), "xb", buffering=_WRITE_BUFFER_BYTES) as file:
-                _write_behind(file, chunks)
-                file.flush()
-                os.fsync(file.fileno())
-            give_name(self.where(draft), self.where(name))
-        except OSError as error:
-            error.filename = error.filename or self.where(name)
-            raise
-        finally:
-            self.delete(draft)
-        _sync_folder(self.path)
+
+class _UncachedFolder(LocalFolder):
+    """The page cache would cost CPU time and push out what others need, and never have a hit."""
+
+    def map(self, name: str) -> None:
+        return None
+
+    def read_ranges(self, ranges: Sequence[Range]) -> None:
+        for_each(self._read_range, pieces_of(ranges, _DIRECT_READ_BYTES), _DIRECT_READS_AT_ONCE)
+
+    def _read_range(self, request: Range) -> None:
+        if not read_directly(self.where(request.name), request.start, request.into):
+            super().read_ranges([request])

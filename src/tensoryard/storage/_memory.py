@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from tensoryard.storage._protocol import Buffer, Range
+from tensoryard.storage._protocol import Buffer, FileInfo, NameTest, Range, Storage
 
 
-class Memory:
+class Memory(Storage):
+    in_ram = True
+
     def __init__(self) -> None:
         self.files: dict[str, np.ndarray] = {}
 
     def where(self, name: str = "") -> str:
         return f"<RAM>/{name}" if name else "<RAM>"
 
+    def subfolder(self, name: str) -> Storage:
+        raise NotADirectoryError(errno.ENOTDIR, "RAM has no sub-folders", self.where(name))
+
     def names(self, prefix: str = "") -> list[str]:
         return [name for name in list(self.files) if name.startswith(prefix)]
 
-    def size(self, name: str) -> int:
-        return len(self.map(name))
+    def stat(self, name: str) -> FileInfo:
+        return FileInfo(name, len(content := self.map(name)), id(content))
+
+    def walk(self, skip: NameTest = lambda path: False) -> Iterator[FileInfo]:
+        return (self.stat(name) for name in self.names() if not skip(name))
 
     def read(self, name: str) -> bytes:
         return self.map(name).tobytes()
@@ -50,6 +58,9 @@ class Memory:
         content = np.frombuffer(data, np.uint8)
         if self.files.setdefault(name, content) is not content:
             raise FileExistsError(errno.EEXIST, "File exists", self.where(name))
+
+    def copy(self, name: str, source: Storage, source_name: str) -> None:
+        self.files[name] = np.frombuffer(source.read(source_name), np.uint8)
 
     def delete(self, name: str) -> None:
         self.files.pop(name, None)

@@ -1,15 +1,17 @@
-"""The one protocol between the format and the places that hold its files."""
+"""The one interface between the format and the places that hold its files."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 Location = str | os.PathLike[str]
 Buffer = bytes | bytearray | memoryview
+NameTest = Callable[[str], bool]
 
 
 class Range(NamedTuple):
@@ -20,39 +22,80 @@ class Range(NamedTuple):
     into: memoryview
 
 
-class Storage(Protocol):
-    """A flat folder of files. It pickles, threads may share it, and a missing file is a FileNotFoundError."""
+class FileInfo(NamedTuple):
+    name: str
+    size: int
+    version: int | str  # Changes with the content: the time of the last change on a disk, the ETag on S3.
 
+
+def pieces_of(ranges: Iterable[Range], most_bytes: int) -> Iterator[Range]:
+    for name, start, into in ranges:
+        for at in range(0, len(into), most_bytes):
+            yield Range(name, start + at, into[at : at + most_bytes])
+
+
+class Storage(ABC):
+    """A folder of files. It pickles, threads may share it, and a missing file is a FileNotFoundError."""
+
+    is_local = False  # `where` gives paths that the operating system can open.
+    is_remote = False  # Each request is a round trip over the network.
+    in_ram = False  # The files end with this process.
+    is_fork_safe = False  # A forked child can use it, and its parent sees what it writes.
+
+    @abstractmethod
     def where(self, name: str = "") -> str:
         """The path or URL of a file, or of the folder."""
 
+    @abstractmethod
+    def subfolder(self, name: str) -> Storage: ...
+
+    @abstractmethod
     def names(self, prefix: str = "") -> list[str]:
-        """The entries whose names start with `prefix`; none if the folder does not exist."""
+        """The files and sub-folders whose names start with `prefix`; none if the folder does not exist."""
 
-    def size(self, name: str) -> int: ...
+    @abstractmethod
+    def stat(self, name: str) -> FileInfo: ...
 
+    def size(self, name: str) -> int:
+        return self.stat(name).size
+
+    @abstractmethod
+    def walk(self, skip: NameTest = lambda path: False) -> Iterator[FileInfo]:
+        """The files at any depth, in no order, without the files and sub-folders whose path is to `skip`."""
+
+    @abstractmethod
     def read(self, name: str) -> bytes: ...
 
+    @abstractmethod
     def read_ranges(self, ranges: Sequence[Range]) -> None:
         """Fill every range. A file that ends too soon is an EOFError whose argument is `where(name)`."""
 
     def map(self, name: str) -> np.ndarray | None:
         """The file as read-only uint8 in memory, or None if it has to be read by ranges."""
+        return None
 
+    def uncached(self) -> Storage:
+        """The same files, for bytes that are read once: many ranges at a time, and past the page cache."""
+        return self
+
+    @abstractmethod
     def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
         """Durably create or replace a file of `size` bytes, which appears whole or not at all.
 
         Each chunk is consumed before the next is asked for.
         """
 
+    @abstractmethod
     def create(self, name: str, data: bytes) -> None:
         """Like `write`, but atomically fail with FileExistsError if the name is taken."""
 
+    @abstractmethod
+    def copy(self, name: str, source: Storage, source_name: str) -> None:
+        """Like `write`, with a file of the same disk or bucket that never changes, and moving no bytes.
+
+        Either of the two can be deleted afterwards. Where the storage cannot do it, this is an OSError.
+        """
+
+    @abstractmethod
     def delete(self, name: str) -> None:
         """Remove a file if it exists."""
-
-
-def pieces_of(ranges: Iterable[Range], most: int) -> Iterator[Range]:
-    for name, start, into in ranges:
-        for at in range(0, len(into), most):
-            yield Range(name, start + at, into[at : at + most])

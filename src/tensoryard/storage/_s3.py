@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensoryard.runtime import for_each
-from tensoryard.storage._protocol import Buffer, Range, pieces_of
+from tensoryard.storage._protocol import Buffer, FileInfo, NameTest, Range, Storage, pieces_of
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -60,7 +60,7 @@ class _Server:
         try:
             from obstore.store import S3Store
         except ImportError as error:
-            raise ImportError("s3:// paths need obstore: pip install 'tensoryard[s3]'") from error
+            raise ImportError("s3:// paths need obstore: pip install obstore") from error
         plain = any("ENDPOINT" in name and value.lower().startswith("http://") for name, value in settings)
         # The default of 30 s for a whole request would fail a slow link that is making progress.
         options: ClientConfig = {"allow_http": plain, "timeout": "10min", "read_timeout": "60s"}
@@ -74,23 +74,17 @@ class _Server:
 _server_for = lru_cache(maxsize=16)(_Server)  # Folders share connections.
 
 
-class Listed(NamedTuple):
-    name: str
-    size: int
-    version: str  # Changes with the content.
+def _info(name: str, about: ObjectMeta) -> FileInfo:
+    return FileInfo(name, about["size"], about["e_tag"] or about["last_modified"].isoformat())
 
 
-def _listed(name: str, about: ObjectMeta) -> Listed:
-    return Listed(name, about["size"], about["e_tag"] or about["last_modified"].isoformat())
-
-
-class _Passing(OSError):
+class _Transient(OSError):
     """A failure that obstore does not retry: a listing or an error is cut short, or two creates clash."""
 
 
-def _persisting(request: Callable[[], Result]) -> Result:
+def _with_retries(request: Callable[[], Result]) -> Result:
     for pause in (0.1, 0.4, 1.6):
-        with suppress(_Passing):
+        with suppress(_Transient):
             return request()
         time.sleep(pause)
     return request()
@@ -111,17 +105,19 @@ def _translated(error: Exception, bucket: str, where: str) -> Exception:
     if isinstance(error, FileNotFoundError) and code != "NoSuchUpload":
         return FileNotFoundError(errno.ENOENT, "No such file", where)
     if status == "409":
-        return _Passing(errno.EBUSY, f"S3 reports a conflict with another request ({code})", where)
+        return _Transient(errno.EBUSY, f"S3 reports a conflict with another request ({code})", where)
     if kind == "AlreadyExistsError":
         return FileExistsError(errno.EEXIST, "File exists", where)
     if status == "416":
         return EOFError(where)
     hint = "" if status else "; check the network, AWS_ENDPOINT_URL, AWS_REGION and AWS_ACCESS_KEY_ID"
-    failure = _Passing if "response body" in text else OSError
+    failure = _Transient if "response body" in text else OSError
     return failure(errno.EIO, f"S3 request failed ({' '.join(text.split())}){hint}", where)
 
 
-class S3Folder:
+class S3Folder(Storage):
+    is_remote = True
+
     def __init__(self, url: str) -> None:
         self.url = "s3://" + url[len("s3://") :].rstrip("/")
         self._bucket, *folders = self.url[len("s3://") :].split("/")
@@ -140,11 +136,14 @@ class S3Folder:
     def where(self, name: str = "") -> str:
         return f"{self.url}/{name}" if name else self.url
 
+    def subfolder(self, name: str) -> Storage:
+        return S3Folder(self.where(name))
+
     def names(self, prefix: str = "") -> list[str]:
         """Files, and sub-prefixes without their slash."""
-        names = _persisting(lambda: self._files_after(prefix[:-1])) if len(prefix) > 1 else None
+        names = _with_retries(lambda: self._files_after(prefix[:-1])) if len(prefix) > 1 else None
         if names is None:
-            names = _persisting(self._all_names)
+            names = _with_retries(self._all_names)
         return [name for name in dict.fromkeys(names) if name and name.startswith(prefix)]
 
     def _all_names(self) -> list[str]:
@@ -153,36 +152,36 @@ class S3Folder:
         keys = [*listing["common_prefixes"], *(about["path"] for about in listing["objects"])]
         return [key[len(self._prefix) :] for key in keys]
 
-    def walk(self, after: str = "") -> Iterator[Listed]:
+    def walk(self, skip: NameTest = lambda path: False) -> Iterator[FileInfo]:
+        return (info for info in self._list() if not skip(info.name))
+
+    def _list(self, after: str = "") -> Iterator[FileInfo]:
         """Every file at any depth, by its relative key, or those that sort behind `after`."""
         with self._request() as client:
             for page in client.list(self._prefix or None, offset=self._prefix + after if after else None):
                 for about in page:
                     if key := about["path"][len(self._prefix) :]:  # Consoles mark a folder with a file.
-                        yield _listed(key, about)
+                        yield _info(key, about)
 
     def _files_after(self, start: str) -> list[str] | None:
         """A short cut to the manifests, which sort behind all parts. None if it meets a sub-prefix."""
         names = []
-        for key, *_ in self.walk(start):
+        for key, *_ in self._list(start):
             if "/" in key:
                 return None
             names.append(key)
         return names
 
-    def about(self, name: str) -> Listed:
+    def stat(self, name: str) -> FileInfo:
         with self._request(name) as client:
-            return _listed(name, client.head(self._prefix + name))
-
-    def size(self, name: str) -> int:
-        return self.about(name).size
+            return _info(name, client.head(self._prefix + name))
 
     def read(self, name: str) -> bytes:
         def get() -> bytes:
             with self._request(name) as client:
                 return bytes(client.get(self._prefix + name).bytes())
 
-        return _persisting(get)
+        return _with_retries(get)
 
     def read_ranges(self, ranges: Sequence[Range]) -> None:
         for_each(self._read_range, pieces_of(ranges, READ_BYTES), READS_AT_ONCE)
@@ -194,9 +193,6 @@ class S3Folder:
             if len(found) < len(into):
                 raise EOFError(self.where(name))
             into[:] = found
-
-    def map(self, name: str) -> None:
-        return None
 
     def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
         # obstore may hold on to a piece after asking for the next, so it gets copies.
@@ -215,7 +211,13 @@ class S3Folder:
             with self._request(name) as client:
                 client.put(self._prefix + name, data, mode="create")
 
-        _persisting(put)
+        _with_retries(put)
+
+    def copy(self, name: str, source: Storage, source_name: str) -> None:
+        if not isinstance(source, S3Folder) or source._bucket != self._bucket:
+            raise OSError(errno.EXDEV, "S3 copies only within a bucket", source.where(source_name))
+        with self._request(name) as client:
+            client.copy(source._prefix + source_name, self._prefix + name)
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError), self._request(name) as client:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 
 from tensoryard.storage._local import LocalFolder
@@ -25,3 +26,13 @@ def open_storage(path: Location | None) -> Storage:
     if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+)://", text):
         raise ValueError(f"{scheme[1]}:// paths are not supported; pass a local folder or an s3:// URL")
     return LocalFolder(text)
+
+
+def is_url(path: Location) -> bool:
+    return "://" in os.fspath(path)
+
+
+def joined(folder: str, path: str) -> str:
+    """`path` from `folder`, which may be a URL, with any `.` and `..` resolved."""
+    scheme, separator, rest = folder.rpartition("://")
+    return scheme + separator + posixpath.normpath(posixpath.join(rest, path))

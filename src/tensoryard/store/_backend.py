@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 
@@ -37,12 +35,3 @@ class Backend(Protocol):
         """Remove every trace of a key that will never be set again."""
 
     def count(self, space: str) -> int: ...
-
-
-def polls(timeout: float) -> Iterator[None]:
-    """Yield now, then ever more rarely, and once more when `timeout` is over."""
-    start = time.monotonic()
-    yield
-    while (waited := time.monotonic() - start) < timeout:
-        time.sleep(min(max(waited / 8, 0.0001), 0.05, timeout - waited))
-        yield

@@ -171,7 +171,7 @@ class Store:
 
 
 class _Barrier:
-    """Its state is (round, arrivals, world size). The last to come starts the next round and rings a bell."""
+    """Its state is (round, arrivals, world size). The last to come starts the next round and sets a key."""
 
     def __init__(self, store: Store, name: str, size: int) -> None:
         self._store, self._name, self._size = store, name, size
@@ -181,13 +181,13 @@ class _Barrier:
         backend, deadline = self._store._backend, time.monotonic() + self._store._timeout
         turn, arrivals, _ = self._store._update(self._name, self._arrive)
         if arrivals == 0:
-            backend.swap(self._bell(turn - 1), None, encode(None))
-            backend.forget(self._bell(turn - 2))
+            backend.swap(self._release_key(turn - 1), None, encode(None))
+            backend.forget(self._release_key(turn - 2))
             return
         while (left := deadline - time.monotonic()) > 0:
-            if backend.read(self._bell(turn), min(left, _BARRIER_RECHECK_SECONDS)):
+            if backend.read(self._release_key(turn), min(left, _BARRIER_RECHECK_SECONDS)):
                 return
-            if self._store.get(self._name, 0)[0] != turn:  # Its last caller was killed before it rang.
+            if self._store.get(self._name, 0)[0] != turn:  # Its last caller was killed before it set the key.
                 return
         now, others, _ = self._store._update(self._name, lambda data: self._withdraw(data, turn))
         if now == turn:
@@ -196,7 +196,7 @@ class _Barrier:
                 f"within {self._store._timeout:g} s; check that the others are alive and use the same prefix"
             )
 
-    def _bell(self, turn: int) -> Key:
+    def _release_key(self, turn: int) -> Key:
         return Key("bells", f"{self._place.digest}.{turn}")
 
     def _arrive(self, data: bytes | None) -> bytes:
@@ -237,7 +237,7 @@ def _open_backend(target: Location | dist.Store | None, namespace: str, timeout:
         try:
             from tensoryard.store._redis import RedisBackend
         except ModuleNotFoundError as error:
-            raise ImportError("Redis needs its client: pip install 'tensoryard[redis]'") from error
+            raise ImportError("Redis needs its client: pip install redis") from error
         return RedisBackend(text, namespace, timeout)
     if folder := re.fullmatch(r"file://(?:localhost)?(/.*)", text, re.DOTALL):
         return FolderBackend(unquote(folder[1], errors="surrogateescape"), namespace)

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from tensoryard.errors import CorruptError
-from tensoryard.store._backend import Entry, Key, polls
+from tensoryard.runtime import polls
+from tensoryard.store._backend import Entry, Key
 
 _INLINE_BYTES = 64 << 10
 _CHUNK_BYTES = 4 << 20  # A TCPStore drops the connection on a message over 8 MiB.

@@ -42,7 +42,7 @@ class Destination:
         self.storage, self.mode = storage, mode
         self.head = read_manifest(storage)
         self.in_doubt = False  # A commit raised, but may have happened: its parts must stay.
-        self._check_mode(self.head)
+        self.check_mode(self.head)
 
     @property
     def appends(self) -> bool:
@@ -75,7 +75,7 @@ class Destination:
                 there = {part["name"] for part in head.parts}
                 new = [part for part in parts if part["name"] not in there]
                 self.mode = "append" if len(new) < len(parts) else self.mode
-            self._check_mode(head)
+            self.check_mode(head)
             self.check_schema(schema, extra.get("ids", False), head)
             self.in_doubt = True
             if self.mode != "append" or head.kind is None:
@@ -89,6 +89,9 @@ class Destination:
             self.in_doubt = was_in_doubt
             raise
         self.mode, self.in_doubt = "append", False
+
+    def check_mode(self, head: Manifest) -> None:
+        self._check_mode(head)
 
     def _check_mode(self, head: Manifest) -> None:
         if head.kind is None:

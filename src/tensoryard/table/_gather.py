@@ -11,7 +11,7 @@ from tensoryard.errors import CorruptError, MismatchError
 from tensoryard.fields import Schema, schema_difference, schema_from_json, schema_to_json
 from tensoryard.format import PartEntry, committed_files, file_size, new_writer_id, part_name, verify_part
 from tensoryard.ranks import Agreement, Link
-from tensoryard.storage import Memory, Range
+from tensoryard.storage import Range
 from tensoryard.table._catalog import Destination
 from tensoryard.table._part_writer import PartWriter
 
@@ -21,7 +21,7 @@ class Gathering:
 
     def __init__(self, destination: Destination, schema: Schema) -> None:
         self._destination, self._storage, self._schema = destination, destination.storage, schema
-        self._on_disk = not isinstance(self._storage, Memory)
+        self._on_disk = not self._storage.in_ram
         self._mode = destination.mode  # As given: a commit changes the destination's.
         # Copies get new names, since the originals are deleted and the disk may be shared after all.
         self._copier = new_writer_id()
@@ -65,10 +65,7 @@ class Gathering:
             raise ValueError(f"dst is {dst}, and the group's ranks count from 0 to {ranks.size - 1}")
         terms: dict[str, Any] = {"dst": dst, "ids": with_ids, "schema": schema_to_json(self._schema)}
         terms |= {"mode": self._mode, "on_disk": self._on_disk}
-        conflict, with_ids = ranks.decide(terms, partial(_compare, ranks))
-        if conflict:
-            raise MismatchError(conflict)
-        return dst, bool(with_ids)
+        return dst, ranks.together(lambda: terms, partial(_compare, ranks))
 
     def _hidden(self, parts: list[PartEntry]) -> list[int]:
         def is_visible(part: PartEntry) -> bool:
@@ -123,24 +120,30 @@ class Gathering:
                 self._storage.delete(name)
 
 
-def _compare(ranks: Agreement, terms: list[dict[str, Any]]) -> tuple[str | None, bool]:
-    """The first conflict between the ranks in words, and whether the table has sample ids."""
+def _compare(ranks: Agreement, terms: list[dict[str, Any]]) -> bool:
+    """Whether the table has sample ids. A conflict between the ranks is a MismatchError."""
     first, ids = terms[0], [each["ids"] for each in terms]
     for rank, other in enumerate(terms):
         both = f"{ranks.name(0)} and {ranks.name(rank)}"
         if other["dst"] != first["dst"]:
-            return f"{both} gather to dst={first['dst']} and dst={other['dst']}; pass the same on all", False
+            raise MismatchError(
+                f"{both} gather to dst={first['dst']} and dst={other['dst']}; pass the same on all"
+            )
         if other["mode"] != first["mode"]:
-            return f"{both} have mode={first['mode']!r} and {other['mode']!r}; pass the same on all", False
+            raise MismatchError(
+                f"{both} have mode={first['mode']!r} and {other['mode']!r}; pass the same on all"
+            )
         if other["on_disk"] and not terms[first["dst"]]["on_disk"]:
-            return (
+            raise MismatchError(
                 f"{ranks.name(rank)} has a path, but dst, {ranks.name(first['dst'])}, has path=None, so the "
                 "records would be in RAM alone; give dst a path, or pass None on all"
-            ), False
+            )
         schemas = first["schema"], other["schema"]
         if schemas[0] != schemas[1] and (difference := schema_difference(*map(schema_from_json, schemas))):
-            return f"{both} have different schemas: {difference}", False
+            raise MismatchError(f"{both} have different schemas: {difference}")
     if True in ids and False in ids:
         with_ids, without = ranks.name(ids.index(True)), ranks.name(ids.index(False))
-        return f"{with_ids} put records with sample ids and {without} without; give all one, or none", False
-    return None, True in ids
+        raise MismatchError(
+            f"{with_ids} put records with sample ids and {without} without; give all one, or none"
+        )
+    return True in ids

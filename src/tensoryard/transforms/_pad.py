@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tensoryard.fields import exactly_as, naming
-from tensoryard.format import Output, dtype_of
-from tensoryard.image import Column
+from tensoryard.fields import Array, exactly_as, naming
+from tensoryard.format import dtype_of
+from tensoryard.transforms._transform import Context, Transform, Value, decoded
 
 
 @dataclass(frozen=True)
-class Pad:
+class Pad(Transform):
     """Stack variable arrays, filling the end of each dimension with `value` up to the batch's largest.
 
     `length` fixes the first variable dimension instead. A longer sample is an error: nothing is cut off.
@@ -26,8 +26,11 @@ class Pad:
         if self.length is not None and (not isinstance(self.length, int | np.integer) or self.length < 0):
             raise ValueError(f"length must be None or an integer from 0 up; got {self.length!r}")
 
-    def _stack(self, column: Column, axis: int, ids: np.ndarray, output: Output) -> torch.Tensor:
-        tensors = [torch.as_tensor(value) for value in column]
+    def apply(self, value: Value, context: Context) -> torch.Tensor:
+        ids, output = context.ids, context.output
+        declared = context.field.shape if isinstance(context.field, Array) else ()
+        axis = declared.index(None) if None in declared else 0
+        tensors = [torch.as_tensor(sample) for sample in decoded(value, output)]
         if len({tensor.ndim for tensor in tensors}) > 1 or tensors[0].ndim == 0:
             raise ValueError("Pad needs arrays with one number of dimensions, and at least one")
         # An empty list has no dtype of its own.

@@ -1,178 +1,194 @@
-"""From record ids to finished columns: read, transform, then map."""
+"""From stored columns to finished batches: each column's chain, then `map`, then the batch transforms."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from tensoryard.fields import Array, Image, checked_size, chosen_fields
-from tensoryard.format import Output
-from tensoryard.image import Canvas, Column, UnreadableSample
-from tensoryard.runtime import while_wanted
-from tensoryard.table import Table
-from tensoryard.transforms._images import (
-    ColorJitter,
-    Cutout,
-    ImageTransform,
-    Normalize,
-    RandomHorizontalFlip,
-    RandomResizedCrop,
-)
-from tensoryard.transforms._pad import Pad
+from tensoryard.fields import LazyColumn, Schema, chosen_fields
+from tensoryard.format import Output, dtype_of, host_array
+from tensoryard.image import Column, UnreadableSample
+from tensoryard.transforms._chain import Chain, Lap, Planned, Views
+from tensoryard.transforms._python import PerBatch, PerRecord, RecordMap, Step, as_transform
 from tensoryard.transforms._random import Draws
+from tensoryard.transforms._transform import Context
 
-Transform = ImageTransform | Normalize | Pad | Callable[[Any], Any]
-RecordMap = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
+ColumnTransforms = Mapping[str, Sequence[Step] | Step | Views]
+Seconds = list[float] | np.ndarray | None  # One for each of a pipeline's `steps`, which is added to.
+
+
+class StepInfo(NamedTuple):
+    column: str | None  # None for `map` and the batch transforms.
+    name: str
+    native: bool
 
 
 class Pipeline:
+    """A loader's checked transforms. It holds no state, so any thread may use it.
+
+    With `seed_globals`, Python steps find the global generators seeded for their sample.
+    """
+
     def __init__(
         self,
-        table: Table,
+        schema: Schema,
         fields: Iterable[str] | None,
-        transforms: Mapping[str, Sequence[Transform]] | None,
-        record_map: RecordMap | None,
+        transforms: ColumnTransforms | None,
+        record_map: RecordMap | None = None,
+        batch_transforms: Sequence[Step] | Step | None = (),
+        seed_globals: bool = False,
     ) -> None:
-        self.schema = chosen_fields(table.schema, fields)
-        if not isinstance(transforms, Mapping | None):
-            raise TypeError("transforms must map field names to lists, like {'image': [ty.Resize(256)]}")
+        schema = getattr(schema, "schema", schema)  # OLD
         if record_map is not None and not callable(record_map):
             raise TypeError(f"map must be a function of (record, rng); got {record_map!r}")
-        self._map = record_map
-        self._chains: dict[str, list[Transform]] = {name: [] for name in self.schema}
-        columns = set(self.schema)
-        for name, chain in (transforms or {}).items():
-            if name not in self.schema:
-                raise ValueError(f"transforms names {name!r}, but the loaded fields are {list(self.schema)}")
-            self._chains[name] = list(chain) if isinstance(chain, list | tuple) else [chain]  # type: ignore[list-item]
-            _check_chain(name, self._chains[name], columns)
+        self.chains = _chains(schema, chosen_fields(schema, fields), transforms)
+        self.fields = {chain.source: chain.field for chain in self.chains}
+        self.schema = self.fields  # OLD
+        sources = {chain.name: chain.field for chain in self.chains}
+        self.map = None if record_map is None else PerRecord(record_map, sources)
+        given = batch_transforms if isinstance(batch_transforms, Sequence | None) else [batch_transforms]
+        self.batch_steps = [as_transform(step, "batch_transforms", PerBatch) for step in given or ()]
+        self.seed_globals = seed_globals
+
+        column_steps = [step for chain in self.chains for step in chain.steps]
+        self.batchwise = self.map is not None or any(step.batchwise for step in column_steps)
+        self._is_native = self.map is None and all(step.native for step in column_steps + self.batch_steps)
+        self.steps: list[StepInfo] = []
+        for chain in self.chains:
+            chain.timer = len(self.steps)
+            self.steps.append(StepInfo(chain.name, "decode", True))
+            self.steps += [StepInfo(chain.name, step.name, step.native) for step in chain.steps]
+        self.map_timer = len(self.steps)
+        self.steps += [StepInfo(None, "map", False)] if self.map else []
+        self.steps += [StepInfo(None, step.name, step.native) for step in self.batch_steps]
 
     def sample_bytes(self, stored_bytes: int) -> int | None:
-        """About what a finished sample takes, or None if steps must be made one at a time."""
-        total = stored_bytes
-        for name, chain in self._chains.items():
-            field = self.schema[name]
-            if self._map or not all(isinstance(step, ImageTransform | Normalize) for step in chain):
-                return None  # Pad works on one batch, and the user's code may be slow or return anything.
-            if isinstance(field, Image) or chain:
-                sizes = [checked_size(step.size) for step in chain if hasattr(step, "size")]
-                if isinstance(field, Image) and field.size is None:
-                    return None
-                total += 3 * 4 * max(map(math.prod, [getattr(field, "size", (0,)), *sizes]))
-        return total
+        """About what a finished sample takes, or None if batches must be made one at a time."""
+        sizes = [chain.sample_bytes for chain in self.chains]
+        if None in sizes or not self._is_native:  # The user's code may be slow, or return anything.
+            return None
+        if self.batchwise and not hasattr(self, "new"):  # OLD
+            return None  # OLD
+        return stored_bytes + sum(filter(None, sizes))
 
-    def columns(self, table: Table, ids: np.ndarray, draws: Draws, output: Output) -> dict[str, Column]:
+    def plan(
+        self, sources: Mapping[str, LazyColumn], ids: np.ndarray, draws: Draws, seconds: Seconds = None
+    ) -> Plan:
+        """Make the draws of any number of batches in one pass, without touching a pixel."""
+        lap, planned = _stopwatch(seconds), {}
+        for chain in self.chains:
+            context = Context(ids, draws, Output(), column=chain.name, field=chain.field)
+            planned[chain.name] = chain.plan(sources[chain.source], context, draws, lap)
+        return Plan(self, planned, ids, draws)
+
+    def finish(
+        self, batch: Mapping[str, Any], ids: np.ndarray, draws: Draws, output: Output, seconds: Seconds = None
+    ) -> Mapping[str, Any]:
+        """Run the batch transforms on one batch."""
+        lap, first_timer = _stopwatch(seconds), len(self.steps) - len(self.batch_steps)
+        for position, step in enumerate(self.batch_steps):
+            own_draws = draws.of("batch_transforms", position)
+            batch = step.apply(batch, Context(ids, own_draws, output, seed_globals=self.seed_globals))
+            lap(first_timer + position)
+        return batch
+
+    def columns(self, table: Any, ids: np.ndarray, draws: Draws, output: Output) -> dict[str, Column]:  # OLD
+        from tensoryard.table import reader_of  # OLD
+
+        plan = self.plan(reader_of(table).lazy_columns(self.fields, ids), ids, draws)  # OLD
+        return plan.batches(slice(0, len(ids)), len(ids), output)[0]  # OLD
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Samples whose draws are made. Any thread may turn any of them into batches."""
+
+    pipeline: Pipeline
+    planned: dict[str, Planned]
+    ids: np.ndarray
+    draws: Draws
+
+    def batches(
+        self, rows: slice, batch_size: int, output: Output, seconds: Seconds = None
+    ) -> list[dict[str, Column]]:
+        """These rows as batches, before the batch transforms. Only the last may be short."""
+        start, stop, _ = rows.indices(len(self.ids))
+        cuts = [slice(first, min(first + batch_size, stop)) for first in range(start, stop, batch_size)]
+        if len(cuts) == 1 or self.pipeline.batchwise:
+            return [self._columns(cut, output, _stopwatch(seconds)) for cut in cuts]
+        batches: list[dict[str, Column]] = [{} for _ in cuts]
+        for name, column in self._columns(rows, output, _stopwatch(seconds)).items():
+            for batch, piece in zip(batches, _split(column, batch_size)):
+                batch[name] = piece
+        return batches
+
+    def _columns(self, rows: slice, output: Output, lap: Lap) -> dict[str, Column]:
+        pipeline, ids, draws = self.pipeline, self.ids[rows], self.draws[rows]
         columns: dict[str, Column] = {}
         reports: dict[str, Column] = {}
-        for name in self.schema:
+        for chain in pipeline.chains:
+            value, steps_taken, reported = self.planned[chain.name]
+            reports.update({name: column[rows].clone() for name, column in reported.items()})  # type: ignore[union-attr]
+            context = Context(ids, draws, output, reports, chain.name, chain.field)
+            context.seed_globals = pipeline.seed_globals
             try:
-                columns[name] = self._column(table, name, ids, draws, output, reports)
+                columns[chain.name] = chain.finish(value[rows], steps_taken, context, draws, lap)
             except UnreadableSample as error:
-                raise error.of_record(name, ids) from None
+                raise error.of_record(chain.source, ids) from None
         columns.update(reports)
-        return columns if self._map is None else self._mapped(self._map, columns, ids, draws)
+        if pipeline.map is not None:
+            context = Context(ids, draws.of("map"), output, seed_globals=pipeline.seed_globals)
+            columns = pipeline.map.apply(columns, context)
+            lap(pipeline.map_timer)
+        return columns
 
-    def _column(
-        self,
-        table: Table,
-        name: str,
-        ids: np.ndarray,
-        draws: Draws,
-        output: Output,
-        reports: dict[str, Column],
-    ) -> Column:
-        field = self.schema[name]
-        value: Canvas | Column
-        if isinstance(field, Image):
-            value = Canvas(field._batch(table._locate(name, ids)), field.size, ids)
-        else:
-            value = table._column(name, ids, output)
-        stacked = _is_stacked(value)
-        for position, step in enumerate(while_wanted(self._chains[name])):
-            if isinstance(step, ImageTransform):
-                value = value if isinstance(value, Canvas) else Canvas(value, None, ids)
-                reports.update(step._apply(value, draws.of(name, position)) or {})
-            elif isinstance(step, Normalize):
-                value = step._finish(value, output)
-            elif isinstance(step, Pad):
-                shape = field.shape if isinstance(field, Array) else ()
-                value = step._stack(
-                    _finished(value, output), shape.index(None) if None in shape else 0, ids, output
-                )
-            else:
-                value = [step(sample) for sample in while_wanted(_finished(value, output))]
-            stacked = stacked or _is_stacked(value)
-        column = _finished(value, output)
-        return self._collated(name, column, ids) if stacked and isinstance(column, list) else column
 
-    def _mapped(
-        self, function: RecordMap, columns: dict[str, Column], ids: np.ndarray, draws: Draws
-    ) -> dict[str, Column]:
-        records: list[Mapping[str, Any]] = []
-        for row, rng in enumerate(while_wanted(draws.of("map").generators())):
-            record = function({name: column[row] for name, column in columns.items()}, rng)
-            if not isinstance(record, Mapping):
-                raise TypeError(f"map must return the record, a dict; got {type(record).__name__}")
-            if records and record.keys() != records[0].keys():
-                raise ValueError(
-                    f"map gave record {ids[0]} the keys {list(records[0])}, "
-                    f"and record {ids[row]} the keys {list(record)}"
-                )
-            records.append(record)
-        mapped: dict[str, Column] = {}
-        for name in records[0]:
-            values = [record[name] for record in records]
-            mapped[name] = (
-                values if isinstance(columns.get(name), list) else self._collated(name, values, ids)
+def _chains(schema: Schema, loaded: Schema, transforms: ColumnTransforms | None) -> list[Chain]:
+    """The loaded fields in their order, then the views."""
+    if not isinstance(transforms, Mapping | None):
+        raise TypeError("transforms must map field names to lists, like {'image': [ty.Resize(256)]}")
+    given = {}
+    for name, entry in (transforms or {}).items():
+        if not isinstance(entry, Views) and name not in loaded:
+            raise ValueError(f"transforms names {name!r}, but the loaded fields are {list(loaded)}")
+        given[name] = entry if isinstance(entry, Views) else Views(name, entry)  # type: ignore[arg-type]
+        if given[name].field not in schema:
+            raise ValueError(
+                f"the views {name!r} are of {given[name].field!r}; the fields are {list(schema)}"
             )
-        return mapped
+    viewed = {views.field for views in given.values()}
+    plain = {name: Views(name, []) for name in loaded if name in given or name not in viewed}
+    chains = [Chain(name, views, schema[views.field]) for name, views in (plain | given).items()]
 
-    def _collated(self, name: str, values: list[Any], ids: np.ndarray) -> Column:
-        """Stack what the user's code made of a stacked column, if that is numbers."""
-        if not isinstance(values[0], torch.Tensor | np.ndarray | np.number | np.bool_ | int | float):
-            return values
-        tensors = [
-            v if isinstance(v, torch.Tensor) else torch.from_numpy(np.array(v, order="C")) for v in values
-        ]
-        for row, tensor in enumerate(tensors):
-            if tensor.shape != tensors[0].shape:
-                raise ValueError(
-                    f"column {name!r} is stacked, but record {ids[0]} became {tuple(tensors[0].shape)} and "
-                    f"record {ids[row]} {tuple(tensor.shape)}; give them one shape, or wrap each in a list"
-                )
-        if isinstance(self.schema.get(name), Image) and tensors[0].ndim == 3:
-            return (
-                torch.stack([tensor.permute(1, 2, 0) for tensor in tensors]).contiguous().permute(0, 3, 1, 2)
-            )
-        return torch.stack(tensors)
+    names = [chain.name for chain in chains]
+    for name in (name for chain in chains for step in chain.steps for name in step.added_columns):
+        if name in names:
+            raise ValueError(f"a step adds {name!r}, which is the name of another column; choose a new one")
+        names.append(name)
+    return chains
 
 
-def _is_stacked(value: Canvas | Column) -> bool:
-    return value.size is not None if isinstance(value, Canvas) else isinstance(value, torch.Tensor)
+def _stopwatch(seconds: Seconds) -> Lap:
+    last = time.perf_counter()
+
+    def lap(step: int) -> None:
+        nonlocal last
+        if seconds is not None:
+            now = time.perf_counter()
+            seconds[step] += now - last
+            last = now
+
+    return lap
 
 
-def _finished(value: Canvas | Column, output: Output) -> Column:
-    return value.finish(output) if isinstance(value, Canvas) else value
-
-
-def _check_chain(name: str, chain: list[Transform], columns: set[str]) -> None:
-    for position, step in enumerate(chain):
-        if isinstance(step, type) and issubclass(step, ImageTransform | Normalize | Pad):
-            raise TypeError(
-                f"transforms[{name!r}] holds the class {step.__name__}; call it: {step.__name__}(...)"
-            )
-        if not isinstance(step, ImageTransform | Normalize | Pad) and not callable(step):
-            raise TypeError(f"transforms[{name!r}] holds {step!r}, which is neither a transform nor callable")
-        if isinstance(step, RandomResizedCrop) and step.report is not None:
-            if step.report in columns:
-                raise ValueError(f"report={step.report!r} is the name of another column; choose a new one")
-            columns.add(step.report)
-            if not all(isinstance(s, RandomHorizontalFlip | ColorJitter | Cutout) for s in chain[:position]):
-                raise ValueError(
-                    "a reported box lies in the upright image, so only flips, ColorJitter and Cutout may "
-                    "come before that crop"
-                )
+def _split(column: Column, batch_size: int) -> list[Column]:
+    cuts = [slice(start, start + batch_size) for start in range(0, len(column), batch_size)]
+    if isinstance(column, list):
+        return [column[cut] for cut in cuts]
+    # Through NumPy, so that each batch has its own storage and version counter, as if made alone.
+    array, as_tensor = host_array(column), dtype_of(column.dtype).tensor
+    return [as_tensor(array[cut]) for cut in cuts]

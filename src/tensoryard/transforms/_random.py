@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
-from typing import NamedTuple
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 from xxhash import xxh3_64_intdigest
 
 from tensoryard._native import mixing
@@ -31,11 +34,15 @@ def _mixed(x: np.ndarray) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
-class Draws(NamedTuple):
+@dataclass(eq=False)
+class Draws:
     """Random numbers for some samples, known by their places in the table or in `indices`."""
 
     purpose: tuple[int | str, ...]
     places: np.ndarray
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Draws:
+        return Draws(self.purpose, self.places[rows])
 
     def of(self, *purpose: int | str) -> Draws:
         return Draws(self.purpose + purpose, self.places)
@@ -50,3 +57,26 @@ class Draws(NamedTuple):
     def generators(self) -> list[np.random.Generator]:
         key = key_of(*self.purpose)
         return [np.random.Generator(np.random.PCG64([key, place])) for place in self.places.tolist()]
+
+    def batch_generator(self) -> np.random.Generator:
+        """One generator for all of these samples together."""
+        places = xxh3_64_intdigest(self.places.astype("<i8").tobytes())
+        return np.random.Generator(np.random.PCG64([key_of(*self.purpose), places]))
+
+    def seeding_globals(self) -> Iterator[None]:
+        """Each step of this iterator seeds the generators of Python, NumPy and torch for the next sample."""
+        seeds = (self.of("globals").uniform(3).T * 2**32).astype(np.int64)
+        for for_python, for_numpy, for_torch in seeds.tolist():
+            random.seed(for_python)
+            np.random.seed(for_numpy)
+            torch.default_generator.manual_seed(for_torch)
+            yield
+
+
+def between(low: float, high: float, uniform: np.ndarray) -> np.ndarray:
+    return low + (high - low) * uniform
+
+
+def anywhere(slack: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """Corners from (0, 0) to `slack`, both ends included, from two rows of uniform numbers."""
+    return (uniform.T * (slack + 1)).astype(np.int64)

@@ -1,0 +1,74 @@
+"""From levels to a model's input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from tensoryard.format import dtype_of
+from tensoryard.image import Canvas, Column, Lookup
+from tensoryard.transforms._transform import Context, Transform, Value, decoded
+
+
+@dataclass(frozen=True)
+class Normalize(Transform):
+    """(pixel / 255 - mean) / std for each channel, as `dtype`. Floating-point input is not divided by 255."""
+
+    mean: float | Sequence[float]
+    std: float | Sequence[float]
+    dtype: Any = torch.float32
+    batchwise = False
+
+    def __post_init__(self) -> None:
+        if not dtype_of(self.dtype).in_torch.is_floating_point:
+            raise ValueError(f"Normalize needs a floating-point dtype; got {self.dtype}")
+        mean, std = self._statistics
+        if not (mean.isfinite().all() and std.isfinite().all() and std.all()):
+            raise ValueError(f"mean and std must be finite, and std not zero; got {self.mean} and {self.std}")
+
+    @cached_property
+    def _statistics(self) -> list[torch.Tensor]:
+        exact = torch.float64 if dtype_of(self.dtype).itemsize == 8 else torch.float32
+        return [
+            torch.as_tensor(value, dtype=exact, device="cpu").reshape(-1, 1, 1)
+            for value in (self.mean, self.std)
+        ]
+
+    @cached_property
+    def lookup(self) -> Lookup:
+        """The result for each channel and level of uint8 RGB."""
+        if hasattr(self, "_lookup"):  # OLD
+            dtype = dtype_of(self.dtype)  # OLD
+            return Lookup(dtype.tensor(self._lookup.copy().view(dtype.carrier).reshape(3, 256)))  # OLD
+        levels = torch.arange(256, dtype=torch.uint8, device="cpu").expand(3, 1, 256)
+        return Lookup(self._normalized(levels, 3).reshape(3, 256))
+
+    def _normalized(self, values: torch.Tensor, sample_dimensions: int) -> torch.Tensor:
+        mean, std = self._statistics
+        channels = values.shape[-3] if sample_dimensions >= 3 else 1
+        if not {len(mean), len(std)} <= {1, channels}:
+            raise ValueError(f"{self} does not fit an image of {channels} channels")
+        if sample_dimensions < 3:
+            mean, std = mean.squeeze(), std.squeeze()
+        scaled = values.to(mean.dtype) / 255 if values.dtype == torch.uint8 else values.to(mean.dtype)
+        return ((scaled - mean) / std).to(dtype_of(self.dtype).in_torch)
+
+    def can_plan(self, canvas: Canvas, context: Context) -> bool:
+        return canvas.is_rgb
+
+    def apply(self, value: Value, context: Context) -> Value:
+        if isinstance(value, Canvas) and value.is_rgb:
+            value.look_up(self.lookup)
+            return value
+        column = decoded(value, context.output)
+        if isinstance(column, torch.Tensor):
+            return self._normalized(column, column.ndim - 1)
+        return [self._normalized(image, image.ndim) for image in column]
+
+    def _finish(self, canvas: Canvas, output: Any) -> Column:  # OLD
+        canvas.look_up(self.lookup)  # OLD
+        return canvas.finish()  # OLD

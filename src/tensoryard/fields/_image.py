@@ -7,7 +7,6 @@ import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
@@ -167,25 +166,36 @@ class Image(Field):
     def from_cells(self, cells: Sequence[memoryview]) -> torch.Tensor:
         arrays = [np.frombuffer(cell, np.uint8) for cell in cells]
         spans = [Spans(np.array([address_of(array)]), array.size, arrays) for array in arrays]
-        return self.lazy_column(spans, np.zeros(1, np.int64)).decode(Output())[0]
+        return self._batch_of(spans).render(None)[0]
+
+    def info(self, spans: Sequence[Spans], count: int) -> np.ndarray:
+        """Rows of INFO, from the strips after the first. One plain tensor has none, and needs none."""
+        if self._pixel_shape:
+            return np.tile([*self._pixel_shape[:2], 1, Encoding.RAW], (count, 1))
+        return spans[0].gather(np.empty((count, 4), np.int32))
+
+    def _batch_of(self, spans: Sequence[Spans]) -> ImageBatch:
+        data = spans[0]
+        index = None if self._pixel_shape else (spans[2].addresses, spans[2].sizes)
+        return ImageBatch(data.addresses, data.sizes, self.info(spans[1:], len(data)), spans, index)
 
     def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> ImageColumn:
         return ImageColumn(self, spans, ids)
 
 
 class ImageColumn(LazyColumn):
+    _batch: ImageBatch | None = None
+
     @property
     def size(self) -> tuple[int, int] | None:
         return self.field.size
 
-    @cached_property
+    @property
     def batch(self) -> ImageBatch:
-        data = self.spans[0]
-        if self.field._pixel_shape:
-            info = np.array([*self.field.size, 1, Encoding.RAW])
-            return ImageBatch(data.addresses, data.sizes, info, self.spans)
-        info, index = self.spans[1].gather(np.empty((len(data), 4), np.int32)), self.spans[2]
-        return ImageBatch(data.addresses, data.sizes, info, self.spans, (index.addresses, index.sizes))
+        """Always the same object, since canvases of one batch share their decoding."""
+        if self._batch is None:
+            self._batch = self.field._batch_of(self.spans)
+        return self._batch
 
     def decode(self, output: Output) -> Column:
         return self.batch.render(self.size, output.allocate)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import islice
+from typing import cast
 
 import numpy as np
 
-from tensoryard.fields import LazyColumn, Schema, Strip
-from tensoryard.format import Holding, Spans
+from tensoryard.fields import Image, LazyColumn, Schema, Strip
+from tensoryard.format import Blocks, Spans
 from tensoryard.table._records import Records, Summary
 from tensoryard.table._stored import Stored
 
@@ -25,6 +26,10 @@ class Reader:
     def __len__(self) -> int:
         return len(self.records)
 
+    @property
+    def least_run(self) -> int:
+        return self.records.least_run
+
     def summary(self) -> Summary:
         return self.records.summary()
 
@@ -35,16 +40,16 @@ class Reader:
     def strips(self, names: Iterable[str]) -> list[Strip]:
         return [strip for name in names for strip in self._strips[name]]
 
-    def hold(self, names: Iterable[str], ranges: np.ndarray, blocks: Holding) -> None:
+    def hold(self, names: Iterable[str], ranges: np.ndarray, blocks: Blocks) -> None:
         """Read these fields of ranges of records ahead into `blocks`."""
         self.records.hold(self.strips(names), ranges, blocks)
 
-    def locate(self, name: str, ids: np.ndarray, blocks: Holding | None = None) -> list[Spans]:
+    def locate(self, name: str, ids: np.ndarray, blocks: Blocks | None = None) -> list[Spans]:
         """A field's stored cells, strip by strip."""
         return self.records.find(self._strips[name], ids, blocks)
 
     def lazy_columns(
-        self, names: Iterable[str], ids: np.ndarray, blocks: Holding | None = None
+        self, names: Iterable[str], ids: np.ndarray, blocks: Blocks | None = None
     ) -> dict[str, LazyColumn]:
         """Bring the fields' cells into memory and check them, in one pass over the views."""
         names = list(names)
@@ -63,16 +68,16 @@ class Reader:
         """The bytes that each value takes in its part."""
         return np.broadcast_to(self.locate(name, ids)[0].sizes, len(ids))
 
+    def image_info(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """Each image's height and width as stored, its EXIF orientation and its Encoding, as a row."""
+        field = cast(Image, self.schema[name])
+        return field.info(self.records.find(self._strips[name][1:2], ids), len(ids))
+
     def image_sizes(self, name: str) -> set[tuple[int, int]]:
         """The upright (height, width) of a field's images. The search ends once it has found two."""
-        field, sizes = self.schema[name], set[tuple[int, int]]()
-        if field.decoded_bytes is not None:
-            return {field.decoded_shape[-2:]}  # type: ignore[arg-type, index]
+        sizes: set[tuple[int, int]] = set()
         for start in range(0, len(self), _SIZES_AT_A_TIME):
-            ids = np.arange(start, min(start + _SIZES_AT_A_TIME, len(self)))
-            info = self.records.find(self._strips[name][1:2], ids)[0].gather(
-                np.empty((len(ids), 4), np.int32)
-            )
+            info = self.image_info(name, np.arange(start, min(start + _SIZES_AT_A_TIME, len(self))))
             sizes.update(map(tuple, np.where(info[:, 2:3] >= 5, info[:, 1::-1], info[:, :2]).tolist()))
             if len(sizes) > 1:
                 break

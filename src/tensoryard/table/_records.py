@@ -13,7 +13,7 @@ from tensoryard._native import mixing
 from tensoryard.errors import DecodeError
 from tensoryard.fields import Schema, Strip
 from tensoryard.format import (
-    Holding,
+    Blocks,
     Spans,
 )
 
@@ -37,16 +37,17 @@ class Records(ABC):
     """`Stored` finds cells in parts, and views rearrange those. Ids passed here have been checked."""
 
     strips: list[Strip]
+    least_run = 1  # How many neighbours must be read together, or much is read in vain.
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Holding | None = None) -> list[Spans]:
+    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Blocks | None = None) -> list[Spans]:
         """The cells of each strip, checked and in memory. What `blocks` holds is not read again."""
 
     @abstractmethod
-    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Holding) -> None:
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Blocks) -> None:
         """Read ranges of records ahead into `blocks`."""
 
     @abstractmethod

@@ -13,8 +13,8 @@ from tensoryard.fields import Schema, Strip, strips_of
 from tensoryard.format import (
     INT64,
     TINY_SPAN,
+    Blocks,
     DType,
-    Holding,
     Part,
     PartEntry,
     PartSet,
@@ -69,23 +69,23 @@ class Stored(Records):
         for entry in self.entries:
             verify_part(self.storage, entry)
 
-    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Holding | None = None) -> list[Spans]:
+    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Blocks | None = None) -> list[Spans]:
         numbers = np.searchsorted(self.first_ids, ids, side="right") - 1
         self._open(numbers, blocks)
         rows = ids - self.first_ids[numbers]
         return [self._cells(strip, numbers, rows, blocks) for strip in strips]
 
-    def _cells(self, strip: Strip, numbers: np.ndarray, rows: np.ndarray, blocks: Holding | None) -> Spans:
+    def _cells(self, strip: Strip, numbers: np.ndarray, rows: np.ndarray, blocks: Blocks | None) -> Spans:
         part_starts, _, offsets_starts = self._places[strip.name]
         if (cell_bytes := strip.cell_bytes) is not None:
-            return self.parts.locate(numbers, part_starts[numbers] + rows * cell_bytes, cell_bytes)
+            return self.parts.locate(numbers, part_starts[numbers] + rows * cell_bytes, cell_bytes, blocks)
         present = offsets_starts[numbers] >= 0
-        pairs = self.parts.locate(numbers[present], (offsets_starts[numbers] + rows * 8)[present], 16)
+        pairs = self.parts.locate(numbers[present], (offsets_starts[numbers] + rows * 8)[present], 16, blocks)
         offsets = np.zeros((len(rows), 2), np.int64)
         offsets[present] = pairs.gather(np.empty((len(pairs), 2), np.int64))
-        return self.parts.locate(*self._between(strip, numbers, offsets.T))
+        return self.parts.locate(*self._between(strip, numbers, offsets.T), blocks)
 
-    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Holding) -> None:
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Blocks) -> None:
         """In three rounds, however many strips: closed parts, offsets and tiny cells, and all the rest."""
         numbers, rows = cut_at(self.first_ids, ranges)
         self._open(numbers, blocks)
@@ -93,16 +93,16 @@ class Stored(Records):
         for strip in strips:
             part_starts, _, offsets_starts = self._places[strip.name][:, numbers]
             if (width := strip.cell_bytes) is not None:
-                spans = numbers, part_starts + rows[0] * width, (rows[1] - rows[0]) * width
+                spans = SpanArrays(numbers, part_starts + rows[0] * width, (rows[1] - rows[0]) * width)
                 (small if width <= TINY_SPAN else large).append(spans)
             else:
                 present = offsets_starts >= 0
                 ends = (offsets_starts + rows * 8)[:, present]
-                small.append((numbers[present], ends[0], ends[1] + 8 - ends[0]))
+                small.append(SpanArrays(numbers[present], ends[0], ends[1] + 8 - ends[0]))
                 varying.append((strip, numbers[present], ends))
         self.parts.hold(small, blocks)
         for strip, its_numbers, ends in varying:
-            offsets = self.parts.locate(np.tile(its_numbers, 2), ends.ravel(), 8)
+            offsets = self.parts.locate(np.tile(its_numbers, 2), ends.ravel(), 8, blocks)
             large.append(self._between(strip, its_numbers, offsets.gather(np.empty(ends.shape, np.int64))))
         self.parts.hold(large, blocks)
 
@@ -113,7 +113,7 @@ class Stored(Records):
         wrong = (first < 0) | (first > stop) | (stop > part_sizes[numbers] // width)
         if wrong.any():
             raise self._bad_offsets(int(numbers[wrong][0]), strip)
-        return numbers, part_starts[numbers] + first * width, (stop - first) * width
+        return SpanArrays(numbers, part_starts[numbers] + first * width, (stop - first) * width)
 
     def read(self, record_id: int) -> list[memoryview]:
         number = bisect_right(self._first_ids, record_id) - 1
@@ -139,7 +139,7 @@ class Stored(Records):
                 cells.append(read(start + first * width, start + stop * width))
         return cells
 
-    def _open(self, numbers: np.ndarray, blocks: Holding | None = None) -> None:
+    def _open(self, numbers: np.ndarray, blocks: Blocks | None = None) -> None:
         closed = sorted(set(numbers[~self._is_open[numbers]].tolist()))
         for number, part in zip(closed, self.parts.opened(closed, blocks)):
             for strip in self.strips:

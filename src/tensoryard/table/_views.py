@@ -9,7 +9,7 @@ import numpy as np
 from xxhash import xxh3_64
 
 from tensoryard.fields import Strip
-from tensoryard.format import Holding, Spans
+from tensoryard.format import Blocks, Spans
 from tensoryard.table._ranges import cut_at, ids_of, ranges_of
 from tensoryard.table._records import Records, Summary
 from tensoryard.table._stored import Stored
@@ -25,10 +25,10 @@ class Selected(Records):
     def __len__(self) -> int:
         return len(self.ids)
 
-    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Holding | None = None) -> list[Spans]:
+    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Blocks | None = None) -> list[Spans]:
         return self.base.find(strips, self.ids[ids], blocks)
 
-    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Holding) -> None:
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Blocks) -> None:
         self.base.hold(strips, ranges_of(self.ids[ids_of(ranges)]), blocks)
 
     def read(self, record_id: int) -> list[memoryview]:
@@ -56,7 +56,7 @@ class Chained(Records):
     def __len__(self) -> int:
         return int(self._first_ids[-1])
 
-    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Holding | None = None) -> list[Spans]:
+    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Blocks | None = None) -> list[Spans]:
         numbers = np.searchsorted(self._first_ids, ids, side="right") - 1
         by_piece = np.argsort(numbers, kind="stable")
         addresses, sizes = np.empty((2, len(strips), len(ids)), np.int64)
@@ -72,7 +72,7 @@ class Chained(Records):
             for at, strip in enumerate(strips)
         ]
 
-    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Holding) -> None:
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Blocks) -> None:
         numbers, ranges = cut_at(self._first_ids, ranges)
         for number in set(numbers.tolist()):
             self.pieces[number].hold(strips, ranges[:, numbers == number], blocks)
@@ -100,13 +100,13 @@ class Joined(Records):
     def __len__(self) -> int:
         return len(self.left)
 
-    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Holding | None = None) -> list[Spans]:
+    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Blocks | None = None) -> list[Spans]:
         found: dict[Strip, Spans] = {}
         for side, its_own in self._by_side(strips):
             found.update(zip(its_own, side.find(its_own, ids, blocks)))
         return [found[strip] for strip in strips]
 
-    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Holding) -> None:
+    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Blocks) -> None:
         for side, its_own in self._by_side(strips):
             side.hold(its_own, ranges, blocks)
 

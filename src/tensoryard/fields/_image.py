@@ -176,7 +176,7 @@ class Image(Field):
 
     def _batch_of(self, spans: Sequence[Spans]) -> ImageBatch:
         data = spans[0]
-        index = None if self._pixel_shape else (spans[2].addresses, spans[2].sizes)
+        index = (0, 0) if self._pixel_shape else (spans[2].addresses, spans[2].sizes)
         return ImageBatch(data.addresses, data.sizes, self.info(spans[1:], len(data)), spans, index)
 
     def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> ImageColumn:

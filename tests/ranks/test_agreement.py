@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tensoryard.errors import MismatchError, PeerError
-from tensoryard.ranks import Agreement
+from tensoryard.ranks import Agreement, SharedError
 from tests.launch import run_ranks
 from tests.store.tcp_server import tcp_server
 
@@ -64,6 +64,7 @@ def steps_and_failures(rank, tcp):
     before = keys()
     every_step(rank)
     failures(rank)
+    shared_faults(rank)
     for _ in range(20):
         with Agreement("test") as ranks:
             assert ranks.decide(rank, sum) == 3
@@ -155,3 +156,19 @@ def first_failure(rank):
 
 def test_a_failure_before_the_first_step_reaches_a_late_rank():
     run_ranks(first_failure, 2)
+
+
+def shared_faults(rank):
+    def missing_on(culprit):
+        if rank == culprit:
+            raise FileNotFoundError("no such part")
+
+    def differ(values):
+        raise MismatchError(f"{values} differ")
+
+    with pytest.raises(MismatchError, match=r"\[0, 1, 2\] differ"), Agreement("test") as ranks:
+        with pytest.raises(SharedError) as shared:
+            ranks.together(lambda: missing_on(2))
+        assert isinstance(shared.value.error, FileNotFoundError) and "no such part" in str(shared.value.error)
+        assert ranks.together(lambda: rank, sum) == 3
+        ranks.together(lambda: rank, differ, root=1)

@@ -124,5 +124,5 @@ def test_shortcuts_for_plain_values_change_no_outcome(dtype):
     values += [torch.eye(2).to_sparse(), torch.tensor(1j).conj().imag, torch.ones((), requires_grad=True)]
     for shape in (), (2, 2):
         field = ty.Array(dtype, shape)
-        quick, slow = field._encoder(), field._encode
+        quick, slow = field.encoder(), field.to_cells
         assert [outcome(quick, value) for value in values] == [outcome(slow, value) for value in values]

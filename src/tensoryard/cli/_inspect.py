@@ -11,29 +11,28 @@ import numpy as np
 from tensoryard.cli import _checkpoints
 from tensoryard.cli._terminal import json_option, progress_bar, report
 from tensoryard.errors import CorruptError
-from tensoryard.fields import Image
 from tensoryard.format import clean as clean_storage
 from tensoryard.format import file_size, read_manifest, verify_manifests, verify_part
 from tensoryard.storage import Storage, open_storage
-from tensoryard.table import Table, table_of
+from tensoryard.table import Reader, reader_of, table_of
 
 _MOST_RECORDS_SAMPLED = 10_000
 
 
-def _indexed_share(table: Table, name: str, field: Image) -> float:
+def _indexed_share(reader: Reader, name: str) -> float:
     """The share of images with a seek index: exact for a small table, from an even sample for a large one."""
-    index = [strip for strip in field._strips(name) if strip.derived]
-    if not index or not len(table):
+    index = [strip for strip in reader.strips([name]) if strip.derived]
+    if not index or not len(reader):
         return 0.0
-    ids = np.linspace(0, len(table) - 1, min(len(table), _MOST_RECORDS_SAMPLED)).round().astype(np.int64)
-    return round(int(np.count_nonzero(table._records.locate(index[0], ids).sizes)) / len(ids), 4)
+    ids = np.linspace(0, len(reader) - 1, min(len(reader), _MOST_RECORDS_SAMPLED)).round().astype(np.int64)
+    return round(int(np.count_nonzero(reader.records.find(index, ids)[0].sizes)) / len(ids), 4)
 
 
 def describe_table(storage: Storage, *, with_index: bool = True) -> dict[str, Any]:
     manifest = read_manifest(storage)
     table = table_of(storage, manifest)
-    images = {name: field for name, field in table.schema.items() if isinstance(field, Image) and with_index}
-    shares = {name: _indexed_share(table, name, field) for name, field in images.items()}
+    pictures = [name for name, field in table.schema.items() if field.is_picture and with_index]
+    shares = {name: _indexed_share(reader_of(table), name) for name in pictures}
     return {
         "path": storage.where(),
         "kind": manifest.kind,

@@ -62,7 +62,7 @@ class SingleProcessTensorStorage:
         self.data_schema, self.storage_impl = data_schema, storage_impl
         self._fields = _fields_of(data_schema)
         self.record_field_sizes_b = {
-            name: field._strips(name)[0].cell_bytes or 0 for name, field in self._fields.items()
+            name: field.strips(name)[0].cell_bytes or 0 for name, field in self._fields.items()
         }
         self.record_size_b = sum(self.record_field_sizes_b.values())
         self._checksums = array("Q")
@@ -97,7 +97,7 @@ class SingleProcessTensorStorage:
         """A record as a new dict of CPU tensors."""
         data, record, start = self._record_bytes(operator.index(record_id)), {}, 0
         for name, size in self.record_field_sizes_b.items():
-            record[name] = self._fields[name]._decode([data[start : start + size]])
+            record[name] = self._fields[name].from_cells([data[start : start + size]])
             start += size
         return record
 
@@ -121,7 +121,7 @@ class SingleProcessTensorStorage:
                 raise SchemaError(
                     f"got {value.dtype} {tuple(value.shape)}, and the schema says {field.dtype} {field.shape}"
                 )
-            return field._encode(value)[0]
+            return field.to_cells(value)[0]
         except SchemaError as error:
             raise _BadArgument(f"record {self.next_record_id}, field {name!r}: {error}") from None
 

@@ -16,7 +16,8 @@ from tensoryard.fields import Cells, Schema, in_context, naming, strips_of
 from tensoryard.format import PART_BYTES, PartEntry, part_name
 from tensoryard.storage import Buffer, Storage
 from tensoryard.table._part_buffer import PartBuffer
-from tensoryard.table._records import RecordDecoder, Stored
+from tensoryard.table._records import RecordDecoder
+from tensoryard.table._stored import Stored
 
 Record = Mapping[str, Any] | Sequence[Any]
 _OFFSET_BYTES = 8
@@ -40,7 +41,7 @@ class PartWriter:
         self._first_ids = [first_id]  # Of each part, then of the buffer.
         self._strips = strips_of(schema)
         self._decoder = RecordDecoder(schema)
-        self._encoders = [(name, field._encoder()) for name, field in schema.items()]
+        self._encoders = [(name, field.encoder()) for name, field in schema.items()]
         self._buffer = PartBuffer(self._strips)
         self._offset_bytes = _OFFSET_BYTES * sum(strip.shape is None for strip in self._strips)
         self._reader_of = lru_cache(64)(
@@ -170,7 +171,7 @@ class PartWriter:
         columns: list[Cells] = []
         for (name, field), column in zip(self.schema.items(), values if count else ()):
             with naming(f"the batch, field {name!r}"):
-                columns += field._encode_column(column)
+                columns += field.encode_column(column)
         return count, columns
 
 

@@ -21,7 +21,7 @@ from tensoryard.table._catalog import Destination
 from tensoryard.table._gather import Gathering
 from tensoryard.table._ids import checked_id
 from tensoryard.table._part_writer import PartWriter, Record
-from tensoryard.table._records import Stored
+from tensoryard.table._stored import Stored
 from tensoryard.table._table import Table, table_of
 
 _WHAT = "RankWriter.gather"

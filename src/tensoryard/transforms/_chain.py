@@ -14,7 +14,7 @@ from tensoryard.image import Canvas, Column
 from tensoryard.runtime import while_wanted
 from tensoryard.transforms._python import Step, as_transform, collated
 from tensoryard.transforms._random import Draws
-from tensoryard.transforms._transform import Context, Value, decoded
+from tensoryard.transforms._transform import Context, Transform, Value, decoded
 
 # Charges the time since its last call to the step of that number.
 Lap = Callable[[int], None]
@@ -40,9 +40,11 @@ class Chain:
     def __init__(self, name: str, views: Views, field: Field) -> None:
         self.name, self.source, self.field = name, views.field, field
         given = views.transforms if isinstance(views.transforms, list | tuple) else [views.transforms]
-        self.steps = [as_transform(step, f"transforms[{name!r}]") for step in given]  # type: ignore[arg-type]
-        for position, step in enumerate(self.steps):
-            step.check(field, self.steps[:position])
+        self.steps: list[Transform] = []
+        for each in given:
+            step = as_transform(each, f"transforms[{name!r}]")  # type: ignore[arg-type]
+            step.check(field, self.steps)
+            self.steps.append(step)
         self.timer = 0  # The number under which decoding is timed. The steps' numbers follow it.
 
     @property
@@ -67,7 +69,7 @@ class Chain:
         return Planned(canvas, taken, context.reports)
 
     def finish(self, value: Value, steps_taken: int, context: Context, draws: Draws, lap: Lap) -> Column:
-        for position, step in while_wanted(list(enumerate(self.steps))[steps_taken:]):
+        for position, step in enumerate(while_wanted(self.steps[steps_taken:]), steps_taken):
             if not step.native:
                 value = decoded(value, context.output)
                 lap(self.timer)

@@ -6,6 +6,7 @@ import statistics
 import time
 import warnings
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -14,8 +15,10 @@ from torch.distributed.tensor import DTensor, Shard
 
 import tensoryard as ty
 from benchmarks.harness import Figure, timed
+from tensoryard.checkpoint import CHUNK_BYTES
 from tensoryard.checkpoint._collector import collector_paused
-from tensoryard.checkpoint._merge import merge
+from tensoryard.checkpoint.save._describe import Description
+from tensoryard.checkpoint.save._plan import make_plan
 from tests.launch import run_ranks
 from tests.support import memory_mb, reset_peak_memory
 
@@ -99,15 +102,15 @@ def planning_seconds(ranks, tensors=1000):
     entries = [(-1, None, "dict", None), *((0, f"t{n}", "tensor", n) for n in range(tensors))]
 
     def message(rank):
-        form = "float32", (8 * ranks, 4096), [((8 * rank, 0), (8, 4096), (0, 0))], 1
-        return json.dumps([entries, [form], [0] * tensors, [0] * tensors])
+        form = "float32", (8 * ranks, 4096), [((8 * rank, 0), (8, 4096))], 1
+        structure = json.dumps([entries, [form], [0] * tensors]).encode()
+        return Description(structure, b"[]", np.zeros(len(entries), np.uint64))
 
     messages = [message(rank) for rank in range(ranks)]
 
     @collector_paused()  # As in a save.
     def plan():
-        _, chunks, sources = merge(map(json.loads, messages))
-        return [json.dumps(orders) for orders in zip(chunks, sources)]
+        make_plan(messages, CHUNK_BYTES).layout(messages)
 
     return timed(plan)
 

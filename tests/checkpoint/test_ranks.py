@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensoryard as ty
-from tensoryard.checkpoint import _writing
+from tensoryard.checkpoint.save import _draft
 from tests.checkpoint.support import Stateful, assert_same, data_parts, full, make_model, stored_bytes, train
 from tests.launch import run_ranks
 
@@ -278,7 +278,7 @@ def test_states_that_differ_between_ranks(location):
 def unshared(rank, folder):
     os.makedirs(f"{folder}/{rank}")
     os.chdir(f"{folder}/{rank}")
-    _writing.LATE_FILE_SECONDS = 0.2
+    _draft.LATE_FILE_SECONDS = 0.2
     checkpoints = ty.Checkpoints("run")
     checkpoints.save(1, {"step": 1})  # The other rank has nothing to write, and must notice anyway.
     with pytest.raises((FileNotFoundError, ty.PeerError), match="shared between all ranks"):

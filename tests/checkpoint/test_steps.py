@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import tensoryard as ty
-from tensoryard.checkpoint._step_folders import listed_steps
+from tensoryard.checkpoint._folders import listed_steps
 from tensoryard.format._manifest import manifest_name
 from tensoryard.storage import open_storage
 from tests.checkpoint.support import assert_same, data_parts, flipped, rewrite, state_at

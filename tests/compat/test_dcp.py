@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import tensoryard as ty
-from tensoryard.checkpoint._writing import Draft
+from tensoryard.checkpoint.save import Draft
 from tensoryard.compat.dcp import StorageReader, StorageWriter
 from tests.checkpoint.support import assert_same, data_parts, flipped, leftovers, make_model, rewrite, train
 from tests.launch import run_ranks

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,10 +9,9 @@ import torch
 
 from tensoryard.checkpoint._boxes import origin, slabs
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index
-from tensoryard.checkpoint._kinds import MAPPINGS, SEQUENCES, TENSORS
-from tensoryard.checkpoint._reading import Reads
-from tensoryard.checkpoint._rebuild import WholeState
+from tensoryard.checkpoint._layout import MAPPINGS, SEQUENCES, TENSORS
 from tensoryard.checkpoint._shards import stream_bytes
+from tensoryard.checkpoint.load import Reads, WholeState
 from tensoryard.errors import SchemaError
 from tensoryard.format import KeyPath, path_text, safetensors_header
 from tensoryard.storage import Buffer, Storage
@@ -26,24 +24,11 @@ class Exported(NamedTuple):
     per_rank: list[str]  # Keys under which the lowest rank's copy was taken.
 
 
-def _find(index: Index, key: str) -> int:
-    """The entry at a path joined by "/", whose keys may hold slashes themselves."""
-    number, rest = 0, key
-    while rest:
-        children = {str(name): child for name, child in index.children(number).items()}
-        name = max((name for name in children if f"{rest}/".startswith(f"{name}/")), key=len, default=None)
-        if name is None:
-            known = ", ".join([*children][:20]) or "none"
-            raise ValueError(f"{index.storage.where()} has no key {key!r}; the keys there are {known}")
-        number, rest = children[name], rest[len(name) + 1 :]
-    return number
-
-
 def _leaves(state: WholeState, number: int, path: KeyPath) -> Iterator[tuple[KeyPath, int | None]]:
     """Paths, each with the number of its tensor if it has one."""
     _, kind, detail = state.variant(number)
     if kind in MAPPINGS or kind in SEQUENCES:
-        for key, child in state.index.children(number).items():
+        for key, child in state.layout.children(number).items():
             if kind in MAPPINGS or key in range(detail):
                 yield from _leaves(state, child, (*path, key))
     else:
@@ -53,7 +38,7 @@ def _leaves(state: WholeState, number: int, path: KeyPath) -> Iterator[tuple[Key
 def _stream(index: Index, numbers: list[int]) -> Iterator[Buffer]:
     reads, batch, size = Reads(index), [], 0
     for number in numbers:
-        dtype, shape = index.dtypes[number], index.shapes[number]
+        dtype, shape = index.layout.tensors[number]
         for offsets, sizes in slabs(origin(shape), shape, CHUNK_BYTES // dtype.itemsize):
             batch.append(torch.empty(sizes, dtype=dtype.in_torch))
             reads.add_box(number, offsets, batch[-1])
@@ -72,14 +57,16 @@ def _filled(reads: Reads, batch: list[torch.Tensor]) -> Iterator[Buffer]:
 def export(index: Index, key: str, storage: Storage, name: str) -> Exported:
     """Write the tensors under `key`, named by the rest of their paths joined by dots, in bounded memory."""
     state = WholeState(index)
-    leaves = list(_leaves(state, _find(index, key), ()))
+    leaves = list(_leaves(state, index.layout.find(key, index.where), ()))
     named = [(".".join(map(str, path)) or key or "state", n) for path, n in leaves if n is not None]
     if not named:
         raise SchemaError(f"{index.storage.where()} has no tensors{f' under {key!r}' if key else ''}")
-    named.sort(key=lambda pair: -index.dtypes[pair[1]].itemsize)  # Which keeps all of them aligned.
-    described = [(text, index.dtypes[number], index.shapes[number]) for text, number in named]
+    named.sort(
+        key=lambda pair: -index.layout.tensors[pair[1]].dtype.itemsize
+    )  # Which keeps all of them aligned.
+    described = [(text, *index.layout.tensors[number]) for text, number in named]
     header = safetensors_header(described, metadata={"format": "pt"})  # transformers asks for this.
-    size = len(header) + sum(math.prod(shape) * dtype.itemsize for _, dtype, shape in described)
+    size = len(header) + sum(index.layout.tensors[number].nbytes for _, number in named)
 
     def content() -> Iterator[Buffer]:
         yield header

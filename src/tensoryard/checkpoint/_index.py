@@ -1,26 +1,29 @@
-"""The index: the part that says what a checkpoint holds, and where. See docs/checkpoint-format.md."""
+"""The index: the part that says what a checkpoint holds, and where its bytes are."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensoryard.checkpoint._boxes import Shape
-from tensoryard.checkpoint._kinds import SEQUENCES, WITH_TENSOR
-from tensoryard.errors import SchemaError
+from tensoryard.checkpoint._layout import SEQUENCES, WITH_TENSOR, Entry, Layout, TensorType, Variant
+from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.format import (
     RESERVED_PREFIX,
-    KeyPath,
     NewTensor,
     PartEntry,
-    PartSet,
     bytes_of,
+    committed_files,
     dtype_of,
     from_tree,
+    open_parts,
+    to_tree,
     write_part,
 )
 from tensoryard.storage import Storage
@@ -30,130 +33,144 @@ CHUNK_BYTES = 16 << 20  # A reader holds whole chunks, so this bounds its memory
 _LAYOUT, _CHUNKS, _BOXES = (RESERVED_PREFIX + name for name in ("layout", "chunks", "boxes"))
 _INDEX_BLOCK_BYTES = 1 << 20
 
-Chunk = tuple[int, str, Shape, Shape]  # The stored tensor's number and name, then the offsets and sizes.
-Variant = Sequence[Any]  # One value of a key: the number of the set of its holders, its kind and its detail.
+
+class Chunk(NamedTuple):
+    """A box of a stored tensor, which lies in one piece in one part."""
+
+    tensor: int
+    offsets: Shape
+    sizes: Shape
 
 
-def unique_name(name: str, taken: Container[str] | dict[str, Any]) -> str:
-    while name in taken:
-        name = f"{name}#{len(taken)}"  # type: ignore[arg-type]
-    return name
+class PlacedChunk(NamedTuple):
+    part: int
+    start: int  # Counted from the end of the part's header.
+    offsets: Shape
+    sizes: Shape
 
 
-class Layout:
-    """The keys of all ranks' states, merged."""
+class ChunkTable:
+    """Many chunks as arrays, sorted by their tensors."""
 
-    def __init__(self, world_size: int) -> None:
-        self.world_size = world_size
-        self.entries: list[tuple[int, Any, list[Variant]]] = []  # The parent's number, the key, the values.
-        self.tensors: list[tuple[str, Shape]] = []
-        self._holders: dict[tuple[int, ...], int] = {}
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        self._tensors = np.array([chunk.tensor for chunk in chunks], np.int64)
+        self._order = np.argsort(self._tensors, kind="stable")
+        in_order = map(chunks.__getitem__, self._order.tolist())
+        self.boxes = np.fromiter(chain.from_iterable((*c.offsets, *c.sizes) for c in in_order), np.int64)
 
-    def holders_number(self, ranks: Iterable[int]) -> int:
-        return self._holders.setdefault(tuple(ranks), len(self._holders))
-
-    def write(self, storage: Storage, name: str, chunks: Sequence[Chunk], places: np.ndarray) -> PartEntry:
-        """Write the index. `places` has a row for each chunk: the number of its part, and its start there."""
-        document = {
-            "holders": list(map(sorted, self._holders)),
-            "entries": self.entries,
-            "tensors": self.tensors,
-        }
-        text = json.dumps(document, separators=(",", ":"), check_circular=False).encode()
-        tensors = np.array([chunk[0] for chunk in chunks], np.int64)
-        order = np.argsort(tensors, kind="stable")
-        boxes = chain.from_iterable(chain.from_iterable(chunks[place][2:] for place in order.tolist()))
-        arrays = {
-            _LAYOUT: np.frombuffer(text, np.uint8),
-            _CHUNKS: np.column_stack([tensors, places])[order],
-            _BOXES: np.fromiter(boxes, np.int64),
-        }
-        new = [
-            NewTensor(key, dtype_of(array.dtype), array.shape, [bytes_of(array)])
-            for key, array in arrays.items()
-        ]
-        return write_part(storage, name, new, _INDEX_BLOCK_BYTES)
+    def rows(self, places: np.ndarray) -> np.ndarray:
+        """Each chunk's tensor, part and start. `places` has the last two, in the chunks' first order."""
+        return np.column_stack([self._tensors, places])[self._order]
 
 
+@dataclass
 class Index:
-    """A committed checkpoint. `content` and `parts` are its manifest's."""
+    """Everything that a reader needs to find a value."""
 
-    def __init__(self, storage: Storage, content: dict[str, Any], parts: Sequence[PartEntry]) -> None:
-        self.storage, self.parts = storage, parts
-        self.world_size: int = content["world_size"]
-        files = PartSet(storage, [parts[content["index"]]])
-        (part,) = files.open([0])
-        self.damaged = part.damaged
-        data = files.read(0, 0, part.entry["data_size"])
-        try:
-            layout, chunks, boxes = (
-                bytes(data[part.tensors[name].start : part.tensors[name].stop])
-                for name in (_LAYOUT, _CHUNKS, _BOXES)
-            )
-            self._parse(json.loads(layout), np.frombuffer(chunks, np.int64), np.frombuffer(boxes, np.int64))
-        except (ValueError, LookupError, TypeError, RecursionError, SchemaError) as error:
-            raise self.damaged(f"its index is malformed ({error!r})") from None
+    storage: Storage
+    parts: Sequence[PartEntry]
+    layout: Layout
+    rows: np.ndarray  # These two are a ChunkTable's.
+    boxes: np.ndarray
+    where: str  # The checkpoint, as messages name it.
 
-    def _parse(self, layout: dict[str, Any], chunks: np.ndarray, boxes: np.ndarray) -> None:
-        self.holders = [frozenset(ranks) for ranks in layout["holders"]]
-        dtypes = {name: dtype_of(name) for name in {name for name, _ in layout["tensors"]}}
-        self.dtypes = [dtypes[name] for name, _ in layout["tensors"]]
-        self.shapes: list[Shape] = [tuple(shape) for _, shape in layout["tensors"]]
-        self.parents: list[int] = []
-        self.keys: list[Any] = []
-        self.variants: list[list[Variant]] = []
-        self._children: dict[int, dict[Any, int]] = {}
-        lengths = []
-        for number, (parent, key, variants) in enumerate(layout["entries"]):
-            if not -1 <= parent < number:
-                raise ValueError(f"entry {number} has the parent {parent}")
-            for holders, kind, detail in variants or [()]:
-                if kind in SEQUENCES:
-                    lengths.append((number, detail))
-                if not 0 <= holders < len(self.holders) or (
-                    kind in WITH_TENSOR and not 0 <= detail < len(self.shapes)
-                ):
-                    raise ValueError(f"entry {number} refers to ranks or a tensor that are not listed")
-            key = key if type(key) is str else from_tree(key)
-            self.parents.append(parent)
-            self.keys.append(key)
-            self.variants.append(variants)
-            self._children.setdefault(parent, {})[key] = number
-        if not self.parents or not all(
-            place in self.children(n) for n, size in lengths for place in range(size)
-        ):
-            raise ValueError("an entry is missing")
-        chunks = chunks.reshape(-1, 3)
-        firsts = np.searchsorted(chunks[:, 0], np.arange(len(self.shapes) + 1))
-        widths = np.array([2 * len(shape) for shape in self.shapes], np.int64)
-        self._first_boxes: list[int] = np.concatenate([[0], np.cumsum(np.diff(firsts) * widths)]).tolist()
-        if self._first_boxes[-1] != len(boxes) or not np.isin(chunks[:, 1], range(len(self.parts))).all():
+    @cached_property
+    def _first_rows(self) -> list[int]:
+        return np.searchsorted(self.rows[:, 0], np.arange(len(self.layout.tensors) + 1)).tolist()
+
+    @cached_property
+    def _first_boxes(self) -> list[int]:
+        widths = np.array([2 * len(tensor.shape) for tensor in self.layout.tensors], np.int64)
+        return [0, *np.cumsum(np.diff(self._first_rows) * widths).tolist()]
+
+    def chunks_over(self, tensor: int, offsets: Shape, sizes: Shape) -> list[PlacedChunk]:
+        """The chunks that may overlap a box."""
+        rows = self.rows[self._first_rows[tensor] : self._first_rows[tensor + 1]]
+        boxes = self.boxes[self._first_boxes[tensor] : self._first_boxes[tensor + 1]]
+        boxes = boxes.reshape(len(rows), 2, len(sizes))
+        if len(rows) > 1:
+            starts, lengths = boxes[:, 0], boxes[:, 1]
+            overlap = ((starts < np.add(offsets, sizes)) & (starts + lengths > offsets)).all(1)
+            rows, boxes = rows[overlap], boxes[overlap]
+        return [
+            PlacedChunk(part, start, tuple(corner), tuple(extent))
+            for (_, part, start), (corner, extent) in zip(rows.tolist(), boxes.tolist())
+        ]
+
+    def damaged(self, cause: str) -> CorruptError:
+        return CorruptError(f"the index of {self.where} is damaged: {cause}; restore it from a copy")
+
+
+def write_index(
+    storage: Storage, name: str, layout: Layout, chunks: ChunkTable, places: np.ndarray
+) -> PartEntry:
+    holders: dict[frozenset[int], int] = {}
+    entries = []
+    for parent, key, variants in layout.entries:
+        numbered = [(holders.setdefault(v.holders, len(holders)), v.kind, v.detail) for v in variants]
+        entries.append((parent, key_tree(key), numbered))
+    tensors = [(tensor.dtype.name, tensor.shape) for tensor in layout.tensors]
+    text = to_json({"holders": list(map(sorted, holders)), "entries": entries, "tensors": tensors})
+    arrays = {_LAYOUT: np.frombuffer(text, np.uint8), _CHUNKS: chunks.rows(places), _BOXES: chunks.boxes}
+    new = [NewTensor(key, dtype_of(a.dtype), a.shape, [bytes_of(a)]) for key, a in arrays.items()]
+    return write_part(storage, name, new, _INDEX_BLOCK_BYTES)
+
+
+def read_index(storage: Storage, content: dict[str, Any], parts: Sequence[PartEntry]) -> Index:
+    """The index of a committed checkpoint, whose manifest has `content` and `parts`."""
+    (part,) = open_parts(storage, [parts[content["index"]]], mapped=False)
+    data = memoryview(bytearray(part.entry["data_size"]))
+    with committed_files():
+        storage.read_ranges([part.range(0, data)])
+    part.check(0, data)
+    try:
+        text, rows, boxes = (
+            data[part.tensors[name].start : part.tensors[name].stop] for name in (_LAYOUT, _CHUNKS, _BOXES)
+        )
+        layout = _parse_layout(json.loads(bytes(text)), content["world_size"])
+        table = np.frombuffer(rows, np.int64).reshape(-1, 3)
+        index = Index(storage, parts, layout, table, np.frombuffer(boxes, np.int64), storage.where())
+        if index._first_boxes[-1] != len(index.boxes) or not np.isin(table[:, 1], range(len(parts))).all():
             raise ValueError("its chunks do not fit its tensors and parts")
-        self._first_chunks: list[int] = firsts.tolist()
-        self._places, self._boxes = chunks[:, 1:], boxes
+    except (ValueError, LookupError, TypeError, RecursionError, SchemaError) as error:
+        raise part.damaged(f"its index is malformed ({error!r})") from None
+    return index
 
-    def children(self, number: int) -> dict[Any, int]:
-        return self._children.get(number, {})
 
-    def path(self, number: int) -> KeyPath:
-        keys = []
-        while number > 0:
-            keys.append(self.keys[number])
-            number = self.parents[number]
-        return tuple(reversed(keys))
+def _parse_layout(document: dict[str, Any], world_size: int) -> Layout:
+    holders = dict(enumerate(map(frozenset, document["holders"])))
+    dtypes = {name: dtype_of(name) for name in {name for name, _ in document["tensors"]}}
+    tensors = [TensorType(dtypes[name], tuple(shape)) for name, shape in document["tensors"]]
+    entries = [
+        Entry(
+            parent, key_of(key), [Variant(holders[ranks], kind, detail) for ranks, kind, detail in variants]
+        )
+        for parent, key, variants in document["entries"]
+    ]
+    if not entries:
+        raise ValueError("it has no entries")
+    layout = Layout(world_size, entries, tensors)
+    for number, entry in enumerate(entries):
+        if not -1 <= entry.parent < number or not entry.variants:
+            raise ValueError(f"entry {number} has no value, or a wrong parent")
+        for _, kind, detail in entry.variants:
+            if kind in WITH_TENSOR and not 0 <= detail < len(tensors):
+                raise ValueError(f"entry {number} refers to a tensor that is not listed")
+            if kind in SEQUENCES and not all(place in layout.children(number) for place in range(detail)):
+                raise ValueError(f"an item of entry {number} is missing")
+    return layout
 
-    def holders_of(self, number: int) -> frozenset[int]:
-        """The ranks that saved any value under an entry's key."""
-        first, *others = (self.holders[variant[0]] for variant in self.variants[number])
-        return first.union(*others) if others else first
 
-    def chunks_over(self, tensor: int, offsets: Shape, sizes: Shape) -> list[tuple[list[int], list[int]]]:
-        """The chunks that may overlap a box: each one's part and start, and its offsets then sizes."""
-        first, stop = self._first_chunks[tensor : tensor + 2]
-        boxes = self._boxes[self._first_boxes[tensor] : self._first_boxes[tensor + 1]]
-        if stop - first == 1:
-            return [(self._places[first].tolist(), boxes.tolist())]
-        boxes = boxes.reshape(stop - first, 2 * len(sizes))
-        starts, lengths = np.hsplit(boxes, 2)
-        overlap = ((starts < np.add(offsets, sizes)) & (starts + lengths > offsets)).all(1)
-        return list(zip(self._places[first:stop][overlap].tolist(), boxes[overlap].tolist()))
+def key_tree(key: Any, parent_path: tuple[Any, ...] = ()) -> Any:
+    """A dict's key as JSON can hold it."""
+    if type(key) is str and key.isascii():
+        return key
+    return to_tree({key: None}, path=parent_path)[1]
+
+
+def key_of(tree: Any) -> Any:
+    return tree if type(tree) is str else from_tree(tree)
+
+
+def to_json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), check_circular=False).encode()

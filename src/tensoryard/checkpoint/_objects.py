@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from tensoryard.format import KeyPath, path_text
+from tensoryard.checkpoint._shards import is_array
+from tensoryard.format import MAX_DEPTH, KeyPath, path_text
 
 _WRAPPER_ATTRIBUTES = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -20,6 +21,16 @@ def has_state(value: Any) -> bool:
         and callable(getattr(value, "load_state_dict", None))
         and not isinstance(value, type)
     )
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether nothing inside `value` is a tensor, an array, a generator or an object with a state."""
+    if isinstance(value, (dict, list, tuple)) and not has_state(value):
+        items = value.values() if isinstance(value, dict) else value
+        return depth < MAX_DEPTH and all(
+            type(item) in (int, float, str) or is_plain(item, depth + 1) for item in items
+        )
+    return not (isinstance(value, (torch.Tensor, torch.Generator)) or is_array(value) or has_state(value))
 
 
 def _without_attributes(name: str) -> str:
@@ -75,16 +86,16 @@ def is_usual_optimizer(value: Any, state: Any) -> bool:
     )
 
 
-def named_parameters(
-    optimizer: torch.optim.Optimizer,
-    state: dict[str, Any],
-    modules: Sequence[tuple[KeyPath, nn.Module]],
-    in_full: bool = False,
-) -> dict[int, tuple[str | int, torch.Tensor]]:
-    """For each number in the optimizer's `state`, the parameter and the key that it is stored under.
+class NamedParameter(NamedTuple):
+    parameter: torch.Tensor
+    key: str | int  # What its state is stored under: its name, or else its number.
+    full_name: str | None  # With its module's key path in front, as for an optimizer over several modules.
 
-    That is its name, after its module's key if `in_full` or the optimizer spans several, or else the number.
-    """
+
+def named_parameters(
+    optimizer: torch.optim.Optimizer, state: dict[str, Any], modules: Sequence[tuple[KeyPath, nn.Module]]
+) -> dict[int, NamedParameter]:
+    """The optimizer's parameters, by their numbers in its `state`."""
     numbered = {
         number: parameter
         for packed, group in zip(state["param_groups"], optimizer.param_groups)
@@ -97,6 +108,12 @@ def named_parameters(
         for name, parameter in module.named_parameters():
             if id(parameter) in wanted:
                 found.setdefault(id(parameter), (path, unwrap(name)))
-    in_full = in_full or len({path for path, _ in found.values()}) > 1
-    names = {key: path_text((*path, name)) if in_full else name for key, (path, name) in found.items()}
-    return {number: (names.get(id(parameter), number), parameter) for number, parameter in numbered.items()}
+    spans_several = len({path for path, _ in found.values()}) > 1
+    named = {}
+    for number, parameter in numbered.items():
+        named[number] = NamedParameter(parameter, number, None)
+        if id(parameter) in found:
+            path, name = found[id(parameter)]
+            full_name = path_text((*path, name))
+            named[number] = NamedParameter(parameter, full_name if spans_several else name, full_name)
+    return named

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from xxhash import xxh3_64
 
@@ -20,9 +21,17 @@ from tensoryard.transfer import is_plain_memory
 
 _SLAB_BYTES = 4 << 20  # Small enough to stay in the cache between its checksum and its write.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_ARRAY_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 
-Region = tuple[Shape, Shape, Shape]  # Offsets in the whole tensor, sizes, and offsets in the local one.
 _Run = tuple[int, int]  # Start and length.
+
+
+class Region(NamedTuple):
+    """A box of the whole tensor that a shard holds."""
+
+    offsets: Shape
+    sizes: Shape
+    local_offsets: Shape  # Where it lies in the local tensor.
 
 
 @dataclass(slots=True)
@@ -39,6 +48,10 @@ class Shard:
         lazily = local.is_conj(), local.is_neg()
         return local.data_ptr(), local.device, local.stride(), lazily, self.dtype, self.shape, self.regions
 
+    def is_expanded(self) -> bool:
+        steps = self.local.stride()
+        return 0 in steps and any(step == 0 and size > 1 for step, size in zip(steps, self.local.shape))
+
     def view(self, offsets: Shape, sizes: Shape) -> torch.Tensor:
         """The local values of a box that lies inside one region."""
         if sizes == self.local.shape:
@@ -54,6 +67,20 @@ class Shard:
         for piece in stream_bytes(self.local):
             digest.update(piece)
         return digest.intdigest()
+
+
+def is_array(value: Any) -> bool:
+    """Whether a value is a NumPy array that a tensor can hold."""
+    return type(value) in (np.ndarray, np.memmap) and value.dtype in _ARRAY_DTYPES
+
+
+def can_share(array: np.ndarray) -> bool:
+    """Whether torch can make a tensor over the array's memory."""
+    return array.flags.writeable and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+
+
+def array_as_tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array.view(array.dtype.name))  # Torch knows one of NumPy's two uint64s.
 
 
 def is_dtensor(value: Any) -> bool:
@@ -93,7 +120,7 @@ def shard_of(tensor: Any) -> Shard:
 
 @lru_cache(4096)
 def _whole(shape: Shape) -> tuple[Region, ...]:
-    return () if 0 in shape else ((origin(shape), shape, origin(shape)),)
+    return () if 0 in shape else (Region(origin(shape), shape, origin(shape)),)
 
 
 @lru_cache(4096)
@@ -118,7 +145,7 @@ def _regions(
             filled += length
         located.append(with_local_starts)
         local_shape.append(filled)
-    regions: Any = tuple(tuple(zip(*sides)) or ((), (), ()) for sides in product(*located))
+    regions = tuple(Region(*zip(*sides)) for sides in product(*located)) if shape else _whole(shape)
     return regions, tuple(local_shape)
 
 

@@ -10,10 +10,8 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from tensoryard.checkpoint._index import KIND
-from tensoryard.checkpoint._load import check_options, load_into
-from tensoryard.checkpoint._save import Save, Saving, storage_at, wait_for_background
-from tensoryard.checkpoint._step_folders import (
+from tensoryard.checkpoint._background import Saving, wait_for_background
+from tensoryard.checkpoint._folders import (
     committed_steps,
     is_link,
     listed_steps,
@@ -21,11 +19,14 @@ from tensoryard.checkpoint._step_folders import (
     remove_step,
     step_kind,
     step_storage,
+    storage_at,
 )
-from tensoryard.checkpoint._writing import after_commit
+from tensoryard.checkpoint._index import KIND
+from tensoryard.checkpoint.load import LoadOptions, load_into
+from tensoryard.checkpoint.save import Save, after_commit
 from tensoryard.errors import CorruptError, MismatchError
 from tensoryard.format import read_manifest, verify_part
-from tensoryard.ranks import TIMEOUT, Agreement
+from tensoryard.ranks import TIMEOUT, Agreement, SharedError
 from tensoryard.storage import Location
 
 
@@ -70,7 +71,8 @@ class Checkpoints:
         storage, hooks = step_storage(self._folder, step), (self._make_way, self._retire)
         what = f"Checkpoints.save of step {step}"
         job = Save(what, storage, self._group, self._timeout, *(partial(hook, step) for hook in hooks))
-        self._pending = step, job.start(state)
+        self._pending = step, (saving := job.prepare(state))
+        saving._start()
         # Only now, so that ranks stay in step even if they hear of a failure in different calls.
         self._raise_failure()
 
@@ -107,21 +109,21 @@ class Checkpoints:
         per_rank: Literal["raise", "wrap"] = "raise",
     ) -> int | None:
         """Load a step, by default the latest, into `state`, and return it; None if nothing was ever saved."""
-        check_options(per_rank)
+        options = LoadOptions(strict, per_rank)
         step = None if step is None else _as_step(step)
         with self._agreement("restore" if step is None else f"restore of step {step}") as agreement:
             chosen, others = agreement.decide(None, lambda _: self._choose(step))
             if chosen is None and step is None:
                 return None
-            outcome: Any = FileNotFoundError(
-                errno.ENOENT, f"There is no step {step}, only {others}", self._folder.where()
-            )
-            if chosen is not None:
-                outcome = load_into(step_storage(self._folder, chosen), state, strict, per_rank, agreement)
-            if isinstance(outcome, CorruptError):
-                outcome = CorruptError(f"{outcome}. {self._way_out(chosen, agreement)}")
-        if isinstance(outcome, Exception):
-            raise outcome
+            if chosen is None:
+                cause = f"There is no step {step}, only {others}"
+                raise SharedError(FileNotFoundError(errno.ENOENT, cause, self._folder.where()))
+            try:
+                load_into(step_storage(self._folder, chosen), state, options, agreement)
+            except SharedError as shared:
+                if isinstance(shared.error, CorruptError):
+                    shared.error = CorruptError(f"{shared.error}. {self._way_out(chosen, agreement)}")
+                raise
         self._restored = step
         return chosen
 

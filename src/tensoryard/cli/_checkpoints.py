@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from typing import Any
 
@@ -10,6 +9,7 @@ import click
 
 from tensoryard.checkpoint import (
     KIND,
+    ROOT,
     WITH_TENSOR,
     Index,
     listed_steps,
@@ -54,31 +54,31 @@ def describe(storage: Storage) -> dict[str, Any] | None:
 
 
 def _describe_checkpoint(index: Index) -> dict[str, Any]:
-    tensors: dict[int, set[int]] = {number: set() for number in index.children(0).values()}
-    tops = [0] * len(index.parents)  # For each entry, the top-level key that it is under.
-    for number, parent in enumerate(index.parents[1:], 1):
-        tops[number] = tops[parent] or number
-        variants = index.variants[number]
-        tensors[tops[number]].update(detail for _, kind, detail in variants if kind in WITH_TENSOR)
+    layout = index.layout
+    tensors: dict[int, set[int]] = {number: set() for number in layout.children(ROOT).values()}
+    tops = [ROOT] * len(layout.entries)  # For each entry, the top-level key that it is under.
+    for number, entry in enumerate(layout.entries[1:], 1):
+        tops[number] = tops[entry.parent] or number
+        tensors[tops[number]].update(v.detail for v in entry.variants if v.kind in WITH_TENSOR)
 
     def summary(number: int) -> Any:
-        (_, kind, detail), *others = index.variants[number]
-        if kind == "value" and not others and not isinstance(detail, list):
-            return detail
-        size = sum(math.prod(index.shapes[n]) * index.dtypes[n].itemsize for n in tensors[number])
-        return {"tensors": len(tensors[number]), "bytes": size} if size else kind
+        first, *others = layout.variants(number)
+        if first.kind == "value" and not others and not isinstance(first.detail, list):
+            return first.detail
+        size = sum(layout.tensors[tensor].nbytes for tensor in tensors[number])
+        return {"tensors": len(tensors[number]), "bytes": size} if size else first.kind
 
     shown = list(tensors)[:_MOST_KEYS]
     return {
         "path": index.storage.where(),
         "kind": KIND,
-        "world_size": index.world_size,
-        "tensors": len(index.shapes),
+        "world_size": layout.world_size,
+        "tensors": len(layout.tensors),
         "parts": len(index.parts),
         "bytes": sum(map(file_size, index.parts)),
-        "keys": {str(index.keys[number]): summary(number) for number in shown},
+        "keys": {str(layout.entries[number].key): summary(number) for number in shown},
         **({"more_keys": len(tensors) - len(shown)} if len(tensors) > len(shown) else {}),
-        "per_rank": [path_text(index.path(n)) for n, values in enumerate(index.variants) if len(values) > 1],
+        "per_rank": [path_text(layout.path(n)) for n, e in enumerate(layout.entries) if len(e.variants) > 1],
     }
 
 

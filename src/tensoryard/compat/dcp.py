@@ -23,26 +23,31 @@ from torch.futures import Future
 from tensoryard.checkpoint import (
     CHUNK_BYTES,
     KIND,
+    ROOT,
     Chunk,
+    ChunkData,
+    ChunkTable,
     Draft,
+    Entry,
     Index,
     Layout,
     Reads,
+    TensorType,
+    Variant,
     WholeState,
     Written,
-    chunk_name,
     finish_device_work,
     is_plain,
     new_tensor,
     origin,
     read_box,
+    read_index,
     shard_of,
     slabs,
     storage_at,
-    stream_bytes,
 )
 from tensoryard.errors import MismatchError, SchemaError
-from tensoryard.format import KeyPath, NewTensor, from_tree, read_manifest, to_tree
+from tensoryard.format import KeyPath, from_tree, read_manifest, to_tree
 from tensoryard.storage import Location
 
 __all__ = ["StorageReader", "StorageWriter"]
@@ -71,8 +76,8 @@ class _AtPath:
 class _Report:
     """What one rank wrote."""
 
-    forms: dict[str, tuple[str, int]]  # By key: the dtype, and the length if it is bytes.
-    chunks: list[Chunk]  # Whose tensors are not numbered yet.
+    types: dict[str, TensorType]  # By key, as are the chunks.
+    chunks: list[tuple[str, Chunk]]  # Whose tensors are not numbered yet.
     written: Written
 
 
@@ -91,7 +96,7 @@ class StorageWriter(_AtPath, dcp.StorageWriter):
         return plans
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        forms, chunks, tensors, shards, results = {}, [], [], [], []
+        types, chunks, values, shards, results = {}, [], [], [], []
         for item in plan.items:
             fqn, data = item.index.fqn, planner.resolve_data(item)
             if isinstance(data, io.BytesIO):
@@ -100,41 +105,38 @@ class StorageWriter(_AtPath, dcp.StorageWriter):
                 shards.append(shard := shard_of(data))
             except SchemaError as error:
                 raise SchemaError(f"cannot save {fqn!r}: {error}") from None
-            forms[fqn] = shard.dtype.name, data.numel()
             corner = item.tensor_data.chunk.offsets if item.tensor_data else (0,)
             whole_shape = item.tensor_data.size if item.tensor_data else shard.shape
+            types[fqn] = TensorType(shard.dtype, tuple(whole_shape))
             for within, sizes in slabs(origin(corner), shard.shape, CHUNK_BYTES // shard.dtype.itemsize):
                 if 0 not in sizes:
                     offsets = tuple(map(sum, zip(corner, within)))
-                    chunks.append((0, fqn, offsets, sizes))
-                    name = chunk_name(fqn, offsets, sizes == whole_shape)
-                    tensors.append(
-                        NewTensor(name, shard.dtype, sizes, stream_bytes(shard.view(within, sizes)))
-                    )
+                    chunks.append((fqn, Chunk(0, offsets, sizes)))
+                    values.append(ChunkData.of(fqn, whole_shape, offsets, shard.view(within, sizes)))
             results.append(WriteResult(item.index, data.nbytes, None))
         finish_device_work(shards)
         # A writer id of its own: a plan may be a cached one, so it cannot carry this save's.
         draft = Draft(self._storage)
         with draft.deleted_on_failure():
-            report = _Report(forms, chunks, draft.write(0, tensors))
+            report = _Report(types, chunks, draft.write(0, values))
         return _done(
             [*(dataclasses.replace(first, storage_data=report) for first in results[:1]), *results[1:]]
         )
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         reports: list[_Report] = [of_rank[0].storage_data for of_rank in results if of_rank]
-        forms = {fqn: form for report in reports for fqn, form in report.forms.items()}
-        layout, leaves = Layout(len(results)), {}
-        for fqn, about in metadata.state_dict_metadata.items():
-            dtype, length = forms[fqn]
-            is_tensor = isinstance(about, dcp.TensorStorageMetadata)
-            leaves[fqn] = "tensor" if is_tensor else "opaque", len(layout.tensors)
-            layout.tensors.append((dtype, tuple(about.size) if is_tensor else (length,)))  # type: ignore[union-attr]
-        nested = _nested(leaves, metadata.planner_data)
-        _add_entries(layout, layout.holders_number(range(len(results))), -1, None, nested or leaves)
-        chunks = [[(leaves[fqn][1], fqn, *box) for _, fqn, *box in report.chunks] for report in reports]
+        types = {fqn: stored for report in reports for fqn, stored in report.types.items()}
+        everyone, leaves = frozenset(range(len(results))), {}
+        for number, (fqn, about) in enumerate(metadata.state_dict_metadata.items()):
+            kind = "tensor" if isinstance(about, dcp.TensorStorageMetadata) else "opaque"
+            leaves[fqn] = Variant(everyone, kind, number)
+        nested, entries = _nested(leaves, metadata.planner_data), list[Entry]()
+        _add_entries(entries, everyone, -1, None, nested or leaves)
+        layout = Layout(len(results), entries, [types[fqn] for fqn in leaves])
+        chunks = [c._replace(tensor=leaves[fqn].detail) for report in reports for fqn, c in report.chunks]
         content = {} if nested else {"planner_data": to_tree(metadata.planner_data, path=("planner_data",))}
-        Draft(self._storage).commit(layout, chunks, [report.written for report in reports], **content)  # type: ignore[arg-type]
+        written = [report.written for report in reports]
+        Draft(self._storage).commit(layout, ChunkTable(chunks), written, **content)
 
 
 def _nested(leaves: dict[str, Any], paths: Any) -> dict[Any, Any] | None:
@@ -154,15 +156,15 @@ def _nested(leaves: dict[str, Any], paths: Any) -> dict[Any, Any] | None:
     return root
 
 
-def _add_entries(layout: Layout, holders: int, parent: int, key: Any, node: Any) -> None:
-    kind, detail = ("dict", None) if isinstance(node, dict) else node
-    if kind == "dict" and node and all(type(place) is int for place in node):  # Other keys became text.
-        kind, detail = "list", max(node) + 1
-        node = {place: node.get(place, {}) for place in range(detail)}
-    number = len(layout.entries)
-    layout.entries.append((parent, to_tree(key), [(holders, kind, detail)]))
+def _add_entries(entries: list[Entry], holders: frozenset[int], parent: int, key: Any, node: Any) -> None:
+    variant = Variant(holders, "dict", None) if isinstance(node, dict) else node
+    if isinstance(node, dict) and node and all(type(place) is int for place in node):  # Others became text.
+        variant = Variant(holders, "list", max(node) + 1)
+        node = {place: node.get(place, {}) for place in range(variant.detail)}
+    number = len(entries)
+    entries.append(Entry(parent, key, [variant]))
     for name, child in node.items() if isinstance(node, dict) else ():
-        _add_entries(layout, holders, number, name, child)
+        _add_entries(entries, holders, number, name, child)
 
 
 class _Skeleton(WholeState):
@@ -172,9 +174,10 @@ class _Skeleton(WholeState):
         super().__init__(index)
         self.stored: dict[int, tuple[str, int]] = {}  # By the stand-in's id: the kind, the tensor's number.
 
-    def leaf(self, number: int, kind: str, detail: Any) -> Any:
+    def leaf(self, number: int, variant: Variant) -> Any:
+        _, kind, detail = variant
         if kind not in ("tensor", "buffer", "moment", "opaque", "ndarray"):
-            return super().leaf(number, kind, detail)
+            return super().leaf(number, variant)
         stand_in = np.empty(0) if kind == "ndarray" else torch.empty(0)
         self.stored[id(stand_in)] = kind, detail
         return stand_in
@@ -185,9 +188,9 @@ class StorageReader(_AtPath, dcp.StorageReader):
 
     def read_metadata(self) -> dcp.Metadata:  # type: ignore[override]
         manifest = read_manifest(self._storage).expect(KIND, self._storage)
-        index = self._index = Index(self._storage, manifest.content, manifest.parts)
+        index = self._index = read_index(self._storage, manifest.content, manifest.parts)
         skeleton = _Skeleton(index)
-        if not isinstance(state := skeleton.value(0), dict):
+        if not isinstance(state := skeleton.value(ROOT), dict):
             raise MismatchError(f"{self._storage.where()} holds a {type(state).__name__}, not a dict")
         self._values, self._paths = flatten_state_dict(state)
         self._stored = {fqn: skeleton.stored.get(id(value), ("", 0)) for fqn, value in self._values.items()}
@@ -196,9 +199,9 @@ class StorageReader(_AtPath, dcp.StorageReader):
             described[fqn] = dcp.BytesStorageMetadata()
             if kind in ("tensor", "buffer", "moment"):
                 # As one chunk, since `Reads` finds the overlaps faster than torch's planner does.
-                size = torch.Size(index.shapes[number])
+                size = torch.Size(index.layout.tensors[number].shape)
                 chunks = [dcp.ChunkStorageMetadata(torch.Size(origin(size)), size)]
-                properties = TensorProperties(index.dtypes[number].in_torch)
+                properties = TensorProperties(index.layout.tensors[number].dtype.in_torch)
                 described[fqn] = dcp.TensorStorageMetadata(properties, size, chunks)
         if "planner_data" in manifest.content:
             return dcp.Metadata(described, from_tree(manifest.content["planner_data"]))
@@ -222,7 +225,7 @@ class StorageReader(_AtPath, dcp.StorageReader):
         for item, entry in zip(plan.items, entries):
             kind, number = self._stored[item.storage_index.fqn]
             if kind == "opaque":
-                opaque.append((item, data := new_tensor(index, number)))
+                opaque.append((item, data := new_tensor(index.layout.tensors[number])))
                 reads.add(number, shard_of(data))
             elif item.type.name == "BYTE_IO":
                 planner.load_bytes(item, self._pickled(self._values[item.storage_index.fqn], entry))
@@ -233,7 +236,7 @@ class StorageReader(_AtPath, dcp.StorageReader):
                     raise MismatchError(
                         f"{item.storage_index.fqn!r} needs {sizes}, not {tuple(target.shape)}"
                     )
-                if target.dtype == index.dtypes[number].in_torch:
+                if target.dtype == index.layout.tensors[number].dtype.in_torch:
                     reads.add_box(number, offsets, target)
                 else:
                     target.copy_(read_box(index, number, offsets, sizes))
@@ -246,12 +249,12 @@ class StorageReader(_AtPath, dcp.StorageReader):
 
     def _entry(self, path: KeyPath) -> int:
         """The entry at or around a path of torch's, in which dicts' keys have become text."""
-        index, number = self._index, 0
+        layout, number = self._index.layout, ROOT
         for key in path:
-            if not (children := index.children(number)):
+            if not (children := layout.children(number)):
                 break
             number = children.get(key) or next(child for name, child in children.items() if str(name) == key)
-            if len(index.variants[number]) > 1:
+            if len(layout.variants(number)) > 1:
                 raise MismatchError(
                     f"ranks saved different values under {'.'.join(map(str, path))!r}; use tensoryard.load"
                 )

@@ -20,8 +20,8 @@ import torch
 import torch.distributed as dist
 
 import tensoryard as ty
-from tensoryard.checkpoint._step_folders import listed_steps
-from tensoryard.checkpoint._writing import Draft
+from tensoryard.checkpoint._folders import listed_steps
+from tensoryard.checkpoint.save import Draft, _draft
 from tensoryard.storage import LocalFolder, open_storage
 from tests.checkpoint.support import assert_same, leftovers, state_at
 from tests.launch import Died, run_alone, run_ranks
@@ -198,7 +198,7 @@ def test_of_two_jobs_that_save_to_one_path_the_overtaken_one_fails(location, mon
         real(*arguments)
 
     monkeypatch.setattr(Draft, "commit", commit)
-    monkeypatch.setattr("tensoryard.checkpoint._writing.LATE_FILE_SECONDS", 0)
+    monkeypatch.setattr(_draft, "LATE_FILE_SECONDS", 0)
     with pytest.raises(FileNotFoundError, match="no other job"):
         ty.save(state_at(1), location)
     assert_same(ty.load(location), state_at(2))

@@ -1,4 +1,4 @@
-"""The sub-folders of a Checkpoints folder: one for each step."""
+"""The folder of a checkpoint, and the sub-folders of a run: one for each step."""
 
 from __future__ import annotations
 
@@ -8,9 +8,15 @@ import re
 from tensoryard.checkpoint._index import KIND
 from tensoryard.errors import CorruptError
 from tensoryard.format import erase, read_manifest
-from tensoryard.storage import Storage, open_storage
+from tensoryard.storage import Location, Storage, open_storage
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
+
+
+def storage_at(path: Location) -> Storage:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"a checkpoint's path must be a str or a PathLike, not {type(path).__name__}")
+    return open_storage(path)
 
 
 def step_name(step: int) -> str:
@@ -18,7 +24,7 @@ def step_name(step: int) -> str:
 
 
 def step_storage(folder: Storage, step: int) -> Storage:
-    return open_storage(folder.where(step_name(step)))
+    return folder.subfolder(step_name(step))
 
 
 def listed_steps(folder: Storage) -> list[int]:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tensoryard as ty
-from tensoryard.checkpoint._index import Index, Layout
-from tensoryard.checkpoint._reading import Reads
+from tensoryard.checkpoint import Chunk, ChunkTable, Reads, _index, read_index
+from tensoryard.checkpoint.save import _draft, _save
 from tensoryard.format._manifest import manifest_name, read_manifest
 from tensoryard.storage import LocalFolder, open_storage
 from tests.checkpoint.support import assert_same, data_parts, flipped, rewrite, state_at
@@ -21,7 +21,7 @@ def either_way(request, monkeypatch):
 
 @pytest.fixture
 def tiny_parts(monkeypatch):
-    monkeypatch.setattr("tensoryard.checkpoint._writing.PART_BYTES", 50_000)
+    monkeypatch.setattr(_draft, "PART_BYTES", 50_000)
 
 
 def test_a_flipped_byte_anywhere_names_its_file(location, either_way):
@@ -66,13 +66,13 @@ def test_a_damaged_manifest_is_no_reason_to_step_back_or_to_delete(location):
 
 
 def test_only_overlapping_chunks_are_read(location, tiny_parts, monkeypatch):
-    monkeypatch.setattr("tensoryard.checkpoint._merge.CHUNK_BYTES", 40_000)
+    monkeypatch.setattr(_save, "CHUNK_BYTES", 40_000)
     ty.save(whole := torch.arange(40_000.0).reshape(400, 100), location)
     storage, parts = open_storage(location), data_parts(location)
     for part in (parts[0], parts[3]):
         storage.delete(part["name"])
     manifest = read_manifest(storage)
-    reads = Reads(Index(storage, manifest.content, manifest.parts))
+    reads = Reads(read_index(storage, manifest.content, manifest.parts))
     reads.add_box(0, (100, 30), middle := torch.zeros(200, 7))
     reads.run()
     assert torch.equal(middle, whole[100:300, 30:37])
@@ -80,21 +80,25 @@ def test_only_overlapping_chunks_are_read(location, tiny_parts, monkeypatch):
 
 @pytest.mark.parametrize("lie", ["start", "part", "box", "parent", "holders", "tensor", "list"])
 def test_an_index_that_lies_is_refused(location, monkeypatch, lie):
-    def write(layout, storage, name, chunks, places, honest=Layout.write):
-        layout.entries = entries = json.loads(json.dumps(layout.entries))
+    def write_index(storage, name, layout, chunks, places):
         if lie in ("start", "part"):
             places[0, int(lie == "start")] = 1 << 40
         elif lie == "box":
-            chunks = [(*chunks[0][:2], (1,), (3,))]
-        elif lie == "parent":
+            chunks = ChunkTable([Chunk(0, (1,), (3,))])
+        return _index.write_index(storage, name, layout, chunks, places)
+
+    def to_json(document):
+        entries = (document := json.loads(json.dumps(document)))["entries"]
+        if lie == "parent":
             entries[1][0] = 1
         elif lie == "list":
             entries[0][2][0][1:] = "list", 5
-        else:
+        elif lie in ("holders", "tensor"):
             entries[1][2][0][0 if lie == "holders" else 2] = 7
-        return honest(layout, storage, name, chunks, places)
+        return json.dumps(document).encode()
 
-    monkeypatch.setattr(Layout, "write", write)
+    monkeypatch.setattr(_draft, "write_index", write_index)
+    monkeypatch.setattr(_index, "to_json", to_json)
     ty.save({"w": torch.ones(3)}, location)
     with pytest.raises(ty.CorruptError):
         ty.load(location)

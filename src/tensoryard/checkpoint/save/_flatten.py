@@ -2,48 +2,33 @@
 
 from __future__ import annotations
 
-import json
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from tensoryard.checkpoint._kinds import MAPPINGS, SEQUENCES
-from tensoryard.checkpoint._objects import has_state, is_usual_optimizer, named_parameters, unwrapper
-from tensoryard.checkpoint._shards import Shard, shard_of
+from tensoryard.checkpoint._collector import collector_paused
+from tensoryard.checkpoint._index import key_tree, to_json
+from tensoryard.checkpoint._layout import MAPPINGS, SEQUENCES
+from tensoryard.checkpoint._objects import (
+    has_state,
+    is_plain,
+    is_usual_optimizer,
+    named_parameters,
+    unwrapper,
+)
+from tensoryard.checkpoint._shards import Shard, array_as_tensor, can_share, is_array, shard_of
 from tensoryard.errors import SchemaError
 from tensoryard.format import MAX_DEPTH, KeyPath, encode, path_text, to_tree
 
 _CONTAINERS = {kind: name for name, kind in (MAPPINGS | SEQUENCES).items()}
 _INLINE_BYTES = 1024  # Larger values travel and rest as tensors of bytes.
-_ARRAY_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
-
-# The parent's place in the list (-1 for the root), the key as a tree, the kind, and the kind's detail.
-Entry = tuple[int, Any, str, Any]
 
 
-def is_array(value: Any) -> bool:
-    """Whether a value is a NumPy array that a tensor can hold."""
-    return type(value) in (np.ndarray, np.memmap) and value.dtype in _ARRAY_DTYPES
-
-
-def can_share(array: np.ndarray) -> bool:
-    """Whether torch can make a tensor over the array's memory."""
-    return array.flags.writeable and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
-
-
-def array_as_tensor(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(array.view(array.dtype.name))  # Torch knows one of NumPy's two uint64s.
-
-
-def is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether nothing inside `value` is a tensor, an array, a generator or an object with a state."""
-    if isinstance(value, (dict, list, tuple)) and not has_state(value):
-        items = value.values() if isinstance(value, dict) else value
-        return depth < MAX_DEPTH and all(
-            type(item) in (int, float, str) or is_plain(item, depth + 1) for item in items
-        )
-    return not (isinstance(value, (torch.Tensor, torch.Generator)) or is_array(value) or has_state(value))
+class FlatEntry(NamedTuple):
+    parent: int  # Its place in the list; -1 for the root.
+    key: Any  # As a tree.
+    kind: str
+    detail: Any  # The number of a shard or of a small value, or the length of a list.
 
 
 def _by_entries(path: KeyPath) -> tuple[str, ...]:
@@ -59,8 +44,10 @@ def _refusal(path: KeyPath, cause: object) -> SchemaError:
 class FlatState:
     """Refuses, by key, whatever cannot be stored. Plain values are copied; tensors are only referred to."""
 
+    @collector_paused()
     def __init__(self, state: Any) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[FlatEntry] = []
+        self.values: list[bytes] = []  # The small ones, as JSON.
         self.shards: list[Shard] = []
         self._numbers: dict[tuple[Any, ...], int] = {}
         self._modules: list[tuple[KeyPath, torch.nn.Module]] = []
@@ -71,10 +58,7 @@ class FlatState:
             self._add_optimizer(*optimizer)
 
     def _entry(self, parent: int, path: KeyPath, kind: str, detail: Any = None) -> int:
-        key = path[-1] if path else None
-        if type(key) is not str or not key.isascii():
-            key = to_tree({key: None}, path=path[:-1])[1]
-        self.entries.append((parent, key, kind, detail))
+        self.entries.append(FlatEntry(parent, key_tree(path[-1], path[:-1]) if path else None, kind, detail))
         return len(self.entries) - 1
 
     def _add(self, parent: int, path: KeyPath, value: Any, tensor_kind: str = "tensor") -> None:
@@ -95,10 +79,11 @@ class FlatState:
             self._ancestors.remove(id(value))
         elif type(value) in (bytes, bytearray) and len(value) > _INLINE_BYTES:
             self._add_bytes(parent, path, type(value).__name__, value)
-        elif len(json.dumps(tree := to_tree(value, path=path))) > _INLINE_BYTES:
+        elif len(text := to_json(to_tree(value, path=path))) > _INLINE_BYTES:
             self._add_bytes(parent, path, "encoded", encode(value))
         else:
-            self._entry(parent, path, "value", tree)
+            self._entry(parent, path, "value", len(self.values))
+            self.values.append(text)
 
     def _add_tensor(self, parent: int, path: KeyPath, kind: str, tensor: torch.Tensor) -> None:
         try:
@@ -146,7 +131,7 @@ class FlatState:
             if key not in named or not isinstance(of_parameter, dict):
                 self._add(states, (*path, "state", key), of_parameter)
                 continue
-            name, parameter = named[key]
+            name, parameter = named[key].key, named[key].parameter
             owner = self._entry(states, (*path, "state", name), "dict")
             for field, value in of_parameter.items():
                 is_moment = field != "step" and getattr(value, "shape", None) == parameter.shape
@@ -155,7 +140,7 @@ class FlatState:
         groups = self._entry(number, (*path, "param_groups"), "list", len(state["param_groups"]))
         for place, group in enumerate(state["param_groups"]):
             owner = self._entry(groups, (*path, "param_groups", place), "dict")
-            for field, value in {**group, "params": [named[key][0] for key in group["params"]]}.items():
+            for field, value in {**group, "params": [named[key].key for key in group["params"]]}.items():
                 self._add(owner, (*path, "param_groups", place, field), value)
         for key, value in state.items():
             if key not in ("state", "param_groups"):

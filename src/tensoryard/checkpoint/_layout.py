@@ -1,0 +1,90 @@
+"""A checkpoint's keys and what each holds. See docs/reference/checkpoint-format.md."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, OrderedDict
+from typing import Any, NamedTuple
+
+from tensoryard.checkpoint._boxes import Shape
+from tensoryard.errors import MismatchError
+from tensoryard.format import DType, KeyPath
+
+# The kinds of values, by their stored names.
+MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
+TENSORS = frozenset({"tensor", "buffer", "moment", "ndarray"})
+GENERATORS = frozenset({"generator", "device generator"})
+BYTES = frozenset({"bytes", "bytearray", "encoded", "opaque"})
+WITH_TENSOR = TENSORS | GENERATORS | BYTES  # Their detail is the number of a stored tensor.
+
+ROOT = 0  # The entry of the state itself.
+
+
+class TensorType(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name} {self.shape}"
+
+
+class Variant(NamedTuple):
+    """One value of a key, and the ranks that saved it."""
+
+    holders: frozenset[int]
+    kind: str
+    detail: Any
+
+
+class Entry(NamedTuple):
+    """One key of a dict, or one position of a list. It has several variants if ranks' values differ."""
+
+    parent: int  # -1 for the root.
+    key: Any
+    variants: list[Variant]
+
+
+class Layout:
+    """The keys of all ranks' states as one tree. Entries and tensors are referred to by their numbers."""
+
+    def __init__(self, world_size: int, entries: list[Entry], tensors: list[TensorType]) -> None:
+        self.world_size, self.entries, self.tensors = world_size, entries, tensors
+        self._children: dict[int, dict[Any, int]] = {}
+        for number, entry in enumerate(entries):
+            self._children.setdefault(entry.parent, {})[entry.key] = number
+
+    def children(self, number: int) -> dict[Any, int]:
+        return self._children.get(number, {})
+
+    def variants(self, number: int) -> list[Variant]:
+        return self.entries[number].variants
+
+    def path(self, number: int) -> KeyPath:
+        keys = []
+        while number > ROOT:
+            keys.append(self.entries[number].key)
+            number = self.entries[number].parent
+        return tuple(reversed(keys))
+
+    def holders(self, number: int) -> frozenset[int]:
+        """The ranks that saved any value under an entry's key."""
+        first, *others = (variant.holders for variant in self.variants(number))
+        return first.union(*others) if others else first
+
+    def find(self, key: str, where: str) -> int:
+        """The entry at a path joined by "/", whose keys may hold slashes themselves."""
+        number, rest = ROOT, key
+        while rest:
+            children = {str(name): child for name, child in self.children(number).items()}
+            fitting = [name for name in children if f"{rest}/".startswith(f"{name}/")]
+            if not fitting:
+                known = ", ".join([*children][:20]) or "none"
+                raise MismatchError(f"{where} has no key {key!r}; the keys there are {known}")
+            name = max(fitting, key=len)
+            number, rest = children[name], rest[len(name) + 1 :]
+        return number

@@ -1,0 +1,6 @@
+"""Loading: open a checkpoint, match it with the state, and read the chunks that this rank's shards need."""
+
+from tensoryard.checkpoint.load._load import LoadOptions, load, load_into
+from tensoryard.checkpoint.load._open import read_newest
+from tensoryard.checkpoint.load._reads import Reads, new_tensor, read_box
+from tensoryard.checkpoint.load._rebuild import WholeState

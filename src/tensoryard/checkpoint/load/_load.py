@@ -1,0 +1,181 @@
+"""The steps of a load: the whole state in one process, or in place on any number of ranks."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tensoryard.checkpoint._background import wait_for_background
+from tensoryard.checkpoint._collector import collector_paused
+from tensoryard.checkpoint._folders import storage_at
+from tensoryard.checkpoint._index import Index, read_index
+from tensoryard.checkpoint._layout import ROOT
+from tensoryard.checkpoint._objects import is_plain
+from tensoryard.checkpoint.load._choice import RankChoice
+from tensoryard.checkpoint.load._match import UNUSED, VISITED, Match
+from tensoryard.checkpoint.load._match_optimizer import OptimizerMatch
+from tensoryard.checkpoint.load._open import newest_manifest, read_newest
+from tensoryard.checkpoint.load._rebuild import WholeState
+from tensoryard.errors import CorruptError, MismatchError
+from tensoryard.ranks import Agreement, SharedError
+from tensoryard.storage import Location, Storage
+
+_MOST_KEYS_IN_WARNING = 8
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    strict: bool = True
+    per_rank: str = "raise"
+
+    def __post_init__(self) -> None:
+        if self.per_rank not in ("raise", "wrap"):
+            raise ValueError(f'per_rank must be "raise" or "wrap", not {self.per_rank!r}')
+
+
+@dataclass(frozen=True)
+class LoadResult:
+    """Key paths joined by "/", the same on every rank."""
+
+    missing: list[str]  # In the state, but not in the checkpoint.
+    unexpected: list[str]  # In the checkpoint, but in no rank's state.
+    per_rank: list[str]  # Saved with different values by different ranks.
+
+
+def load(
+    path: Location,
+    into: Any = None,
+    strict: bool = True,
+    per_rank: Literal["raise", "wrap"] = "raise",
+    group: dist.ProcessGroup | None = None,
+) -> Any:
+    """Return the whole state, in this process alone; or fill `into`, on every rank of `group`.
+
+    With `into`, a MismatchError comes before any tensor changes, and the result lists the keys that are
+    `.missing`, `.unexpected` (errors, unless `strict` is False) and `.per_rank`. After a CorruptError some
+    tensors may hold saved values already, but none holds damaged ones.
+    """
+    storage, options = storage_at(path), LoadOptions(strict, per_rank)
+    wait_for_background()
+    if into is not None:
+        with Agreement("load", group) as agreement:
+            return load_into(storage, into, options, agreement)
+    state, differing = read_newest(storage, _read_whole)
+    if differing:
+        warnings.warn(
+            f"ranks saved different values under {_some(differing)}; this is the lowest rank's copy, "
+            "and `into` gives each rank its own",
+            stacklevel=2,
+        )
+    return state
+
+
+def _some(keys: list[str]) -> str:
+    more = len(keys) - _MOST_KEYS_IN_WARNING
+    return ", ".join(keys[:_MOST_KEYS_IN_WARNING]) + (f" and {more} more keys" if more > 0 else "")
+
+
+def _read_whole(index: Index) -> tuple[Any, list[str]]:
+    whole = WholeState(index)
+    with collector_paused():
+        state = whole.value(ROOT)
+    whole.reads.run()
+    return state, whole.per_rank
+
+
+def load_into(storage: Storage, state: Any, options: LoadOptions, agreement: Agreement) -> LoadResult:
+    """What is wrong with the checkpoint is a SharedError. If it is replaced meanwhile, this begins again."""
+    if is_plain(state) and not isinstance(state, (dict, list)):
+        raise TypeError(f"cannot load into a {type(state).__name__} in place; put it in a dict")
+
+    def agreed_manifest() -> str:
+        def read(_: object) -> str:
+            manifest = newest_manifest(storage)
+            return json.dumps([manifest.content, manifest.parts])
+
+        return agreement.together(lambda: None, read)
+
+    manifest = agreed_manifest()
+    while True:
+        try:
+            return _Attempt(storage, state, options, agreement).run(manifest)
+        except SharedError as shared:
+            if not isinstance(shared.error, CorruptError):
+                raise
+            earlier, manifest = manifest, agreed_manifest()
+            if manifest == earlier:
+                raise
+
+
+class _Report(NamedTuple):
+    """What one rank's match has found."""
+
+    usage: bytearray
+    faults: list[str]
+    missing: list[str]
+    per_rank: list[str]
+
+
+@dataclass
+class _Attempt:
+    storage: Storage
+    state: Any
+    options: LoadOptions
+    agreement: Agreement
+
+    @torch.no_grad()
+    def run(self, manifest: str) -> LoadResult:
+        result = LoadResult(*self.agreement.together(lambda: self._prepare(manifest), self._judge))
+        with ExitStack() as undo:
+            self.agreement.together(lambda: self._change_objects(undo))
+            self.agreement.together(self._match.reads.run)
+            undo.pop_all()
+        for change in self._match.after_reads:
+            change()
+        return result
+
+    @collector_paused()
+    def _prepare(self, manifest: str) -> tuple[Any, ...]:
+        index, ranks = read_index(self.storage, *json.loads(manifest)), self.agreement
+        choice = RankChoice(index.layout, ranks.rank, ranks.size, self.options.per_rank == "wrap")
+        match = self._match = Match(index, choice, self.options.strict)
+        match.state(self.state)
+        for optimizer in match.optimizers:
+            OptimizerMatch(match, optimizer).run()
+        return tuple(_Report(match.usage, match.faults, match.missing, match.per_rank))
+
+    def _judge(self, messages: list[Any]) -> tuple[list[str], ...]:
+        """On the first rank: the fields of the result, or a MismatchError that lists every fault."""
+        match, reports = self._match, [_Report(*message) for message in messages]
+        usage = np.zeros(len(match.usage), np.uint8)
+        for report in reports:
+            np.maximum(usage, np.frombuffer(report.usage, np.uint8), out=usage)
+        parents = [entry.parent for entry in match.layout.entries]
+        unexpected = [*map(match.name, np.flatnonzero((usage == UNUSED) & (usage[parents] == VISITED)))]
+        faults = _each_once([report.faults for report in reports])
+        missing = _each_once([report.missing for report in reports])
+        remedy = ""
+        if self.options.strict and (missing or unexpected):
+            faults += [f"{key}: missing from the checkpoint" for key in missing]
+            faults += [f"{key}: unexpected in the checkpoint" for key in unexpected]
+            remedy = "\nPass strict=False to ignore missing and unexpected keys."
+        if faults:
+            heading = f"{match.index.where} does not fit the state; nothing was loaded:"
+            raise MismatchError("\n  ".join([heading, *faults]) + remedy)
+        return missing, unexpected, _each_once([report.per_rank for report in reports])
+
+    def _change_objects(self, undo: ExitStack) -> None:
+        for change in self._match.before_reads:
+            change.target.load_state_dict(change.new_state)
+            undo.callback(change.target.load_state_dict, change.old_state)
+
+
+def _each_once(lists: list[list[str]]) -> list[str]:
+    return list(dict.fromkeys(text for texts in lists for text in texts))

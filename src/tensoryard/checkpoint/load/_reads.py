@@ -1,0 +1,168 @@
+"""Filling tensors from the stored chunks that overlap them. No byte is copied before it is checked."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from operator import attrgetter, mul
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tensoryard._native import rows
+from tensoryard.checkpoint._boxes import Shape, origin, slabs
+from tensoryard.checkpoint._index import CHUNK_BYTES, Index, PlacedChunk
+from tensoryard.checkpoint._layout import TensorType
+from tensoryard.checkpoint._shards import Region, Shard, finish_device_work
+from tensoryard.format import committed_files, open_parts
+from tensoryard.runtime import HUGE_PAGE, BufferPool, for_each, zeroed_pages
+from tensoryard.transfer import is_plain_memory
+
+_THREADS = 4  # Each holds about CHUNK_BYTES, and on S3 as much again.
+
+
+class _Copy(NamedTuple):
+    """A span of a part, and the tensor that it fills."""
+
+    start: int
+    size: int
+    target: torch.Tensor
+    strides: list[int] | None  # Of the target's elements within the span. None: the bytes go as they are.
+
+
+def new_tensor(stored: TensorType) -> torch.Tensor:
+    """Room for all of a stored tensor."""
+    if stored.nbytes < 2 * HUGE_PAGE:
+        return torch.empty(stored.shape, dtype=stored.dtype.in_torch, device="cpu")
+    # Huge pages fill several times faster than torch's own fresh memory.
+    return stored.dtype.tensor(zeroed_pages(stored.nbytes).view(stored.dtype.carrier).reshape(stored.shape))
+
+
+class Reads:
+    """Collects what to read, so that `run` can do it in few requests."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._copies: dict[int, list[_Copy]] = defaultdict(list)  # By part.
+        self._targets: list[Shard] = []
+        self._buffers = BufferPool()
+
+    def add(self, tensor: int, target: Shard) -> None:
+        """Have `target`, whose dtype and whole shape are those of a stored tensor, filled from it."""
+        self._targets.append(target)
+        for region in target.regions:
+            chunks = self._index.chunks_over(tensor, region.offsets, region.sizes)
+            if sum(self._add_overlap(chunk, target, region) for chunk in chunks) != math.prod(region.sizes):
+                raise self._index.damaged(f"the chunks of tensor {tensor} do not cover it exactly")
+
+    def add_box(self, tensor: int, offsets: Shape, target: torch.Tensor) -> None:
+        """Have `target` filled from the box of its own shape at `offsets`."""
+        regions = (Region(offsets, tuple(target.shape), origin(offsets)),) if target.numel() else ()
+        self.add(tensor, Shard(target, *self._index.layout.tensors[tensor], regions))
+
+    def _add_overlap(self, chunk: PlacedChunk, target: Shard, region: Region) -> int:
+        """Return the number of elements that the chunk and the region share."""
+        offsets, sizes, start, itemsize = region.offsets, region.sizes, chunk.start, target.dtype.itemsize
+        strides = None
+        count = span = math.prod(sizes)
+        if (chunk.offsets, chunk.sizes) != (offsets, sizes):
+            stops = [min(a + m, b + n) for a, m, b, n in zip(offsets, sizes, chunk.offsets, chunk.sizes)]
+            offsets = tuple(map(max, offsets, chunk.offsets))
+            sizes = tuple(max(stop - at, 0) for stop, at in zip(stops, offsets))
+            if (count := math.prod(sizes)) == 0:
+                return 0
+            strides = _strides(chunk.sizes)
+            start += itemsize * sum((at - first) * n for at, first, n in zip(offsets, chunk.offsets, strides))
+            span = 1 + sum(map(mul, sizes, strides)) - sum(strides)
+        if start % itemsize or not 0 <= start <= self._index.parts[chunk.part]["data_size"] - span * itemsize:
+            raise self._index.damaged("it places a chunk outside its part")
+        view = target.view(offsets, sizes)
+        strides = None if span == count and is_plain_memory(view) else strides or _strides(sizes)
+        self._copies[chunk.part].append(_Copy(start, span * itemsize, view, strides))
+        return count
+
+    def run(self) -> None:
+        finish_device_work(self._targets)
+        try:
+            for_each(lambda batch: self._read(*batch), self._batches(), _THREADS)
+        finally:
+            # Autograd must notice if it has saved the old values for a backward pass.
+            torch.autograd.graph.increment_version([target.local for target in self._targets])
+        finish_device_work(self._targets)
+
+    def _batches(self) -> Iterator[tuple[int, list[_Copy]]]:
+        """Copies from one stretch of one part, which a thread holds in memory at once."""
+        for part in sorted(self._copies):
+            copies, first = sorted(self._copies[part], key=attrgetter("start")), 0
+            for last, copy in enumerate(copies):
+                if copy.start + copy.size - copies[first].start > CHUNK_BYTES and last > first:
+                    yield part, copies[first:last]
+                    first = last
+            yield part, copies[first:]
+
+    def _read(self, number: int, copies: list[_Copy]) -> None:
+        # By ranges, since a mapped file that another host deletes would end this process with SIGBUS.
+        (part,) = open_parts(self._index.storage, [self._index.parts[number]], mapped=False)
+        runs = _runs_of_blocks(copies, part.block_size, part.entry["data_size"])
+        base = runs[0].start
+        buffer = self._buffers.take(runs[-1].stop - base)
+        pieces = {run.start: buffer.data[run.start - base : run.stop - base] for run in runs}
+        with committed_files():
+            part.storage.read_ranges([part.range(start, piece) for start, piece in pieces.items()])
+        for start, piece in pieces.items():
+            part.check(start, piece)
+        _copy_out(buffer, base, copies)
+
+
+def _runs_of_blocks(copies: list[_Copy], block_size: int, data_size: int) -> list[range]:
+    """The stretches of whole blocks that hold sorted copies."""
+    runs: list[range] = []
+    for copy in copies:
+        if runs and copy.start + copy.size <= runs[-1].stop:
+            continue
+        start = copy.start // block_size * block_size
+        if runs and start <= runs[-1].stop:
+            start = runs.pop().start
+        runs.append(range(start, min(-(-(copy.start + copy.size) // block_size) * block_size, data_size)))
+    return runs
+
+
+def _strides(sizes: Shape) -> list[int]:
+    return [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+
+
+def _copy_out(buffer: np.ndarray, base: int, copies: list[_Copy]) -> None:
+    """Fill the targets from `buffer`, which holds a part's bytes from `base` on."""
+    plain = [(c.start - base, c.target.data_ptr(), c.size) for c in copies if c.strides is None]
+    starts, addresses, sizes = np.array(plain, np.int64).reshape(-1, 3).T.copy()
+    rows.copy_spans(starts + buffer.ctypes.data, addresses, sizes, 1)
+    for start, size, target, strides in copies:
+        if strides is not None:
+            span = torch.from_numpy(buffer[start - base :][:size]).view(target.dtype)
+            with torch.inference_mode():  # Also lets tensors that were made in this mode be filled.
+                target.detach().copy_(span.as_strided(target.shape, strides))
+
+
+def read_box(index: Index, tensor: int, offsets: Shape, sizes: Shape) -> torch.Tensor:
+    target = torch.empty(sizes, dtype=index.layout.tensors[tensor].dtype.in_torch, device="cpu")
+    reads = Reads(index)
+    reads.add_box(tensor, offsets, target)
+    reads.run()
+    return target
+
+
+def read_whole(index: Index, tensor: int) -> torch.Tensor:
+    shape = index.layout.tensors[tensor].shape
+    return read_box(index, tensor, origin(shape), shape)
+
+
+def same_values(index: Index, first: int, second: int, target: Shard) -> bool:
+    """Whether two stored tensors would fill `target` with the same bits."""
+    for region in target.regions:
+        for box in slabs(region.offsets, region.sizes, CHUNK_BYTES // target.dtype.itemsize):
+            bits = [read_box(index, tensor, *box).reshape(-1).view(torch.uint8) for tensor in (first, second)]
+            if not torch.equal(*bits):
+                return False
+    return True

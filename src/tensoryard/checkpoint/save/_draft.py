@@ -1,0 +1,189 @@
+"""The storage side of one save: make room, write parts, commit, and remove what the commit replaced."""
+
+from __future__ import annotations
+
+import errno
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tensoryard.checkpoint._boxes import Shape
+from tensoryard.checkpoint._index import KIND, ChunkTable, write_index
+from tensoryard.checkpoint._layout import Layout
+from tensoryard.checkpoint._shards import stream_bytes
+from tensoryard.errors import Error
+from tensoryard.format import (
+    CHECKSUMS,
+    PART_BYTES,
+    Change,
+    Manifest,
+    NewTensor,
+    PartEntry,
+    clean,
+    commit,
+    dtype_of,
+    new_writer_id,
+    part_name,
+    read_manifest,
+    write_part,
+)
+from tensoryard.runtime import for_each, polls
+from tensoryard.storage import Storage
+
+LATE_FILE_SECONDS = 10.0  # How long a network disk may take to show another machine's file.
+_THREADS = 3  # Enough to keep a disk busy; on S3 each holds up to a part.
+_BLOCKS_PER_PART = 64  # Blocks of a full part are large enough for xxhash to release the GIL.
+_SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 8 << 10, 1 << 20
+# Together these keep the header of a part of tiny tensors under safetensors' limit.
+_LEAST_CHUNK_WEIGHT, _LONGEST_NAME = 2048, 200
+
+
+class ChunkData(NamedTuple):
+    """The values of a chunk, and its name in its part. Only people and other tools read that name."""
+
+    name: str
+    values: torch.Tensor
+
+    @staticmethod
+    def of(name: str, whole_shape: Shape, offsets: Sequence[int], values: torch.Tensor) -> ChunkData:
+        name = name[-_LONGEST_NAME:].encode(errors="replace").decode()
+        if values.shape != whole_shape:
+            name = f"{name}@{','.join(map(str, offsets))}"
+        return ChunkData(name, values)
+
+
+class Written(NamedTuple):
+    """What one rank reports."""
+
+    parts: list[PartEntry]
+    places: np.ndarray  # For each chunk, the number of its part among these and its start there.
+
+
+def unique_name(name: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name = f"{name}#{len(taken)}"
+    return name
+
+
+def _replaceable(storage: Storage, head: Manifest) -> Manifest:
+    return head if head.kind is None else head.expect(KIND, storage)
+
+
+def _group_into_parts(chunks: Sequence[ChunkData]) -> list[list[int]]:
+    """The chunks' numbers for each part, widest dtype first, which is how write_part orders them."""
+    groups: list[list[int]] = []
+    room = 0
+    for number, chunk in enumerate(chunks):
+        weight = max(chunk.values.nbytes, _LEAST_CHUNK_WEIGHT)
+        if weight > room:
+            groups.append([])
+            room = PART_BYTES
+        groups[-1].append(number)
+        room -= weight
+    return [sorted(group, key=lambda number: -chunks[number].values.itemsize) for group in groups]
+
+
+class Draft:
+    """A checkpoint that is being written. The other ranks join the first one's under its `writer`."""
+
+    def __init__(self, storage: Storage, writer: str | None = None) -> None:
+        self.storage, self.writer = storage, writer or new_writer_id()
+        self._marker = part_name(self.writer, 0)
+        self._own: list[str] = []  # Files to delete if the save fails before its commit.
+
+    @contextmanager
+    def deleted_on_failure(self) -> Iterator[None]:
+        """For steps before which no rank can commit. It gives a full disk its room back at once."""
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                for name in self._own:
+                    self.storage.delete(name)
+            raise
+
+    def new_file(self, *numbers: int) -> str:
+        self._own.append(part_name(self.writer, *numbers))
+        return part_name(self.writer, *numbers)
+
+    def make_room(self) -> None:
+        _replaceable(self.storage, read_manifest(self.storage))
+        clean(self.storage)  # Or a job that dies in every save would fill the disk.
+
+    def write_marker(self) -> None:
+        """Write the file that the other ranks look for in `check_shared`."""
+        self.storage.write(self.new_file(0), [], 0)
+
+    def check_shared(self, timeout: float) -> None:
+        self._await_file(
+            self._marker,
+            min(timeout, LATE_FILE_SECONDS),
+            "This rank cannot see the file that the first rank has just written; "
+            "save to a folder that is shared between all ranks, or to S3",
+        )
+
+    def _await_file(self, name: str, timeout: float, complaint: str) -> None:
+        for _ in polls(timeout):
+            with suppress(FileNotFoundError):
+                self.storage.size(name)
+                return
+        raise FileNotFoundError(errno.ENOENT, complaint, self.storage.where(name))
+
+    def write(self, rank: int, chunks: Sequence[ChunkData]) -> Written:
+        groups = _group_into_parts(chunks)
+        written = Written([{}] * len(groups), np.empty((len(chunks), 2), np.int64))
+
+        def write_group(part: int) -> None:
+            tensors, starts = [], [0]
+            names = {CHECKSUMS, "__metadata__"}
+            for name, values in map(chunks.__getitem__, groups[part]):
+                names.add(name := unique_name(name, names))
+                tensors.append(NewTensor(name, dtype_of(values.dtype), values.shape, stream_bytes(values)))
+                starts.append(starts[-1] + values.nbytes)
+            block_size = 1 << (starts.pop() // _BLOCKS_PER_PART).bit_length()
+            block_size = min(max(block_size, _SMALLEST_BLOCK_BYTES), _LARGEST_BLOCK_BYTES)
+            written.parts[part] = write_part(self.storage, self.new_file(rank, part), tensors, block_size)
+            written.places[groups[part], 0] = part
+            written.places[groups[part], 1] = starts
+
+        for_each(write_group, range(len(groups)), _THREADS)
+        return written
+
+    def commit(self, layout: Layout, chunks: ChunkTable, reports: Sequence[Written], **content: Any) -> None:
+        """Make the checkpoint the folder's own. `reports` follow the order of the chunks."""
+        parts: list[PartEntry] = []
+        places = [np.empty((0, 2), np.int64)]
+        for report in reports:
+            places.append(report.places + np.array([len(parts), 0]))
+            parts += report.parts
+        with self.deleted_on_failure():
+            parts.append(write_index(self.storage, self.new_file(1), layout, chunks, np.concatenate(places)))
+            self.storage.delete(self._marker)
+            head = _replaceable(self.storage, read_manifest(self.storage))
+            for name in {part["name"] for part in parts}.difference(self.storage.names()):
+                complaint = "A file of this save is gone; use a folder that all ranks share, and no other job"
+                self._await_file(name, LATE_FILE_SECONDS, complaint)
+
+        def replace(newest: Manifest) -> Change:
+            _replaceable(self.storage, newest)
+            return Change(KIND, {"world_size": layout.world_size, "index": len(parts) - 1, **content}, parts)
+
+        commit(self.storage, head, replace)
+        with after_commit(self.storage):
+            clean(self.storage)
+
+
+@contextmanager
+def after_commit(storage: Storage) -> Iterator[None]:
+    """The save has succeeded, whatever happens inside."""
+    try:
+        yield
+    except (OSError, Error) as error:
+        warnings.warn(
+            f"saved, but old files remain in {storage.where()} until the next save: {error}",
+            stacklevel=1,
+        )

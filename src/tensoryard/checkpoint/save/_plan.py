@@ -1,0 +1,198 @@
+"""The first rank's work: merge all ranks' states into one layout, and decide who writes each chunk."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from tensoryard.checkpoint._boxes import Shape, origin
+from tensoryard.checkpoint._index import Chunk, ChunkTable, key_of, to_json
+from tensoryard.checkpoint._layout import ROOT, WITH_TENSOR, Entry, Layout, TensorType, Variant
+from tensoryard.checkpoint.planner import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorWriteData,
+    WriteItem,
+    WriteItemType,
+    plan_writes,
+)
+from tensoryard.checkpoint.save._describe import Description, Form
+from tensoryard.checkpoint.save._draft import unique_name
+from tensoryard.format import dtype_of
+
+
+class Order(NamedTuple):
+    """A chunk for a rank to write."""
+
+    shard: int  # By the rank's own numbering.
+    name: str
+    offsets: Shape
+    sizes: Shape
+
+
+@dataclass
+class Plan:
+    world_size: int
+    entries: list[Entry]  # The detail of a small value is still its number among its lowest holder's.
+    tensors: list[TensorType]
+    chunks: ChunkTable  # Rank by rank, as in the orders.
+    orders: list[bytes]  # For each rank, a JSON list.
+
+    def layout(self, descriptions: Sequence[Description]) -> Layout:
+        """The layout, with the small values of `descriptions` filled in."""
+        values_of = cache(lambda rank: json.loads(descriptions[rank].values))
+        lowest = cache(min)
+
+        def filled(variant: Variant) -> Variant:
+            if variant.kind != "value":
+                return variant
+            return variant._replace(detail=values_of(lowest(variant.holders))[variant.detail])
+
+        entries = [Entry(parent, key, [*map(filled, variants)]) for parent, key, variants in self.entries]
+        return Layout(self.world_size, entries, self.tensors)
+
+
+class _Content(NamedTuple):
+    """Equal on ranks that hold the same value under a key, or shards of the same DTensor."""
+
+    kind: str
+    shape: Any  # A tensor's dtype and shape, or a list's length.
+    mesh: int | None
+    fingerprint: int
+
+
+class _Copy(NamedTuple):
+    """One rank's copy of a value, or its shard."""
+
+    detail: Any  # As in that rank's own entry.
+    form: Form | None
+    fingerprint: int
+
+
+_Copies = dict[int, _Copy]  # By rank.
+
+
+@dataclass
+class _Key:
+    """One key of the merged state, and what the ranks hold under it."""
+
+    parent: int
+    key: Any
+    name: str  # The path, as text.
+    values: dict[_Content, _Copies] = field(default_factory=dict)
+
+
+def make_plan(descriptions: Sequence[Description], chunk_bytes: int) -> Plan:
+    entries, tensors = [], _Tensors(len(descriptions))
+    holders_of = cache(frozenset)  # Equal sets are one object, which makes comparing them quick.
+    for key in _merge_keys(descriptions):
+        variants = []
+        for content, copies in _distinct_values(key).items():
+            first = next(iter(copies.values()))
+            detail = tensors.add(key.name, copies) if first.form else first.detail
+            variants.append(Variant(holders_of(tuple(copies)), content.kind, detail))
+        entries.append(Entry(key.parent, key.key, variants))
+    return Plan(len(descriptions), entries, tensors.types, *tensors.assign(chunk_bytes))
+
+
+def _merge_keys(descriptions: Sequence[Description]) -> list[_Key]:
+    keys: list[_Key] = []
+    numbers: dict[tuple[int, str | bytes], int] = {}  # By the parent's number and the key.
+    for rank, description in enumerate(descriptions):
+        entries, forms, form_numbers = json.loads(description.structure)
+        forms = [_parse_form(*form) for form in forms]
+        merged: list[int] = []  # For each of this rank's entries, its number in `keys`.
+        for (parent, tree, kind, detail), fingerprint in zip(entries, description.fingerprints.tolist()):
+            parent = merged[parent] if parent >= 0 else -1
+            number = numbers.setdefault((parent, tree if type(tree) is str else to_json(tree)), len(keys))
+            if number == len(keys):
+                key = key_of(tree)
+                name = f"{keys[parent].name}/{key}" if parent > ROOT else str(key) if keys else "state"
+                keys.append(_Key(parent, key, name))
+            merged.append(number)
+            form = forms[form_numbers[detail]] if kind in WITH_TENSOR else None
+            if form is None:
+                content = _Content(kind, None if kind == "value" else detail, None, fingerprint)
+            else:  # The shards of one DTensor differ, and are one value nonetheless.
+                content = _Content(kind, form[:2], form.mesh, fingerprint if form.mesh is None else 0)
+            keys[number].values.setdefault(content, {})[rank] = _Copy(detail, form, fingerprint)
+    return keys
+
+
+def _parse_form(dtype: str, shape: list[int], boxes: list[Any], mesh: int | None) -> Form:
+    return Form(dtype, tuple(shape), tuple((tuple(offsets), tuple(sizes)) for offsets, sizes in boxes), mesh)
+
+
+def _distinct_values(key: _Key) -> dict[_Content, _Copies]:
+    """The values under a key. DTensors on separate meshes are one value if all their shards are equal."""
+    if len(key.values) == 1:
+        return key.values
+    distinct: dict[_Content, _Copies] = {}
+    first_with: dict[object, _Content] = {}
+    for content, copies in key.values.items():
+        if content.mesh is not None:
+            shards: dict[object, int] = {}
+            for copy in copies.values():
+                shards.setdefault(copy.form and copy.form.boxes, copy.fingerprint)
+            content = first_with.setdefault((content.kind, content.shape, frozenset(shards.items())), content)
+        distinct.setdefault(content, {}).update(copies)
+    return distinct
+
+
+class _Tensors:
+    """The tensors to store, and the chunks of them that each rank could write."""
+
+    def __init__(self, world_size: int) -> None:
+        self.types: list[TensorType] = []
+        self._numbers: dict[object, int] = {}  # By the shards that a tensor consists of.
+        self._by_name: dict[str, tuple[int, _Copies]] = {}
+        self._offers: list[list[WriteItem]] = [[] for _ in range(world_size)]
+        self._boxes_of = cache(_planner_boxes)
+
+    def add(self, name: str, copies: _Copies) -> int:
+        """Return the tensor's number, which is an earlier one if the two are tied."""
+        first_rank, first = next(iter(copies.items()))
+        assert first.form is not None
+        is_whole = first.form.mesh is None
+        # DTensors are tied only if they are so on every rank.
+        shards = (first_rank, first.detail) if is_whole else tuple((r, c.detail) for r, c in copies.items())
+        number = self._numbers.setdefault(shards, len(self.types))
+        if number == len(self.types):
+            self.types.append(TensorType(dtype_of(first.form.dtype), first.form.shape))
+            name = unique_name(name, self._by_name)
+            self._by_name[name] = number, copies
+            whole = self._items(name, first, WriteItemType.TENSOR) if is_whole else None
+            for rank, copy in copies.items():
+                self._offers[rank] += whole or self._items(name, copy, WriteItemType.SHARD)
+        return number
+
+    def _items(self, name: str, copy: _Copy, kind: WriteItemType) -> list[WriteItem]:
+        boxes = self._boxes_of(copy.form)
+        return [WriteItem(MetadataIndex(name, box.chunk.offsets), kind, None, box) for box in boxes]
+
+    def assign(self, chunk_bytes: int) -> tuple[ChunkTable, list[bytes]]:
+        """All chunks, and each rank's orders."""
+        chunks, orders = [], []
+        for rank, items in enumerate(plan_writes(self._offers, chunk_bytes)):
+            own = []
+            for item in items:
+                assert item.tensor_data is not None
+                number, copies = self._by_name[item.index.fqn]
+                box = item.tensor_data.chunk
+                chunks.append(Chunk(number, box.offsets, box.sizes))
+                own.append(Order(copies[rank].detail, item.index.fqn, box.offsets, box.sizes))
+            orders.append(to_json(own))
+        return ChunkTable(chunks), orders
+
+
+def _planner_boxes(form: Form) -> list[TensorWriteData]:
+    size, properties = torch.Size(form.shape), TensorProperties(dtype_of(form.dtype).in_torch)
+    # An empty box tells the planner of the tensor, so that it notices if no rank holds any of it.
+    boxes = form.boxes or [(origin(size), origin(size) or (0,))]
+    return [TensorWriteData(ChunkStorageMetadata(*map(torch.Size, box)), properties, size) for box in boxes]

@@ -1,0 +1,144 @@
+"""The steps that ranks take together in a save, on the calling thread or in the background."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tensoryard.checkpoint._background import Saving, wait_for_background
+from tensoryard.checkpoint._collector import collector_paused
+from tensoryard.checkpoint._folders import storage_at
+from tensoryard.checkpoint._index import CHUNK_BYTES
+from tensoryard.checkpoint._shards import Shard, finish_device_work
+from tensoryard.checkpoint.save._describe import Description, describe
+from tensoryard.checkpoint.save._draft import ChunkData, Draft, Written
+from tensoryard.checkpoint.save._flatten import FlatState
+from tensoryard.checkpoint.save._plan import make_plan
+from tensoryard.ranks import Agreement
+from tensoryard.runtime import ALIGNMENT, BufferPool
+from tensoryard.storage import Location, Storage
+from tensoryard.transfer import snapshot
+
+
+def save(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> None:
+    """Write a checkpoint, replacing the one at `path` atomically. Every rank of `group` must call it.
+
+    `state` is any nesting of dicts, lists, tensors, plain values and objects with a `state_dict`. `path` is
+    a folder that all ranks see, or an s3:// URL. When the call returns the checkpoint is on disk. If any
+    rank fails, all raise, and `path` holds the old checkpoint or the new one, whole.
+
+        ty.save({"model": model, "optim": optim, "step": 100}, "runs/final")
+    """
+    job = Save("save", storage_at(path), group)
+    wait_for_background()
+    with job.agreement:
+        flat = FlatState(state)
+        finish_device_work(flat.shards)
+        job.run(flat)
+
+
+def save_async(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> Saving:
+    """Like `save`, but return once the state is copied. It first waits for an earlier background save.
+
+    saving = ty.save_async(state, "runs/final")
+    ...  # Training goes on, and may change the state.
+    saving.wait()
+    """
+    saving = Save("save_async", storage_at(path), group).prepare(state)
+    saving._start()
+    return saving
+
+
+class Save:
+    """One save on one rank. The first rank plans and commits, and calls `before` and `after` around that."""
+
+    def __init__(
+        self,
+        what: str,
+        storage: Storage,
+        group: dist.ProcessGroup | None,
+        timeout: float | None = None,
+        before: Callable[[], None] = lambda: None,
+        after: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.agreement = Agreement(what, group, timeout)
+        self._draft, self._before, self._after = Draft(storage), before, after
+        self._ranks = [0]
+        if self.agreement.size > 1:
+            self._ranks = dist.get_process_group_ranks(group or dist.distributed_c10d._get_default_group())
+
+    def prepare(self, state: Any) -> Saving:
+        """Copy the state, and return the rest of the save, not yet started."""
+        wait_for_background()
+        with ExitStack() as stack:
+            stack.enter_context(self.agreement)  # Tells the others if this rank gets no further.
+            copied = [FlatState(state)]
+            _copy_to_host(copied[0].shards)
+            stack.pop_all()
+
+        def finish() -> None:
+            with self.agreement:
+                self.run(copied.pop())  # So that the copy is freed as soon as it is written.
+
+        return Saving(finish, self._draft.storage.where())
+
+    def run(self, state: FlatState) -> None:
+        agreement, draft = self.agreement, self._draft
+        with draft.deleted_on_failure():
+            writer, orders = agreement.deal(tuple(describe(state, self._ranks)), self._deal_orders)
+        if agreement.rank != 0:
+            draft = Draft(draft.storage, writer)
+            draft.check_shared(agreement.timeout / 2)
+        with draft.deleted_on_failure():
+            written = draft.write(agreement.rank, _ordered_chunks(state, orders))
+        agreement.decide(tuple(written), self._commit)
+
+    def _deal_orders(self, messages: list[Any]) -> list[tuple[str, bytes]]:
+        descriptions = [Description(*message) for message in messages]
+        with collector_paused():
+            self._plan = make_plan(descriptions, CHUNK_BYTES)
+            self._layout = self._plan.layout(descriptions)
+        self._before()
+        self._draft.make_room()
+        if len(descriptions) > 1:
+            self._draft.write_marker()
+        return [(self._draft.writer, orders) for orders in self._plan.orders]
+
+    def _commit(self, reports: list[Any]) -> None:
+        self._draft.commit(self._layout, self._plan.chunks, [Written(*report) for report in reports])
+        self._after()
+
+
+@collector_paused()
+def _ordered_chunks(state: FlatState, orders: bytes) -> list[ChunkData]:
+    chunks = []
+    for number, name, offsets, sizes in json.loads(orders):
+        shard = state.shards[number]
+        chunks.append(ChunkData.of(name, shard.shape, offsets, shard.view(offsets, tuple(sizes))))
+    return chunks
+
+
+@cache
+def _staging_pool(gpu: torch.device | None) -> BufferPool:
+    return BufferPool(False) if gpu is None else BufferPool(True, gpu)
+
+
+@collector_paused()
+def _copy_to_host(shards: list[Shard]) -> None:
+    """Point the shards at copies, in memory that the next save will use again."""
+    sources = [shard.local for shard in shards]
+    starts = list(accumulate((-(-source.nbytes // ALIGNMENT) * ALIGNMENT for source in sources), initial=0))
+    gpu = next((source.device for source in sources if source.is_cuda), None)
+    block = torch.from_numpy(_staging_pool(gpu).take(starts[-1] + ALIGNMENT))
+    typed = {dtype: block.view(dtype) for dtype in {source.dtype for source in sources}}
+    for shard, source, start in zip(shards, sources, starts):
+        strides = [*accumulate(reversed(source.shape), lambda a, b: a * b, initial=1)][-2::-1]
+        shard.local = typed[source.dtype].as_strided(source.shape, strides, start // shard.dtype.itemsize)
+    snapshot(sources, [shard.local for shard in shards])

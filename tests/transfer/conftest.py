@@ -7,11 +7,11 @@ import pytest
 
 import tensoryard as ty
 from tensoryard.transfer import _copy, _stream
-from tensoryard.transfer._lanes import CpuLane
+from tensoryard.transfer._queues import CpuQueue
 
 
-class LateLane(CpuLane):
-    """Takes a GPU's path on the CPU, at its worst: a copy runs only once a later mark is waited for."""
+class LateQueue(CpuQueue):
+    """Takes a GPU's path on the CPU, at its worst: a copy runs only once a later event is waited for."""
 
     def __init__(self):
         self.queued, self.issued, self.ran = deque(), 0, 0
@@ -26,7 +26,7 @@ class LateLane(CpuLane):
         self.queued.append((target, source))
         self.issued += 1
 
-    def mark(self):
+    def record(self):
         return SimpleNamespace(synchronize=lambda issued=self.issued: self.run_until(issued))
 
     def run_until(self, issued):
@@ -42,7 +42,7 @@ def device(request, monkeypatch):
     monkeypatch.setattr(_copy, "MIN_DIRECT_BYTES", 64)
     monkeypatch.setattr(_stream, "_default_streams", {})
     if request.param == "late":
-        monkeypatch.setattr(_stream, "CpuLane", LateLane)
+        monkeypatch.setattr(_stream, "CpuQueue", LateQueue)
     return "cuda" if request.param == "cuda" else "cpu"
 
 

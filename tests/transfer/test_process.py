@@ -30,7 +30,7 @@ def test_exit_finishes_pushes_and_reports_a_failure_that_nobody_saw(tmp_path):
 rows._stream._worker.submit(lambda: time.sleep(0.3))
 rows.push(torch.ones(4096, 256), torch.arange(4096))
 broken = ty.HostRows((1,))
-broken._stream._lane.entered = lambda mark: time.sleep(0.3) or 1 / 0
+broken._stream._queue.entered = lambda event: time.sleep(0.3) or 1 / 0
 broken.pull([0])
 
 def gather_for_ever(table=torch.ones(64, 256), dst=torch.empty(64, 256), index=torch.arange(64).numpy()):

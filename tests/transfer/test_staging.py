@@ -10,7 +10,7 @@ def test_reads_of_changing_sizes_share_one_staging_block():
     for count in (100, 3, 50, 99):
         strided = torch.empty(4, count).T
         assert torch.equal(ty.async_read(table, strided, range(count), stream=stream).wait(), table[:count])
-        blocks.add(stream._staging._block.ctypes.data)
+        blocks.add(stream._staging.take(1).ctypes.data)
     assert len(blocks) == 1
 
 

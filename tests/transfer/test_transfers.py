@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tensoryard as ty
 from tensoryard.transfer import _copy
-from tests.transfer.conftest import LateLane, held
+from tests.transfer.conftest import LateQueue, held
 
 EMPTY = torch.tensor([], dtype=torch.int64)
 ODD = torch.tensor([1, 3, 5, 7, 9])
@@ -98,9 +98,9 @@ def test_the_last_of_many_large_overlapping_ranges_wins(device, host, monkeypatc
 
 def test_neighbouring_ranges_are_one_copy_without_staging():
     stream, table = ty.Stream("cpu"), torch.rand(100, 3)
-    stream._lane, stream._staging = LateLane(), None
+    stream._queue, stream._staging = LateQueue(), None
     read = ty.async_read(table, torch.empty(30, 3), offset=[5, 90, 15], count=[10, 0, 20], stream=stream)
-    assert torch.equal(read.wait(), table[5:35]) and stream._lane.issued == 1
+    assert torch.equal(read.wait(), table[5:35]) and stream._queue.issued == 1
 
 
 @pytest.mark.parametrize(

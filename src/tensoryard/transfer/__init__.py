@@ -1,5 +1,7 @@
 """Asynchronous copies of rows between host memory and a device."""
 
 from tensoryard.transfer._host_rows import HostRows
+from tensoryard.transfer._pinning import pool_for, resolve_device
+from tensoryard.transfer._queues import is_plain_memory
 from tensoryard.transfer._stream import Stream, async_read, async_write
-from tensoryard.transfer._upload import Upload, is_plain_memory, snapshot, upload
+from tensoryard.transfer._upload import Upload, snapshot, upload

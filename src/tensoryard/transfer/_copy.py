@@ -10,12 +10,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import cycle, pairwise
 
-import numpy as np
 import torch
 
-from tensoryard.runtime import as_tensor, zeroed_pages
+from tensoryard.runtime import BufferPool
 from tensoryard.transfer._checks import dense
-from tensoryard.transfer._lanes import CpuLane, Mark
+from tensoryard.transfer._queues import CpuQueue, Event
 from tensoryard.transfer._selection import Selection, move_rows
 
 SLOTS = 3  # One for the kernels, one on the bus, and one that waits for whichever is slower.
@@ -26,30 +25,17 @@ MIN_DIRECT_BYTES = 128 << 10  # Queueing a copy takes about as long as staging t
 _buffer_locks: dict[tuple[int, int], threading.Lock] = {}
 
 
-class Staging:
-    """A stream's own, which its transfers use one after the other. It only grows, since pinning is slow."""
-
-    def __init__(self, pin_for: torch.device | None) -> None:
-        self._pin_for, self._block = pin_for, np.empty(0, np.uint8)
-
-    def like(self, rows: torch.Tensor) -> torch.Tensor:
-        if rows.nbytes > len(self._block):
-            roomy = max(rows.nbytes, min(2 * rows.nbytes, SLOTS * MAX_PIECE_BYTES))
-            self._block = zeroed_pages(roomy, self._pin_for)
-        return as_tensor(self._block[: rows.nbytes], rows.shape, rows.dtype)
-
-
 @dataclass
 class Copy:
-    lane: CpuLane
-    own_staging: Staging
+    queue: CpuQueue
+    pool: BufferPool
     table: torch.Tensor
     local: torch.Tensor  # The tensor on the device's side, cut to the selection's length.
     selection: Selection
     to_table: bool
     staging: torch.Tensor | None  # The caller's buffer, or else the stream's once it is needed.
     threads: int
-    ready: Mark  # The caller's stream at the time of the call.
+    ready: Event  # The caller's stream at the time of the call.
 
     def guard(self) -> AbstractContextManager[object]:
         """Keeps other streams out of the caller's buffer. Buffers share a fixed number of locks."""
@@ -59,18 +45,18 @@ class Copy:
         return _buffer_locks.setdefault(key, threading.Lock())
 
     def issue(self) -> None:
-        """Do the host's part and queue the rest on the lane. This object must live until that has ended."""
+        """Do the host's part and queue the rest on the queue. This object must live until that has ended."""
         if self.local.numel() == 0:
             return
         for tensor in self.table, self.local:
             dense("a tensor in transfer", tensor)  # Its storage may have been freed since the call.
         if self.local.is_cpu:
             self.ready.synchronize()
-        if self.staging is None and self.lane.kernels_reach(self.local):
+        if self.staging is None and self.queue.kernels_reach(self.local):
             return self._move(0, self.local)
         first = self._copy_ranges_directly()
         if first < len(self.local):
-            self.ready.synchronize()  # The lane waits by itself, but the kernels are not on it.
+            self.ready.synchronize()  # The queue waits by itself, but the kernels are not on it.
             (self._write_staged if self.to_table else self._read_staged)(first)
 
     def _move(self, first: int, packed: torch.Tensor) -> None:
@@ -79,14 +65,14 @@ class Copy:
     def _copy_ranges_directly(self) -> int:
         """Return how many rows that were: all those of the ranges, or none."""
         range_rows = self.selection.range_rows
-        if range_rows == 0 or not self.lane.copies_reach(self.table):
+        if range_rows == 0 or not self.queue.copies_reach(self.table):
             return 0
         offsets, bounds = self.selection.runs
         if (len(offsets) - 1) * MIN_DIRECT_BYTES > self.local[:range_rows].nbytes:
             return 0
         for offset, (first, stop) in zip(offsets.tolist(), pairwise(bounds.tolist())):
             in_table, in_local = self.table[offset : offset + stop - first], self.local[first:stop]
-            self.lane.copy(*((in_table, in_local) if self.to_table else (in_local, in_table)))
+            self.queue.copy(*((in_table, in_local) if self.to_table else (in_local, in_table)))
         return range_rows
 
     def _pieces(self, first: int) -> tuple[int, Iterator[tuple[int, torch.Tensor]]]:
@@ -98,7 +84,7 @@ class Copy:
         piece_bytes = min(max(rest.nbytes // PIECES, MIN_PIECE_BYTES), MAX_PIECE_BYTES)
         step = max(1, piece_bytes // rest[0].nbytes)
         if self.staging is None:
-            self.staging = self.own_staging.like(rest[: SLOTS * step])
+            self.staging = self.pool.take_tensor(rest[: SLOTS * step].shape, rest.dtype)
         if len(self.staging) < len(rest):
             step = max(1, min(step, len(self.staging) // SLOTS))
         slots = [self.staging[at : at + step] for at in range(0, min(len(self.staging), SLOTS * step), step)]
@@ -109,17 +95,17 @@ class Copy:
 
     def _read_staged(self, first: int) -> None:
         slots, pieces = self._pieces(first)
-        leaving: deque[Mark] = deque()
+        leaving: deque[Event] = deque()
         for start, slot in pieces:
             if len(leaving) == slots:
                 leaving.popleft().synchronize()
             self._move(start, slot)
-            self.lane.copy(self.local[start : start + len(slot)], slot)
-            leaving.append(self.lane.mark())
+            self.queue.copy(self.local[start : start + len(slot)], slot)
+            leaving.append(self.queue.record())
 
     def _write_staged(self, first: int) -> None:
         slots, pieces = self._pieces(first)
-        arriving: deque[tuple[Mark, int, torch.Tensor]] = deque()
+        arriving: deque[tuple[Event, int, torch.Tensor]] = deque()
 
         def scatter_oldest() -> None:
             arrived, start, slot = arriving.popleft()
@@ -129,7 +115,7 @@ class Copy:
         for start, slot in pieces:
             if len(arriving) == slots:
                 scatter_oldest()
-            self.lane.copy(slot, self.local[start : start + len(slot)])
-            arriving.append((self.lane.mark(), start, slot))
+            self.queue.copy(slot, self.local[start : start + len(slot)])
+            arriving.append((self.queue.record(), start, slot))
         while arriving:
             scatter_oldest()

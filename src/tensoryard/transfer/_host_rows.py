@@ -15,6 +15,7 @@ from tensoryard.format import dtype_of
 from tensoryard.runtime import BufferPool, as_tensor, zeroed_pages
 from tensoryard.transfer._checks import check_rows, dense
 from tensoryard.transfer._mapped import TENSOR_NAME, map_table
+from tensoryard.transfer._pinning import pinned_pages
 from tensoryard.transfer._selection import Integers, Selection
 from tensoryard.transfer._stream import Stream, Transfer, submit
 from tensoryard.transfer._upload import snapshot
@@ -42,14 +43,16 @@ class HostRows:
         stored = dtype_of(dtype)
         self._stream = Stream(device)
         self.shape, self.dtype, self.device = torch.Size(sizes), stored.in_torch, self._stream.device
-        if path is None:
-            pin_for = self.device if self.device.type == "cuda" else None
-            data = zeroed_pages(math.prod(sizes) * stored.itemsize, pin_for)
-        else:
+        nbytes = math.prod(sizes) * stored.itemsize
+        if path is not None:
             data = map_table(path, stored, sizes)
+        elif self.device.type == "cuda":
+            data = pinned_pages(nbytes, self.device)
+        else:
+            data = zeroed_pages(nbytes)
         with torch.inference_mode(False):  # Or it could not be filled in place outside that mode.
             self._table = as_tensor(data, sizes, self.dtype)
-        self._pool = BufferPool(pinned=False)
+        self._pool = BufferPool()
         self._backlog = 0  # Bytes pushed since `_milestone`.
         self._milestone: Transfer | None = None
 

@@ -8,10 +8,11 @@ from functools import partial
 
 import torch
 
-from tensoryard.runtime import Latch, Worker, resolve_device
+from tensoryard.runtime import Latch, Worker
 from tensoryard.transfer._checks import check_apart, check_rows, check_table, check_writable, dense
-from tensoryard.transfer._copy import Copy, Staging
-from tensoryard.transfer._lanes import CpuLane, CudaLane, Mark, is_plain_memory
+from tensoryard.transfer._copy import Copy
+from tensoryard.transfer._pinning import pool_for, resolve_device
+from tensoryard.transfer._queues import CpuQueue, CudaQueue, Event, is_plain_memory
 from tensoryard.transfer._selection import Integers, Selection
 
 Failures = dict[int, Exception]  # Those that no caller has seen yet, by id, oldest first.
@@ -23,7 +24,7 @@ class Transfer:
     def __init__(self, stream: Stream, result: torch.Tensor | None) -> None:
         self._stream, self._result = stream, result
         self._usable, self._ended = Latch(), Latch()
-        self._copied: Mark = None
+        self._copied: Event = None
         self._error: Exception | None = None
 
     def done(self) -> bool:
@@ -41,7 +42,7 @@ class Transfer:
             self._stream._failures.pop(id(self._error), None)
             raise self._error
         if self._result is not None and on_gpu:
-            self._stream._lane.order_caller_after(self._copied, self._result)
+            self._stream._queue.order_caller_after(self._copied, self._result)
         return self._result
 
     def _run(self, pending: list[Copy]) -> None:
@@ -54,13 +55,13 @@ class Transfer:
 
     def _carry_out(self, copy: Copy) -> None:
         # Inference mode lets this thread write to every kind of tensor.
-        with torch.inference_mode(), copy.lane.entered(copy.ready), copy.guard():
+        with torch.inference_mode(), copy.queue.entered(copy.ready), copy.guard():
             try:
                 copy.issue()
-                self._copied = copy.lane.mark()
+                self._copied = copy.queue.record()
                 self._usable.open()
             finally:  # After a failure too, what was queued still uses the tensors.
-                (self._copied or copy.lane.mark()).synchronize()
+                (self._copied or copy.queue.record()).synchronize()
 
 
 def _warn_of(failures: Failures) -> None:
@@ -76,8 +77,8 @@ class Stream:
         if self.device.type not in ("cpu", "cuda"):
             raise ValueError(f'rows can be copied to "cpu" and "cuda" devices, not to "{self.device}"')
         on_gpu = self.device.type == "cuda"
-        self._lane = CudaLane(self.device) if on_gpu else CpuLane()
-        self._staging = Staging(self.device if on_gpu else None)
+        self._queue = CudaQueue(self.device) if on_gpu else CpuQueue()
+        self._staging = pool_for(self.device, growing=True)
         self._worker = Worker()
         self._failures: Failures = {}
         weakref.finalize(self, _warn_of, self._failures)
@@ -104,7 +105,7 @@ def submit(
 ) -> Transfer:
     """Queue a transfer whose arguments are checked: a read that returns `result`, or without one a write."""
     copy = Copy(
-        stream._lane,
+        stream._queue,
         stream._staging,
         table,
         local[: selection.total],
@@ -112,7 +113,7 @@ def submit(
         to_table=result is None,
         staging=buffer,
         threads=torch.get_num_threads(),
-        ready=stream._lane.mark_caller(),
+        ready=stream._queue.record_caller(),
     )
     transfer = Transfer(stream, result)
     stream._worker.submit(partial(transfer._run, [copy]))
@@ -138,7 +139,7 @@ def _checked_buffer(buffer: torch.Tensor, table: torch.Tensor, needed: int, stre
     check_rows("buffer", buffer, table, min(1, needed))
     if not is_plain_memory(buffer):
         raise ValueError("buffer must be a contiguous tensor on the CPU; leave it out to have one provided")
-    if buffer.numel() and not stream._lane.copies_reach(buffer):
+    if buffer.numel() and not stream._queue.copies_reach(buffer):
         raise ValueError("buffer must be pinned for a CUDA stream; use pin_memory(), or leave it out")
     return buffer
 

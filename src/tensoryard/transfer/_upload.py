@@ -10,32 +10,33 @@ import numpy as np
 import torch
 
 from tensoryard._native import rows
-from tensoryard.runtime import Worker, resolve_device
-from tensoryard.transfer._lanes import CudaLane, Mark, is_plain_memory
+from tensoryard.runtime import Worker
+from tensoryard.transfer._pinning import resolve_device
+from tensoryard.transfer._queues import CudaQueue, Event, is_plain_memory
 
 
 class Upload:
     def __init__(
-        self, tensors: list[torch.Tensor], lane: CudaLane | None = None, copied: Mark = None
+        self, tensors: list[torch.Tensor], queue: CudaQueue | None = None, copied: Event = None
     ) -> None:
-        self._tensors, self._lane, self._copied = tensors, lane, copied
+        self._tensors, self._queue, self._copied = tensors, queue, copied
 
     def wait(self) -> list[torch.Tensor]:
         """Order the caller's current stream after the copies, without blocking, and return the tensors."""
-        if self._lane is not None:
-            self._lane.order_caller_after(self._copied, *self._tensors)
+        if self._queue is not None:
+            self._queue.order_caller_after(self._copied, *self._tensors)
         return self._tensors
 
 
 @cache
-def _upload_lane(device: torch.device) -> tuple[CudaLane, Worker]:
+def _upload_queue(device: torch.device) -> tuple[CudaQueue, Worker]:
     """Not the default Stream's, whose transfers wait for the training step."""
-    return CudaLane(device), Worker()
+    return CudaQueue(device), Worker()
 
 
-def _hold_until(lane: CudaLane, copied: Mark, _tensors: list[torch.Tensor]) -> None:
+def _hold_until(queue: CudaQueue, copied: Event, _tensors: list[torch.Tensor]) -> None:
     # A failure of the device is raised again by the consumer's next CUDA call.
-    with suppress(RuntimeError), lane.entered():
+    with suppress(RuntimeError), queue.entered():
         copied.synchronize()
 
 
@@ -47,14 +48,14 @@ def upload(tensors: Sequence[torch.Tensor], device: torch.device | str) -> Uploa
     device = resolve_device(device)
     if device.type != "cuda":
         return Upload([tensor.to(device) for tensor in tensors])
-    lane, worker = _upload_lane(device)
-    with lane.entered():
+    queue, worker = _upload_queue(device)
+    with queue.entered():
         try:
             copies = [tensor.to(device, non_blocking=True) for tensor in tensors]
         finally:
-            copied = lane.mark()
-            worker.submit(partial(_hold_until, lane, copied, list(tensors)))
-    return Upload(copies, lane, copied)
+            copied = queue.record()
+            worker.submit(partial(_hold_until, queue, copied, list(tensors)))
+    return Upload(copies, queue, copied)
 
 
 @torch.no_grad()

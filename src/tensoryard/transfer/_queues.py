@@ -1,4 +1,4 @@
-"""All that differs between the back ends. A lane queues copies, and marks points in a queue to wait for."""
+"""All that differs between the back ends. A queue takes copies, and records events to wait for."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-Mark = Any  # Has `synchronize()`, as a CUDA event does.
+Event = Any  # Has `synchronize()`, as a CUDA event does.
 
 
 class Passed:
-    """A mark with nothing before it."""
+    """An event with nothing before it."""
 
     def synchronize(self) -> None:
         pass
@@ -28,7 +28,7 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
     )
 
 
-class CpuLane:
+class CpuQueue:
     """Its copies have ended when `copy` returns."""
 
     def kernels_reach(self, tensor: torch.Tensor) -> bool:
@@ -39,26 +39,26 @@ class CpuLane:
         """Whether `copy` can use this host tensor without staging."""
         return True
 
-    def mark_caller(self) -> Mark:
+    def record_caller(self) -> Event:
         return Passed()
 
-    def order_caller_after(self, mark: Mark, *results: torch.Tensor) -> None:
-        mark.synchronize()
+    def order_caller_after(self, event: Event, *results: torch.Tensor) -> None:
+        event.synchronize()
 
     @contextmanager
-    def entered(self, after: Mark = None) -> Iterator[None]:
-        """The context of `copy` and `mark`, which come after the given mark of the caller's."""
+    def entered(self, after: Event = None) -> Iterator[None]:
+        """The context of `copy` and `record`, which come after the given event of the caller's."""
         yield
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         # torch would apply a pending conjugation or negation to the target before the bytes have arrived.
         target.copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
 
-    def mark(self) -> Mark:
+    def record(self) -> Event:
         return Passed()
 
 
-class CudaLane(CpuLane):
+class CudaQueue(CpuQueue):
     def __init__(self, device: torch.device) -> None:
         self._device, self._side = device, torch.cuda.Stream(device)
 
@@ -66,22 +66,22 @@ class CudaLane(CpuLane):
         with torch.cuda.device(self._device):
             return host.is_contiguous() and host.is_pinned()
 
-    def mark_caller(self) -> Mark:
+    def record_caller(self) -> Event:
         return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(blocking=True))
 
-    def order_caller_after(self, mark: Mark, *results: torch.Tensor) -> None:
+    def order_caller_after(self, event: Event, *results: torch.Tensor) -> None:
         current = torch.cuda.current_stream(self._device)
-        current.wait_event(mark)
+        current.wait_event(event)
         for result in results:
             result.record_stream(current)  # Or the stream that allocated it could reuse it too early.
 
     @contextmanager
-    def entered(self, after: Mark = None) -> Iterator[None]:
+    def entered(self, after: Event = None) -> Iterator[None]:
         # Without the device guard, a new thread would open a context on GPU 0 when it leaves the stream.
         with torch.cuda.device(self._device), torch.cuda.stream(self._side):
             if after is not None:
                 self._side.wait_event(after)
             yield
 
-    def mark(self) -> Mark:
+    def record(self) -> Event:
         return self._side.record_event(torch.cuda.Event(blocking=True))  # Waiting sleeps instead of spinning.

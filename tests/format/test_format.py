@@ -13,7 +13,7 @@ import torch
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_intdigest
 
 import tensoryard as ty
-from tensoryard.loader._order import run_length
+from tensoryard.loader.orders import run_length
 from tests.format.fixtures.make_table import SCHEMA, plain_values
 from tests.samples import chw, images, numbers, picture, same, table_of
 

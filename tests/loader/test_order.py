@@ -11,7 +11,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tensoryard as ty
-from tensoryard.loader._order import EpochOrder, Segment, Share, run_length
+from tensoryard.loader.orders import Epoch, QuasiRandom, Random, Segment, Share, run_length
+from tensoryard.transforms import key_of
 from tests.launch import run_ranks
 from tests.samples import numbers, table_of
 
@@ -118,7 +119,7 @@ def test_seeds_and_epochs_never_share_an_order(order):
 
 
 def test_every_permutation_of_a_tiny_table_is_about_as_likely():
-    orders = (EpochOrder("random", 4, 1, seed, 0, []).places(np.arange(4)) for seed in range(4_800))
+    orders = (Random(4, seed).pick(Epoch(0), np.arange(4)).places for seed in range(4_800))
     counts = Counter(map(tuple, orders))
     assert len(counts) == 24 and min(counts.values()) > 140
 
@@ -133,20 +134,20 @@ def test_quasi_random_batches_mix_a_table_sorted_by_label():
 def test_quasi_random_ranks_read_their_own_runs_also_after_a_resume():
     size, run = 1_000_000, run_length(1_000_000, 16_384 * 1_000_000)
     for world_size, earlier in [(64, []), (63, [Segment(64 * 4, 1_001)])]:
-        order = EpochOrder("quasi_random", size, run, 0, 0, [*earlier, Segment(world_size * 4, 0)])
+        order, epoch = QuasiRandom(size, 0, run), Epoch(0, (*earlier, Segment(world_size * 4, 0)))
         taken = sum(batch * steps for batch, steps in earlier)
         for rank in (0, 31, world_size - 1):
             share = Share(size, taken, 4, rank, world_size, False)
-            places = order.places(share.positions(range(share.steps))[0])
-            runs = np.unique((places - order._key % size) % size // run)
+            places = order.pick(epoch, share.positions(range(share.steps))[0]).places
+            runs = np.unique((places - key_of(0, 0, "order") % size) % size // run)
             assert len(runs) * run <= 1.25 * len(places)
 
 
-@pytest.mark.parametrize("name", ORDERS[1:])
-def test_an_order_needs_no_memory_for_the_table(name):
+@pytest.mark.parametrize("order", [Random(10**15, 0), QuasiRandom(10**15, 0, 1 << 19)])
+def test_an_order_needs_no_memory_for_the_table(order):
     tracemalloc.start()
-    order = EpochOrder(name, 10**15, 1 << 19, 0, 0, [Segment(256, 10**9), Segment(192, 0)])
-    places = order.places(np.arange(10**15 - 100, 10**15))
+    epoch = Epoch(0, (Segment(256, 10**9), Segment(192, 0)))
+    places = order.pick(epoch, np.arange(10**15 - 100, 10**15)).places
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(places.tolist())) == 100 and peak < 1 << 20

@@ -2,7 +2,7 @@ import gc
 import threading
 import time
 import weakref
-from functools import cache
+from functools import cache, reduce
 from itertools import islice
 from unittest import mock
 
@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import tensoryard as ty
 from tensoryard.format import _part_set
-from tensoryard.format._downloads import Arena, Download, Downloads, Recent
-from tensoryard.format._part_set import PartSet, address_of
+from tensoryard.format._blocks import BlockCache, Extents
+from tensoryard.format._part_set import PartSet, RecentParts
 from tensoryard.storage import LocalFolder, Range
 from tensoryard.storage._uncached import aligned, uncached, usable_memory
 from tests.samples import table_of
@@ -29,26 +29,26 @@ class Reads:
 
     def __init__(self):
         self.ahead = self.on_demand = self.most_ahead = 0
-        self.alive = weakref.WeakSet()
+        self.alive = weakref.WeakKeyDictionary()
 
     def __enter__(self):
         original, lock = PartSet._download, threading.Lock()
 
-        def watched(parts, blocks, holding=None, *rest):
-            download = original(parts, blocks, holding, *rest)
+        def watched(parts, numbers, blocks=None, *rest):
+            extents = original(parts, numbers, blocks, *rest)
             with lock:
-                if holding is None:
-                    self.on_demand += download.buffer.nbytes
+                if blocks is None:
+                    self.on_demand += extents.owner.nbytes
                 else:
-                    self.ahead += download.buffer.nbytes
-                    self.alive.add(download)
-                    self.most_ahead = max(self.most_ahead, sum(each.buffer.nbytes for each in self.alive))
-            return download
+                    self.ahead += extents.owner.nbytes
+                    self.alive[blocks] = self.alive.get(blocks, 0) + extents.owner.nbytes
+                    self.most_ahead = max(self.most_ahead, sum(self.alive.values()))
+            return extents
 
         self._patches = [
             mock.patch.object(PartSet, "_download", watched),
             mock.patch("tensoryard.loader._loader.usable_memory", return_value=1),
-            mock.patch("tensoryard.loader._portions._LEAST_BYTES", 1 << 20),
+            mock.patch("tensoryard.loader._read_ahead._LEAST_BYTES", 1 << 20),
         ]
         for patch in self._patches:
             patch.start()
@@ -192,7 +192,7 @@ def test_a_dropped_iterator_frees_its_threads_and_memory(folder):
 
 def test_unmapped_parts_are_closed_again(folder, monkeypatch):
     monkeypatch.setattr(LocalFolder, "map", lambda self, name: None)
-    monkeypatch.setattr(_part_set, "_recent_parts", Recent(6000))
+    monkeypatch.setattr(_part_set, "_recent_parts", RecentParts(6000))
     monkeypatch.setattr(_part_set, "_PARTS_AT_ONCE", 5)
     table = ty.open(folder / "rows")
     for _ in range(2):
@@ -201,31 +201,24 @@ def test_unmapped_parts_are_closed_again(folder, monkeypatch):
         assert len(table._records.parts._unmapped) <= 2 < 10 < len(table._records.entries)
 
 
-@given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 12), st.booleans()), max_size=6))
-def test_a_span_is_found_in_any_living_download_that_holds_it(stretches):
-    downloads, kept = Downloads(), []
-    starts = np.arange(45)
-    for start, size, keep in stretches:
-        buffer = np.arange(start, start + size, dtype=np.uint8)
-        kept.append(Download(*np.array([[start], [start + size], [address_of(buffer) - start]]), buffer))
-        downloads.add(kept[-1])
-        downloads.find(starts, starts + 3, [])
-        if not keep:
-            kept.pop()
-    owners = []
-    for start, address in zip(starts, downloads.find(starts, starts + 3, owners)):
-        holders = [each for each in kept if each.starts[0] <= start <= each.stops[0] - 3]
-        assert address in ([start + each.shifts[0] for each in holders if each in owners] if holders else [0])
+def extent(start, size, address):
+    return Extents(np.array([start]), np.array([start + size]), np.array([address]), None)
 
 
-def test_an_arena_is_used_again_only_when_nothing_points_into_it():
-    arena = Arena(10_000)
-    piece = arena.take()[5000:][:10]
-    second = arena.take()
-    assert not np.shares_memory(piece, second)
-    second[:] = 7
-    del second
-    assert (arena.take() == 7).all()
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 12)), min_size=1, max_size=6))
+def test_a_span_is_found_in_any_extent_that_holds_it(stretches):
+    pieces = [extent(start, size, 1000 * n) for n, (start, size) in enumerate(stretches, 1)]
+    for start, address in enumerate(reduce(Extents.merged, pieces).find(np.arange(45), 3)):
+        holders = [each for each in pieces if each.starts[0] <= start <= each.stops[0] - 3]
+        assert address in ([each.addresses[0] + start - each.starts[0] for each in holders] or [0])
+
+
+def test_the_cache_stays_within_its_limit():
+    cache = BlockCache(100_000)
+    for number in range(50):
+        cache.add("table", extent(number * 10_000, 8192, 1))
+        held = cache.extents["table"]
+        assert held.starts[-1] == number * 10_000 and (held.stops - held.starts).sum() <= 100_000
 
 
 @pytest.mark.parametrize("in_step", [False, True])

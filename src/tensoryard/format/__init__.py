@@ -1,7 +1,7 @@
 """Parts, manifests, checksums and value encoding, as docs/format.md specifies them. Internal."""
 
+from tensoryard.format._blocks import Blocks
 from tensoryard.format._clean import clean, erase
-from tensoryard.format._downloads import Arena, Blocks, Holding
 from tensoryard.format._dtypes import INT64, UINT8, DType, bytes_of, dtype_of, dtype_of_code, host_array
 from tensoryard.format._manifest import (
     Change,

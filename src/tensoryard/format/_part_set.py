@@ -1,41 +1,68 @@
 """Checked reads of many byte spans from many parts at once.
 
 The bookkeeping is in arrays over all parts, so a batch that touches a different part for each sample costs
-no Python work per sample.
+no Python work per sample. Blocks are numbered through all parts of a set, and so are bytes.
 """
 
 from __future__ import annotations
 
 import mmap
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from tensoryard._native import rows
-from tensoryard.format._downloads import Download, Downloads, Holding, Recent
+from tensoryard.format._blocks import BlockCache, Blocks, Extents
 from tensoryard.format._part import Part, PartEntry, committed_files, file_size, open_parts
 from tensoryard.format._spans import SpanArrays, Spans, address_of, counted_from, sorted_set
-from tensoryard.storage import PAGE, S3Folder, Storage, aligned, uncached
+from tensoryard.runtime import PAGE, aligned, for_each
+from tensoryard.storage import Storage
 
 # Touching one byte of a mapping can bring in 2 MB, so a span this small is read by range the first time.
 TINY_SPAN = 256
-# From a bucket, the blocks around spans this small are kept: labels and offsets are wanted again and again.
+# From a bucket, the blocks around spans this small are cached: labels and offsets are wanted again and again.
 _SMALL_SPAN = 2048
 _PARTS_AT_ONCE = 512
+_FOLDERS_AT_ONCE = 16
 _PAGE_IN_BYTES = 128 << 10  # By default Linux reads no more than this for one piece of advice.
 
-# For the whole process: the headers and checksums of parts that are not mapped, and blocks of small spans.
-_recent_parts = Recent(128 << 20)
-_recent_blocks = Recent(32 << 20)
+
+class RecentParts:
+    """Keeps the headers and checksums of the newest unmapped parts alive, up to `limit` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._total = limit, 0
+        self._parts: deque[tuple[int, Part]] = deque()
+
+    def keep(self, part: Part) -> None:
+        self._parts.append((self._total, part))
+        self._total += file_size(part.entry) - part.entry["data_size"] + 2048
+        with suppress(IndexError):
+            while self._total - self._parts[0][0] > self._limit:
+                self._parts.popleft()
+
+
+# Both are for the whole process.
+_recent_parts = RecentParts(128 << 20)
+_cache = BlockCache(32 << 20)
 
 
 class PartSet:
-    """Parts that open on first use. Threads and forked children may share one: it takes no lock."""
+    """Parts that open on first use. Threads and forked children may share one: it takes no lock.
 
-    def __init__(self, storage: Storage, entries: Sequence[PartEntry]) -> None:
-        self.storage, self.entries = storage, entries
+    `storage` holds them all, or is a list with one for each part.
+    """
+
+    def __init__(self, storage: Storage | list[Storage], entries: Sequence[PartEntry]) -> None:
+        self.storages = storage if isinstance(storage, list) else [storage] * len(entries)
+        self.entries = entries
+        self.remote = any(each.is_remote for each in self.storages)
+        self.in_ram = all(each.in_ram for each in self.storages)
+        self._key = object()  # Stands for this set in the cache, which must not keep it alive.
         self._mapped: dict[int, Part] = {}
         self._unmapped: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
         self._addresses = np.zeros(len(entries), np.int64)  # 0 until mapped
@@ -43,39 +70,36 @@ class PartSet:
         self._data_sizes = np.array([entry["data_size"] for entry in entries], np.int64)
         self._header_sizes = np.array([entry["header_size"] for entry in entries], np.int64)
         self.size = int(self._data_sizes.sum())
-        # Blocks and bytes are numbered through all parts. A spare block keeps runs from crossing parts.
+        # A spare block after each part keeps runs of blocks from crossing parts.
         self._first_blocks = np.concatenate([[0], np.cumsum(-(-self._data_sizes // self._block_sizes) + 1)])
         self._first_bytes = np.cumsum(self._data_sizes) - self._data_sizes
         self._flags = mmap.mmap(-1, int(self._first_blocks[-1]) + 1, flags=mmap.MAP_PRIVATE)
         self._checked = np.frombuffer(self._flags, np.bool_)  # Set only for mapped blocks.
         self._first_unchecked = 0
-        self._ahead, self._cached = Downloads(), Downloads()
 
     @property
     def all_checked(self) -> bool:
         """Whether every part is mapped, and every block has been read."""
         return self._first_unchecked >= self._first_blocks[-1]
 
-    def open(self, numbers: Sequence[int], holding: Holding | None = None) -> list[Part]:
+    def open(self, numbers: Sequence[int], blocks: Blocks | None = None) -> list[Part]:
         parts = {number: self._mapped.get(number) or self._unmapped.get(number) for number in numbers}
-        closed = [number for number, part in parts.items() if part is None]
-        entries = [self.entries[number] for number in closed]
-        for number, part in zip(closed, open_parts(self._storage_for(holding), entries) if closed else ()):
-            if part.mapped is None:
-                parts[number] = self._unmapped[number] = part
-                _recent_parts.keep(part, file_size(part.entry) - part.entry["data_size"] + 2048)
-            else:
-                parts[number] = self._mapped.setdefault(number, part)  # If two threads race, one wins.
-        for number, found in parts.items():
-            if found is not None and found.mapped is not None and not self._addresses[number]:
-                self._checked[self._first_blocks[number + 1] - 1] = True
-                self._addresses[number] = address_of(np.frombuffer(found.mapped, np.uint8))
-        return [found for number in numbers if (found := parts[number])]
 
-    def opened(self, numbers: Sequence[int], holding: Holding | None = None) -> Iterator[Part]:
+        def open_from(storage: Storage, closed: list[int]) -> None:
+            for number, part in zip(closed, open_parts(storage, [self.entries[n] for n in closed])):
+                parts[number] = self._keep(number, part)
+
+        self._in_each_folder(open_from, [number for number, part in parts.items() if part is None], blocks)
+        for number, part in parts.items():
+            if part is not None and part.mapped is not None and not self._addresses[number]:
+                self._checked[self._first_blocks[number + 1] - 1] = True
+                self._addresses[number] = address_of(np.frombuffer(part.mapped, np.uint8))
+        return [part for number in numbers if (part := parts[number])]
+
+    def opened(self, numbers: Sequence[int], blocks: Blocks | None = None) -> Iterator[Part]:
         """As `open`, for any number of parts in bounded memory."""
         for at in range(0, len(numbers), _PARTS_AT_ONCE):
-            yield from self.open(numbers[at : at + _PARTS_AT_ONCE], holding)
+            yield from self.open(numbers[at : at + _PARTS_AT_ONCE], blocks)
 
     def read(self, number: int, start: int, size: int) -> memoryview:
         return self.reader(number)(start, start + size)
@@ -98,86 +122,114 @@ class PartSet:
 
         return read
 
+    def locate(
+        self, numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray | int, blocks: Blocks | None = None
+    ) -> Spans:
+        """Bring spans, which must lie inside the data of parts, into memory and check them.
+
+        Each comes from the first of these that has it: `blocks`, the cache, a mapping, or a read of its own.
+        """
+        bases = self._addresses[numbers]  # Read once, since another thread may map a part meanwhile.
+        addresses = bases + starts
+        owners: list[Any] = [self]
+        read_ahead = None if blocks is None else blocks.extents.get(self._key)
+        if self.all_checked and read_ahead is None:
+            return Spans(addresses, sizes, owners)
+        spans = SpanArrays(numbers, starts, np.broadcast_to(sizes, len(numbers)))
+        missing = np.flatnonzero(spans.sizes)
+        for extents in read_ahead, _cache.extents.get(self._key):
+            if extents is not None and len(missing):
+                found = self._find(extents, spans.where(missing))
+                addresses[missing[found != 0]] = found[found != 0]
+                missing = missing[found == 0]
+                owners.append(extents.owner)
+        if len(missing):
+            tiny = isinstance(sizes, int) and sizes <= TINY_SPAN
+            mapped = self._check_in_place(spans.where(missing), bases[missing] != 0, tiny)
+            missing = missing[~mapped]
+        if len(missing):
+            extents = self._read_now(spans.where(missing))
+            addresses[missing] = self._find(extents, spans.where(missing))
+            owners.append(extents.owner)
+        return Spans(addresses, sizes, owners)
+
+    def hold(self, spans: Sequence[SpanArrays], blocks: Blocks) -> None:
+        """Read and check spans in one request, into `blocks`. What has no room there is left to `locate`."""
+        wanted = SpanArrays(*np.concatenate([np.empty((3, 0), np.int64), *spans], axis=1))
+        wanted = wanted.where(wanted.sizes > 0)
+        small = self._worth_caching(wanted)
+        cached = _cache.extents.get(self._key)
+        if small and cached is not None:
+            blocks.add(self._key, cached)  # The cache may drop them before the batches are made.
+            wanted = wanted.where(self._find(cached, wanted) == 0)
+        numbers = sorted_set(self._blocks_of(wanted))
+        if not blocks.uncached:
+            mapped = self._addresses[self._parts_of(numbers)] != 0
+            self._page_in(numbers[mapped])
+            numbers = numbers[~mapped]
+        count = blocks.reserve(self._block_sizes[self._parts_of(numbers)])
+        if count:
+            # What is cached outlives `blocks`, and so must not lie in its buffer.
+            extents = self._download(numbers[:count], blocks, aligned if small else blocks.allocate)
+            blocks.add(self._key, extents)
+            if small:
+                _cache.add(self._key, extents)
+
+    def _keep(self, number: int, part: Part) -> Part:
+        if part.mapped is not None:
+            return self._mapped.setdefault(number, part)  # If two threads race, one wins.
+        self._unmapped[number] = part
+        _recent_parts.keep(part)
+        return part
+
+    def _in_each_folder(
+        self, request: Callable[[Storage, list[int]], None], numbers: list[int], blocks: Blocks | None
+    ) -> None:
+        """Call `request` with each storage and those of the parts `numbers` that it holds."""
+        folders: dict[Storage, list[int]] = defaultdict(list)
+        for number in numbers:
+            folders[self.storages[number]].append(number)
+
+        def ask(storage: Storage) -> None:
+            with committed_files():
+                request(storage.uncached() if blocks and blocks.uncached else storage, folders[storage])
+
+        for_each(ask, folders, _FOLDERS_AT_ONCE if self.remote else 1)
+
     def _read_by_range(self, number: int, start: int, stop: int) -> memoryview:
         spans = self.locate(np.array([number]), np.array([start]), stop - start)
         return memoryview(bytes(spans.views()[0]))
 
-    def locate(
-        self, numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray | int, blocks: Any = None
-    ) -> Spans:
-        """Bring spans, which must lie inside the data of parts, into memory and check them."""
-        bases = self._addresses[numbers]
-        addresses = bases + starts
-        owners: list[Any] = [self]
-        if self.all_checked and not self._ahead:
-            return Spans(addresses, sizes, owners)
-        lengths = np.broadcast_to(sizes, len(numbers))
-        missing = np.flatnonzero(lengths)
-        for downloads in self._ahead, self._cached:
-            if downloads and len(missing):
-                positions = self._first_bytes[numbers[missing]] + starts[missing]
-                found = downloads.find(positions, positions + lengths[missing], owners)
-                addresses[missing] = np.where(found, found, addresses[missing])
-                missing = missing[found == 0]
-        if not len(missing):
-            return Spans(addresses, sizes, owners)
-        blocks, counts = self._blocks(numbers[missing], starts[missing], lengths[missing])
-        unchecked, by_range = ~self._checked[blocks], bases[missing] == 0
-        if isinstance(sizes, int) and sizes <= TINY_SPAN:
-            by_range[np.repeat(np.arange(len(counts)), counts)[unchecked]] = True
-        ranged = np.repeat(by_range, counts)
-        self._check_mapped(sorted_set(blocks[unchecked & ~ranged]))
-        if len(missing := missing[by_range]):
-            wanted = sorted_set(blocks[ranged])
-            download = self._download(wanted)
-            owners.append(download)
-            addresses[missing] = download.addresses(self._first_bytes[numbers[missing]] + starts[missing])
-            self._mark_checked(wanted[self._addresses[self._parts_of(wanted)] != 0])
-            if self._worth_caching(lengths[missing]):
-                self._cache(download)
-        return Spans(addresses, sizes, owners)
+    def _find(self, extents: Extents, spans: SpanArrays) -> np.ndarray:
+        return extents.find(self._first_bytes[spans.numbers] + spans.starts, spans.sizes)
 
-    def hold(self, spans: Sequence[SpanArrays], holding: Holding) -> None:
-        """Read and check spans in one request, for `locate` to find. What has no room is left to `locate`."""
-        numbers, starts, sizes = np.concatenate([np.empty((3, 0), np.int64), *spans], axis=1)
-        wanted = sizes > 0
-        small = self._worth_caching(sizes[wanted])
-        if small:  # Others are read anew, or one shared block would keep all of an earlier holding alive.
-            positions = self._first_bytes[numbers] + starts
-            wanted &= self._cached.find(positions, positions + sizes, holding.kept) == 0
-        blocks = sorted_set(self._blocks(numbers[wanted], starts[wanted], sizes[wanted])[0])
-        if not holding.beyond_memory:
-            mapped = self._addresses[self._parts_of(blocks)] != 0
-            pieces = sorted_set(self._addresses_of(blocks[mapped]) // _PAGE_IN_BYTES)
-            rows.page_in(0, _PAGE_IN_BYTES, pieces, _PAGE_IN_BYTES)
-            self._check_mapped(blocks[mapped & ~self._checked[blocks]])
-            blocks = blocks[~mapped]
-        if count := holding.reserve(self._block_sizes[self._parts_of(blocks)]):
-            download = self._download(blocks[:count], holding, aligned if small else holding.allocate)
-            holding.kept.append(download)
-            self._ahead.add(download)
-            if small:
-                self._cache(download)
+    def _worth_caching(self, spans: SpanArrays) -> bool:
+        return self.remote and spans.sizes.sum() <= _SMALL_SPAN * len(spans.sizes)
 
-    def _storage_for(self, holding: Holding | None) -> Storage:
-        return uncached(self.storage) if holding and holding.beyond_memory else self.storage
+    def _check_in_place(self, spans: SpanArrays, mapped: np.ndarray, tiny: bool) -> np.ndarray:
+        """Check the spans that are to be read from their mappings, and tell which those are."""
+        if tiny:  # Only those that were read before. They lie in two blocks at most.
+            first, last = self._end_blocks(spans)
+            return mapped & self._checked[first] & self._checked[last] & (last - first <= 1)
+        self._check_mapped(self._blocks_of(spans.where(mapped)))
+        return mapped
 
-    def _worth_caching(self, sizes: np.ndarray) -> bool:
-        return isinstance(self.storage, S3Folder) and sizes.sum() <= _SMALL_SPAN * len(sizes)
+    def _read_now(self, spans: SpanArrays) -> Extents:
+        numbers = sorted_set(self._blocks_of(spans))
+        extents = self._download(numbers)
+        self._mark_checked(numbers[self._addresses[self._parts_of(numbers)] != 0])
+        if self._worth_caching(spans):
+            _cache.add(self._key, extents)
+        return extents
 
-    def _cache(self, download: Download) -> None:
-        if (size := download.buffer.nbytes) <= _recent_blocks.limit // 4:
-            self._cached.add(download)
-            _recent_blocks.keep(download, max(size, _recent_blocks.limit // 256))  # Searching many is slow.
+    def _end_blocks(self, spans: SpanArrays) -> tuple[np.ndarray, np.ndarray]:
+        """The first and last block of each span. None may be empty."""
+        before, size = self._first_blocks[spans.numbers], self._block_sizes[spans.numbers]
+        return before + spans.starts // size, before + (spans.starts + spans.sizes - 1) // size
 
-    def _blocks(
-        self, numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The blocks of each span, none of which is empty, one after the other; and how many each has."""
-        block_sizes = self._block_sizes[numbers]
-        firsts, within = np.divmod(starts, block_sizes)
-        counts = (within + sizes - 1) // block_sizes + 1
-        return counted_from(self._first_blocks[numbers] + firsts, counts), counts
+    def _blocks_of(self, spans: SpanArrays) -> np.ndarray:
+        first, last = self._end_blocks(spans)
+        return counted_from(first, last - first + 1)
 
     def _parts_of(self, blocks: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._first_blocks, blocks, side="right") - 1
@@ -194,17 +246,25 @@ class PartSet:
         block_sizes = self._block_sizes[numbers]
         starts = (blocks[places] - self._first_blocks[numbers]) * block_sizes
         sizes = np.diff(places, append=len(blocks)) * block_sizes
-        return numbers, starts, np.minimum(sizes, self._data_sizes[numbers] - starts)
+        return SpanArrays(numbers, starts, np.minimum(sizes, self._data_sizes[numbers] - starts))
+
+    def _page_in(self, mapped_blocks: np.ndarray) -> None:
+        pieces = sorted_set(self._addresses_of(mapped_blocks) // _PAGE_IN_BYTES)
+        rows.page_in(0, _PAGE_IN_BYTES, pieces, _PAGE_IN_BYTES)
+        self._check_mapped(mapped_blocks)
 
     def _check_mapped(self, blocks: np.ndarray) -> None:
-        if len(blocks):
-            # Hashing holds the GIL, so wait for the disk first, in a kernel that does not.
-            Spans(self._addresses_of(blocks), 1, ()).gather(np.empty(len(blocks), np.uint8))
-            for number, start, size in zip(*(row.tolist() for row in self._runs(blocks))):
-                part = self._mapped[number]
-                assert part.mapped is not None
-                part.check(start, part.mapped[start : start + size])
-            self._mark_checked(blocks)
+        blocks = blocks[~self._checked[blocks]]
+        if not len(blocks):
+            return
+        blocks = sorted_set(blocks)
+        # Hashing holds the GIL, so wait for the disk first, in a kernel that does not.
+        Spans(self._addresses_of(blocks), 1, ()).gather(np.empty(len(blocks), np.uint8))
+        for number, start, size in zip(*(row.tolist() for row in self._runs(blocks))):
+            part = self._mapped[number]
+            assert part.mapped is not None
+            part.check(start, part.mapped[start : start + size])
+        self._mark_checked(blocks)
 
     def _mark_checked(self, mapped_blocks: np.ndarray) -> None:
         self._checked[mapped_blocks] = True
@@ -212,31 +272,30 @@ class PartSet:
 
     def _download(
         self,
-        blocks: np.ndarray,
-        holding: Holding | None = None,
+        numbers: np.ndarray,
+        blocks: Blocks | None = None,
         allocate: Callable[[int], np.ndarray] = aligned,
-    ) -> Download:
-        """Read and check sorted blocks."""
-        numbers, starts, sizes = self._runs(blocks)
+    ) -> Extents:
+        """Read and check the sorted blocks `numbers`."""
+        runs = self._runs(numbers)
         # Each run lies in its pages as it does in those of its file, which spares direct reads a copy.
-        in_files = self._header_sizes[numbers] + starts
-        gaps = (in_files - np.concatenate([[0], (in_files + sizes)[:-1]])) % PAGE
-        offsets = np.cumsum(gaps + sizes) - sizes
-        buffer = allocate(int(offsets[-1] + sizes[-1]))
-        runs = np.stack([numbers, starts, offsets, offsets + sizes], axis=1)
-        borders = np.flatnonzero(np.diff(numbers, prepend=-1))[_PARTS_AT_ONCE::_PARTS_AT_ONCE]
-        for group in np.split(runs, borders):
-            pieces = [
-                (part, start, buffer.data[first:stop])
-                for part, (_, start, first, stop) in zip(
-                    self.open(group[:, 0].tolist(), holding), group.tolist()
-                )
-            ]
-            with committed_files():
-                self._storage_for(holding).read_ranges(
-                    [part.range(start, into) for part, start, into in pieces]
-                )
-            for part, start, into in pieces:
-                part.check(start, into)
-        positions = self._first_bytes[numbers] + starts
-        return Download(positions, positions + sizes, address_of(buffer) + offsets - positions, buffer)
+        in_files = self._header_sizes[runs.numbers] + runs.starts
+        gaps = (in_files - np.concatenate([[0], (in_files + runs.sizes)[:-1]])) % PAGE
+        offsets = np.cumsum(gaps + runs.sizes) - runs.sizes
+        buffer = allocate(int(offsets[-1] + runs.sizes[-1]))
+        targets: dict[int, dict[int, memoryview]] = defaultdict(dict)  # By part, then by start.
+        for part, start, size, offset in zip(*(row.tolist() for row in (*runs, offsets))):
+            targets[part][start] = buffer.data[offset : offset + size]
+
+        def read_from(storage: Storage, in_folder: list[int]) -> None:
+            for at in range(0, len(in_folder), _PARTS_AT_ONCE):
+                some = in_folder[at : at + _PARTS_AT_ONCE]
+                parts = zip(some, self.open(some, blocks))
+                pieces = [(part, start, into) for n, part in parts for start, into in targets[n].items()]
+                storage.read_ranges([part.range(start, into) for part, start, into in pieces])
+                for part, start, into in pieces:
+                    part.check(start, into)
+
+        self._in_each_folder(read_from, list(targets), blocks)
+        starts = self._first_bytes[runs.numbers] + runs.starts
+        return Extents(starts, starts + runs.sizes, address_of(buffer) + offsets, buffer)

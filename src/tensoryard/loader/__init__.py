@@ -1,5 +1,6 @@
-"""The loader: order, transforms and prefetch."""
+"""The loader: the order of samples, reading ahead, and the workers that make batches."""
 
-from tensoryard.loader._batches import Batch, EpochPlan, Prepared
+from tensoryard.loader._arguments import rank_and_world_size
+from tensoryard.loader._batch import Batch
 from tensoryard.loader._loader import Loader
-from tensoryard.loader._order import OrderName
+from tensoryard.loader.orders import Dataset, Epoch, Order, OrderName, Picks, Share, Window

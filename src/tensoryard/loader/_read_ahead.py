@@ -1,47 +1,136 @@
-"""Reading one portion of an epoch while batches are made from the one before."""
+"""Cutting a rank's epoch into reads: steps whose records are fetched together, ahead of their batches."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-from tensoryard.loader._batches import EpochPlan, Prepared
-from tensoryard.loader._portions import Portion
-from tensoryard.runtime import Threads
+import numpy as np
 
-Task = Callable[[], list[Prepared]]
+from tensoryard.format import BLOCK_BYTES, Blocks
+from tensoryard.loader._plan import EpochPlan
+from tensoryard.loader.orders import Window, run_length
+from tensoryard.runtime import BufferPool, for_each, stop_check
+from tensoryard.table import ids_of, ranges_of
+
+_LEAST_BYTES = 32 << 20  # A smaller read would not keep enough requests under way.
+# Runs that are fetched in one go, which a stop has to wait for. On S3 each go costs three round trips.
+_LOCAL_RUNS, _REMOTE_RUNS = 32, 128
+_GOES_AT_ONCE = 3  # Some wait for storage while another checks its bytes.
+_BYTES_FOR_AN_ID = 64  # In the arrays that find a scattered record.
+_IDS_AT_ONCE = 1 << 16
 
 
-def _after(reading: Future[Any], task: Task) -> list[Prepared]:
-    reading.result()
-    return task()
+class Read(NamedTuple):
+    steps: range
+    fetch: Callable[[], Blocks | None]
 
 
 class ReadAhead:
-    """An iterator of the tasks of the two open portions. It runs dry until `advance` opens another."""
+    """Plans an epoch's reads, so that two fit in `budget` bytes. `memory` is what the process may use."""
 
-    def __init__(self, plan: EpochPlan, portions: Iterator[Portion], workers: int) -> None:
-        self._plan, self._portions = plan, portions
-        self.reader = Threads(min(workers, 1))
-        self._open: deque[tuple[range, Future[Any] | None, Iterator[Task]]] = deque()
-        self.advance(0)
+    def __init__(self, plan: EpochPlan, budget: int, memory: int) -> None:
+        self._plan, self._room = plan, budget // 2
+        self._least = min(_LEAST_BYTES, self._room)
+        strips = plan.reader.strips(plan.pipeline.fields)
+        varying = sum(strip.cell_bytes is None for strip in strips)
+        self._record_bytes = sum(strip.cell_bytes or 0 for strip in strips)
+        if varying:
+            fixed = sum(strip.cell_bytes or 0 for strip in plan.reader.records.strips)
+            # With seek indexes and offsets.
+            self._record_bytes += int(max(plan.record_bytes - fixed, 0) * 1.05) + 8 * varying
+        self._spare_bytes = (len(strips) + varying) * BLOCK_BYTES  # For each run, as blocks are read whole.
 
-    def advance(self, steps_made: int) -> None:
-        """Free the portions whose batches have all been made, and begin to read as many new ones."""
-        while self._open and self._open[0][0].stop <= steps_made:
-            self._open.popleft()
-        while len(self._open) < 2 and (portion := next(self._portions, None)):
-            reading = self.reader.submit(portion.read) if portion.read else None
-            self._open.append((portion.steps, reading, self._plan.tasks(portion.steps)))
+        part_sets = [source.parts for source in plan.reader.sources()]
+        stored = sum(parts.size for parts in part_sets if not parts.in_ram)
+        self._remote = any(parts.remote for parts in part_sets)
+        self._beyond_memory = min(plan.order.size * self._record_bytes, stored) > memory
+        # In other orders, and in later epochs, the page cache serves a table that fits in it well enough.
+        cold = plan.order.reads_runs and not all(parts.all_checked for parts in part_sets)
+        self._wanted = bool(budget and stored and strips) and (self._remote or self._beyond_memory or cold)
+        self._buffer_bytes = min(self._room, 2 * stored + _LEAST_BYTES)
+        self._buffers = BufferPool()  # Fresh pages would cost more than reading into them does.
 
-    def __iter__(self) -> ReadAhead:
-        return self
+    def reads(self) -> Iterator[Read]:
+        """Windows, joined until they are worth a read."""
+        if not self._wanted:
+            yield Read(range(self._plan.share.steps), lambda: None)
+            return
+        joined, size = list[Window](), 0.0
+        for window in self._windows():
+            if joined and (size >= self._least or size + self._size(window) > self._room):
+                yield self._read_of(joined)
+                joined, size = [], 0
+            joined.append(window)
+            size += self._size(window)
+        if joined:
+            yield self._read_of(joined)
 
-    def __next__(self) -> Task:
-        for _, reading, tasks in self._open:
-            for task in tasks:
-                return partial(_after, reading, task) if reading else task
-        raise StopIteration
+    def _windows(self) -> Iterator[Window]:
+        """The order's windows, cut where they must or may be."""
+        warned = False
+        for window in self._plan.order.windows(self._plan.epoch, self._plan.share):
+            if window.ranges is None:  # Each piece of a spread window fetches many of the same blocks.
+                yield from self._pieces(window, self._room if window.spread > 1 else self._least)
+            elif self._size(window) <= self._room:
+                yield window
+            else:
+                if not warned and (self._remote or self._beyond_memory):
+                    enough = (
+                        int(2 * 1.25 * self._size(window)) + 2
+                    )  # The last window may be a quarter longer.
+                    warnings.warn(
+                        f"at this batch size, reading whole runs takes read_ahead={enough:_}, and the loader "
+                        "has less; it goes on in smaller reads, which are slower and may fetch each byte "
+                        "several times",
+                        stacklevel=1,
+                    )
+                    warned = True
+                yield from self._pieces(Window(window.steps), self._room)
+
+    def _pieces(self, window: Window, most_bytes: int) -> Iterator[Window]:
+        count = max(1, int(most_bytes * len(window.steps) / max(self._size(window), 1)))
+        for start in range(0, len(window.steps), count):
+            yield window._replace(steps=window.steps[start : start + count])
+
+    def _size(self, window: Window) -> float:
+        """About how many bytes a window needs."""
+        in_runs = (self._record_bytes + self._spare_bytes / window.run) * window.spread
+        sample_bytes = min(in_runs, self._record_bytes + self._spare_bytes)
+        if window.ranges is None:
+            sample_bytes += _BYTES_FOR_AN_ID
+        return len(window.steps) * self._plan.share.batch_size * sample_bytes
+
+    def _read_of(self, windows: list[Window]) -> Read:
+        return Read(range(windows[0].steps.start, windows[-1].steps.stop), partial(self._fetch, windows))
+
+    def _fetch(self, windows: Iterable[Window]) -> Blocks:
+        plan, check = self._plan, stop_check()
+        blocks = Blocks(self._buffer_bytes, self._buffers.take, uncached=self._beyond_memory)
+
+        def fetch(ranges: np.ndarray) -> None:
+            check()
+            plan.reader.hold(plan.pipeline.fields, ranges, blocks)
+
+        ranges = np.concatenate([self._ranges(window) for window in windows], axis=1)
+        ranges = ranges[:, np.argsort(ranges[0])]
+        run = run_length(plan.order.size, plan.order.size * plan.record_bytes)
+        runs_so_far = np.cumsum(np.diff(ranges[0] // run, prepend=0) != 0)
+        go = runs_so_far // (_REMOTE_RUNS if self._remote else _LOCAL_RUNS)
+        for_each(fetch, np.split(ranges, np.flatnonzero(np.diff(go)) + 1, axis=1), _GOES_AT_ONCE)
+        return blocks
+
+    def _ranges(self, window: Window) -> np.ndarray:
+        """The ranges of the ids of a window's records."""
+        plan = self._plan
+        if window.ranges is not None:
+            return (
+                window.ranges() if plan.indices is None else ranges_of(plan.indices[ids_of(window.ranges())])
+            )
+        count, places = max(1, _IDS_AT_ONCE // plan.share.batch_size), []
+        for start in range(0, len(window.steps), count):
+            positions, _ = plan.share.positions(window.steps[start : start + count])
+            places.append(plan.order.pick(plan.epoch, positions).places)
+        return ranges_of(plan.ids_at(np.concatenate(places)))

@@ -1,0 +1,40 @@
+"""A loader's position as JSON values. States are stored, so a change here needs a new version."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensoryard.errors import MismatchError
+from tensoryard.loader._arguments import integer
+from tensoryard.loader.orders import Epoch, Order, Segment
+
+STATE_VERSION = 1
+
+
+def state_of(identity: Mapping[str, Any], order: Order, epoch: Epoch) -> dict[str, Any]:
+    segments = [list(segment) for segment in epoch.segments if segment.steps]
+    position = {"epoch": epoch.number, "segments": segments}
+    return {"version": STATE_VERSION, **identity, **position, **order.state(epoch)}
+
+
+def resumed(state: Mapping[str, Any], identity: Mapping[str, Any], order: Order) -> tuple[Order, Epoch]:
+    try:
+        if state["version"] != STATE_VERSION:
+            raise MismatchError(
+                f"the state has version {state['version']}, and this release knows {STATE_VERSION}; "
+                "upgrade tensoryard"
+            )
+        for key, ours in identity.items():
+            if state[key] != ours:
+                raise MismatchError(
+                    f"the state has {key}={state[key]!r} and the loader has {key}={ours!r}; "
+                    f"make the loader with the same {key} to resume"
+                )
+        segments = [Segment(*(integer("segment", n, least=1) for n in pair)) for pair in state["segments"]]
+        order, epoch = order.resumed(state, Epoch(integer("epoch", state["epoch"], least=0), tuple(segments)))
+    except (LookupError, TypeError) as error:
+        raise MismatchError(f"this is not the state of such a loader ({error!r})") from None
+    if epoch.segments and epoch.taken >= order.size:
+        raise MismatchError(f"the state has taken {epoch.taken} of only {order.size} samples")
+    return order, epoch

@@ -1,0 +1,134 @@
+"""The Order seam: which sample stands at each position of an epoch, computed from the position alone.
+
+A position counts samples as global batches hand them out. A place is a row of the table, or of `indices`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensoryard.table import Table
+
+
+class Segment(NamedTuple):
+    """Steps of an epoch that were taken with one global batch size."""
+
+    global_batch: int
+    steps: int
+
+
+class Epoch(NamedTuple):
+    """An epoch, and the steps taken in it. An iterator's last segment goes on to the epoch's end."""
+
+    number: int
+    segments: tuple[Segment, ...] = ()
+
+    @property
+    def taken(self) -> int:
+        return sum(segment.global_batch * segment.steps for segment in self.segments)
+
+    def after(self, steps: int, global_batch: int) -> Epoch:
+        earlier = self.segments
+        if earlier and earlier[-1].global_batch == global_batch:
+            earlier, steps = earlier[:-1], earlier[-1].steps + steps
+        return Epoch(self.number, (*earlier, Segment(global_batch, steps)))
+
+
+class Picks(NamedTuple):
+    places: np.ndarray
+    keys: np.ndarray  # Samples with equal keys get equal random draws.
+
+
+class Window(NamedTuple):
+    """Steps of one rank whose records are best read together."""
+
+    steps: range
+    run: int = 1  # How many neighbours lie together.
+    spread: float = 1  # How many records those runs hold for each one that these steps take.
+    ranges: Callable[[], np.ndarray] | None = (
+        None  # Of their places, where that is quicker than to pick each.
+    )
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of the steps that remain of an epoch after `taken` samples."""
+
+    size: int
+    taken: int
+    batch_size: int
+    rank: int
+    world_size: int
+    drop_last: bool
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
+
+    @property
+    def full_steps(self) -> int:
+        return (self.size - self.taken) // self.global_batch
+
+    @property
+    def steps(self) -> int:
+        has_rest = (self.size - self.taken) % self.global_batch > 0
+        return self.full_steps + (has_rest and not self.drop_last)
+
+    def positions(self, steps: range) -> tuple[np.ndarray, np.ndarray]:
+        """This rank's positions in `steps`, and which of them are not padding."""
+        full = np.arange(steps.start, min(steps.stop, self.full_steps))[:, None] * self.global_batch
+        positions = (self.taken + self.rank * self.batch_size + full + np.arange(self.batch_size)).ravel()
+        if steps.stop <= self.full_steps:
+            return positions, np.ones(len(positions), np.bool_)
+        start = self.taken + self.full_steps * self.global_batch
+        each = -(-(self.size - start) // self.world_size)
+        positions = np.concatenate([positions, start + self.rank * each + np.arange(each)])
+        return positions % self.size, positions < self.size
+
+
+class Order(ABC):
+    """An order of `size` samples for every epoch. It never changes, and threads share it.
+
+    Saved states depend on every detail of an order, so a change to one needs a new identity.
+    """
+
+    size: int
+    reads_runs = False  # Whether reading ahead pays even for a table that fits in the page cache.
+
+    @abstractmethod
+    def pick(self, epoch: Epoch, positions: np.ndarray) -> Picks: ...
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """JSON values that go into a state, and must be equal when it is loaded."""
+
+    def windows(self, epoch: Epoch, share: Share) -> Iterator[Window]:
+        """All of `share`'s steps, in order."""
+        yield Window(range(share.steps))
+
+    def state(self, epoch: Epoch) -> dict[str, Any]:
+        """More JSON values for a state, which `resumed` gets back."""
+        return {}
+
+    def resumed(self, state: Mapping[str, Any], epoch: Epoch) -> tuple[Order, Epoch]:
+        """The order that goes on from a state which stopped at `epoch`, and where it does so."""
+        return self, epoch
+
+    def labels(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """The attributes of a batch of these records, apart from `valid`."""
+        return {"ids": ids}
+
+
+class Dataset(ABC):
+    """A table that brings its own order, as a mixture does. A loader takes one in place of a table."""
+
+    table: Table
+
+    @abstractmethod
+    def order(self, name: str, seed: int, multiple: int) -> Order:
+        """`multiple` is the global batch under `drop_last`, else 1: an epoch hands out a multiple of it."""

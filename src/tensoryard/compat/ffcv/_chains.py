@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensoryard.compat.ffcv.fields._decoders import _Decoder, default_decoder
+from tensoryard.compat.ffcv.fields.decoders import _Decoder, default_decoder
 from tensoryard.compat.ffcv.pipeline import PipelineSpec
 from tensoryard.compat.ffcv.pipeline.operation import Operation
 from tensoryard.compat.ffcv.transforms import ModuleWrapper, NormalizeImage, ToTensor

@@ -1,174 +1,138 @@
-"""An epoch of FFCV's pipelines on ty.Loader.
+"""An epoch of FFCV's pipelines, as the transforms of a ty.Loader.
 
 Each output is made in three stages. The decoder and the image operations after it are fused in the native
-kernels. What follows runs on the loader's threads, up to the copy to a device or the first module. The rest
+kernels. What follows runs on the loader's workers, up to the copy to a device or the first module. The rest
 runs on the thread that iterates, and so on its CUDA stream.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tensoryard.compat.ffcv._chains import Chain
-from tensoryard.compat.ffcv.fields._decoders import BytesDecoder, _Decoder, _ImageDecoder
-from tensoryard.compat.ffcv.pipeline.operation import Operation, _Context
+from tensoryard.compat.ffcv.fields.decoders import BytesDecoder, _ImageDecoder
+from tensoryard.compat.ffcv.pipeline.operation import Operation, _Context, _ImageOperation
 from tensoryard.compat.ffcv.transforms import ModuleWrapper, NormalizeImage, ToDevice, ToTensor, ToTorchImage
-from tensoryard.format import Output
-from tensoryard.image import Canvas, Column
-from tensoryard.loader import Batch, EpochPlan, Loader, Prepared
-from tensoryard.loader._loader import _Progress
+from tensoryard.image import Canvas
+from tensoryard.loader import Batch
 from tensoryard.runtime import resolve_device
-from tensoryard.table import Table
-from tensoryard.transfer import upload
-from tensoryard.transforms import Draws, ImageTransform, Normalize, Pipeline
+from tensoryard.transforms import Context, Draws, ImageTransform, Transform, Views
 
-_PLACES = ""  # A column beside the outputs. No field has this name.
+_HOST = ""  # A column beside the outputs. No field has this name.
+
+
+def _of_epoch(draws: Draws) -> Draws:
+    """Without the column and step, since an operation's draws follow it into the outputs that branch off."""
+    return Draws(draws.purpose[:2], draws.places)
 
 
 @dataclass(frozen=True)
-class _OwnDraws(ImageTransform):
-    """So that two outputs of one field are augmented differently."""
+class _Fused(ImageTransform):
+    operation: _ImageOperation
+    stream: tuple[str | int, ...]
 
-    transform: Any
-    owner: str
+    def draw(self, canvas: Canvas, draws: Draws) -> None:
+        self.operation._draw(canvas, _of_epoch(draws).of(*self.stream))
 
     @property
     def size(self) -> Any:
-        return self.transform.size
-
-    def _apply(self, canvas: Canvas, draws: Draws) -> None:
-        self.transform._apply(canvas, draws.of(self.owner))
+        return getattr(self.operation, "size", None)
 
 
-def _leaves_host(operation: Operation) -> bool:
-    return isinstance(operation, ToDevice) and torch.device(operation.device).type != "cpu"
+class _Call(NamedTuple):
+    operation: Operation
+    stream: tuple[str | int, ...]
+    channels_first: bool
 
 
-def _keeps_pixels(operation: Operation) -> bool:
-    return isinstance(operation, ToTensor | ToTorchImage | ToDevice) and not _leaves_host(operation)
-
-
-def _fusable(operations: list[Operation]) -> list[int]:
-    """The positions of the operations that the kernels do along with the decode."""
-    if not isinstance(operations[0], _ImageDecoder):
-        return []
-    fused = [0] if operations[0]._kernel() else []
-    for position, operation in enumerate(operations[1:], 1):
-        if operation._kernel():
-            fused.append(position)
-        if isinstance(operation, NormalizeImage) or not (operation._kernel() or _keeps_pixels(operation)):
-            break
-    return fused
+def _run(calls: list[_Call], value: Any, ids: np.ndarray, draws: Draws) -> Any:
+    for operation, stream, channels_first in calls:
+        value = operation._run(value, _Context(ids, draws, stream, channels_first))
+    return value
 
 
 class Stages:
     """One output's operations, with the attributes that they have as the epoch starts."""
 
-    def __init__(self, table: Table, chain: Chain, widths: dict[str, int]) -> None:
-        operations = [copy.copy(step.operation) for step in chain.steps]
-        assert isinstance(operations[0], _Decoder)
-        self._decoder, self.field = operations[0], chain.field
-        if isinstance(self._decoder, BytesDecoder):
-            self._decoder._width = widths[chain.field]
-        fused = _fusable(operations)
-        kernels: list[Any] = []
-        for position in fused:
-            kernel, owner = operations[position]._kernel(), chain.steps[position].owner
-            kernels.append(
-                kernel if owner == self.field or isinstance(kernel, Normalize) else _OwnDraws(kernel, owner)
+    def __init__(self, chain: Chain, widths: Mapping[str, int]) -> None:
+        self.fused: list[_Fused] = []
+        self.early: list[_Call] = []
+        self.late: list[_Call] = []
+        self.device: torch.device | None = None  # Where the result of the early calls is copied to.
+        self.gives_tensor = any(operation._gives_tensor for operation, _ in chain.steps)
+        fusing, channels_first = isinstance(chain.steps[0].operation, _ImageDecoder), False
+        for position, (given, owner) in enumerate(chain.steps):
+            operation = copy.copy(given)
+            if isinstance(operation, BytesDecoder):
+                operation._width = widths[chain.field]
+            if fusing and isinstance(operation, _ImageOperation):
+                branch = () if owner == chain.field else (owner,)
+                self.fused.append(_Fused(operation, (chain.field, len(self.fused), *branch)))
+                fusing = not isinstance(operation, NormalizeImage)
+                if position > 0:  # A decoder also has to give the batch its layout.
+                    continue
+            leaves_host = isinstance(operation, ToDevice) and torch.device(operation.device).type != "cpu"
+            if leaves_host and not self.late:
+                self.device = resolve_device(operation.device)
+            is_late = leaves_host or isinstance(operation, ModuleWrapper) or bool(self.late)
+            call = _Call(operation, ("batch", owner, position), channels_first)
+            (self.late if is_late else self.early).append(call)
+            fusing &= (
+                isinstance(operation, _ImageDecoder | ToTensor | ToTorchImage | ToDevice) and not is_late
             )
-        self.pipeline = Pipeline(table, [self.field], {self.field: kernels}, None)
-        rest, channels_first = [], False
-        for position, (operation, (_, owner)) in enumerate(zip(operations, chain.steps)):
-            if position and position not in fused and not isinstance(operation, ToTensor):
-                rest.append((operation, ("batch", owner, position), channels_first))
             channels_first |= isinstance(operation, ToTorchImage)
-        self._early = list(
-            takewhile(lambda s: not (isinstance(s[0], ModuleWrapper) or _leaves_host(s[0])), rest)
-        )
-        self._late = rest[len(self._early) :]
-        self.device: torch.device | None = None
-        if self._late and isinstance(first := self._late[0][0], ToDevice):
-            self.device, self._late = resolve_device(first.device), self._late[1:]
-        self._gives_tensor = any(operation._gives_tensor for operation in operations)
-
-    def start(self, column: Column, ids: np.ndarray, draws: Draws) -> Any:
-        value = self._decoder._batch(column)
-        for operation, stream, channels_first in self._early:
-            value = operation._run(value, _Context(ids, draws, stream, channels_first))
-        if self.device is not None:  # What the kernels made is pinned already, and stays where it is.
-            return upload([value.pin_memory() if self.device.type == "cuda" else value], self.device)
-        return value.numpy() if isinstance(value, torch.Tensor) and not self._gives_tensor else value
-
-    def finish(self, value: Any, ids: np.ndarray, draws: Draws) -> Any:
-        if self.device is not None:
-            (value,) = value.wait()
-        for operation, stream, channels_first in self._late:
-            value = operation._run(value, _Context(ids, draws, stream, channels_first))
-        return value
 
 
-class _Outputs(Pipeline):
-    """A pipeline with a column for each output, where ty.Loader's has one for each field."""
+@dataclass
+class _OnHost:
+    """The part of a batch that the loader does not copy to its device."""
 
-    def __init__(self, table: Table, stages: dict[str, Stages]) -> None:
-        super().__init__(table, {each.field: None for each in stages.values()}, None, None)
-        self.stages = stages
-
-    def sample_bytes(self, stored_bytes: int) -> int | None:
-        sizes = [each.pipeline.sample_bytes(0) for each in self.stages.values()]
-        return None if None in sizes else stored_bytes + sum(filter(None, sizes))
-
-    def columns(self, table: Table, ids: np.ndarray, draws: Draws, output: Output) -> dict[str, Column]:
-        columns = {
-            name: each.pipeline.columns(table, ids, draws, output)[each.field]
-            for name, each in self.stages.items()
-        }
-        return {**columns, _PLACES: torch.from_numpy(draws.places)}
+    ids: np.ndarray
+    draws: Draws
+    outputs: dict[str, Any]
 
 
-class _Plan(EpochPlan):
-    pipeline: _Outputs
+class Epoch(Transform):
+    """Gives a ty.Loader its `fields`, `columns` and `device`, and is its batch transform."""
 
-    def _prepare(self, steps: range) -> list[Prepared]:
-        prepared = super()._prepare(steps)
-        for batch, _ in prepared:
-            batch[_PLACES] = samples = batch.ids.numpy(), Draws(self.purpose, batch[_PLACES].numpy())
-            for name, stages in self.pipeline.stages.items():
-                batch[name] = stages.start(batch[name], *samples)
-        return prepared
+    def __init__(self, chains: Mapping[str, Chain], widths: Mapping[str, int]) -> None:
+        self._stages = {name: Stages(chain, widths) for name, chain in chains.items()}
+        self.fields = list(dict.fromkeys(chain.field for chain in chains.values()))
+        self.columns = {name: Views(chains[name].field, each.fused) for name, each in self._stages.items()}
+        self.device = next((each.device for each in self._stages.values() if each.device), None)
 
+    def apply(self, batch: dict[str, Any], context: Context) -> dict[str, Any]:
+        host, to_device = _OnHost(context.ids, _of_epoch(context.draws), {}), {}
+        for name, stages in self._stages.items():
+            is_copied = self.device is not None and stages.device == self.device
+            value = _run(stages.early, batch[name], host.ids, host.draws)
+            (to_device if is_copied else host.outputs)[name] = value
+        return {**to_device, _HOST: host}
 
-class EpochLoader(Loader):
-    """A ty.Loader whose batches have been through the first two stages."""
-
-    def __init__(self, table: Table, stages: dict[str, Stages], output: Output, **options: Any) -> None:
-        super().__init__(table, **options)
-        self._pipeline, self._output = _Outputs(table, stages), output
-
-    def _plan(self, progress: _Progress) -> EpochPlan:
-        return _Plan(**vars(super()._plan(progress)))
+    def finish(self, batch: Batch) -> Iterator[Any]:
+        host = batch[_HOST]
+        for name, stages in self._stages.items():
+            value = _run(stages.late, batch.get(name, host.outputs.get(name)), host.ids, host.draws)
+            yield value.numpy() if isinstance(value, torch.Tensor) and not stages.gives_tensor else value
 
 
 class EpochIterator:
     """Does the last stage, and gives tuples."""
 
-    def __init__(self, batches: Iterator[Batch], stages: dict[str, Stages]) -> None:
-        self._batches, self._stages = batches, stages
+    def __init__(self, batches: Iterator[Batch], epoch: Epoch) -> None:
+        self._batches, self._epoch = batches, epoch
 
     def __iter__(self) -> EpochIterator:
         return self
 
     def __next__(self) -> tuple[Any, ...]:
-        batch = next(self._batches)
-        return tuple([each.finish(batch[name], *batch[_PLACES]) for name, each in self._stages.items()])
+        return tuple(self._epoch.finish(next(self._batches)))
 
     def close(self) -> None:
         """End the epoch's threads now. Dropping the iterator does the same."""

@@ -33,25 +33,15 @@ def _note_for(table: Table) -> bytes:
 def _file_at(fname: Location) -> Path | None:
     """The real path of a dataset's file, or None if `fname` is a folder or a URL."""
     storage = open_storage(fname)
-    is_file = isinstance(storage, LocalFolder) and not os.path.isdir(storage.where())
+    is_file = storage.is_local and not os.path.isdir(storage.where())
     return Path(storage.where()).resolve() if is_file else None
-
-
-def _pack(source: Source, folder: Location, workers: int | None, mode: str) -> Table:
-    try:
-        return pack(source, folder, workers=workers, mode=mode)
-    except BaseException as error:
-        notes = getattr(error, "__notes__", [])  # The adapter has no mode 'resume' for pack to suggest.
-        hint = f"unfinished files are left in {open_storage(folder).where()}; run `tensoryard clean` on it"
-        notes[:] = [hint if "the mode 'resume'" in note else note for note in notes]
-        raise
 
 
 def write_dataset(fname: Location, source: Source, workers: int | None) -> None:
     """Replace the dataset at `fname`. A failure leaves the old one."""
     file = _file_at(fname)
     folder = fname if file is None else f"{file}.table"
-    table = _pack(source, folder, workers, "overwrite")
+    table = pack(source, folder, workers=workers, mode="overwrite")
     if file is not None:
         note = _note_for(table)
         LocalFolder(str(file.parent)).write(file.name, [note], len(note))
@@ -118,6 +108,8 @@ def _cached(file: Path, workers: int | None) -> Table:
                 erase(LocalFolder(str(stale)))
                 with suppress(OSError):
                     stale.rmdir()
+        source = beton_source(str(file))
+        source.can_resume = False  # The adapter has no such mode for an error to suggest.
         with suppress(FileExistsError):
-            _pack(beton_source(str(file)), folder / stamp, workers, "create")
+            pack(source, folder / stamp, workers=workers)
         return open_table(folder / stamp)

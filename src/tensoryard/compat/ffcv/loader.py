@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from tensoryard import loader as native
 from tensoryard.compat.ffcv._chains import chains_of
-from tensoryard.compat.ffcv._epoch import EpochIterator, EpochLoader, Stages
+from tensoryard.compat.ffcv._epoch import Epoch, EpochIterator
 from tensoryard.compat.ffcv._files import open_dataset
-from tensoryard.compat.ffcv.fields._decoders import BytesDecoder, SimpleRGBImageDecoder, as_bytes
 from tensoryard.compat.ffcv.fields._types import check_built_in
+from tensoryard.compat.ffcv.fields.decoders import BytesDecoder, SimpleRGBImageDecoder, as_bytes
 from tensoryard.compat.ffcv.traversal_order import TraversalOrder
 from tensoryard.fields import Bytes, Image
-from tensoryard.format import Output
-from tensoryard.loader._loader import _rank_and_world_size
-from tensoryard.runtime import BufferPool
 from tensoryard.storage import Location
 from tensoryard.table import Ids, Table, checked_ids, reader_of, with_schema
 from tensoryard.transforms import key_of
@@ -75,7 +73,7 @@ class Loader:
         self.distributed, self.drop_last, self.batches_ahead = distributed, drop_last, batches_ahead
         self.recompile, self.next_epoch = recompile, 0
         self._order, self._order_kwargs = order, order_kwargs or {}
-        self._rank, self._world_size = _rank_and_world_size(None, None) if distributed else (0, 1)
+        self._rank, self._world_size = native.rank_and_world_size(None, None) if distributed else (0, 1)
         self._workers = num_workers if num_workers > 0 else None
         self._table = open_dataset(fname, self._workers)
         self.reader = SimpleNamespace(num_samples=len(self._table), field_names=list(self._table.schema))
@@ -86,22 +84,18 @@ class Loader:
                 self._table = _with_image_size(self._table, field)
             elif isinstance(decoder, BytesDecoder):
                 self._widths[field] = _longest(self._table, field)
-        devices = [stages.device for stages in self._stages().values()]
-        gpu = next((device for device in devices if device and device.type == "cuda"), None)
-        self._output = Output(BufferPool(gpu is not None, gpu or "cpu").take)
         count = len(self._table)
         self._select(checked_ids(range(count) if indices is None else indices, count, from_end=False))
 
     def __len__(self) -> int:
-        if self._measured_for != self._sizing():
-            self._epoch({})
-        return self._length
+        share = self._ordered if self.traversal_order else -(-len(self.indices) // self._world_size)
+        return share // self.batch_size if self.drop_last else -(-share // self.batch_size)
 
     def __iter__(self) -> EpochIterator:
-        stages = self._stages()
-        batches = self._epoch(stages)
+        epoch = Epoch(self._chains, self._widths)
+        self._loader = self._loader_of(epoch)  # Kept, so that the next one finds its buffers.
         self.next_epoch += 1
-        return EpochIterator(iter(batches), stages)
+        return EpochIterator(iter(self._loader), epoch)
 
     def filter(self, field_name: str, condition: Callable[[Any], bool]) -> Loader:
         """A new loader of the samples for which `condition` holds after the pipeline of `field_name`."""
@@ -126,58 +120,47 @@ class Loader:
         self.traversal_order: TraversalOrder | None = None
         if not isinstance(self._order, OrderOption):
             self.traversal_order = self._order(self, **self._order_kwargs)
-        self._epoch({})
+        self._loader_of(Epoch(self._chains, self._widths))  # So that bad arguments raise now.
 
-    def _sizing(self) -> tuple[int, int, bool]:
-        """What the length depends on, and scripts assign to."""
-        return len(self.indices), self.batch_size, self.drop_last
-
-    def _stages(self) -> dict[str, Stages]:
-        return {name: Stages(self._table, chain, self._widths) for name, chain in self._chains.items()}
-
-    def _epoch(self, stages: dict[str, Stages]) -> EpochLoader:
-        """The next epoch, whose length is noted for `len`."""
+    def _loader_of(self, epoch: Epoch) -> native.Loader:
         indices, seed, rank, world_size = self.indices, self.seed, self._rank, self._world_size
         order = self._order.name.lower() if isinstance(self._order, OrderOption) else "sequential"
         share = -(-len(indices) // world_size)
         if self.traversal_order is not None:
             indices = self.traversal_order.sample_order(self.next_epoch)
+            self._ordered: int = len(indices)
         elif order == "sequential" and world_size > 1:  # Callers may count on DistributedSampler's strides.
             indices = np.resize(indices, share * world_size)[rank::world_size]
         if order == "sequential" and world_size > 1:
             seed, rank, world_size = key_of(int(seed), rank), 0, 1
         # FFCV pads before it drops, so it keeps a last batch that padding fills.
         filled = world_size > 1 and self.batch_size > 0 and share % self.batch_size == 0
-        loader = EpochLoader(
+        loader = native.Loader(
             self._table,
-            stages,
-            self._output,
-            batch_size=self.batch_size,
-            order=order,
-            seed=seed,
+            self.batch_size,
+            order,  # type: ignore[arg-type]
+            seed,
             drop_last=self.drop_last and not filled,
             indices=indices,
+            fields=epoch.fields,
+            transforms=epoch.columns,
+            batch_transforms=[epoch],
             workers=self._workers,
+            device=epoch.device,
             rank=rank,
             world_size=world_size,
         )
         loader.set_epoch(self.next_epoch)
-        self._length: int = len(loader)
-        self._measured_for: tuple[int, int, bool] = self._sizing()
         return loader
-
-
-def _in_pieces(table: Table) -> Iterator[np.ndarray]:
-    for start in range(0, len(table), _SCANNED_AT_A_TIME):
-        yield np.arange(start, min(start + _SCANNED_AT_A_TIME, len(table)))
 
 
 def _longest(table: Table, name: str) -> int:
     """The size in bytes of the longest value of a Bytes or Json field."""
+    pieces = np.split(np.arange(len(table)), range(_SCANNED_AT_A_TIME, len(table), _SCANNED_AT_A_TIME))
     if isinstance(table.schema[name], Bytes):
-        sizes = (np.max(reader_of(table).stored_sizes(name, ids)) for ids in _in_pieces(table))
+        sizes = (reader_of(table).stored_sizes(name, ids).max(initial=0) for ids in pieces)
     else:
-        sizes = (len(as_bytes(value)) for ids in _in_pieces(table) for value in table.take(ids, [name])[name])  # type: ignore[misc]
+        sizes = (len(as_bytes(value)) for ids in pieces for value in table.take(ids, [name])[name])
     return int(max(sizes, default=0))
 
 

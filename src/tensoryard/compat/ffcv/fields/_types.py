@@ -11,10 +11,10 @@ import numpy as np
 import PIL.Image
 import torch
 
+from tensoryard import fields as ours
 from tensoryard.errors import SchemaError
 from tensoryard.fields import Array, Image, as_numpy
-from tensoryard.fields import _field as ours
-from tensoryard.image import _files as files
+from tensoryard.image import as_file, rgb_of, rgb_of_array
 
 _WRITE_MODES = ("raw", "jpg", "smart", "proportion")
 
@@ -119,13 +119,13 @@ class RGBImageField(Field):
             raise SchemaError(
                 f"expected an (H, W, 3) array, got {value.shape}; NDArrayField keeps every channel"
             )
-        pixels = files.rgb_of_array(value) if isinstance(value, np.ndarray) else files.rgb_of(value)
+        pixels = rgb_of_array(value) if isinstance(value, np.ndarray) else rgb_of(value)
         height, width, _ = pixels.shape
         if self.max_resolution and (scale := self.max_resolution / max(height, width)) < 1:
             size = max(1, int(width * scale)), max(1, int(height * scale))  # Rounded down, as FFCV's are.
             pixels = np.asarray(PIL.Image.fromarray(pixels).resize(size, PIL.Image.Resampling.BILINEAR))
         if self._compresses(pixels):
-            return files.as_file(pixels, "JPEG", quality=int(self.jpeg_quality))
+            return as_file(pixels, "JPEG", quality=int(self.jpeg_quality))
         return pixels
 
     def _compresses(self, pixels: np.ndarray) -> bool:

@@ -1,14 +1,19 @@
-"""The names that FFCV has in `fields.decoders`."""
+"""The first step of every pipeline: from a table's column to a batch in FFCV's layout."""
 
-from tensoryard.compat.ffcv.fields._decoders import (
-    BytesDecoder,
-    CenterCropRGBImageDecoder,
-    FloatDecoder,
-    IntDecoder,
-    NDArrayDecoder,
-    RandomResizedCropRGBImageDecoder,
-    SimpleRGBImageDecoder,
-)
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensoryard.compat.ffcv.pipeline.operation import Operation, _Context, _ImageOperation
+from tensoryard.fields import Array, Bytes, Field, Image, Json
+from tensoryard.image import Canvas, checked_size
+from tensoryard.transforms import Draws, RandomResizedCrop
 
 __all__ = [
     "BytesDecoder",
@@ -19,3 +24,88 @@ __all__ = [
     "RandomResizedCropRGBImageDecoder",
     "SimpleRGBImageDecoder",
 ]
+
+
+class _Decoder(Operation):
+    _reads: Any = Field
+
+
+class NDArrayDecoder(_Decoder):
+    _reads = Array
+
+    def _run(self, batch: Any, context: _Context) -> Any:
+        return batch.unsqueeze(1) if isinstance(batch, torch.Tensor) and batch.ndim == 1 else batch
+
+
+class IntDecoder(NDArrayDecoder):
+    pass
+
+
+class FloatDecoder(NDArrayDecoder):
+    pass
+
+
+def as_bytes(value: Any) -> bytes:
+    """A value of a Bytes or Json field, as FFCV stores it."""
+    return value if isinstance(value, bytes) else json.dumps(value).encode() + b"\0"
+
+
+class BytesDecoder(_Decoder):
+    """Rows of uint8, as wide as the dataset's longest value, and zero after their own."""
+
+    _reads = Bytes | Json
+    _width = 0
+
+    def _run(self, batch: Any, context: _Context) -> torch.Tensor:
+        rows = bytearray().join([as_bytes(value).ljust(self._width, b"\0") for value in batch])
+        return torch.from_numpy(np.frombuffer(rows, np.uint8).reshape(len(batch), self._width))
+
+
+class _ImageDecoder(_Decoder):
+    _reads = Image
+
+    def _run(self, batch: torch.Tensor, context: _Context) -> torch.Tensor:
+        return batch.permute(0, 2, 3, 1)
+
+
+class SimpleRGBImageDecoder(_ImageDecoder):
+    """For images that all have one size."""
+
+
+@dataclass(eq=False)
+class ResizedCropRGBImageDecoder(_ImageDecoder, _ImageOperation):
+    """The base of the decoders that crop, and resize to `output_size`: (height, width)."""
+
+    output_size: Sequence[int]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return checked_size(np.ravel(self.output_size).tolist(), "output_size")
+
+
+@dataclass(eq=False)
+class RandomResizedCropRGBImageDecoder(ResizedCropRGBImageDecoder):
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (0.75, 4 / 3)
+
+    def _draw(self, canvas: Canvas, draws: Draws) -> None:
+        RandomResizedCrop(self.size, self.scale, self.ratio).draw(canvas, draws)
+
+
+@dataclass(eq=False)
+class CenterCropRGBImageDecoder(ResizedCropRGBImageDecoder):
+    """The central square of `ratio` times the shorter side, resized."""
+
+    ratio: float
+
+    def _draw(self, canvas: Canvas, draws: Draws) -> None:
+        if not 0 < self.ratio <= 1:
+            raise ValueError(f"ratio must be above 0 and at most 1; got {self.ratio!r}")
+        sides = (self.ratio * canvas.sizes.min(1, keepdims=True)).astype(np.int64).clip(1).repeat(2, 1)
+        canvas.crop((canvas.sizes - sides) // 2, sides)
+        canvas.resize(self.size[::-1])
+
+
+def default_decoder(field: Field) -> _Decoder:
+    kinds = SimpleRGBImageDecoder, NDArrayDecoder, BytesDecoder, _Decoder
+    return next(kind for kind in kinds if isinstance(field, kind._reads))()

@@ -1,11 +1,11 @@
 """The names that FFCV has in `fields.rgb_image`."""
 
-from tensoryard.compat.ffcv.fields._decoders import (
+from tensoryard.compat.ffcv.fields._types import RGBImageField
+from tensoryard.compat.ffcv.fields.decoders import (
     CenterCropRGBImageDecoder,
     RandomResizedCropRGBImageDecoder,
     SimpleRGBImageDecoder,
 )
-from tensoryard.compat.ffcv.fields._types import RGBImageField
 
 __all__ = [
     "CenterCropRGBImageDecoder",

@@ -54,7 +54,8 @@ class Saving:
     """A save that runs in the background. The process does not exit before it ends."""
 
     def __init__(self, work: Callable[[], None], where: str) -> None:
-        self._job = _Job(work)
+        # The work holds this handle, so that one which is dropped at once still hears of a failure.
+        self._job = _Job(lambda handle=self: work())  # type: ignore[misc]
         self._unheard = weakref.finalize(self, _warn_unheard, self._job.errors, where, os.getpid())
 
     def _start(self) -> None:

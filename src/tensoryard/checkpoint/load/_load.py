@@ -158,7 +158,8 @@ class _Attempt:
         for report in reports:
             np.maximum(usage, np.frombuffer(report.usage, np.uint8), out=usage)
         parents = [entry.parent for entry in match.layout.entries]
-        unexpected = [*map(match.name, np.flatnonzero((usage == UNUSED) & (usage[parents] == VISITED)))]
+        unused = np.flatnonzero((usage == UNUSED) & (usage[parents] == VISITED))
+        unexpected = [match.name(number) for number in unused.tolist()]
         faults = _each_once([report.faults for report in reports])
         missing = _each_once([report.missing for report in reports])
         remedy = ""

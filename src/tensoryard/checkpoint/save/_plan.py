@@ -90,7 +90,7 @@ class _Key:
 
 def make_plan(descriptions: Sequence[Description], chunk_bytes: int) -> Plan:
     entries, tensors = [], _Tensors(len(descriptions))
-    holders_of = cache(frozenset)  # Equal sets are one object, which makes comparing them quick.
+    holders_of: Any = cache(frozenset)  # Equal sets are one object, which is quick to compare.
     for key in _merge_keys(descriptions):
         variants = []
         for content, copies in _distinct_values(key).items():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensoryard as ty
-from tensoryard.packing._detect import source_of
+from tensoryard.packing.sources import source_of
 from tests.samples import encoded, picture
 
 JPEGS = [encoded(picture(16, 16, seed)) for seed in range(6)]

@@ -14,8 +14,8 @@ import tensoryard as ty
 from tensoryard.cli import main
 from tensoryard.format._clean import clean
 from tensoryard.format._manifest import read_manifest
+from tensoryard.packing import PackOptions, pack_with
 from tensoryard.packing._journal import Journal
-from tensoryard.packing._pack import pack_with
 from tensoryard.storage import LocalFolder, open_storage
 from tests.launch import Died, run_alone
 from tests.samples import encoded, image_folder, picture
@@ -103,7 +103,7 @@ def test_a_folder_resumes_to_the_same_table_unless_it_changed(tmp_path, location
     root = image_folder(tmp_path / "photos", [f"{i % 2}/{i}.jpg" for i in range(50)])
     (root / "0/0.jpg").write_bytes(b"bad")
     with pytest.raises(KeyboardInterrupt):
-        pack_with(root, location, None, 2, "create", "skip", progress=stop_after(16))
+        pack_with(root, location, PackOptions(None, 2, "create", "skip", progress=stop_after(16)))
     with pytest.raises(ty.MismatchError, match="its options were .*'skip'"):
         ty.pack(root, location, mode="resume")
     (root / "1/new.jpg").write_bytes(encoded(picture()))
@@ -149,7 +149,7 @@ def test_random_items_go_on_with_the_first_seed(location):
         torch.manual_seed(1)
         unbroken = ty.pack(Noisy(), None, workers=0)
         with pytest.raises(KeyboardInterrupt):
-            pack_with(Noisy(), location, None, 0, "create", "raise", progress=stop_after(32))
+            pack_with(Noisy(), location, PackOptions(None, 0, "create", "raise", progress=stop_after(32)))
         torch.manual_seed(2)
         with pytest.raises(ty.MismatchError, match="item 0"):
             pack(Noisy(first=1), location, schema=None)
@@ -165,7 +165,7 @@ def test_an_iterable_reuses_only_pieces_with_the_same_items(location):
 
     schema = {"image": ty.Image(), "data": ty.Array("int64")}
     with pytest.raises(KeyboardInterrupt):
-        pack_with(items(1), location, schema, 0, "create", "raise", progress=stop_after(150))
+        pack_with(items(1), location, PackOptions(schema, 0, "create", "raise", progress=stop_after(150)))
     before = parts_in(location)
     assert values(pack(items(None), location, schema=schema)) == list(range(200))
     assert set(before) & set(parts_in(location)) == set(before[1:]) != set()

@@ -9,7 +9,7 @@ import click
 
 from tensoryard.cli._inspect import describe_table
 from tensoryard.cli._terminal import json_option, progress_bar, report
-from tensoryard.packing import ENGINES, PACK_MODES, pack_with
+from tensoryard.packing import ENGINES, PACK_MODES, PackOptions, engine_named, pack_with
 from tensoryard.storage import open_storage
 
 
@@ -65,14 +65,11 @@ def pack(
       a list of image paths and labels (.csv, .jsonl)
     """
     options = {name: value for name, value in image.items() if value is not None}
-    if engine == "ray":
-        from tensoryard.packing import join_cluster
-
-        join_cluster()
+    engine_named(engine).join()
     start = time.perf_counter()
     try:
         with progress_bar("Packing") as progress:
-            pack_with(source, path, None, workers, mode, on_error, options, progress, engine)
+            pack_with(source, path, PackOptions(None, workers, mode, on_error, engine, progress, options))
     except KeyboardInterrupt as interrupt:
         for note in getattr(interrupt, "__notes__", ()):
             click.echo(f"\nInterrupted; {note}", err=True, nl=False)

@@ -1,8 +1,10 @@
-"""Turning other people's datasets into tables."""
+"""Turning other people's datasets into tables.
 
-from tensoryard.packing._datasets import seeded
-from tensoryard.packing._detect import beton_source
-from tensoryard.packing._images import image_sizes
-from tensoryard.packing._pack import ENGINES, PACK_MODES, pack, pack_with
-from tensoryard.packing._ray import join_cluster
-from tensoryard.packing._source import Sink, Source, ranges_by_count
+A source (`sources/`) cuts its inputs into pieces, an engine (`engines/`) has workers pack each piece into
+parts, and one commit makes those a table. A journal of the finished pieces lets a killed pack be resumed.
+"""
+
+from tensoryard.packing._options import PACK_MODES, PackOptions
+from tensoryard.packing._pack import pack, pack_with
+from tensoryard.packing.engines import ENGINES, engine_named
+from tensoryard.packing.sources import Sink, Source, beton_source, ranges_by_count, seeded

@@ -11,7 +11,6 @@ import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,7 @@ from xxhash import xxh3_128_hexdigest
 
 from tensoryard.errors import Error
 from tensoryard.format import FencedError, Manifest, read_manifest, writer_of
+from tensoryard.runtime import for_each
 from tensoryard.storage import Storage
 from tensoryard.table import Destination
 
@@ -116,8 +116,7 @@ class Journal:
         self.storage.write(name, [data], len(data))
 
     def _delete(self, names: Iterable[str]) -> None:
-        with ThreadPoolExecutor(_DELETING_THREADS) as threads:
-            list(threads.map(self.storage.delete, names))
+        for_each(self.storage.delete, names, _DELETING_THREADS)
 
 
 def _read(storage: Storage, name: str) -> Note | None:
@@ -151,9 +150,9 @@ class PackDestination(Destination):
 
     journal: Journal | None = None
 
-    def _check_mode(self, head: Manifest) -> None:
+    def check_mode(self, head: Manifest) -> None:
         if self.journal is not None:
             if self.journal.is_committed(head):
                 raise Error(f"another process has finished this pack into {self.storage.where()}")
             self.journal.check_open()
-        super()._check_mode(head)
+        super().check_mode(head)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import os
 import warnings
 from collections.abc import Callable, Generator, Mapping
@@ -14,22 +13,15 @@ from typing import Any
 from tensoryard.errors import Error, MismatchError, SchemaError
 from tensoryard.fields import Field, Image, Schema, checked_schema, schema_from_json, schema_to_json
 from tensoryard.format import Manifest, PartEntry, new_writer_id, read_manifest
-from tensoryard.packing._datasets import TableSource
-from tensoryard.packing._detect import source_of
-from tensoryard.packing._engine import WorkerLost
-from tensoryard.packing._images import image_sizes
-from tensoryard.packing._journal import Journal, Note, PackDestination
-from tensoryard.packing._pool import map_in_processes
-from tensoryard.packing._resume import find_pack, marked, packs_of, request_of, seed_of
-from tensoryard.packing._source import Source
+from tensoryard.packing._journal import Journal, Note, PackDestination, digest_of
+from tensoryard.packing._options import PackOptions
+from tensoryard.packing._resume import find_pack, marked, packs_of
 from tensoryard.packing._task import Packed, PackPiece, numbered_piece
-from tensoryard.runtime import usable_cores
-from tensoryard.storage import LocalFolder, Location, Memory, Storage, open_storage
-from tensoryard.table import MODES, Destination, Stored, Table, checked_metadata, stored_schema, table_of
+from tensoryard.packing.engines import WorkerLost, call_in_worker, engine_named
+from tensoryard.packing.sources import Source, source_of
+from tensoryard.storage import Location, Storage, is_url, open_storage
+from tensoryard.table import Destination, Reader, Stored, Table, checked_metadata, stored_schema, table_of
 
-Progress = Callable[[int, int | None], None]  # Inputs done, and all inputs if that is known.
-PACK_MODES = (*MODES, "resume")
-ENGINES = ("local", "ray")
 _MAY_PASS = (OSError, MemoryError, WorkerLost)  # Failures that are not the input's fault.
 
 
@@ -49,60 +41,43 @@ def pack(
     `on_error="skip"` leaves bad inputs out, warns, and lists them in `metadata["skipped"]`.
     `mode="resume"` continues a pack that was killed or interrupted, in the mode that it had.
     """
-    return pack_with(source, path, schema, workers, mode, on_error, engine=engine)
+    checked = None if schema is None else checked_schema(schema)
+    return pack_with(source, path, PackOptions(checked, workers, mode, on_error, engine))
 
 
-def pack_with(
-    user_source: Any,
-    path: Location | None,
-    schema: Mapping[str, Field] | None,
-    workers: int | None,
-    mode: str,
-    on_error: str,
-    image_options: Mapping[str, Any] | None = None,
-    progress: Progress = lambda done, total: None,
-    engine: str = "local",
-) -> Table:
-    """`pack`, with what only the command line needs. `image_options` apply to inferred image fields."""
-    _check_arguments(workers, mode, on_error, engine)
-    storage, image_options = open_storage(path), image_options or {}
-    if mode != "resume":
-        destination = PackDestination(storage, mode)  # It refuses before a long listing of the source.
-    source_path = _absolute(user_source)
-    source = source_of(source_path if source_path and engine == "ray" else user_source)
+def pack_with(given: Any, path: Location | None, options: PackOptions) -> Table:
+    storage, resumes = open_storage(path), options.mode == "resume"
+    if not resumes:
+        destination = PackDestination(storage, options.mode)  # It refuses before a long listing.
+    source = source_of(given)
     metadata = checked_metadata(source.metadata())
-    schema = schema if schema is None else checked_schema(schema)
-    request = request_of(source, source_path, schema, {"on_error": on_error, **image_options})
-    origin = source_path or f"a {type(user_source).__name__}"
-    origin += "" if source.inputs is None else f" ({source.inputs:,} inputs)"
+    request, origin = _request(given, source, options)
+    may_fork = options.workers != 0 and options.engine == "local" and source.is_fork_safe
 
-    may_fork = workers != 0 and engine == "local" and not _is_remote(source)
-    found = find_pack(storage, source, request, origin, may_fork) if mode == "resume" else None
+    found = find_pack(storage, source, request, origin, may_fork) if resumes else None
     if isinstance(found, Manifest):
         return table_of(storage, found)
-    if mode == "resume":
+    if resumes:
         destination = PackDestination(storage, found.plan["mode"] if found else "create")
     before = destination.head.content["metadata"] if destination.appends else {}
     _check_classes(before, metadata, storage)
     if found:
         journal, plan = found.journal, found.plan
     else:
-        journal = Journal(storage, new_writer_id())
-        plan = _plan(destination, source, schema, image_options, may_fork)
+        journal, plan = Journal(storage, new_writer_id()), _plan(destination, source, options, may_fork)
         plan.update(request=request, origin=origin, earlier=list(packs_of(request, destination.head)))
     schema, source.all_fields = schema_from_json(plan["schema"]), plan["inferred"]
     destination.check_schema(schema)
     destination.journal = journal
-    work = PackPiece(
-        source, schema, journal.writer, on_error == "skip", resumed=bool(found and found.has_pieces)
-    )
+    skip = options.on_error == "skip"
+    work = PackPiece(source, schema, journal.writer, skip, resumed=bool(found and found.pieces))
     try:
         if not found:
             journal.write_plan(plan)
-        with closing(_run(work, storage, engine, workers, source_path)) as results:
-            parts, bad_inputs = _collect(results, journal, lambda done: progress(done, source.inputs))
+        with closing(_run(work, storage, options)) as results:
+            parts, bad_inputs = _collect(results, journal, lambda done: options.progress(done, source.inputs))
         skipped = metadata.get("skipped", []) + bad_inputs
-        if skipped or on_error == "skip":
+        if skipped or skip:
             metadata["skipped"] = before.get("skipped", []) + skipped
         if skipped:
             some = "1 input was" if len(skipped) == 1 else f"{len(skipped)} inputs were"
@@ -111,7 +86,7 @@ def pack_with(
         destination.commit(schema, marked(parts, plan), metadata)
         head = destination.head
     except BaseException as error:
-        if (finished := _after_failure(error, journal, destination.in_doubt)) is None:
+        if (finished := _after_failure(error, journal, destination.in_doubt, source.can_resume)) is None:
             raise
         head = finished
     with suppress(OSError):  # The table is whole; `clean` gets the rest.
@@ -119,70 +94,46 @@ def pack_with(
     return table_of(storage, head)
 
 
-def _check_arguments(workers: int | None, mode: str, on_error: str, engine: str) -> None:
-    for name, value, choices in [
-        ("mode", mode, PACK_MODES),
-        ("on_error", on_error, ("raise", "skip")),
-        ("engine", engine, ENGINES),
-    ]:
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {choices}; got {value!r}")
-    fewest = 1 if engine == "ray" else 0
-    if workers is not None and (not isinstance(workers, int) or workers < fewest):
-        raise ValueError(f"workers must be an integer from {fewest} up on this engine; got {workers!r}")
-    if engine == "ray":
-        importlib.import_module("tensoryard.packing._ray")  # Without Ray, fail before any work.
+def _request(given: Any, source: Source, options: PackOptions) -> tuple[Note, str]:
+    """All that decides a pack's records, and its source in words."""
+    known, origin = [source.fingerprint(), source.metadata()], f"a {type(given).__name__}"
+    if isinstance(given, str | os.PathLike):  # Shards of two datasets often have the same names and sizes.
+        path = os.path.expanduser(os.fsdecode(given))
+        origin = path.rstrip("/") if is_url(path) else os.path.realpath(path)
+        known.append(origin)
+    request = {
+        "source": digest_of(known),
+        "schema": options.schema and schema_to_json(options.schema),
+        "options": {"on_error": options.on_error, **options.image_options},
+    }
+    return request, origin if source.inputs is None else f"{origin} ({source.inputs:,} inputs)"
 
 
-def _absolute(source: Any) -> str | None:
-    """A source's path as a process in another working folder needs it, or None if it is an object."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    path = os.path.expanduser(os.fsdecode(source))
-    return path if "://" in path or os.path.isabs(path) or not path else os.path.join(os.getcwd(), path)
-
-
-def _is_remote(source: Source) -> bool:
-    stored = source._dataset._records.sources() if isinstance(source, TableSource) else []
-    return source.is_remote or not all(isinstance(s.storage, LocalFolder | Memory) for s in stored)
-
-
-def _plan(
-    destination: Destination,
-    source: Source,
-    schema: Schema | None,
-    image_options: Mapping[str, Any],
-    may_fork: bool,
-) -> Note:
-    inferred = schema is None and not destination.appends
+def _plan(destination: Destination, source: Source, options: PackOptions, may_fork: bool) -> Note:
+    inferred = options.schema is None and not destination.appends
     if inferred:
         in_worker = may_fork and not source.needs_this_process(None)
-        (schema,) = map_in_processes(lambda *_: source.infer_schema(), [None], int(in_worker))
-    schema = stored_schema(destination.storage, destination.head) if schema is None else schema
-    schema = {name: _with(field, image_options) for name, field in checked_schema(schema).items()}
+        schema = checked_schema(call_in_worker(lambda _: source.infer_schema(), in_worker))
+    else:
+        schema = options.schema or stored_schema(destination.storage, destination.head)
+    schema = {name: field.with_options(**options.image_options) for name, field in schema.items()}
     return {
         "mode": destination.mode,
         "schema": schema_to_json(schema),
         "inferred": inferred,
-        "seed": seed_of(source),
+        "seed": source.seed,
     }
 
 
-def _run(
-    work: PackPiece, storage: Storage, engine: str, workers: int | None, source_path: str | None
-) -> Generator[Packed, None, None]:
+def _run(work: PackPiece, storage: Storage, options: PackOptions) -> Generator[Packed, None, None]:
     pieces = starmap(numbered_piece, enumerate(work.source.pieces(work.schema)))
-    shared = None if isinstance(storage, Memory) else storage
+    engine, workers = engine_named(options.engine), options.workers
     if work.source.needs_this_process(work.schema):
-        if engine == "ray":
+        if engine.is_cluster:
             warnings.warn("this source can only be packed in this process, so Ray is not used", stacklevel=4)
-        workers = 0
-    elif engine == "ray":
-        from tensoryard.packing._ray import map_on_ray
-
-        return map_on_ray(work, pieces, workers, shared, source_path)
-    workers = usable_cores() if workers is None else workers
-    return map_in_processes(work, pieces, workers, shared, fresh=_is_remote(work.source))
+        engine, workers = engine_named("local"), 0
+    task = work.on_cluster if engine.is_cluster else work
+    return engine.map(task, pieces, workers, None if storage.in_ram else storage, work.source.is_fork_safe)
 
 
 def _collect(
@@ -191,8 +142,9 @@ def _collect(
     storage, parts, skipped, done = journal.storage, [], [], 0
     progress(done)
     for packed in results:
-        if isinstance(storage, Memory):
-            storage.files.update(packed.files)
+        if packed.storage is not None:
+            for name in packed.storage.names():
+                storage.copy(name, packed.storage, name)
         parts += packed.parts
         skipped += packed.skipped
         done += len(packed.skipped) + sum(part["records"] for part in packed.parts)
@@ -211,7 +163,9 @@ def _collect(
     return parts, skipped
 
 
-def _after_failure(error: BaseException, journal: Journal, in_doubt: bool) -> Manifest | None:
+def _after_failure(
+    error: BaseException, journal: Journal, in_doubt: bool, can_resume: bool
+) -> Manifest | None:
     """The table, if the pack is committed after all. Otherwise keep or delete its finished pieces."""
     with suppress(OSError, Error):
         if isinstance(error, Exception):
@@ -222,8 +176,10 @@ def _after_failure(error: BaseException, journal: Journal, in_doubt: bool) -> Ma
             passing = isinstance(error, _MAY_PASS) and not isinstance(error, FileNotFoundError)
             if not in_doubt and not (passing and journal.finished_pieces()):
                 journal.discard()
-        if not isinstance(journal.storage, Memory) and journal.is_open():
+        if not journal.storage.in_ram and journal.is_open():
             hint = "finished pieces are kept: continue with the mode 'resume', or run `tensoryard clean`"
+            if not can_resume:
+                hint = f"unfinished files are left in {journal.storage.where()}; run `tensoryard clean` on it"
             error.__notes__ = [*getattr(error, "__notes__", ()), hint]  # type: ignore[attr-defined]
     return None
 
@@ -237,18 +193,11 @@ def _check_classes(before: dict[str, Any], new: dict[str, Any], storage: Storage
         )
 
 
-def _with(field: Field, image_options: Mapping[str, Any]) -> Field:
-    return dataclasses.replace(field, **image_options) if isinstance(field, Image) else field
-
-
 def _with_image_sizes(schema: Schema, storage: Storage, parts: list[PartEntry]) -> Schema:
     """Promise a size for each image field whose images all have it."""
-    stored, sized = Stored(storage, schema, parts), dict(schema)
+    reader, sized = Reader(Stored(storage, schema, parts), schema), dict(schema)
     for name, field in schema.items():
-        if not isinstance(field, Image) or field.size:
-            continue
-        sizes = image_sizes(stored, name, field)
-        if len(sizes) == 1:
+        if isinstance(field, Image) and not field.size and len(sizes := reader.image_sizes(name)) == 1:
             # A size with encode="raw" would promise one plain tensor, which these parts do not hold.
             encode = None if field.encode == "raw" else field.encode
             sized[name] = dataclasses.replace(field, size=sizes.pop(), encode=encode)

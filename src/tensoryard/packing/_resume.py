@@ -3,45 +3,29 @@
 from __future__ import annotations
 
 import errno
-import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from tensoryard.errors import MismatchError
-from tensoryard.fields import Schema, schema_difference, schema_from_json, schema_to_json
-from tensoryard.format import Manifest, PartEntry, read_manifest, writer_of
-from tensoryard.packing._datasets import DatasetSource, IterableSource
+from tensoryard.errors import CorruptError, MismatchError, SchemaError
+from tensoryard.fields import Schema, schema_difference, schema_from_json
+from tensoryard.format import Manifest, PartEntry, new_writer_id, read_manifest, writer_of
 from tensoryard.packing._journal import Journal, Note, digest_of, plans_in
-from tensoryard.packing._pool import map_in_processes
-from tensoryard.packing._source import Source
-from tensoryard.packing._spot_check import changed_item, differs
-from tensoryard.storage import Storage
-from tensoryard.table import stored_schema
+from tensoryard.packing.engines import call_in_worker
+from tensoryard.packing.sources import Source, peek, spread
+from tensoryard.storage import Storage, open_storage
+from tensoryard.table import PartWriter, Stored, stored_schema
+
+_SPOT_CHECKS = 8
 
 
 class Unfinished(NamedTuple):
     journal: Journal
     plan: Note
-    has_pieces: bool  # If not, there was nothing to check the source against.
-
-
-def request_of(source: Source, path: str | None, schema: Schema | None, options: Mapping[str, Any]) -> Note:
-    """All that decides a pack's records."""
-    known = [source.identity(), source.metadata()]
-    if path is not None:  # Shards of two datasets often have the same names and sizes.
-        known.append(path.rstrip("/") if "://" in path else os.path.realpath(path))
-    return {
-        "source": digest_of(known),
-        "schema": schema and schema_to_json(schema),
-        "options": dict(options),
-    }
-
-
-def seed_of(source: Source) -> int | None:
-    """A dataset's random numbers come from this, and a resumed pack must go on drawing the same ones."""
-    return source._seed if type(source) is DatasetSource else None
+    pieces: list[int]  # The finished ones.
 
 
 def marked(parts: list[PartEntry], plan: Note) -> list[PartEntry]:
@@ -63,23 +47,26 @@ def find_pack(
     head = read_manifest(storage)
     ours, others = [], []
     for journal, plan in plans_in(storage, head):
+        was_done_afresh = not set(packs_of(plan["request"], head)) <= set(plan["earlier"])
         if journal.is_committed(head):
             with suppress(OSError):
                 journal.tidy()
-        elif set(packs_of(plan["request"], head)) <= set(plan["earlier"]):  # Or it was since done afresh.
-            if digest_of(plan["request"]) == digest_of(request):
-                ours.append((journal.finished_pieces(), journal, plan))
-            else:
-                others.append(plan)
+        elif was_done_afresh:
+            continue
+        elif digest_of(plan["request"]) == digest_of(request):
+            ours.append(Unfinished(journal, plan, journal.finished_pieces()))
+        else:
+            others.append(plan)
     refusal = None
-    for pieces, journal, plan in sorted(ours, key=lambda pack: -len(pack[0])):
-        if (item := _changed_item(source, journal, plan, pieces, may_fork)) is not None:
-            refusal = _refusal(storage, plan, f"item {item} of the source is not what it was")
-        elif (pieces or not refusal) and journal.join():
-            return Unfinished(journal, plan, bool(pieces))
+    for pack in sorted(ours, key=lambda pack: len(pack.pieces), reverse=True):
+        source.seed = pack.plan["seed"]
+        if place := _changed_input(source, pack, may_fork):
+            refusal = _refusal(storage, pack.plan, f"{place} of the source is not what it was")
+        elif (pack.pieces or not refusal) and pack.journal.join():
+            return pack
     if refusal:
         raise refusal
-    if _holds(storage, head, source, list(packs_of(request, head).values())):
+    if any(_is_start_of(source, part, storage, head) for part in packs_of(request, head).values()):
         return head
     if others:
         plan = min(others, key=lambda plan: plan["request"]["source"] != request["source"])
@@ -94,32 +81,68 @@ def find_pack(
     return None
 
 
-def _changed_item(
-    source: Source, journal: Journal, plan: Note, pieces: list[int], may_fork: bool
-) -> int | None:
-    if type(source) is not DatasetSource:
+def _changed_input(source: Source, pack: Unfinished, may_fork: bool) -> str | None:
+    """The place of an input at the start of a finished piece that is no longer what was packed."""
+    if source.has_exact_fingerprint or source.is_one_shot:  # A one-shot source's pieces hold their inputs.
         return None
-    source._seed, schema = plan["seed"], schema_from_json(plan["schema"])
 
-    def check(_: None, storage: Any) -> int | None:
-        return changed_item(source, schema, Journal(storage, journal.writer), pieces)
+    def spot_check(storage: Storage) -> str | None:
+        journal, schema = Journal(storage, pack.journal.writer), schema_from_json(pack.plan["schema"])
+        chosen = {pack.pieces[spot] for spot in spread(len(pack.pieces), _SPOT_CHECKS)}
+        for number, piece in zip(range(max(chosen, default=-1) + 1), source.pieces(schema)):
+            receipt = journal.receipt(number) if number in chosen else None
+            if receipt and receipt["parts"]:
+                stored = Stored(storage, schema, receipt["parts"][:1])
+                if place := _changed_start(source, [piece], schema, stored, receipt["skipped"]):
+                    return place
+        return None
 
-    # In a worker: handles that a dataset opens lazily must not be shared by a later fork.
-    (item,) = map_in_processes(check, [None], int(may_fork), journal.storage)
-    return item
+    return call_in_worker(spot_check, may_fork, pack.journal.storage)
 
 
-def _holds(storage: Storage, head: Manifest, source: Source, first_parts: list[PartEntry]) -> bool:
-    if first_parts and isinstance(source, IterableSource):
-        source = DatasetSource(list(islice(source._items, 1)))
-    if type(source) is not DatasetSource:
-        return bool(first_parts)
-    skipped = head.content.get("metadata", {}).get("skipped", [])
-    for part in first_parts:
-        source._seed = source._seed if part["pack"]["seed"] is None else part["pack"]["seed"]
-        if source.inputs and not differs(source, 0, stored_schema(storage, head), storage, part, skipped):
-            return True
-    return False
+def _is_start_of(source: Source, part: PartEntry, storage: Storage, head: Manifest) -> bool:
+    if source.has_exact_fingerprint:
+        return True
+    source.seed, schema = part["pack"]["seed"], stored_schema(storage, head)
+    skipped = head.content["metadata"].get("skipped", [])
+    pieces = list(islice(source.first_pieces(schema), 1))
+    return not _changed_start(source, pieces, schema, Stored(storage, schema, [part]), skipped)
+
+
+def _changed_start(
+    source: Source, pieces: Sequence[Any], schema: Schema, stored: Stored, skipped: Iterable[str]
+) -> str | None:
+    """The place of the first input of `pieces`, if that is certainly not the first record of `stored`."""
+    try:
+        before = list(map(bytes, stored.read(0)))
+    except CorruptError:
+        return None
+    read_again = partial(_first_input, source, pieces, schema)
+    place, once = read_again()
+    if once in (None, before) or any(re.match(rf"{re.escape(place)}\b", entry) for entry in skipped):
+        return None
+    _, twice = read_again()
+    if not once or not twice:
+        return place
+    # A cell that is random beyond the seed, such as the time, proves nothing.
+    return place if any(a == b != old for a, b, old in zip(once, twice, before)) else None
+
+
+def _first_input(source: Source, pieces: Sequence[Any], schema: Schema) -> tuple[str, list[bytes] | None]:
+    """Its place and cells: none if it is gone or no longer fits the schema, None if it cannot be read."""
+    inputs = peek(source.read, pieces, schema, 1)
+    if not inputs:
+        return "the first input", []
+    place, record, error = inputs[0]
+    try:
+        if error:
+            raise error
+        writer = PartWriter(open_storage(None), schema, new_writer_id())
+        return place, list(map(bytes, writer.encode(record)))
+    except SchemaError:
+        return place, []
+    except Exception:
+        return place, None
 
 
 def _refusal(storage: Storage, plan: Note, cause: str) -> MismatchError:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import pickle
+import socket
 import uuid
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from tensoryard.errors import CorruptError
 from tensoryard.fields import Schema
 from tensoryard.format import PartEntry, verify_part
 from tensoryard.packing._journal import Journal
-from tensoryard.packing._source import Sink, Source
-from tensoryard.storage import Memory, Storage
+from tensoryard.packing.engines import WorkerLost
+from tensoryard.packing.sources import PartSink, Source
+from tensoryard.storage import Storage, open_storage
 from tensoryard.table import PartWriter
 
 
@@ -34,7 +36,7 @@ class Packed(NamedTuple):
 
     parts: list[PartEntry]
     skipped: list[str]
-    files: dict[str, np.ndarray]  # The parts themselves, for a table in RAM.
+    storage: Storage | None = None  # Holds the parts, for a table in RAM.
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class PackPiece:
 
     def __call__(self, piece: Piece, storage: Storage | None) -> Packed:
         if storage is None:
-            in_ram = Memory()
-            return self._pack(piece, in_ram)._replace(files=in_ram.files)
+            in_ram = open_storage(None)
+            return self._pack(piece, in_ram)._replace(storage=in_ram)
         journal = Journal(storage, self.writer_id)
         journal.check_open()
         if self.resumed and (packed := _finished(piece, journal)):
@@ -61,12 +63,29 @@ class PackPiece:
         )
         return packed
 
+    def on_cluster(self, piece: Piece, storage: Storage | None) -> Packed:
+        """With on_error="skip", a worker that cannot see the source would quietly skip its whole piece."""
+        file = next((file for file in self.source.files if file.size), None)
+        if file and file.storage.is_local and not os.path.lexists(file.where):
+            raise _unshared(file.where)
+        if storage and storage.is_local and not Journal(storage, self.writer_id).is_open():
+            raise _unshared(f"the pack in {storage.where()} (unless it was just cleaned)")
+        return self(piece, storage)
+
     def _pack(self, piece: Piece, storage: Storage) -> Packed:
         attempt = uuid.uuid4().int % 10**15
-        sink = Sink(PartWriter(storage, self.schema, self.writer_id, piece.number, attempt), self.skip)
+        writer = PartWriter(storage, self.schema, self.writer_id, piece.number, attempt)
+        sink = PartSink(writer, self.skip)
         self.source.read(piece.inputs, sink)
-        sink.writer.spill()
-        return Packed(sink.writer.parts, sink.skipped, {})
+        writer.spill()
+        return Packed(writer.parts, sink.skipped)
+
+
+def _unshared(what: str) -> WorkerLost:
+    return WorkerLost(
+        f"the Ray worker on {socket.gethostname()} cannot see {what}; use an s3:// URL, or a disk that "
+        "every node mounts at that path"
+    )
 
 
 def _finished(piece: Piece, journal: Journal) -> Packed | None:
@@ -79,4 +98,4 @@ def _finished(piece: Piece, journal: Journal) -> Packed | None:
             verify_part(journal.storage, part)
     except CorruptError:
         return None
-    return Packed(receipt["parts"], receipt["skipped"], {})
+    return Packed(receipt["parts"], receipt["skipped"])

@@ -1,0 +1,61 @@
+"""The formats of files that pack knows by their endings. A new one is a line in `FORMATS`."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from functools import partial
+from typing import NamedTuple
+
+from tensoryard.image import EXTENSIONS
+from tensoryard.packing.sources._arrays import NpzShard, npy_source, safetensors_shard
+from tensoryard.packing.sources._beton import BetonShard
+from tensoryard.packing.sources._folder import FolderSource
+from tensoryard.packing.sources._lists import ListSource
+from tensoryard.packing.sources._shards import ShardSource
+from tensoryard.packing.sources._source import Source
+from tensoryard.packing.sources._tar import TAR_ENDINGS, TarShard
+from tensoryard.storage import File
+
+
+class Priority(IntEnum):
+    """Of several formats in a folder, one of these kinds is taken before the later ones."""
+
+    DATASET = 0
+    ARRAYS = 1
+    LISTS = 2
+
+
+class Format(NamedTuple):
+    name: str
+    endings: tuple[str, ...]
+    source: Callable[[Sequence[File]], Source]
+    priority: Priority = Priority.DATASET
+
+
+def _parquet_source(files: Sequence[File]) -> Source:
+    if importlib.util.find_spec("pyarrow") is None:
+        raise ImportError("Parquet files need pyarrow: pip install pyarrow")
+    from tensoryard.packing.sources._parquet import parquet_source
+
+    return parquet_source(files)
+
+
+IMAGES = Format("images", tuple(sorted(EXTENSIONS)), FolderSource)
+LISTS = Format("lists of images", (".csv", ".tsv", ".jsonl", ".ndjson"), ListSource, Priority.LISTS)
+FORMATS = (
+    Format("WebDataset shards", TAR_ENDINGS, partial(ShardSource, TarShard)),
+    Format("Parquet files", (".parquet", ".parq", ".pq"), _parquet_source),
+    Format("FFCV files", (".beton", ".ffcv"), partial(ShardSource, BetonShard)),
+    IMAGES,
+    Format(".npy files", (".npy",), npy_source, Priority.ARRAYS),
+    Format(".npz files", (".npz",), partial(ShardSource, NpzShard), Priority.ARRAYS),
+    Format(".safetensors files", (".safetensors",), partial(ShardSource, safetensors_shard), Priority.ARRAYS),
+    LISTS,
+)
+
+
+def format_of(name: str) -> Format | None:
+    name = name.lower()
+    return next((one for one in FORMATS if name.endswith(one.endings)), None)

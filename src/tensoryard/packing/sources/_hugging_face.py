@@ -1,0 +1,59 @@
+"""A Hugging Face Dataset, read as the Arrow columns that it keeps, so that no image is decoded."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from tensoryard.fields import Schema, naming
+from tensoryard.packing.sources._arrow import BatchPacker, arrow_fields, class_metadata
+from tensoryard.packing.sources._shards import check_fields
+from tensoryard.packing.sources._sink import Sink
+from tensoryard.packing.sources._source import (
+    BATCH_BYTES,
+    Source,
+    even_spans,
+    piece_bytes_for,
+    ranges_by_count,
+)
+
+
+class HuggingFaceSource(Source):
+    def __init__(self, dataset: Any) -> None:
+        shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+        self._names = list(shown or dataset.column_names)
+        self._features = {name: dataset.features.to_dict()[name] for name in self._names}
+        self._features = {name: about for name, about in self._features.items() if isinstance(about, dict)}
+        self._dataset, self._fingerprint = dataset.with_format("arrow"), dataset._fingerprint
+        self._row_bytes = dataset.data.nbytes // max(dataset.data.num_rows, 1) + 1
+        self._length = self.inputs = len(dataset)
+        self._folder = os.getcwd()
+
+    def fingerprint(self) -> Any:
+        return {"type": "datasets.Dataset", "length": self._length, "fingerprint": self._fingerprint}
+
+    def metadata(self) -> dict[str, Any]:
+        return class_metadata(self._features)
+
+    def infer_schema(self) -> Schema:
+        return arrow_fields(self._dataset.data.table.select(self._names), self._features)
+
+    def pieces(self, schema: Schema) -> Iterable[range]:
+        with naming("the dataset"):
+            check_fields(self._names, schema, all_fields=False)
+        size = self._length * self._row_bytes
+        spans = even_spans(self._length, size, piece_bytes_for(size))
+        has_files = any(about.get("_type") == "Image" for about in self._features.values())
+        # Images that are only paths take no room here, and still make work.
+        return ranges_by_count(self._length) if has_files and self._row_bytes < 1024 else spans
+
+    def read(self, piece: range, sink: Sink) -> None:
+        packer, row = BatchPacker(sink, "row", [self._folder]), piece.start
+        for span in even_spans(len(piece), len(piece) * self._row_bytes, BATCH_BYTES):
+            table = self._dataset[piece.start + span.start : piece.start + span.stop].select(
+                list(sink.schema)
+            )
+            for batch in table.combine_chunks().to_batches():
+                packer.put(batch, row)
+                row += len(batch)

@@ -21,7 +21,7 @@ from tensoryard.compat.ffcv.pipeline.operation import Operation, _Context, _Imag
 from tensoryard.compat.ffcv.transforms import ModuleWrapper, NormalizeImage, ToDevice, ToTensor, ToTorchImage
 from tensoryard.image import Canvas
 from tensoryard.loader import Batch
-from tensoryard.runtime import resolve_device
+from tensoryard.transfer import resolve_device
 from tensoryard.transforms import Context, Draws, ImageTransform, Transform, Views
 
 _HOST = ""  # A column beside the outputs. No field has this name.
@@ -66,7 +66,8 @@ class Stages:
         self.late: list[_Call] = []
         self.device: torch.device | None = None  # Where the result of the early calls is copied to.
         self.gives_tensor = any(operation._gives_tensor for operation, _ in chain.steps)
-        fusing, channels_first = isinstance(chain.steps[0].operation, _ImageDecoder), False
+        fusing = isinstance(chain.steps[0].operation, _ImageDecoder)
+        is_late = channels_first = False
         for position, (given, owner) in enumerate(chain.steps):
             operation = copy.copy(given)
             if isinstance(operation, BytesDecoder):
@@ -77,10 +78,13 @@ class Stages:
                 fusing = not isinstance(operation, NormalizeImage)
                 if position > 0:  # A decoder also has to give the batch its layout.
                     continue
-            leaves_host = isinstance(operation, ToDevice) and torch.device(operation.device).type != "cpu"
-            if leaves_host and not self.late:
+            if (
+                isinstance(operation, ToDevice)
+                and not is_late
+                and torch.device(operation.device).type != "cpu"
+            ):
                 self.device = resolve_device(operation.device)
-            is_late = leaves_host or isinstance(operation, ModuleWrapper) or bool(self.late)
+            is_late |= self.device is not None or isinstance(operation, ModuleWrapper)
             call = _Call(operation, ("batch", owner, position), channels_first)
             (self.late if is_late else self.early).append(call)
             fusing &= (
@@ -108,7 +112,8 @@ class Epoch(Transform):
         self.device = next((each.device for each in self._stages.values() if each.device), None)
 
     def apply(self, batch: dict[str, Any], context: Context) -> dict[str, Any]:
-        host, to_device = _OnHost(context.ids, _of_epoch(context.draws), {}), {}
+        host = _OnHost(context.ids, _of_epoch(context.draws), {})
+        to_device: dict[str, Any] = {}
         for name, stages in self._stages.items():
             is_copied = self.device is not None and stages.device == self.device
             value = _run(stages.early, batch[name], host.ids, host.draws)

@@ -15,7 +15,7 @@ from tensoryard import loader as native
 from tensoryard.compat.ffcv._chains import chains_of
 from tensoryard.compat.ffcv._epoch import Epoch, EpochIterator
 from tensoryard.compat.ffcv._files import open_dataset
-from tensoryard.compat.ffcv.fields._types import check_built_in
+from tensoryard.compat.ffcv.fields import check_built_in
 from tensoryard.compat.ffcv.fields.decoders import BytesDecoder, SimpleRGBImageDecoder, as_bytes
 from tensoryard.compat.ffcv.traversal_order import TraversalOrder
 from tensoryard.fields import Bytes, Image

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tensoryard.compat.ffcv._files import write_dataset
-from tensoryard.compat.ffcv.fields._types import Field, check_built_in
+from tensoryard.compat.ffcv.fields import Field, check_built_in
 from tensoryard.errors import SchemaError
 from tensoryard.fields import Schema, checked_schema, naming
 from tensoryard.packing import Sink, Source, ranges_by_count, seeded

@@ -9,6 +9,7 @@ from tensoryard.compat.ffcv.fields._types import (
     NDArrayField,
     RGBImageField,
     TorchTensorField,
+    check_built_in,
 )
 
 __all__ = [

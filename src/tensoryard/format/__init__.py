@@ -33,7 +33,6 @@ from tensoryard.format._part import (
 )
 from tensoryard.format._part_set import TINY_SPAN, PartSet
 from tensoryard.format._safetensors import (
-    MAX_HEADER_BYTES,
     Header,
     StoredTensor,
     read_header,

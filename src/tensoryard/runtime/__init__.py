@@ -7,7 +7,7 @@ from tensoryard.runtime._buffers import (
     aligned,
     as_tensor,
 )
-from tensoryard.runtime._leaving import BufferPool, Prefetcher, resolve_device, zeroed_pages
+from tensoryard.runtime._leaving import BufferPool, resolve_device, zeroed_pages
 from tensoryard.runtime._machine import local_ranks, usable_cores, usable_memory
 from tensoryard.runtime._tasks import Latch, Task, polls
 from tensoryard.runtime._threads import Threads, Worker, for_each, start_thread, stop_check, while_wanted

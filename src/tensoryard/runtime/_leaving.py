@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, Generic
+from typing import Any
 
 import numpy as np
 import torch
 
 from tensoryard.runtime import _buffers
-from tensoryard.runtime._tasks import Result, Task
-from tensoryard.runtime._threads import Threads
 
 _PINNED_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
@@ -64,26 +60,3 @@ class BufferPool(_buffers.BufferPool):
         if pinned or allocate is True:
             allocate = partial(zeroed_pages, pin_for=resolve_device(device))
         super().__init__(allocate or None, growing=growing)
-
-
-class Prefetcher(Generic[Result]):
-    """Runs `tasks` on `workers` threads, a few ahead of the caller, or on the caller's when asked for 0."""
-
-    def __init__(self, tasks: Iterator[Callable[[], Result]], workers: int) -> None:
-        self._tasks, self._workers, self._process = tasks, workers, os.getpid()
-        self._threads = Threads(workers)
-        self._pending: deque[Task[Result]] = deque()
-        self.close = self._threads.close
-        self.fill()
-
-    def fill(self) -> None:
-        while self._workers and len(self._pending) <= self._workers and (task := next(self._tasks, None)):
-            self._pending.append(self._threads.submit(task))
-
-    def take(self) -> Result:
-        """The next task's result, or its exception. The caller knows that there is one, and then `fill`s."""
-        if not self._workers:
-            return next(self._tasks)()
-        if os.getpid() != self._process:
-            raise RuntimeError("a loader's iterator cannot cross a fork; make a new one in the child")
-        return self._pending.popleft().result()

@@ -176,8 +176,6 @@ class S3Folder(Storage):
         with self._request(name) as client:
             return _info(name, client.head(self._prefix + name))
 
-    about = stat
-
     def read(self, name: str) -> bytes:
         def get() -> bytes:
             with self._request(name) as client:

@@ -91,9 +91,6 @@ class Destination:
         self.mode, self.in_doubt = "append", False
 
     def check_mode(self, head: Manifest) -> None:
-        self._check_mode(head)
-
-    def _check_mode(self, head: Manifest) -> None:
         if head.kind is None:
             return
         if self.mode == "create":

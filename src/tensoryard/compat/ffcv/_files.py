@@ -16,7 +16,7 @@ from xxhash import xxh3_64_hexdigest
 from tensoryard.errors import MismatchError
 from tensoryard.format import clean, erase
 from tensoryard.packing import Source, beton_source, pack
-from tensoryard.storage import LocalFolder, Location, open_storage
+from tensoryard.storage import Location, open_storage
 from tensoryard.table import Table, reader_of
 from tensoryard.table import open as open_table
 
@@ -44,7 +44,7 @@ def write_dataset(fname: Location, source: Source, workers: int | None) -> None:
     table = pack(source, folder, workers=workers, mode="overwrite")
     if file is not None:
         note = _note_for(table)
-        LocalFolder(str(file.parent)).write(file.name, [note], len(note))
+        open_storage(file.parent).write(file.name, [note], len(note))
     clean(open_storage(folder))
 
 
@@ -105,7 +105,7 @@ def _cached(file: Path, workers: int | None) -> Table:
         )
         for stale in folder.iterdir():
             if stale.name != stamp and _STAMP.fullmatch(stale.name):
-                erase(LocalFolder(str(stale)))
+                erase(open_storage(stale))
                 with suppress(OSError):
                     stale.rmdir()
         source = beton_source(str(file))

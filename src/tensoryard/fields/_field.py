@@ -108,25 +108,6 @@ class Field(ABC):
             raise in_context(error, f"row {len(encoded)}") from None
         return list(zip(*encoded))
 
-    # OLD NAMES
-    def _strips(self, name: str) -> list[Strip]:
-        return self.strips(name)
-
-    def _encode(self, value: Any) -> Sequence[Buffer]:
-        return self.to_cells(value)
-
-    def _decode(self, cells: Sequence[memoryview]) -> Any:
-        return self.from_cells(cells)
-
-    def _encoder(self) -> Callable[[Any], Sequence[Buffer]]:
-        return self.encoder()
-
-    def _encode_column(self, values: Any) -> list[Cells]:
-        return self.encode_column(values)
-
-    def _batch(self, spans: Sequence[Spans]) -> Any:
-        return self.lazy_column(spans, np.arange(len(spans[0]))).batch  # type: ignore[attr-defined]
-
 
 @dataclasses.dataclass
 class LazyColumn:

@@ -60,10 +60,6 @@ class Records(ABC):
     @abstractmethod
     def sources(self) -> list[Stored]: ...
 
-    # OLD NAME
-    def locate(self, strip: Strip, ids: np.ndarray) -> Spans:
-        return self.find([strip], ids)[0]
-
 
 class RecordDecoder:
     """Turns the cells of one record into its values."""
@@ -86,11 +82,3 @@ class RecordDecoder:
             except DecodeError as error:
                 raise DecodeError(f"record {record_id}, field {name!r}: {error}") from None
         return record
-
-
-def __getattr__(name: str) -> Any:  # OLD NAME
-    if name != "Stored":
-        raise AttributeError(name)
-    from tensoryard.table._stored import Stored
-
-    return Stored

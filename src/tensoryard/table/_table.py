@@ -12,7 +12,7 @@ import torch
 
 from tensoryard.errors import MismatchError
 from tensoryard.fields import SAMPLE_IDS, Array, Field, Schema, chosen_fields, schema_difference
-from tensoryard.format import Manifest, Output, PartEntry, Spans, read_manifest
+from tensoryard.format import Manifest, Output, PartEntry, read_manifest
 from tensoryard.image import UnreadableSample
 from tensoryard.storage import Location, Storage, open_storage
 from tensoryard.table._catalog import stored_schema
@@ -120,13 +120,6 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
         """Read every stored byte afresh; raise CorruptError, naming the file, if one has changed."""
         for source in self._reader.sources():
             source.verify()
-
-    # OLD NAMES
-    def _locate(self, name: str, ids: np.ndarray) -> list[Spans]:
-        return self._reader.locate(name, ids)
-
-    def _column(self, name: str, ids: np.ndarray, output: Output) -> Any:
-        return self._reader.lazy_columns([name], ids)[name].decode(output)
 
 
 def reader_of(table: Table) -> Reader:

@@ -15,8 +15,8 @@ import tensoryard as ty
 from tensoryard.format import _part_set
 from tensoryard.format._blocks import BlockCache, Extents
 from tensoryard.format._part_set import PartSet, RecentParts
+from tensoryard.runtime import aligned, usable_memory
 from tensoryard.storage import LocalFolder, Range
-from tensoryard.storage._uncached import aligned, uncached, usable_memory
 from tests.samples import table_of
 from tests.support import flip_bit
 
@@ -226,7 +226,7 @@ def test_uncached_reads_at_any_offset_and_past_the_end(tmp_path, in_step):
     data = np.random.default_rng(0).bytes(3_000_001)
     (tmp_path / "file").write_bytes(data)
     storage, spans = (
-        uncached(LocalFolder(str(tmp_path))),
+        LocalFolder(str(tmp_path)).uncached(),
         [(0, 1), (4095, 2), (77, 2_500_000), (8192, 8192), (2_999_000, 1001)],
     )
     ranges = [

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tensoryard.runtime import resolve_device
+from tensoryard.transfer import resolve_device
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:

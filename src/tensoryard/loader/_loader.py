@@ -23,6 +23,7 @@ from tensoryard.runtime import BufferPool, local_ranks, usable_cores, usable_mem
 from tensoryard.storage import Location
 from tensoryard.table import Ids, Table, checked_ids, reader_of
 from tensoryard.table import open as open_table
+from tensoryard.transfer import pool_for
 from tensoryard.transforms import ColumnTransforms, Pipeline, RecordMap, Step
 
 _MOST_DEFAULT_WORKERS = 16  # Each holds a batch in memory.
@@ -85,10 +86,13 @@ class Loader:
             )
         self._pipeline = Pipeline(self._reader.schema, fields, transforms, map, batch_transforms)
         self._device = checked_device(device)
-        pinned = self._device is not None and self._device.type == "cuda"
-        self._output = Output(_pools.setdefault(self._device, BufferPool(pinned, self._device or "cpu")).take)
+        self._output = Output(_pools.setdefault(self._device, pool_for(self._device)).take)
         self._progress = Progress(Epoch(0))
         self._resumed: Progress | None = None  # The rest of an epoch that an iterator has taken on.
+
+    @property
+    def workers(self) -> int:
+        return self._workers
 
     def __len__(self) -> int:
         return self._share(0).steps

@@ -23,5 +23,5 @@ def order_of(name: str, seed: int, reader: Reader, indices: np.ndarray | None) -
     if name == "quasi_random":
         record_bytes = reader.summary().content_bytes // max(len(reader), 1)
         by_id = None if indices is None else np.argsort(indices, kind="stable")
-        return QuasiRandom(size, seed, run_length(size, size * record_bytes), by_id)
+        return QuasiRandom(size, seed, max(run_length(size, size * record_bytes), reader.least_run), by_id)
     raise ValueError(f"order must be one of {get_args(OrderName)}; got {name!r}")

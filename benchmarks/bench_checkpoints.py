@@ -102,7 +102,7 @@ def planning_seconds(ranks, tensors=1000):
     entries = [(-1, None, "dict", None), *((0, f"t{n}", "tensor", n) for n in range(tensors))]
 
     def message(rank):
-        form = "float32", (8 * ranks, 4096), [((8 * rank, 0), (8, 4096))], 1
+        form = "float32", (8 * ranks, 4096), [((8 * rank, 0), (8, 4096), (0, 0))], 1
         structure = json.dumps([entries, [form], [0] * tensors]).encode()
         return Description(structure, b"[]", np.zeros(len(entries), np.uint64))
 

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_MANY_OBJECTS = 20_000
 _paused = False
 
 
@@ -31,6 +32,9 @@ def _resume() -> None:
     global _paused
     if _paused:
         _paused = False
+        if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+            gc.freeze()  # These two move them to the oldest generation without a pass over them.
+            gc.unfreeze()
         gc.enable()
 
 

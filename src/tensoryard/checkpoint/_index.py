@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensoryard.checkpoint._boxes import Shape
+from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._layout import SEQUENCES, WITH_TENSOR, Entry, Layout, TensorType, Variant
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.format import (
@@ -42,7 +43,8 @@ class Chunk(NamedTuple):
     sizes: Shape
 
 
-class PlacedChunk(NamedTuple):
+@dataclass(slots=True)
+class PlacedChunk:
     part: int
     start: int  # Counted from the end of the part's header.
     offsets: Shape
@@ -85,17 +87,17 @@ class Index:
 
     def chunks_over(self, tensor: int, offsets: Shape, sizes: Shape) -> list[PlacedChunk]:
         """The chunks that may overlap a box."""
-        rows = self.rows[self._first_rows[tensor] : self._first_rows[tensor + 1]]
-        boxes = self.boxes[self._first_boxes[tensor] : self._first_boxes[tensor + 1]]
-        boxes = boxes.reshape(len(rows), 2, len(sizes))
-        if len(rows) > 1:
-            starts, lengths = boxes[:, 0], boxes[:, 1]
-            overlap = ((starts < np.add(offsets, sizes)) & (starts + lengths > offsets)).all(1)
-            rows, boxes = rows[overlap], boxes[overlap]
-        return [
-            PlacedChunk(part, start, tuple(corner), tuple(extent))
-            for (_, part, start), (corner, extent) in zip(rows.tolist(), boxes.tolist())
-        ]
+        first, stop = self._first_rows[tensor : tensor + 2]
+        boxes, ndim = self.boxes[self._first_boxes[tensor] : self._first_boxes[tensor + 1]], len(sizes)
+        if stop - first == 1:  # The usual case, which arrays would slow down.
+            (_, part, start), box = self.rows[first].tolist(), tuple(boxes.tolist())
+            return [PlacedChunk(part, start, box[:ndim], box[ndim:])]
+        starts, lengths = np.hsplit(boxes.reshape(stop - first, 2 * ndim), 2)
+        overlap = ((starts < np.add(offsets, sizes)) & (starts + lengths > offsets)).all(1)
+        found = zip(
+            self.rows[first:stop][overlap].tolist(), starts[overlap].tolist(), lengths[overlap].tolist()
+        )
+        return [PlacedChunk(part, start, tuple(at), tuple(size)) for (_, part, start), at, size in found]
 
     def damaged(self, cause: str) -> CorruptError:
         return CorruptError(f"the index of {self.where} is damaged: {cause}; restore it from a copy")
@@ -104,16 +106,21 @@ class Index:
 def write_index(
     storage: Storage, name: str, layout: Layout, chunks: ChunkTable, places: np.ndarray
 ) -> PartEntry:
+    text = _layout_text(layout)
+    arrays = {_LAYOUT: np.frombuffer(text, np.uint8), _CHUNKS: chunks.rows(places), _BOXES: chunks.boxes}
+    new = [NewTensor(key, dtype_of(a.dtype), a.shape, [bytes_of(a)]) for key, a in arrays.items()]
+    return write_part(storage, name, new, _INDEX_BLOCK_BYTES)
+
+
+@collector_paused()
+def _layout_text(layout: Layout) -> bytes:
     holders: dict[frozenset[int], int] = {}
     entries = []
     for parent, key, variants in layout.entries:
         numbered = [(holders.setdefault(v.holders, len(holders)), v.kind, v.detail) for v in variants]
         entries.append((parent, key_tree(key), numbered))
     tensors = [(tensor.dtype.name, tensor.shape) for tensor in layout.tensors]
-    text = to_json({"holders": list(map(sorted, holders)), "entries": entries, "tensors": tensors})
-    arrays = {_LAYOUT: np.frombuffer(text, np.uint8), _CHUNKS: chunks.rows(places), _BOXES: chunks.boxes}
-    new = [NewTensor(key, dtype_of(a.dtype), a.shape, [bytes_of(a)]) for key, a in arrays.items()]
-    return write_part(storage, name, new, _INDEX_BLOCK_BYTES)
+    return to_json({"holders": list(map(sorted, holders)), "entries": entries, "tensors": tensors})
 
 
 def read_index(storage: Storage, content: dict[str, Any], parts: Sequence[PartEntry]) -> Index:
@@ -139,17 +146,17 @@ def read_index(storage: Storage, content: dict[str, Any], parts: Sequence[PartEn
 
 def _parse_layout(document: dict[str, Any], world_size: int) -> Layout:
     holders = dict(enumerate(map(frozenset, document["holders"])))
-    dtypes = {name: dtype_of(name) for name in {name for name, _ in document["tensors"]}}
-    tensors = [TensorType(dtypes[name], tuple(shape)) for name, shape in document["tensors"]]
+    type_of = cache(lambda dtype, *shape: TensorType(dtype_of(dtype), shape))  # Layers repeat.
+    tensors = [type_of(dtype, *shape) for dtype, shape in document["tensors"]]
     entries = [
         Entry(
             parent, key_of(key), [Variant(holders[ranks], kind, detail) for ranks, kind, detail in variants]
         )
         for parent, key, variants in document["entries"]
     ]
-    if not entries:
-        raise ValueError("it has no entries")
     layout = Layout(world_size, entries, tensors)
+    if not layout.children(-1):
+        raise ValueError("it has no root")
     for number, entry in enumerate(entries):
         if not -1 <= entry.parent < number or not entry.variants:
             raise ValueError(f"entry {number} has no value, or a wrong parent")
@@ -161,11 +168,11 @@ def _parse_layout(document: dict[str, Any], world_size: int) -> Layout:
     return layout
 
 
-def key_tree(key: Any, parent_path: tuple[Any, ...] = ()) -> Any:
+def key_tree(key: Any, path: tuple[Any, ...] = ()) -> Any:
     """A dict's key as JSON can hold it."""
     if type(key) is str and key.isascii():
         return key
-    return to_tree({key: None}, path=parent_path)[1]
+    return to_tree({key: None}, path=path[:-1])[1]
 
 
 def key_of(tree: Any) -> Any:

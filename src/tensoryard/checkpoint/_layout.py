@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tensoryard.checkpoint._boxes import Shape
@@ -54,9 +55,13 @@ class Layout:
 
     def __init__(self, world_size: int, entries: list[Entry], tensors: list[TensorType]) -> None:
         self.world_size, self.entries, self.tensors = world_size, entries, tensors
-        self._children: dict[int, dict[Any, int]] = {}
-        for number, entry in enumerate(entries):
-            self._children.setdefault(entry.parent, {})[entry.key] = number
+
+    @cached_property
+    def _children(self) -> dict[int, dict[Any, int]]:
+        children: dict[int, dict[Any, int]] = defaultdict(dict)
+        for number, entry in enumerate(self.entries):
+            children[entry.parent][entry.key] = number
+        return children
 
     def children(self, number: int) -> dict[Any, int]:
         return self._children.get(number, {})

@@ -6,6 +6,7 @@ import copy
 import enum
 from collections import Counter
 from collections.abc import Callable, Container
+from dataclasses import dataclass
 from functools import partial
 from operator import setitem
 from typing import Any, NamedTuple
@@ -40,7 +41,8 @@ class Fit(enum.Enum):
     FREE = enum.auto()  # What is there only saves memory, if it happens to fit.
 
 
-class Saved(NamedTuple):
+@dataclass(slots=True)
+class Saved:
     """An entry, and this rank's value of it."""
 
     number: int
@@ -181,7 +183,7 @@ class Match(Rebuilder):
             old = dict(enumerate(old)) if isinstance(old, (list, tuple)) else {}
             places = range(saved.variant.detail)
             return SEQUENCES[kind]([self.value(children[n], old.get(n), Fit.FREE) for n in places])
-        return self.leaf(*saved)
+        return self.leaf(saved.number, saved.variant)
 
     def items(self, saved: Saved, old: Any, fit: Fit, skip: Container[Any] = ()) -> dict[Any, Any]:
         """This rank's items of a saved dict."""
@@ -205,13 +207,13 @@ class Match(Rebuilder):
             shard = self._fitting_shard(saved, tensor)
         except _Misfit:
             if replaceable and (fit is Fit.FREE or tensor.numel() == 0 or not self._strict):
-                return self.leaf(*saved)
+                return self.leaf(saved.number, saved.variant)
             raise
         try:
             self._fill(saved, shard)
         except _Misfit:
             if replaceable:
-                return self.leaf(*saved)
+                return self.leaf(saved.number, saved.variant)
             raise
         return target
 

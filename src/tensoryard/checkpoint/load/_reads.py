@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from operator import attrgetter, mul
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,12 +21,14 @@ from tensoryard.checkpoint._layout import TensorType
 from tensoryard.checkpoint._shards import Region, Shard, finish_device_work
 from tensoryard.format import committed_files, open_parts
 from tensoryard.runtime import HUGE_PAGE, BufferPool, for_each, zeroed_pages
+from tensoryard.storage import Storage
 from tensoryard.transfer import is_plain_memory
 
 _THREADS = 4  # Each holds about CHUNK_BYTES, and on S3 as much again.
 
 
-class _Copy(NamedTuple):
+@dataclass(slots=True)
+class _Copy:
     """A span of a part, and the tensor that it fills."""
 
     start: int
@@ -48,13 +53,16 @@ class Reads:
         self._copies: dict[int, list[_Copy]] = defaultdict(list)  # By part.
         self._targets: list[Shard] = []
         self._buffers = BufferPool()
+        self._may_map = _is_own_disk(index.storage)
 
     def add(self, tensor: int, target: Shard) -> None:
         """Have `target`, whose dtype and whole shape are those of a stored tensor, filled from it."""
         self._targets.append(target)
         for region in target.regions:
-            chunks = self._index.chunks_over(tensor, region.offsets, region.sizes)
-            if sum(self._add_overlap(chunk, target, region) for chunk in chunks) != math.prod(region.sizes):
+            missing = math.prod(region.sizes)
+            for chunk in self._index.chunks_over(tensor, region.offsets, region.sizes):
+                missing -= self._add_overlap(chunk, target, region)
+            if missing:
                 raise self._index.damaged(f"the chunks of tensor {tensor} do not cover it exactly")
 
     def add_box(self, tensor: int, offsets: Shape, target: torch.Tensor) -> None:
@@ -103,17 +111,25 @@ class Reads:
             yield part, copies[first:]
 
     def _read(self, number: int, copies: list[_Copy]) -> None:
-        # By ranges, since a mapped file that another host deletes would end this process with SIGBUS.
-        (part,) = open_parts(self._index.storage, [self._index.parts[number]], mapped=False)
+        (part,) = open_parts(self._index.storage, [self._index.parts[number]], mapped=self._may_map)
         runs = _runs_of_blocks(copies, part.block_size, part.entry["data_size"])
-        base = runs[0].start
-        buffer = self._buffers.take(runs[-1].stop - base)
-        pieces = {run.start: buffer.data[run.start - base : run.stop - base] for run in runs}
-        with committed_files():
-            part.storage.read_ranges([part.range(start, piece) for start, piece in pieces.items()])
+        first, stop = runs[0].start, runs[-1].stop
+        data = self._buffers.take(stop - first).data if part.mapped is None else part.mapped[first:stop]
+        pieces = {run.start: data[run.start - first : run.stop - first] for run in runs}
+        if part.mapped is None:
+            with committed_files():
+                part.storage.read_ranges([part.range(start, piece) for start, piece in pieces.items()])
         for start, piece in pieces.items():
             part.check(start, piece)
-        _copy_out(buffer, base, copies)
+        _copy_out(np.frombuffer(data, np.uint8).ctypes.data - first, copies)
+
+
+def _is_own_disk(storage: Storage) -> bool:
+    """On a network disk, a mapped file that another host deletes would end this process with SIGBUS."""
+    with suppress(OSError):
+        device = os.stat(storage.where()).st_dev
+        return storage.is_local and os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
+    return False
 
 
 def _runs_of_blocks(copies: list[_Copy], block_size: int, data_size: int) -> list[range]:
@@ -133,16 +149,19 @@ def _strides(sizes: Shape) -> list[int]:
     return [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
 
 
-def _copy_out(buffer: np.ndarray, base: int, copies: list[_Copy]) -> None:
-    """Fill the targets from `buffer`, which holds a part's bytes from `base` on."""
-    plain = [(c.start - base, c.target.data_ptr(), c.size) for c in copies if c.strides is None]
-    starts, addresses, sizes = np.array(plain, np.int64).reshape(-1, 3).T.copy()
-    rows.copy_spans(starts + buffer.ctypes.data, addresses, sizes, 1)
-    for start, size, target, strides in copies:
-        if strides is not None:
-            span = torch.from_numpy(buffer[start - base :][:size]).view(target.dtype)
+def _copy_out(base: int, copies: list[_Copy]) -> None:
+    """Fill the targets. `base` is the address that the part's first byte would have."""
+    plain = [(base + c.start, c.target.data_ptr(), c.size) for c in copies if c.strides is None]
+    sources, targets, sizes = np.array(plain, np.int64).reshape(-1, 3).T.copy()
+    rows.copy_spans(sources, targets, sizes, 1)
+    for copy in copies:
+        if copy.strides is not None:
+            span = (ctypes.c_char * copy.size).from_address(base + copy.start)
+            values = torch.frombuffer(span, dtype=copy.target.dtype).as_strided(
+                copy.target.shape, copy.strides
+            )
             with torch.inference_mode():  # Also lets tensors that were made in this mode be filled.
-                target.detach().copy_(span.as_strided(target.shape, strides))
+                copy.target.detach().copy_(values)
 
 
 def read_box(index: Index, tensor: int, offsets: Shape, sizes: Shape) -> torch.Tensor:

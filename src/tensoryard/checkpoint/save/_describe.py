@@ -9,27 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tensoryard.checkpoint._boxes import Box, Shape
+from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._index import to_json
 from tensoryard.checkpoint._layout import WITH_TENSOR
 from tensoryard.checkpoint.save._flatten import FlatState
 
 
-class Form(NamedTuple):
-    """A rank's shard of a tensor, without its values."""
-
-    dtype: str
-    shape: Shape  # Of the whole tensor.
-    boxes: tuple[Box, ...]
-    mesh: int | None  # Stands for the ranks of a DTensor's mesh.
-
-
 class Description(NamedTuple):
-    structure: bytes  # JSON: the entries, the distinct forms, and each shard's form by its number.
+    structure: bytes  # JSON: the entries, the shards' distinct forms, and each shard's form by its number.
     values: bytes  # JSON: the small plain values.
     fingerprints: np.ndarray  # For each entry, a hash of its value, or 0 where none needs comparing.
 
 
+@collector_paused()
 def describe(state: FlatState, group_ranks: Collection[int]) -> Description:
     """`group_ranks` are the global ranks that save."""
 
@@ -41,18 +33,16 @@ def describe(state: FlatState, group_ranks: Collection[int]) -> Description:
         ranks = sorted(mesh.mesh.flatten().tolist())
         return xxh3_64_intdigest(to_json(ranks)), not set(ranks).issuperset(group_ranks)
 
-    forms: dict[Form, int] = {}  # Layers repeat, so there are few.
+    forms: dict[tuple[Any, ...], int] = {}  # Layers repeat, so there are few.
     form_numbers, checksums = [], []
     for shard in state.shards:
         mesh, needs_comparing = about_mesh(shard.mesh)
-        boxes = tuple([(region.offsets, region.sizes) for region in shard.regions])
-        form_numbers.append(forms.setdefault(Form(shard.dtype.name, shard.shape, boxes, mesh), len(forms)))
+        form = shard.dtype.name, shard.shape, shard.regions, mesh
+        form_numbers.append(forms.setdefault(form, len(forms)))
         checksums.append(shard.checksum() if needs_comparing else 0)
-    fingerprints = np.zeros(len(state.entries), np.uint64)
-    for number, entry in enumerate(state.entries):
-        if entry.kind in WITH_TENSOR:
-            fingerprints[number] = checksums[entry.detail]
-        elif entry.kind == "value":
-            fingerprints[number] = xxh3_64_intdigest(state.values[entry.detail])
+    hashes = dict.fromkeys(WITH_TENSOR, checksums) | {"value": [*map(xxh3_64_intdigest, state.values)]}
+    fingerprints = np.array(
+        [hashes[e.kind][e.detail] if e.kind in hashes else 0 for e in state.entries], np.uint64
+    )
     structure = to_json([state.entries, list(forms), form_numbers])
     return Description(structure, b"[%b]" % b",".join(state.values), fingerprints)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from tensoryard.checkpoint._boxes import Shape
+from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._index import KIND, ChunkTable, write_index
 from tensoryard.checkpoint._layout import Layout
 from tensoryard.checkpoint._shards import stream_bytes
@@ -73,8 +74,15 @@ def _replaceable(storage: Storage, head: Manifest) -> Manifest:
     return head if head.kind is None else head.expect(KIND, storage)
 
 
-def _group_into_parts(chunks: Sequence[ChunkData]) -> list[list[int]]:
-    """The chunks' numbers for each part, widest dtype first, which is how write_part orders them."""
+class _NewPart(NamedTuple):
+    chunks: list[int]  # By their numbers.
+    tensors: list[NewTensor]
+    starts: list[int]
+    block_size: int
+
+
+@collector_paused()
+def _pack_into_parts(chunks: Sequence[ChunkData]) -> list[_NewPart]:
     groups: list[list[int]] = []
     room = 0
     for number, chunk in enumerate(chunks):
@@ -84,7 +92,18 @@ def _group_into_parts(chunks: Sequence[ChunkData]) -> list[list[int]]:
             room = PART_BYTES
         groups[-1].append(number)
         room -= weight
-    return [sorted(group, key=lambda number: -chunks[number].values.itemsize) for group in groups]
+    return [_new_part(chunks, group) for group in groups]
+
+
+def _new_part(chunks: Sequence[ChunkData], numbers: list[int]) -> _NewPart:
+    numbers.sort(key=lambda number: -chunks[number].values.itemsize)  # As write_part will.
+    tensors, starts, names = [], [0], {CHECKSUMS, "__metadata__"}
+    for name, values in map(chunks.__getitem__, numbers):
+        names.add(name := unique_name(name, names))
+        tensors.append(NewTensor(name, dtype_of(values.dtype), values.shape, stream_bytes(values)))
+        starts.append(starts[-1] + values.nbytes)
+    block_size = max(1 << (starts.pop() // _BLOCKS_PER_PART).bit_length(), _SMALLEST_BLOCK_BYTES)
+    return _NewPart(numbers, tensors, starts, min(block_size, _LARGEST_BLOCK_BYTES))
 
 
 class Draft:
@@ -134,24 +153,14 @@ class Draft:
         raise FileNotFoundError(errno.ENOENT, complaint, self.storage.where(name))
 
     def write(self, rank: int, chunks: Sequence[ChunkData]) -> Written:
-        groups = _group_into_parts(chunks)
-        written = Written([{}] * len(groups), np.empty((len(chunks), 2), np.int64))
+        parts, places = _pack_into_parts(chunks), np.empty((len(chunks), 2), np.int64)
 
-        def write_group(part: int) -> None:
-            tensors, starts = [], [0]
-            names = {CHECKSUMS, "__metadata__"}
-            for name, values in map(chunks.__getitem__, groups[part]):
-                names.add(name := unique_name(name, names))
-                tensors.append(NewTensor(name, dtype_of(values.dtype), values.shape, stream_bytes(values)))
-                starts.append(starts[-1] + values.nbytes)
-            block_size = 1 << (starts.pop() // _BLOCKS_PER_PART).bit_length()
-            block_size = min(max(block_size, _SMALLEST_BLOCK_BYTES), _LARGEST_BLOCK_BYTES)
-            written.parts[part] = write_part(self.storage, self.new_file(rank, part), tensors, block_size)
-            written.places[groups[part], 0] = part
-            written.places[groups[part], 1] = starts
+        def write(number: int) -> PartEntry:
+            part = parts[number]
+            places[part.chunks, 0], places[part.chunks, 1] = number, part.starts
+            return write_part(self.storage, self.new_file(rank, number), part.tensors, part.block_size)
 
-        for_each(write_group, range(len(groups)), _THREADS)
-        return written
+        return Written(for_each(write, range(len(parts)), _THREADS), places)
 
     def commit(self, layout: Layout, chunks: ChunkTable, reports: Sequence[Written], **content: Any) -> None:
         """Make the checkpoint the folder's own. `reports` follow the order of the chunks."""

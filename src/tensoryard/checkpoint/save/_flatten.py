@@ -58,7 +58,7 @@ class FlatState:
             self._add_optimizer(*optimizer)
 
     def _entry(self, parent: int, path: KeyPath, kind: str, detail: Any = None) -> int:
-        self.entries.append(FlatEntry(parent, key_tree(path[-1], path[:-1]) if path else None, kind, detail))
+        self.entries.append(FlatEntry(parent, key_tree(path[-1], path) if path else None, kind, detail))
         return len(self.entries) - 1
 
     def _add(self, parent: int, path: KeyPath, value: Any, tensor_kind: str = "tensor") -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensoryard.checkpoint._boxes import Shape, origin
+from tensoryard.checkpoint._boxes import origin
 from tensoryard.checkpoint._index import Chunk, ChunkTable, key_of, to_json
 from tensoryard.checkpoint._layout import ROOT, WITH_TENSOR, Entry, Layout, TensorType, Variant
 from tensoryard.checkpoint.planner import (
@@ -22,18 +22,9 @@ from tensoryard.checkpoint.planner import (
     WriteItemType,
     plan_writes,
 )
-from tensoryard.checkpoint.save._describe import Description, Form
+from tensoryard.checkpoint.save._describe import Description
 from tensoryard.checkpoint.save._draft import unique_name
 from tensoryard.format import dtype_of
-
-
-class Order(NamedTuple):
-    """A chunk for a rank to write."""
-
-    shard: int  # By the rank's own numbering.
-    name: str
-    offsets: Shape
-    sizes: Shape
 
 
 @dataclass
@@ -42,7 +33,7 @@ class Plan:
     entries: list[Entry]  # The detail of a small value is still its number among its lowest holder's.
     tensors: list[TensorType]
     chunks: ChunkTable  # Rank by rank, as in the orders.
-    orders: list[bytes]  # For each rank, a JSON list.
+    orders: list[bytes]  # For each rank, as JSON: each chunk's shard, name, offsets and sizes.
 
     def layout(self, descriptions: Sequence[Description]) -> Layout:
         """The layout, with the small values of `descriptions` filled in."""
@@ -54,8 +45,25 @@ class Plan:
                 return variant
             return variant._replace(detail=values_of(lowest(variant.holders))[variant.detail])
 
-        entries = [Entry(parent, key, [*map(filled, variants)]) for parent, key, variants in self.entries]
+        entries = list(self.entries)
+        for number, (parent, key, variants) in enumerate(entries):
+            if len(variants) > 1 or variants[0].kind == "value":
+                entries[number] = Entry(parent, key, [*map(filled, variants)])
         return Layout(self.world_size, entries, self.tensors)
+
+
+class _Form:
+    """A shard without its values. `mesh` stands for the ranks of a DTensor's mesh."""
+
+    def __init__(self, dtype: str, shape: list[int], regions: list[Any], mesh: int | None) -> None:
+        self.type, self.mesh = TensorType(dtype_of(dtype), tuple(shape)), mesh
+        self.boxes = tuple((torch.Size(offsets), torch.Size(sizes)) for offsets, sizes, _ in regions)
+        # An empty box tells the planner of the tensor, so that it notices if no rank holds any of it.
+        empty = torch.Size(origin(shape)), torch.Size(origin(shape) or (0,))
+        properties, size = TensorProperties(self.type.dtype.in_torch), torch.Size(shape)
+        self.planner_boxes = [
+            TensorWriteData(ChunkStorageMetadata(*box), properties, size) for box in self.boxes or [empty]
+        ]
 
 
 class _Content(NamedTuple):
@@ -67,18 +75,19 @@ class _Content(NamedTuple):
     fingerprint: int
 
 
-class _Copy(NamedTuple):
+@dataclass(slots=True)
+class _Copy:
     """One rank's copy of a value, or its shard."""
 
     detail: Any  # As in that rank's own entry.
-    form: Form | None
+    form: _Form | None
     fingerprint: int
 
 
 _Copies = dict[int, _Copy]  # By rank.
 
 
-@dataclass
+@dataclass(slots=True)
 class _Key:
     """One key of the merged state, and what the ranks hold under it."""
 
@@ -106,7 +115,7 @@ def _merge_keys(descriptions: Sequence[Description]) -> list[_Key]:
     numbers: dict[tuple[int, str | bytes], int] = {}  # By the parent's number and the key.
     for rank, description in enumerate(descriptions):
         entries, forms, form_numbers = json.loads(description.structure)
-        forms = [_parse_form(*form) for form in forms]
+        forms = [_Form(*form) for form in forms]
         merged: list[int] = []  # For each of this rank's entries, its number in `keys`.
         for (parent, tree, kind, detail), fingerprint in zip(entries, description.fingerprints.tolist()):
             parent = merged[parent] if parent >= 0 else -1
@@ -120,13 +129,9 @@ def _merge_keys(descriptions: Sequence[Description]) -> list[_Key]:
             if form is None:
                 content = _Content(kind, None if kind == "value" else detail, None, fingerprint)
             else:  # The shards of one DTensor differ, and are one value nonetheless.
-                content = _Content(kind, form[:2], form.mesh, fingerprint if form.mesh is None else 0)
+                content = _Content(kind, form.type, form.mesh, fingerprint if form.mesh is None else 0)
             keys[number].values.setdefault(content, {})[rank] = _Copy(detail, form, fingerprint)
     return keys
-
-
-def _parse_form(dtype: str, shape: list[int], boxes: list[Any], mesh: int | None) -> Form:
-    return Form(dtype, tuple(shape), tuple((tuple(offsets), tuple(sizes)) for offsets, sizes in boxes), mesh)
 
 
 def _distinct_values(key: _Key) -> dict[_Content, _Copies]:
@@ -153,7 +158,6 @@ class _Tensors:
         self._numbers: dict[object, int] = {}  # By the shards that a tensor consists of.
         self._by_name: dict[str, tuple[int, _Copies]] = {}
         self._offers: list[list[WriteItem]] = [[] for _ in range(world_size)]
-        self._boxes_of = cache(_planner_boxes)
 
     def add(self, name: str, copies: _Copies) -> int:
         """Return the tensor's number, which is an earlier one if the two are tied."""
@@ -164,7 +168,7 @@ class _Tensors:
         shards = (first_rank, first.detail) if is_whole else tuple((r, c.detail) for r, c in copies.items())
         number = self._numbers.setdefault(shards, len(self.types))
         if number == len(self.types):
-            self.types.append(TensorType(dtype_of(first.form.dtype), first.form.shape))
+            self.types.append(first.form.type)
             name = unique_name(name, self._by_name)
             self._by_name[name] = number, copies
             whole = self._items(name, first, WriteItemType.TENSOR) if is_whole else None
@@ -173,7 +177,7 @@ class _Tensors:
         return number
 
     def _items(self, name: str, copy: _Copy, kind: WriteItemType) -> list[WriteItem]:
-        boxes = self._boxes_of(copy.form)
+        boxes = copy.form.planner_boxes if copy.form else []
         return [WriteItem(MetadataIndex(name, box.chunk.offsets), kind, None, box) for box in boxes]
 
     def assign(self, chunk_bytes: int) -> tuple[ChunkTable, list[bytes]]:
@@ -186,13 +190,6 @@ class _Tensors:
                 number, copies = self._by_name[item.index.fqn]
                 box = item.tensor_data.chunk
                 chunks.append(Chunk(number, box.offsets, box.sizes))
-                own.append(Order(copies[rank].detail, item.index.fqn, box.offsets, box.sizes))
+                own.append((copies[rank].detail, item.index.fqn, box.offsets, box.sizes))
             orders.append(to_json(own))
         return ChunkTable(chunks), orders
-
-
-def _planner_boxes(form: Form) -> list[TensorWriteData]:
-    size, properties = torch.Size(form.shape), TensorProperties(dtype_of(form.dtype).in_torch)
-    # An empty box tells the planner of the tensor, so that it notices if no rank holds any of it.
-    boxes = form.boxes or [(origin(size), origin(size) or (0,))]
-    return [TensorWriteData(ChunkStorageMetadata(*map(torch.Size, box)), properties, size) for box in boxes]

@@ -22,9 +22,9 @@ from tensoryard.checkpoint.save._draft import ChunkData, Draft, Written
 from tensoryard.checkpoint.save._flatten import FlatState
 from tensoryard.checkpoint.save._plan import make_plan
 from tensoryard.ranks import Agreement
-from tensoryard.runtime import ALIGNMENT, BufferPool
+from tensoryard.runtime import ALIGNMENT
 from tensoryard.storage import Location, Storage
-from tensoryard.transfer import snapshot
+from tensoryard.transfer import pool_for, snapshot
 
 
 def save(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> None:
@@ -125,9 +125,7 @@ def _ordered_chunks(state: FlatState, orders: bytes) -> list[ChunkData]:
     return chunks
 
 
-@cache
-def _staging_pool(gpu: torch.device | None) -> BufferPool:
-    return BufferPool(False) if gpu is None else BufferPool(True, gpu)
+_staging_pool = cache(pool_for)
 
 
 @collector_paused()

@@ -4,7 +4,7 @@ A `Canvas` records steps for an `ImageBatch`. Its `Geometry` is a value that oth
 """
 
 from tensoryard.image._batch import Column, ImageBatch, Lookup, UnreadableSample, kernel_counts
-from tensoryard.image._canvas import Canvas, EditKind
+from tensoryard.image._canvas import Canvas
 from tensoryard.image._files import (
     EXTENSIONS,
     MAX_PIXELS,

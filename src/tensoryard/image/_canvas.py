@@ -62,10 +62,8 @@ class Canvas:
             mirrored ^= step.rows["kind"] == StepKind.MIRROR
         return mirrored
 
-    def crop(self, corners: Any, sizes: Any, fill: Any = None, may_pad: bool | None = None) -> None:
+    def crop(self, corners: Any, sizes: Any, fill: Any = None) -> None:
         """Cut out rectangles. With `fill`, a number or one for each channel, they may reach outside."""
-        if may_pad is not None:  # OLD
-            fill = list(int(fill or 0).to_bytes(3, "big")) if may_pad else None  # OLD
         if fill is None:
             self._reshape(StepKind.CROP, sizes, corner=corners)
         else:
@@ -81,10 +79,8 @@ class Canvas:
         """Fill rectangles of (left, top, width, height), which lie inside the images."""
         self._record(StepKind.ERASE, corner=rects[..., :2], size=rects[..., 2:], fill=fill)
 
-    def edit(self, kind: Any, amount: Any = 0, rect: Any = None, colour: int = 0) -> None:
+    def edit(self, kind: Any, amount: Any = 0) -> None:
         """Change the colours by an `Edit`."""
-        if rect is not None:  # OLD
-            return self.erase(rect, list(int(colour).to_bytes(3, "big")))  # OLD
         if not self.is_rgb:
             raise ValueError(
                 "colour transforms need uint8 images of shape (3, H, W); put them before Normalize"
@@ -108,11 +104,8 @@ class Canvas:
         (self._native_steps if self.is_rgb else self._torch_steps).append(Step(kind, rows))
         return rows
 
-    def finish(self, allocate: Allocate | None = None, table: Any = None, dtype: Any = None) -> Column:
+    def finish(self, allocate: Allocate | None = None) -> Column:
         """Compute the images: stacked, in memory from `allocate`, if their size is fixed, and else a list."""
-        allocate = getattr(allocate, "allocate", allocate)  # OLD
-        if table is not None:  # OLD
-            self.look_up(Lookup(dtype.tensor(table.copy().view(dtype.carrier).reshape(3, 256))))  # OLD
         if self.size is None or self.size[0] * self.size[1] > MAX_PIXELS:
             for row in np.flatnonzero(self.sizes.prod(1) > MAX_PIXELS):
                 width, height = self.sizes[row]
@@ -130,8 +123,3 @@ class Canvas:
             column = jobs.column
         tensors = [run_with_torch(image, self._torch_steps, row) for row, image in enumerate(column)]
         return torch.stack(tensors) if self.size else tensors
-
-
-from tensoryard.image._steps import Edit  # noqa: E402  # OLD
-
-EditKind: Any = __import__("enum").IntEnum("EditKind", {**Edit.__members__, "ERASE": 99})  # OLD

@@ -14,7 +14,7 @@ import torch
 
 from tensoryard._native import images, memory
 from tensoryard.errors import CorruptError, DecodeError
-from tensoryard.format import UINT8, address_of, bytes_of, dtype_of, host_array
+from tensoryard.format import UINT8, DType, address_of, bytes_of, dtype_of, host_array
 from tensoryard.image._files import MAX_PIXELS, identify, rgb_of
 from tensoryard.image._steps import SOURCE, TARGET, Encoding, Step
 
@@ -84,70 +84,55 @@ class ImageBatch:
 
     def render(self, size: tuple[int, int] | None, allocate: Allocate | None = None) -> Column:
         """The whole images: one (B, 3, H, W) tensor if all are of `size`, and else a list."""
-        jobs = Jobs([], None, self.sizes, size, allocate)
-        self.run([jobs])
-        return jobs.column
+        return self.run([], None, self.sizes, size, allocate)
 
-    def run(self, columns: Sequence[Jobs]) -> None:
-        """Fill the columns on this thread, without the GIL, decoding each image once."""
-        arguments = [jobs.arguments(slice(None)) for jobs in columns]
-        for row, cause in images.render(self.sources.view(np.uint8), arguments):
-            for jobs in columns:
-                jobs.check_sizes()
-            if self.sources["info"][row, 3] != Encoding.OTHER:
-                raise UnreadableSample(row, cause)
-            self._run_with_pillow(row, columns)  # One by one, since each is held at its full size.
-
-    def _run_with_pillow(self, row: int, columns: Sequence[Jobs]) -> None:
-        source = self.sources[row : row + 1].copy()
-        try:
-            pixels = rgb_of(
-                identify(io.BytesIO(memory.view(source["data"].item(), source["data_size"].item())))
-            )
-        except DecodeError as error:
-            raise UnreadableSample(row, str(error)) from None
-        _pillow_counts["Pillow decode"] += 1
-        source["data"], source["data_size"], source["info"][0, 3] = (
-            address_of(pixels),
-            pixels.size,
-            Encoding.RAW,
-        )
-        arguments = [jobs.arguments(slice(row * jobs.views, (row + 1) * jobs.views)) for jobs in columns]
-        for _, cause in images.render(source.view(np.uint8), arguments):
-            raise UnreadableSample(row, cause)
-
-
-class Jobs:
-    """The steps that make one column from a batch, with `views` rows for each image, and its memory."""
-
-    def __init__(
+    def run(
         self,
         steps: Sequence[Step],
         lookup: Lookup | None,
         sizes: np.ndarray,
         size: tuple[int, int] | None,
         allocate: Allocate | None,
-        views: int = 1,
-    ) -> None:
-        self._steps, self._lookup, self._sizes, self._size, self.views = steps, lookup, sizes, size, views
-        dtype = lookup.dtype if lookup else UINT8
-        self._targets = targets = np.empty(len(sizes), TARGET)
-        self.column: Column
-        if size is None:
-            arrays = [np.empty((height, width, 3), dtype.carrier) for width, height in sizes.tolist()]
-            targets["address"], targets["size"] = [address_of(array) for array in arrays], sizes
-            self.column = [dtype.tensor(array.transpose(2, 0, 1)) for array in arrays]
-        else:
-            each = math.prod(size) * 3 * dtype.itemsize
-            block = allocate(len(sizes) * each) if allocate else np.empty(len(sizes) * each, np.uint8)
-            start = address_of(block)
-            targets["address"], targets["size"] = np.arange(start, start + block.size, each), size[::-1]
-            self.column = dtype.tensor(block.view(dtype.carrier).reshape(-1, *size, 3).transpose(0, 3, 1, 2))
+    ) -> Column:
+        """Run steps that end at `sizes`, on this thread and without the GIL."""
+        column, targets = _new_column(sizes, size, lookup.dtype if lookup else UINT8, allocate)
 
-    def arguments(self, rows: slice) -> tuple[Any, ...]:
-        steps = [step.rows[rows].view(np.uint8) for step in self._steps]
-        return steps, self._targets[rows].view(np.uint8), self._lookup and self._lookup.table
+        def render(sources: np.ndarray, rows: slice) -> list[tuple[int, str]]:
+            programs = [step.rows[rows].view(np.uint8) for step in steps]
+            jobs = programs, targets[rows].view(np.uint8), lookup and lookup.table
+            return images.render(sources.view(np.uint8), [jobs])
 
-    def check_sizes(self) -> None:
-        if self._size and (self._sizes != self._size[::-1]).any():
-            raise CorruptError(f"a stored image does not have the size {self._size} that the schema promises")
+        for row, cause in render(self.sources, slice(None)):
+            if size and (sizes[row] != size[::-1]).any():
+                raise CorruptError(f"a stored image does not have the size {size} that the schema promises")
+            if self.sources["info"][row, 3] != Encoding.OTHER:
+                raise UnreadableSample(row, cause)
+            decoded = self._decoded_by_pillow(row)  # One by one, since each is held at its full size.
+            for _, cause in render(decoded.sources, slice(row, row + 1)):
+                raise UnreadableSample(row, cause)
+        return column
+
+    def _decoded_by_pillow(self, row: int) -> ImageBatch:
+        source = self.sources[row]
+        try:
+            pixels = rgb_of(identify(io.BytesIO(memory.view(int(source["data"]), int(source["data_size"])))))
+        except DecodeError as error:
+            raise UnreadableSample(row, str(error)) from None
+        _pillow_counts["Pillow decode"] += 1
+        info = *source["info"][:3], Encoding.RAW
+        return ImageBatch(np.array([address_of(pixels)]), pixels.size, info, pixels)
+
+
+def _new_column(
+    sizes: np.ndarray, size: tuple[int, int] | None, dtype: DType, allocate: Allocate | None
+) -> tuple[Column, np.ndarray]:
+    """Memory for the results, and a TARGET for each."""
+    targets = np.empty(len(sizes), TARGET)
+    if size is None:
+        arrays = [np.empty((height, width, 3), dtype.carrier) for width, height in sizes.tolist()]
+        targets["address"], targets["size"] = [address_of(array) for array in arrays], sizes
+        return [dtype.tensor(array.transpose(2, 0, 1)) for array in arrays], targets
+    each = math.prod(size) * 3 * dtype.itemsize
+    block = allocate(len(sizes) * each) if allocate else np.empty(len(sizes) * each, np.uint8)
+    targets["address"], targets["size"] = address_of(block) + np.arange(0, block.size, each), size[::-1]
+    return dtype.tensor(block.view(dtype.carrier).reshape(-1, *size, 3).transpose(0, 3, 1, 2)), targets

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensoryard.image._batch import Allocate, Column, ImageBatch, Jobs, Lookup
+from tensoryard.image._batch import Allocate, Column, ImageBatch, Lookup
 from tensoryard.image._files import MAX_PIXELS
 from tensoryard.image._steps import STEP, Geometry, Step, StepKind
 from tensoryard.image._tensors import checked_tensors, run_with_torch
@@ -116,10 +116,8 @@ class Canvas:
         if isinstance(column, ImageBatch):
             moves = [step.rows["size"] for step in self._native_steps if step.kind < StepKind.ERASE]
             sizes, size = moves[-1] if moves else self._first_sizes, None if self._torch_steps else self.size
-            jobs = Jobs(self._native_steps, self._lookup, sizes, size, allocate)
-            column.run([jobs])
+            column = column.run(self._native_steps, self._lookup, sizes, size, allocate)
             if not self._torch_steps:
-                return jobs.column
-            column = jobs.column
+                return column
         tensors = [run_with_torch(image, self._torch_steps, row) for row, image in enumerate(column)]
         return torch.stack(tensors) if self.size else tensors

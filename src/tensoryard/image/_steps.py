@@ -65,6 +65,3 @@ class Geometry:
     after: np.ndarray  # ...and what the steps made of it.
     size: tuple[int, int] | None  # (height, width) after them, if that is the same whatever the batch.
     steps: tuple[Step, ...]
-
-    def then(self, later: Geometry) -> Geometry:
-        return Geometry(self.before, later.after, later.size, self.steps + later.steps)

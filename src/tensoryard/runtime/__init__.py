@@ -4,10 +4,11 @@ from tensoryard.runtime._buffers import (
     ALIGNMENT,
     HUGE_PAGE,
     PAGE,
+    BufferPool,
     aligned,
     as_tensor,
+    zeroed_pages,
 )
-from tensoryard.runtime._leaving import BufferPool, resolve_device, zeroed_pages
 from tensoryard.runtime._machine import local_ranks, usable_cores, usable_memory
 from tensoryard.runtime._tasks import Latch, Task, polls
 from tensoryard.runtime._threads import Threads, Worker, for_each, start_thread, stop_check, while_wanted

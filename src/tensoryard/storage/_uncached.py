@@ -1,1 +1,0 @@
-from tensoryard.storage import aligned, uncached, usable_memory  # noqa: F401

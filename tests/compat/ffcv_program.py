@@ -46,10 +46,8 @@ IMPORTS = {
 
 
 def imported(package):
-    modules = {importlib.import_module(package + module): names for module, names in IMPORTS.items()}
-    return SimpleNamespace(
-        **{n: getattr(module, n) for module, names in modules.items() for n in names.split()}
-    )
+    modules = [(importlib.import_module(package + module), names) for module, names in IMPORTS.items()]
+    return SimpleNamespace(**{n: getattr(module, n) for module, names in modules for n in names.split()})
 
 
 def pixels(number, height=16, width=16):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensoryard as ty
-from tensoryard.image._render import kernel_counts
+from tensoryard.image import kernel_counts
 from tests.compat import ffcv_program as program
 from tests.compat.ffcv_program import MEAN, STD
 from tests.samples import encoded, images, picture, table_of

@@ -26,24 +26,26 @@ class Chain(NamedTuple):
     steps: list[Step]  # The first is a decoder.
 
 
+class _Listed(NamedTuple):
+    source: str | Operation
+    steps: list[Step]
+
+
 def chains_of(pipelines: Mapping[str, Any], schema: Schema) -> dict[str, Chain]:
     """The table's fields in their order, then the extra outputs."""
-    specs = {
-        name: _spec(name, pipelines.get(name, []))
-        for name in {**schema, **pipelines}
-        if pipelines.get(name, []) is not None
-    }
-    return {name: _chain(name, specs, schema, ()) for name in specs}
+    given = {**dict.fromkeys(schema, ()), **pipelines}
+    listed = {name: _listed(name, spec) for name, spec in given.items() if spec is not None}
+    return {name: _chain(name, listed, schema, ()) for name in listed}
 
 
-def _spec(name: str, given: Any) -> PipelineSpec:
+def _listed(name: str, given: Any) -> _Listed:
     if not isinstance(given, PipelineSpec | list | tuple):
         raise ValueError(f"pipelines[{name!r}] must be a list, a PipelineSpec or None; got {given!r}")
     spec = given if isinstance(given, PipelineSpec) else PipelineSpec(name, None, given)
-    listed = [*([] if spec.decoder is None else [spec.decoder]), *(spec.transforms or [])]
-    if not listed and isinstance(spec.source, str):
-        listed = [ToTensor()]
-    return PipelineSpec(spec.source, None, [_built_in(name, operation) for operation in listed])
+    operations = [*([] if spec.decoder is None else [spec.decoder]), *(spec.transforms or [])]
+    if not operations and isinstance(spec.source, str):
+        operations = [ToTensor()]
+    return _Listed(spec.source, [Step(_built_in(name, each), name) for each in operations])
 
 
 def _built_in(name: str, operation: Any) -> Operation:
@@ -61,34 +63,26 @@ def _built_in(name: str, operation: Any) -> Operation:
     return operation
 
 
-def _chain(name: str, specs: dict[str, PipelineSpec], schema: Schema, waiting: Sequence[str]) -> Chain:
-    source, steps = specs[name].source, [Step(each, name) for each in specs[name].transforms or ()]  # type: ignore[arg-type]
+def _chain(name: str, listed: dict[str, _Listed], schema: Schema, waiting: Sequence[str]) -> Chain:
+    source, steps = listed[name]
     if isinstance(source, str):
         if source not in schema:
             raise ValueError(f"pipelines names the field {source!r}, but the fields are {list(schema)}")
-        if not isinstance(steps[0].operation, _Decoder):
-            steps.insert(0, Step(default_decoder(schema[source]), name))
-        chain = Chain(source, steps)
+        field, has_decoder = source, isinstance(steps[0].operation, _Decoder)
+        before = [] if has_decoder else [Step(default_decoder(schema[field]), name)]
     else:
-        field, trunk = _trunk(name, specs, schema, waiting)
-        chain = Chain(field, trunk + steps)
+        found = [step for each in listed.values() for step in each.steps if step.operation is source]
+        if len(found) != 1 or name in waiting:
+            raise ValueError(
+                f"the source of pipelines[{name!r}], {source}, must be in exactly one other pipeline"
+            )
+        field, trunk = _chain(found[0].owner, listed, schema, [*waiting, name])
+        before = trunk[: trunk.index(found[0]) + 1]
+        if any(isinstance(step.operation, ModuleWrapper) for step in before):
+            raise NotImplementedError(f"pipelines[{name!r}] branches after a module; branch before it")
+    chain = Chain(field, before + steps)
     _check(name, chain, schema)
     return chain
-
-
-def _trunk(name: str, specs: dict[str, PipelineSpec], schema: Schema, waiting: Sequence[str]) -> Chain:
-    """The steps up to the operation that the output `name` branches from."""
-    source = specs[name].source
-    owners = [other for other, spec in specs.items() for each in spec.transforms or () if each is source]
-    if len(owners) != 1 or name in waiting:
-        raise ValueError(
-            f"the source of pipelines[{name!r}], {source}, must be in exactly one other pipeline"
-        )
-    field, steps = _chain(owners[0], specs, schema, [*waiting, name])
-    steps = steps[: steps.index(Step(source, owners[0])) + 1]  # type: ignore[arg-type]
-    if any(isinstance(step.operation, ModuleWrapper) for step in steps):
-        raise NotImplementedError(f"pipelines[{name!r}] branches after a module; branch before it")
-    return Chain(field, steps)
 
 
 def _check(name: str, chain: Chain, schema: Schema) -> None:

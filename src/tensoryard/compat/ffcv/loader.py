@@ -18,7 +18,7 @@ from tensoryard.compat.ffcv._files import open_dataset
 from tensoryard.compat.ffcv.fields import check_built_in
 from tensoryard.compat.ffcv.fields.decoders import BytesDecoder, SimpleRGBImageDecoder, as_bytes
 from tensoryard.compat.ffcv.traversal_order import TraversalOrder
-from tensoryard.fields import Bytes, Image
+from tensoryard.fields import Bytes
 from tensoryard.storage import Location
 from tensoryard.table import Ids, Table, checked_ids, reader_of, with_schema
 from tensoryard.transforms import key_of
@@ -166,8 +166,7 @@ def _longest(table: Table, name: str) -> int:
 
 def _with_image_size(table: Table, name: str) -> Table:
     """The table with the promise that this field's images have one size, so that they are stacked."""
-    field = table.schema[name]
-    assert isinstance(field, Image)
+    field: Any = table.schema[name]
     sizes = set() if field.size else reader_of(table).image_sizes(name)
     if len(sizes) > 1:
         raise TypeError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -30,9 +29,6 @@ class _Samples(Source):
     samples_of: Callable[[Any], Iterable[tuple[str, Callable[[], Any]]]]
     seed: int
     can_resume = False  # Nothing tells whether a dataset has changed.
-
-    def fingerprint(self) -> str:
-        return uuid.uuid4().hex
 
     def infer_schema(self) -> Schema:
         return _schema_of(self.fields)  # This way pack also notes it if all images have one size.

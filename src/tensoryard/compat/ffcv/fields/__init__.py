@@ -1,4 +1,4 @@
-"""The names that FFCV has in `fields`."""
+"""The names that FFCV has in `fields` and in its modules."""
 
 from tensoryard.compat.ffcv.fields._types import (
     BytesField,
@@ -11,14 +11,6 @@ from tensoryard.compat.ffcv.fields._types import (
     TorchTensorField,
     check_built_in,
 )
+from tensoryard.compat.ffcv.fields.decoders import *  # noqa: F403
 
-__all__ = [
-    "BytesField",
-    "Field",
-    "FloatField",
-    "IntField",
-    "JSONField",
-    "NDArrayField",
-    "RGBImageField",
-    "TorchTensorField",
-]
+__all__ = [name for name in dir() if name[0].isupper()]

@@ -25,25 +25,4 @@ from tensoryard.compat.ffcv.transforms._images import (
     RandomTranslate,
 )
 
-__all__ = [
-    "Convert",
-    "Cutout",
-    "ImageMixup",
-    "LabelMixup",
-    "MixupToOneHot",
-    "ModuleWrapper",
-    "NormalizeImage",
-    "Poison",
-    "RandomBrightness",
-    "RandomContrast",
-    "RandomHorizontalFlip",
-    "RandomResizedCrop",
-    "RandomSaturation",
-    "RandomTranslate",
-    "ReplaceLabel",
-    "Squeeze",
-    "ToDevice",
-    "ToTensor",
-    "ToTorchImage",
-    "View",
-]
+__all__ = [name for name in dir() if name[0].isupper()]

@@ -165,7 +165,7 @@ class PartSet:
         numbers = sorted_set(self._blocks_of(wanted))
         if not blocks.uncached:
             mapped = self._addresses[self._parts_of(numbers)] != 0
-            self._page_in(numbers[mapped])
+            self._check_mapped(numbers[mapped])
             numbers = numbers[~mapped]
         count = blocks.reserve(self._block_sizes[self._parts_of(numbers)])
         if count:
@@ -234,11 +234,6 @@ class PartSet:
     def _parts_of(self, blocks: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._first_blocks, blocks, side="right") - 1
 
-    def _addresses_of(self, mapped_blocks: np.ndarray) -> np.ndarray:
-        numbers = self._parts_of(mapped_blocks)
-        starts = (mapped_blocks - self._first_blocks[numbers]) * self._block_sizes[numbers]
-        return self._addresses[numbers] + starts
-
     def _runs(self, blocks: np.ndarray) -> SpanArrays:
         """Sorted blocks as spans of neighbours."""
         places = np.flatnonzero(np.diff(blocks, prepend=-2) != 1)
@@ -248,18 +243,16 @@ class PartSet:
         sizes = np.diff(places, append=len(blocks)) * block_sizes
         return SpanArrays(numbers, starts, np.minimum(sizes, self._data_sizes[numbers] - starts))
 
-    def _page_in(self, mapped_blocks: np.ndarray) -> None:
-        pieces = sorted_set(self._addresses_of(mapped_blocks) // _PAGE_IN_BYTES)
-        rows.page_in(0, _PAGE_IN_BYTES, pieces, _PAGE_IN_BYTES)
-        self._check_mapped(mapped_blocks)
-
     def _check_mapped(self, blocks: np.ndarray) -> None:
         blocks = blocks[~self._checked[blocks]]
         if not len(blocks):
             return
         blocks = sorted_set(blocks)
+        parts = self._parts_of(blocks)
+        addresses = self._addresses[parts] + (blocks - self._first_blocks[parts]) * self._block_sizes[parts]
+        rows.page_in(0, _PAGE_IN_BYTES, sorted_set(addresses // _PAGE_IN_BYTES), _PAGE_IN_BYTES)
         # Hashing holds the GIL, so wait for the disk first, in a kernel that does not.
-        Spans(self._addresses_of(blocks), 1, ()).gather(np.empty(len(blocks), np.uint8))
+        Spans(addresses, 1, ()).gather(np.empty(len(blocks), np.uint8))
         for number, start, size in zip(*(row.tolist() for row in self._runs(blocks))):
             part = self._mapped[number]
             assert part.mapped is not None

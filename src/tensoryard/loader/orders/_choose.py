@@ -6,8 +6,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from tensoryard.loader.orders._order import Order
-from tensoryard.loader.orders._plain import Random, Sequential
+from tensoryard.loader.orders._order import Order, Random, Sequential
 from tensoryard.loader.orders._quasi_random import QuasiRandom, run_length
 from tensoryard.table import Reader
 

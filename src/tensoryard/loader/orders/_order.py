@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensoryard.table import Table
+from tensoryard.transforms import key_of, permuted
 
 
 class Segment(NamedTuple):
@@ -122,6 +123,35 @@ class Order(ABC):
     def labels(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         """The attributes of a batch of these records, apart from `valid`."""
         return {"ids": ids}
+
+
+@dataclass(frozen=True)
+class Sequential(Order):
+    size: int
+    seed: int
+    adjacent: bool  # Whether neighbouring places are neighbouring records.
+
+    def pick(self, epoch: Epoch, positions: np.ndarray) -> Picks:
+        return Picks(positions, positions)
+
+    def identity(self) -> dict[str, Any]:
+        return {"order": "sequential", "seed": self.seed}
+
+    def windows(self, epoch: Epoch, share: Share) -> Iterator[Window]:
+        yield Window(range(share.steps), run=share.batch_size if self.adjacent else 1)
+
+
+@dataclass(frozen=True)
+class Random(Order):
+    size: int
+    seed: int
+
+    def pick(self, epoch: Epoch, positions: np.ndarray) -> Picks:
+        places = permuted(positions, self.size, key_of(self.seed, epoch.number, "order"))
+        return Picks(places, places)
+
+    def identity(self) -> dict[str, Any]:
+        return {"order": "random", "seed": self.seed}
 
 
 class Dataset(ABC):

@@ -21,7 +21,4 @@ class Cutout(ImageTransform):
     def draw(self, canvas: Canvas, draws: Draws) -> None:
         sizes = np.minimum(width_height(self.size), canvas.sizes)
         corners = anywhere(canvas.sizes - sizes, draws.uniform(2))
-        canvas.erase(np.hstack([corners, sizes]), list(self._colour().to_bytes(3, "big")))  # OLD
-
-    def _colour(self) -> int:  # OLD
-        return 0  # OLD
+        canvas.erase(np.hstack([corners, sizes]))

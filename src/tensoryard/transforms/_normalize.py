@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tensoryard.format import dtype_of
-from tensoryard.image import Canvas, Column, Lookup
+from tensoryard.image import Canvas, Lookup
 from tensoryard.transforms._transform import Context, Transform, Value, decoded
 
 
@@ -41,9 +41,6 @@ class Normalize(Transform):
     @cached_property
     def lookup(self) -> Lookup:
         """The result for each channel and level of uint8 RGB."""
-        if hasattr(self, "_lookup"):  # OLD
-            dtype = dtype_of(self.dtype)  # OLD
-            return Lookup(dtype.tensor(self._lookup.copy().view(dtype.carrier).reshape(3, 256)))  # OLD
         levels = torch.arange(256, dtype=torch.uint8, device="cpu").expand(3, 1, 256)
         return Lookup(self._normalized(levels, 3).reshape(3, 256))
 
@@ -68,7 +65,3 @@ class Normalize(Transform):
         if isinstance(column, torch.Tensor):
             return self._normalized(column, column.ndim - 1)
         return [self._normalized(image, image.ndim) for image in column]
-
-    def _finish(self, canvas: Canvas, output: Any) -> Column:  # OLD
-        canvas.look_up(self.lookup)  # OLD
-        return canvas.finish()  # OLD

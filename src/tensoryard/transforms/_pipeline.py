@@ -42,12 +42,10 @@ class Pipeline:
         batch_transforms: Sequence[Step] | Step | None = (),
         seed_globals: bool = False,
     ) -> None:
-        schema = getattr(schema, "schema", schema)  # OLD
         if record_map is not None and not callable(record_map):
             raise TypeError(f"map must be a function of (record, rng); got {record_map!r}")
         self.chains = _chains(schema, chosen_fields(schema, fields), transforms)
         self.fields = {chain.source: chain.field for chain in self.chains}
-        self.schema = self.fields  # OLD
         sources = {chain.name: chain.field for chain in self.chains}
         self.map = None if record_map is None else PerRecord(record_map, sources)
         given = batch_transforms if isinstance(batch_transforms, Sequence | None) else [batch_transforms]
@@ -71,8 +69,6 @@ class Pipeline:
         sizes = [chain.sample_bytes for chain in self.chains]
         if None in sizes or not self._is_native:  # The user's code may be slow, or return anything.
             return None
-        if self.batchwise and not hasattr(self, "new"):  # OLD
-            return None  # OLD
         return stored_bytes + sum(filter(None, sizes))
 
     def plan(
@@ -95,12 +91,6 @@ class Pipeline:
             batch = step.apply(batch, Context(ids, own_draws, output, seed_globals=self.seed_globals))
             lap(first_timer + position)
         return batch
-
-    def columns(self, table: Any, ids: np.ndarray, draws: Draws, output: Output) -> dict[str, Column]:  # OLD
-        from tensoryard.table import reader_of  # OLD
-
-        plan = self.plan(reader_of(table).lazy_columns(self.fields, ids), ids, draws)  # OLD
-        return plan.batches(slice(0, len(ids)), len(ids), output)[0]  # OLD
 
 
 @dataclass(frozen=True)

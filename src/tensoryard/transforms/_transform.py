@@ -81,13 +81,6 @@ class ImageTransform(Transform):
     def draw(self, canvas: Canvas, draws: Draws) -> dict[str, Column] | None:
         """Change the canvas, and return any columns to add to the batch."""
 
-    def __init_subclass__(cls) -> None:  # OLD
-        if "_apply" in vars(cls):  # OLD
-            cls.draw = vars(cls)["_apply"]  # type: ignore[method-assign]  # OLD
-
-    def _apply(self, canvas: Canvas, draws: Draws) -> Any:  # OLD
-        return self.draw(canvas, draws)  # OLD
-
     def __post_init__(self) -> None:
         """Check the arguments on an empty batch, so that a mistake raises where it was made."""
         nobody = np.zeros(0, np.int64)
@@ -99,7 +92,7 @@ class ImageTransform(Transform):
         return canvas
 
     def can_plan(self, canvas: Canvas, context: Context) -> bool:
-        return canvas.is_rgb
+        return True
 
     @property
     def sample_bytes(self) -> int:

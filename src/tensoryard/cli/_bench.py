@@ -13,7 +13,7 @@ from tensoryard.cli._show import training_transforms
 from tensoryard.cli._terminal import json_option, progress_bar, report
 from tensoryard.image import kernel_counts
 from tensoryard.loader import OrderName
-from tensoryard.storage import S3Folder, open_storage
+from tensoryard.storage import open_storage
 
 _SECONDS_BETWEEN_DRAWS = 0.2
 
@@ -47,8 +47,8 @@ def bench(
     table = ty.open(path)
     if not len(table):
         raise ValueError(f"{path} has no records to load")
-    order = order or ("quasi_random" if isinstance(open_storage(path), S3Folder) else "random")
-    images = [name for name, field in table.schema.items() if isinstance(field, ty.Image) and size]
+    order = order or ("quasi_random" if open_storage(path).is_remote else "random")
+    images = [name for name, field in table.schema.items() if field.is_picture and size]
     transforms = {name: training_transforms(size) for name in images}
     loader = ty.Loader(table, batch_size, order, transforms=transforms, workers=workers, world_size=1)
     samples, first_batch, drawn = 0, 0.0, 0.0
@@ -67,7 +67,7 @@ def bench(
         "samples": samples,
         "batch_size": batch_size,
         "order": order,
-        "workers": loader._workers,
+        "workers": loader.workers,
         "transforms": {name: list(map(repr, chain)) for name, chain in transforms.items()},
         "kernels": dict(kernel_counts() - kernels_before),
     }

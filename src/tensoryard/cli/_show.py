@@ -44,7 +44,7 @@ def _caption(table: ty.Table, record_id: int) -> str:
 def show(path: str, out: str, count: int, size: int, field: str | None, augment: bool, seed: int) -> None:
     """Draw a table's images, with their ids and labels, on a contact sheet."""
     table = ty.open(path)
-    image_fields = [name for name, kind in table.schema.items() if isinstance(kind, ty.Image)]
+    image_fields = [name for name, kind in table.schema.items() if kind.is_picture]
     field = field or next(iter(image_fields), None)
     if field is None or field not in image_fields:
         raise ValueError(

@@ -44,6 +44,9 @@ class Draws:
     def __getitem__(self, rows: slice | np.ndarray) -> Draws:
         return Draws(self.purpose, self.places[rows])
 
+    def _replace(self, places: np.ndarray) -> Draws:  # OLD
+        return Draws(self.purpose, places)  # OLD
+
     def of(self, *purpose: int | str) -> Draws:
         return Draws(self.purpose + purpose, self.places)
 

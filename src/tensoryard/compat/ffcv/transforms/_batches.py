@@ -96,7 +96,7 @@ class _Mixup(Operation):
 
     def _weights(self, context: _Context) -> np.ndarray:
         """Each sample's own share. Images and labels get the same, since the batch alone decides."""
-        (rng,) = context.draws._replace(places=context.draws.places[-1:]).of("mixup").generators()
+        (rng,) = context.draws[-1:].of("mixup").generators()
         weights = rng.beta(self.alpha, self.alpha, 1 if self.same_lambda else len(context.ids))
         return np.broadcast_to(weights.astype(np.float32), len(context.ids))
 

@@ -14,7 +14,6 @@ import socket
 import stat
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -28,7 +27,7 @@ from typing import Any, NoReturn
 import torch
 
 from tensoryard.packing.engines._engine import Engine, Outcome, Work, WorkerLost, in_order
-from tensoryard.runtime import Threads, usable_cores
+from tensoryard.runtime import Threads, start_thread, usable_cores
 from tensoryard.storage import Buffer, Range, Storage
 
 _MESSAGE_BYTES = 1 << 20
@@ -94,7 +93,7 @@ def _own_file_positions() -> None:
 
 def _serve(parent: Connection, parent_id: int, work: Work, storage: Any) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and ends us.
-    threading.Thread(target=_exit_without, args=(parent_id,), daemon=True).start()
+    start_thread(partial(_exit_without, parent_id), "pack", daemon=True)
     torch.set_num_threads(1)  # The parent's OpenMP threads are not here.
     _own_file_positions()
     try:

@@ -9,7 +9,7 @@ import re
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from typing import IO, Any, NamedTuple
 
@@ -52,18 +52,14 @@ def _npy_layout(stream: IO[bytes], size: int) -> _Layout:
             np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         )
         layout = _Layout(*read_header(stream), stream.tell())
-    if not layout.dtype.hasobject:
-        _check_size(layout, size)
-        if layout.start + layout.size < size:  # np.save was called on one open file again.
-            raise CorruptError(
-                f"{size - layout.start - layout.size} bytes follow the array; save one in a file"
-            )
+    end = layout.start + layout.size
+    if layout.dtype.hasobject:  # Its pickle has any size. It is refused only if it is asked for.
+        return layout
+    if min(layout.shape, default=0) < 0 or end > size:
+        raise CorruptError(f"the file is cut: it has {size} bytes, and needs {end}")
+    if end < size:  # np.save was called on one open file again.
+        raise CorruptError(f"{size - end} bytes follow the array; save one in a file")
     return layout
-
-
-def _check_size(layout: _Layout, size: int) -> None:
-    if min(layout.shape, default=0) < 0 or layout.start + layout.size > size:
-        raise CorruptError(f"the file is cut: it has {size} bytes, and needs {layout.start + layout.size}")
 
 
 def _refuse_objects(dtype: np.dtype) -> None:
@@ -237,32 +233,25 @@ class NpzShard(_ArraysShard):
         yield range(self._extent(schema)[0])
 
     def read(self, span: range, sink: Sink, all_fields: bool) -> None:
-        with closing(self._batches(sink.schema)) as batches:
-            for rows, values in batches:
-                sink.put_columns(f"{self.name}, row", rows, values)
+        with ExitStack() as stack:
+            readers = {name: self._batches(self._columns[name], sink.schema) for name in sink.schema}
+            for reader in readers.values():
+                stack.callback(reader.close)
+            for rows in even_spans(*self._extent(sink.schema), BATCH_BYTES):
+                sink.put_columns(f"{self.name}, row", rows, {name: next(readers[name]) for name in readers})
 
-    def _batches(self, schema: Schema) -> Generator[tuple[range, dict[str, Any]], None, None]:
-        with ExitStack() as stack, reading(".npz file", ChecksumError):
-            members, whole = {}, {}
-            for name in schema:  # Each has a handle of its own, or they would undo each other's buffering.
-                column = self._columns[name]
-                archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(self.file.open())))
-                members[name] = stack.enter_context(archive.open(column.member))
-                members[name].read(column.layout.start)
-                if column.layout.is_fortran:
-                    whole[name] = column.layout.rows(members[name].read(), column.layout.shape[0])
+    def _batches(self, column: _Column, schema: Schema) -> Generator[Any, None, None]:
+        """Each array has a handle of its own, or they would undo each other's buffering."""
+        layout = column.layout
+        with self.file.open() as file, reading(".npz file", ChecksumError), zipfile.ZipFile(file) as archive:
+            member = archive.open(column.member)
+            member.read(layout.start)
+            whole = layout.rows(member.read(), layout.shape[0]) if layout.is_fortran else None
             for rows in even_spans(*self._extent(schema), BATCH_BYTES):
-                values = {}
-                for name, member in members.items():
-                    column = self._columns[name]
-                    if name in whole:
-                        array = whole[name][rows.start : rows.stop]
-                    else:
-                        array = column.layout.rows(
-                            member.read(len(rows) * column.layout.row_bytes), len(rows)
-                        )
-                    values[name] = column.values(array)
-                yield rows, values
+                if whole is None:
+                    yield column.values(layout.rows(member.read(len(rows) * layout.row_bytes), len(rows)))
+                else:
+                    yield column.values(whole[rows.start : rows.stop])
 
 
 def safetensors_shard(file: File) -> Shard:

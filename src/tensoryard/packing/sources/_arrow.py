@@ -76,11 +76,8 @@ def _plain(column: Any) -> Any:
         column = column.storage if chunks is None else pa.chunked_array(chunks, column.type.storage_type)
     if _kinds.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
-    return (
-        column.cast(pa.string())
-        if _kinds.is_temporal(column.type) or _kinds.is_decimal(column.type)
-        else column
-    )
+    is_spelled = _kinds.is_temporal(column.type) or _kinds.is_decimal(column.type)
+    return column.cast(pa.string()) if is_spelled else column
 
 
 def _tensor_shape(kind: Any) -> tuple[int, ...] | None:

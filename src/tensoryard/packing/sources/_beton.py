@@ -118,9 +118,8 @@ class BetonShard(Shard):
             self._entry
         )
         if all(self._columns[name].is_scalar for name in sink.schema):
-            return sink.put_columns(
-                f"{self.name}, sample", span, {name: entries[name] for name in sink.schema}
-            )
+            columns = {name: entries[name] for name in sink.schema}
+            return sink.put_columns(f"{self.name}, sample", span, columns)
         data = {name: self._data(name, entries[name]) for name in sink.schema}
 
         def record(row: int) -> dict[str, Any]:

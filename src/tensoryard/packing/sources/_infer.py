@@ -6,7 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -19,7 +19,6 @@ from tensoryard.table import Record
 
 SAMPLE_RECORDS = 64
 _EMPTY_LIST = Array("float64", (0,))
-T = TypeVar("T")
 
 
 def as_record(item: Any) -> Record:
@@ -60,7 +59,7 @@ def infer_schema(records: Iterable[Record]) -> Schema:
 
 
 def _names_for(fields: list[Field]) -> list[str]:
-    first = "image" if fields and isinstance(fields[0], Image) else "data"
+    first = "image" if fields and fields[0].is_picture else "data"
     return [first, "label"][: len(fields)] if len(fields) <= 2 else [f"field{n}" for n in range(len(fields))]
 
 
@@ -87,7 +86,7 @@ def guess_field(key: Any, value: Any) -> Field | None:
         return Array(array.dtype, array.shape)
 
 
-def _commonest(values: Iterable[T]) -> T:
+def _commonest(values: Iterable[Any]) -> Any:
     return Counter(values).most_common(1)[0][0]
 
 

@@ -37,10 +37,8 @@ def reading(kind: str, error_type: type[CorruptError] = CorruptError) -> Iterato
     try:
         yield
     except Exception as error:
-        if isinstance(error, Error | MemoryError) or getattr(error, "errno", None) not in (
-            None,
-            errno.EINVAL,
-        ):
+        is_of_the_system = getattr(error, "errno", None) not in (None, errno.EINVAL)
+        if is_of_the_system or isinstance(error, Error | MemoryError):
             raise
         raise error_type(f"it is cut, damaged or no {kind} ({' '.join(str(error).split()):.200})") from None
 

@@ -11,5 +11,5 @@ from tensoryard.checkpoint._layout import ROOT, WITH_TENSOR, Entry, Layout, Tens
 from tensoryard.checkpoint._objects import is_plain
 from tensoryard.checkpoint._shards import finish_device_work, shard_of
 from tensoryard.checkpoint._steps import Checkpoints
-from tensoryard.checkpoint.load import Reads, WholeState, load, new_tensor, read_box, read_newest
+from tensoryard.checkpoint.load import Reads, WholeState, load, new_tensor, read_newest
 from tensoryard.checkpoint.save import ChunkData, Draft, Written, save, save_async

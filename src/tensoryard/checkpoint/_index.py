@@ -134,7 +134,7 @@ def read_index(storage: Storage, content: dict[str, Any], parts: Sequence[PartEn
         text, rows, boxes = (
             data[part.tensors[name].start : part.tensors[name].stop] for name in (_LAYOUT, _CHUNKS, _BOXES)
         )
-        layout = _parse_layout(json.loads(bytes(text)), content["world_size"])
+        layout = _parse_layout(bytes(text), content["world_size"])
         table = np.frombuffer(rows, np.int64).reshape(-1, 3)
         index = Index(storage, parts, layout, table, np.frombuffer(boxes, np.int64), storage.where())
         if index._first_boxes[-1] != len(index.boxes) or not np.isin(table[:, 1], range(len(parts))).all():
@@ -144,7 +144,9 @@ def read_index(storage: Storage, content: dict[str, Any], parts: Sequence[PartEn
     return index
 
 
-def _parse_layout(document: dict[str, Any], world_size: int) -> Layout:
+@collector_paused()
+def _parse_layout(text: bytes, world_size: int) -> Layout:
+    document = json.loads(text)
     holders = dict(enumerate(map(frozenset, document["holders"])))
     type_of = cache(lambda dtype, *shape: TensorType(dtype_of(dtype), shape))  # Layers repeat.
     tensors = [type_of(dtype, *shape) for dtype, shape in document["tensors"]]

@@ -40,7 +40,6 @@ from tensoryard.checkpoint import (
     is_plain,
     new_tensor,
     origin,
-    read_box,
     read_index,
     shard_of,
     slabs,
@@ -236,10 +235,7 @@ class StorageReader(_AtPath, dcp.StorageReader):
                     raise MismatchError(
                         f"{item.storage_index.fqn!r} needs {sizes}, not {tuple(target.shape)}"
                     )
-                if target.dtype == index.layout.tensors[number].dtype.in_torch:
-                    reads.add_box(number, offsets, target)
-                else:
-                    target.copy_(read_box(index, number, offsets, sizes))
+                reads.add_box(number, offsets, target)
         reads.run()
         for item, target in tensors:
             planner.commit_tensor(item, target)

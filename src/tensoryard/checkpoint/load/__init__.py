@@ -2,5 +2,5 @@
 
 from tensoryard.checkpoint.load._load import LoadOptions, load, load_into
 from tensoryard.checkpoint.load._open import read_newest
-from tensoryard.checkpoint.load._reads import Reads, new_tensor, read_box
+from tensoryard.checkpoint.load._reads import Reads, new_tensor
 from tensoryard.checkpoint.load._rebuild import WholeState

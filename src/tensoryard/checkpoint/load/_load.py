@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,16 +15,16 @@ import torch.distributed as dist
 from tensoryard.checkpoint._background import wait_for_background
 from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._folders import storage_at
-from tensoryard.checkpoint._index import Index, read_index
+from tensoryard.checkpoint._index import Index
 from tensoryard.checkpoint._layout import ROOT
 from tensoryard.checkpoint._objects import is_plain
 from tensoryard.checkpoint.load._choice import RankChoice
 from tensoryard.checkpoint.load._match import UNUSED, VISITED, Match
 from tensoryard.checkpoint.load._match_optimizer import OptimizerMatch
-from tensoryard.checkpoint.load._open import newest_manifest, read_newest
+from tensoryard.checkpoint.load._open import read_newest
 from tensoryard.checkpoint.load._rebuild import WholeState
-from tensoryard.errors import CorruptError, MismatchError
-from tensoryard.ranks import Agreement, SharedError
+from tensoryard.errors import MismatchError
+from tensoryard.ranks import Agreement
 from tensoryard.storage import Location, Storage
 
 _MOST_KEYS_IN_WARNING = 8
@@ -91,27 +91,11 @@ def _read_whole(index: Index) -> tuple[Any, list[str]]:
 
 
 def load_into(storage: Storage, state: Any, options: LoadOptions, agreement: Agreement) -> LoadResult:
-    """What is wrong with the checkpoint is a SharedError. If it is replaced meanwhile, this begins again."""
+    """What is wrong with the checkpoint is a SharedError, after which `agreement` is still of use."""
     if is_plain(state) and not isinstance(state, (dict, list)):
         raise TypeError(f"cannot load into a {type(state).__name__} in place; put it in a dict")
-
-    def agreed_manifest() -> str:
-        def read(_: object) -> str:
-            manifest = newest_manifest(storage)
-            return json.dumps([manifest.content, manifest.parts])
-
-        return agreement.together(lambda: None, read)
-
-    manifest = agreed_manifest()
-    while True:
-        try:
-            return _Attempt(storage, state, options, agreement).run(manifest)
-        except SharedError as shared:
-            if not isinstance(shared.error, CorruptError):
-                raise
-            earlier, manifest = manifest, agreed_manifest()
-            if manifest == earlier:
-                raise
+    with torch.no_grad():
+        return read_newest(storage, lambda index: _fill(index, state, options, agreement), agreement)
 
 
 class _Report(NamedTuple):
@@ -123,59 +107,52 @@ class _Report(NamedTuple):
     per_rank: list[str]
 
 
-@dataclass
-class _Attempt:
-    storage: Storage
-    state: Any
-    options: LoadOptions
-    agreement: Agreement
-
-    @torch.no_grad()
-    def run(self, manifest: str) -> LoadResult:
-        result = LoadResult(*self.agreement.together(lambda: self._prepare(manifest), self._judge))
-        with ExitStack() as undo:
-            self.agreement.together(lambda: self._change_objects(undo))
-            self.agreement.together(self._match.reads.run)
-            undo.pop_all()
-        for change in self._match.after_reads:
-            change()
-        return result
+def _fill(index: Index, state: Any, options: LoadOptions, agreement: Agreement) -> LoadResult:
+    choice = RankChoice(index.layout, agreement.rank, agreement.size, options.per_rank == "wrap")
+    match = Match(index, choice, options.strict)
 
     @collector_paused()
-    def _prepare(self, manifest: str) -> tuple[Any, ...]:
-        index, ranks = read_index(self.storage, *json.loads(manifest)), self.agreement
-        choice = RankChoice(index.layout, ranks.rank, ranks.size, self.options.per_rank == "wrap")
-        match = self._match = Match(index, choice, self.options.strict)
-        match.state(self.state)
+    def prepare() -> tuple[Any, ...]:
+        match.state(state)
         for optimizer in match.optimizers:
             OptimizerMatch(match, optimizer).run()
         return tuple(_Report(match.usage, match.faults, match.missing, match.per_rank))
 
-    def _judge(self, messages: list[Any]) -> tuple[list[str], ...]:
-        """On the first rank: the fields of the result, or a MismatchError that lists every fault."""
-        match, reports = self._match, [_Report(*message) for message in messages]
-        usage = np.zeros(len(match.usage), np.uint8)
-        for report in reports:
-            np.maximum(usage, np.frombuffer(report.usage, np.uint8), out=usage)
-        parents = [entry.parent for entry in match.layout.entries]
-        unused = np.flatnonzero((usage == UNUSED) & (usage[parents] == VISITED))
-        unexpected = [match.name(number) for number in unused.tolist()]
-        faults = _each_once([report.faults for report in reports])
-        missing = _each_once([report.missing for report in reports])
-        remedy = ""
-        if self.options.strict and (missing or unexpected):
-            faults += [f"{key}: missing from the checkpoint" for key in missing]
-            faults += [f"{key}: unexpected in the checkpoint" for key in unexpected]
-            remedy = "\nPass strict=False to ignore missing and unexpected keys."
-        if faults:
-            heading = f"{match.index.where} does not fit the state; nothing was loaded:"
-            raise MismatchError("\n  ".join([heading, *faults]) + remedy)
-        return missing, unexpected, _each_once([report.per_rank for report in reports])
-
-    def _change_objects(self, undo: ExitStack) -> None:
-        for change in self._match.before_reads:
+    def change_objects() -> None:
+        for change in match.before_reads:
             change.target.load_state_dict(change.new_state)
             undo.callback(change.target.load_state_dict, change.old_state)
+
+    result = LoadResult(*agreement.together(prepare, partial(_judge, match)))
+    with ExitStack() as undo:
+        agreement.together(change_objects)
+        agreement.together(match.reads.run)
+        undo.pop_all()
+    for change in match.after_reads:
+        change()
+    return result
+
+
+def _judge(match: Match, messages: list[Any]) -> tuple[list[str], ...]:
+    """On the first rank: the fields of the result, or a MismatchError that lists every fault."""
+    reports = [_Report(*message) for message in messages]
+    usage = np.zeros(len(match.usage), np.uint8)
+    for report in reports:
+        np.maximum(usage, np.frombuffer(report.usage, np.uint8), out=usage)
+    parents = [entry.parent for entry in match.layout.entries]
+    unused = np.flatnonzero((usage == UNUSED) & (usage[parents] == VISITED))
+    unexpected = [match.name(number) for number in unused.tolist()]
+    faults = _each_once([report.faults for report in reports])
+    missing = _each_once([report.missing for report in reports])
+    remedy = ""
+    if match.strict and (missing or unexpected):
+        faults += [f"{key}: missing from the checkpoint" for key in missing]
+        faults += [f"{key}: unexpected in the checkpoint" for key in unexpected]
+        remedy = "\nPass strict=False to ignore missing and unexpected keys."
+    if faults:
+        heading = f"{match.index.where} does not fit the state; nothing was loaded:"
+        raise MismatchError("\n  ".join([heading, *faults]) + remedy)
+    return missing, unexpected, _each_once([report.per_rank for report in reports])
 
 
 def _each_once(lists: list[list[str]]) -> list[str]:

@@ -24,7 +24,7 @@ from tensoryard.checkpoint._objects import (
 )
 from tensoryard.checkpoint._shards import Shard, array_as_tensor, can_share, is_array, shard_of
 from tensoryard.checkpoint.load._choice import RankChoice
-from tensoryard.checkpoint.load._reads import read_whole, same_values
+from tensoryard.checkpoint.load._reads import read_tensor, same_values
 from tensoryard.checkpoint.load._rebuild import Rebuilder
 from tensoryard.errors import MismatchError, SchemaError
 from tensoryard.format import KeyPath, path_text
@@ -70,7 +70,7 @@ class Match(Rebuilder):
 
     def __init__(self, index: Index, choice: RankChoice, strict: bool) -> None:
         super().__init__(index)
-        self.choice, self._strict = choice, strict
+        self.choice, self.strict = choice, strict
         self.usage = bytearray(len(self.layout.entries))
         self.missing: list[str] = []
         self.per_rank: list[str] = []
@@ -162,7 +162,7 @@ class Match(Rebuilder):
         children, length, items = self.layout.children(saved.number), saved.variant.detail, list(target)
         self.missing += [self.name(saved.number, place) for place in range(length, len(items))]
         # The spare items of a SETTLED list would not show up as unexpected.
-        if self._strict and self.usage[saved.number] == SETTLED and length > len(items):
+        if self.strict and self.usage[saved.number] == SETTLED and length > len(items):
             self.fault(saved.number, f"{length} items were saved, not {len(items)}")
         for place, old in enumerate(items[:length]):
             items[place] = self.value(children[place], old, Fit.EXACT)
@@ -206,7 +206,7 @@ class Match(Rebuilder):
         try:
             shard = self._fitting_shard(saved, tensor)
         except _Misfit:
-            if replaceable and (fit is Fit.FREE or tensor.numel() == 0 or not self._strict):
+            if replaceable and (fit is Fit.FREE or tensor.numel() == 0 or not self.strict):
                 return self.leaf(saved.number, saved.variant)
             raise
         try:
@@ -243,7 +243,7 @@ class Match(Rebuilder):
         kind, stored = saved.variant.kind, saved.variant.detail
         if kind not in GENERATORS or self.layout.tensors[stored].shape != target.get_state().shape:
             raise self._misfit(saved, f"a {target.device.type} generator")
-        self.after_reads.append(partial(target.set_state, read_whole(self.index, stored)))
+        self.after_reads.append(partial(target.set_state, read_tensor(self.index, stored)))
         return target
 
     def _object(self, saved: Saved, target: Any) -> Any:

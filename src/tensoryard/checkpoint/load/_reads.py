@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from tensoryard._native import rows
-from tensoryard.checkpoint._boxes import Shape, origin, slabs
+from tensoryard.checkpoint._boxes import Box, Shape, origin, slabs
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index, PlacedChunk
 from tensoryard.checkpoint._layout import TensorType
 from tensoryard.checkpoint._shards import Region, Shard, finish_device_work
@@ -33,6 +33,7 @@ class _Copy:
 
     start: int
     size: int
+    dtype: torch.dtype  # As stored.
     target: torch.Tensor
     strides: list[int] | None  # Of the target's elements within the span. None: the bytes go as they are.
 
@@ -56,12 +57,13 @@ class Reads:
         self._may_map = _is_own_disk(index.storage)
 
     def add(self, tensor: int, target: Shard) -> None:
-        """Have `target`, whose dtype and whole shape are those of a stored tensor, filled from it."""
+        """Have `target`, whose whole shape is that of a stored tensor, filled from it."""
+        dtype = self._index.layout.tensors[tensor].dtype.in_torch
         self._targets.append(target)
         for region in target.regions:
             missing = math.prod(region.sizes)
             for chunk in self._index.chunks_over(tensor, region.offsets, region.sizes):
-                missing -= self._add_overlap(chunk, target, region)
+                missing -= self._add_overlap(chunk, dtype, target, region)
             if missing:
                 raise self._index.damaged(f"the chunks of tensor {tensor} do not cover it exactly")
 
@@ -70,9 +72,9 @@ class Reads:
         regions = (Region(offsets, tuple(target.shape), origin(offsets)),) if target.numel() else ()
         self.add(tensor, Shard(target, *self._index.layout.tensors[tensor], regions))
 
-    def _add_overlap(self, chunk: PlacedChunk, target: Shard, region: Region) -> int:
+    def _add_overlap(self, chunk: PlacedChunk, dtype: torch.dtype, target: Shard, region: Region) -> int:
         """Return the number of elements that the chunk and the region share."""
-        offsets, sizes, start, itemsize = region.offsets, region.sizes, chunk.start, target.dtype.itemsize
+        offsets, sizes, start, itemsize = region.offsets, region.sizes, chunk.start, dtype.itemsize
         strides = None
         count = span = math.prod(sizes)
         if (chunk.offsets, chunk.sizes) != (offsets, sizes):
@@ -87,8 +89,9 @@ class Reads:
         if start % itemsize or not 0 <= start <= self._index.parts[chunk.part]["data_size"] - span * itemsize:
             raise self._index.damaged("it places a chunk outside its part")
         view = target.view(offsets, sizes)
-        strides = None if span == count and is_plain_memory(view) else strides or _strides(sizes)
-        self._copies[chunk.part].append(_Copy(start, span * itemsize, view, strides))
+        as_stored = span == count and view.dtype == dtype and is_plain_memory(view)
+        strides = None if as_stored else strides or _strides(sizes)
+        self._copies[chunk.part].append(_Copy(start, span * itemsize, dtype, view, strides))
         return count
 
     def run(self) -> None:
@@ -157,31 +160,29 @@ def _copy_out(base: int, copies: list[_Copy]) -> None:
     for copy in copies:
         if copy.strides is not None:
             span = (ctypes.c_char * copy.size).from_address(base + copy.start)
-            values = torch.frombuffer(span, dtype=copy.target.dtype).as_strided(
-                copy.target.shape, copy.strides
-            )
+            values = torch.frombuffer(span, dtype=copy.dtype).as_strided(copy.target.shape, copy.strides)
             with torch.inference_mode():  # Also lets tensors that were made in this mode be filled.
                 copy.target.detach().copy_(values)
 
 
-def read_box(index: Index, tensor: int, offsets: Shape, sizes: Shape) -> torch.Tensor:
-    target = torch.empty(sizes, dtype=index.layout.tensors[tensor].dtype.in_torch, device="cpu")
+def read_tensor(index: Index, tensor: int, box: Box | None = None) -> torch.Tensor:
+    """A box of a stored tensor, by default all of it, at once."""
+    stored = index.layout.tensors[tensor]
+    offsets, sizes = box or (origin(stored.shape), stored.shape)
+    target = torch.empty(sizes, dtype=stored.dtype.in_torch, device="cpu")
     reads = Reads(index)
     reads.add_box(tensor, offsets, target)
     reads.run()
     return target
 
 
-def read_whole(index: Index, tensor: int) -> torch.Tensor:
-    shape = index.layout.tensors[tensor].shape
-    return read_box(index, tensor, origin(shape), shape)
-
-
 def same_values(index: Index, first: int, second: int, target: Shard) -> bool:
     """Whether two stored tensors would fill `target` with the same bits."""
     for region in target.regions:
         for box in slabs(region.offsets, region.sizes, CHUNK_BYTES // target.dtype.itemsize):
-            bits = [read_box(index, tensor, *box).reshape(-1).view(torch.uint8) for tensor in (first, second)]
+            bits = [
+                read_tensor(index, tensor, box).reshape(-1).view(torch.uint8) for tensor in (first, second)
+            ]
             if not torch.equal(*bits):
                 return False
     return True

@@ -9,7 +9,7 @@ import torch
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index
 from tensoryard.checkpoint._layout import BYTES, MAPPINGS, SEQUENCES, TENSORS, Variant
 from tensoryard.checkpoint._shards import shard_of
-from tensoryard.checkpoint.load._reads import Reads, new_tensor, read_whole
+from tensoryard.checkpoint.load._reads import Reads, new_tensor, read_tensor
 from tensoryard.errors import Error
 from tensoryard.format import decode, from_tree, path_text
 
@@ -33,9 +33,9 @@ class Rebuilder:
                 self._made[detail] = self._room_for(detail, self.reads)
             return self._made[detail].numpy() if kind == "ndarray" else self._made[detail]
         if kind == "generator":
-            return torch.Generator().set_state(read_whole(self.index, detail))
+            return torch.Generator().set_state(read_tensor(self.index, detail))
         if kind == "device generator":  # This machine may lack the device.
-            return read_whole(self.index, detail)
+            return read_tensor(self.index, detail)
         where = f"{path_text(self.layout.path(number))!r} in {self.index.where}"
         if kind not in BYTES:
             raise Error(f"{where} is of the kind {kind!r}, which this release lacks; upgrade tensoryard")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ class FlatEntry(NamedTuple):
 
 def _by_entries(path: KeyPath) -> tuple[str, ...]:
     """The containers that are stored entry by entry even if they are plain. Others are one value."""
-    # So that an optimizer's state_dict is stored as the optimizer itself would be.
+    # So that pipeline stages, whose lists of parameters differ, share the rest of an optimizer's groups.
     return ("dict", "OrderedDict", "list") if path[-1:] == ("param_groups",) else ("dict", "OrderedDict")
 
 
@@ -52,6 +53,7 @@ class FlatState:
         self._numbers: dict[tuple[Any, ...], int] = {}
         self._modules: list[tuple[KeyPath, torch.nn.Module]] = []
         self._optimizers: list[tuple[int, KeyPath, Any, dict[str, Any]]] = []
+        self._kinds: dict[KeyPath, str] = {}  # Of the tensors that are buffers or moments.
         self._ancestors: set[int] = set()
         self._add(-1, (), state)
         for optimizer in self._optimizers:  # Last, since their modules may come after them.
@@ -61,9 +63,9 @@ class FlatState:
         self.entries.append(FlatEntry(parent, key_tree(path[-1], path) if path else None, kind, detail))
         return len(self.entries) - 1
 
-    def _add(self, parent: int, path: KeyPath, value: Any, tensor_kind: str = "tensor") -> None:
+    def _add(self, parent: int, path: KeyPath, value: Any) -> None:
         if isinstance(value, torch.Tensor):
-            self._add_tensor(parent, path, tensor_kind, value)
+            self._add_tensor(parent, path, self._kinds.get(path, "tensor"), value)
         elif (kind := _CONTAINERS.get(type(value))) in _by_entries(path) or not is_plain(value):
             if id(value) in self._ancestors:
                 raise _refusal(path, "it contains itself")
@@ -119,29 +121,20 @@ class FlatState:
     def _add_module(self, parent: int, path: KeyPath, module: torch.nn.Module) -> None:
         state, unwrap = module.state_dict(), unwrapper(module)
         self._modules.append((path, module))
-        buffers = {unwrap(name) for name, _ in module.named_buffers(remove_duplicate=False)}
-        number = self._entry(parent, path, "OrderedDict")
-        for name, value in zip(map(unwrap, state), state.values()):
-            self._add(number, (*path, name), value, "buffer" if name in buffers else "tensor")
+        for name, _ in module.named_buffers(remove_duplicate=False):
+            self._kinds[(*path, unwrap(name))] = "buffer"
+        self._add(parent, path, OrderedDict(zip(map(unwrap, state), state.values())))
 
     def _add_optimizer(self, number: int, path: KeyPath, optimizer: Any, state: dict[str, Any]) -> None:
-        named = named_parameters(optimizer, state, self._modules)
-        states = self._entry(number, (*path, "state"), "dict")
-        for key, of_parameter in state["state"].items():
-            if key not in named or not isinstance(of_parameter, dict):
-                self._add(states, (*path, "state", key), of_parameter)
-                continue
-            name, parameter = named[key].key, named[key].parameter
-            owner = self._entry(states, (*path, "state", name), "dict")
-            for field, value in of_parameter.items():
-                is_moment = field != "step" and getattr(value, "shape", None) == parameter.shape
-                self._add(owner, (*path, "state", name, field), value, "moment" if is_moment else "tensor")
-        # Entry by entry, so that pipeline stages, whose lists of parameters differ, share the rest.
-        groups = self._entry(number, (*path, "param_groups"), "list", len(state["param_groups"]))
-        for place, group in enumerate(state["param_groups"]):
-            owner = self._entry(groups, (*path, "param_groups", place), "dict")
-            for field, value in {**group, "params": [named[key].key for key in group["params"]]}.items():
-                self._add(owner, (*path, "param_groups", place, field), value)
-        for key, value in state.items():
-            if key not in ("state", "param_groups"):
-                self._add(number, (*path, key), value)
+        """Its parameters' numbers give way to their names."""
+        named, states = named_parameters(optimizer, state, self._modules), {}
+        for key, fields in state["state"].items():
+            if key in named and isinstance(fields, dict):
+                parameter, key, _ = named[key]
+                for field, value in (fields := dict(fields)).items():
+                    if field != "step" and getattr(value, "shape", None) == parameter.shape:
+                        self._kinds[(*path, "state", key, field)] = "moment"
+            states[key] = fields
+        groups = [{**g, "params": [named[key].key for key in g["params"]]} for g in state["param_groups"]]
+        for key, value in {**state, "state": states, "param_groups": groups}.items():
+            self._add(number, (*path, key), value)

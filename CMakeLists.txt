@@ -12,10 +12,16 @@ if(NOT JPEG_FOUND)
   message(FATAL_ERROR "tensoryard needs libjpeg-turbo's headers. On Debian or Ubuntu: apt-get install libjpeg-dev")
 endif()
 
+find_package(PNG)
+find_path(XXHASH_HEADER xxhash.h)
+if(NOT PNG_FOUND OR NOT XXHASH_HEADER)
+  message(FATAL_ERROR "tensoryard needs libpng's and xxHash's headers. On Debian or Ubuntu: apt-get install libpng-dev libxxhash-dev")
+endif()
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-target_include_directories(_native PRIVATE native)
+target_include_directories(_native PRIVATE native ${XXHASH_HEADER})
 # Fused multiply-adds would move colour edits by a level on Arm.
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
-target_link_libraries(_native PRIVATE JPEG::JPEG Threads::Threads)
+target_link_libraries(_native PRIVATE JPEG::JPEG PNG::PNG Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION tensoryard)

@@ -1,5 +1,5 @@
 // Integer mixing: permutations computed from position, and digests of records. Both are stored formats
-// (docs/format.md), so no constant here may change.
+// (docs/reference/format.md), so no constant here may change.
 #include <algorithm>
 #include <bit>
 #include <cstring>

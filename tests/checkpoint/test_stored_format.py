@@ -57,7 +57,7 @@ def check(path):
 
 
 def read_as_documented(path, key):
-    """A top-level bfloat16 tensor, by docs/checkpoint-format.md alone."""
+    """A top-level bfloat16 tensor, by docs/reference/checkpoint-format.md alone."""
     manifest = json.loads(max(path.glob("manifest-*.json")).read_bytes())
     parts = manifest["parts"]
     index = load_file(path / parts[manifest["content"]["index"]]["name"])

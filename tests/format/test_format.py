@@ -1,4 +1,4 @@
-"""The stored formats: what earlier releases wrote, and what docs/format.md says."""
+"""The stored formats: what earlier releases wrote, and what docs/reference/format.md says."""
 
 import io
 import json

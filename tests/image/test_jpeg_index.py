@@ -1,4 +1,4 @@
-"""The seek index: its bytes as docs/jpeg.md gives them, its size, and what a wrong one does."""
+"""The seek index: its bytes as docs/reference/jpeg.md gives them, its size, and what a wrong one does."""
 
 import contextlib
 import struct

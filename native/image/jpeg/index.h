@@ -1,4 +1,4 @@
-// The seek index: where in a scan decoding can start. docs/jpeg.md specifies its bytes.
+// The seek index: where in a scan decoding can start. docs/reference/jpeg.md specifies its bytes.
 //
 // A scan has no landmarks, and each DC coefficient is stored as a difference from the one before. So for
 // every `stride`-th MCU the index keeps the position of its first bit and the DC values that precede it.

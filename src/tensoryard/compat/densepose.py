@@ -1,4 +1,4 @@
-"""DensePose's `tensor_storage`, with its signatures and its byte layout. See docs/switching.md.
+"""DensePose's `tensor_storage`, with its signatures and its byte layout. See docs/reference/switching.md.
 
 That layout (fields in the order of their names, end to end) has no room for checksums. So a storage keeps
 those of the records that it wrote in memory, and `storage_gather` takes them along.

@@ -1,4 +1,4 @@
-"""Parts, manifests, checksums and value encoding, as docs/format.md specifies them. Internal."""
+"""Parts, manifests, checksums and value encoding, as docs/reference/format.md specifies them. Internal."""
 
 from tensoryard.format._blocks import Blocks
 from tensoryard.format._clean import clean, erase

@@ -1,4 +1,4 @@
-"""The one typed encoding of nested values, without pickle. It is a stored format: see docs/store.md.
+"""The one typed encoding of nested values, without pickle. Its format is in docs/reference/store.md.
 
 A value becomes a tree that JSON can hold, in which every array is `[tag, ...]`. `to_tree` and `from_tree`
 let the caller keep large leaves elsewhere; `encode` and `decode` keep them as raw bytes behind the tree.

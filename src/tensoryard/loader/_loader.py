@@ -33,7 +33,7 @@ _pools: weakref.WeakValueDictionary[torch.device | None, BufferPool] = weakref.W
 
 
 class Loader:
-    """Batches of a table for one rank. docs/loader.md describes each argument.
+    """Batches of a table for one rank. docs/reference/loader.md describes each argument.
 
     For one seed and one global batch size (`batch_size` times the ranks), the global batches are the same on
     any number of ranks and workers. Each new iterator starts the next epoch. Batches may be kept.

@@ -1,4 +1,6 @@
-"""FFCV's interface on tensoryard: change `ffcv` to `tensoryard.compat.ffcv`. See docs/switching.md."""
+"""FFCV's interface on tensoryard: change `ffcv` to `tensoryard.compat.ffcv`.
+
+See docs/reference/switching.md."""
 
 import sys
 

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["tensoryard", "pytest", "torch._dynamo", "torch.distributed.checkpoint"])
+_OURS = [f"tensoryard.{package}" for package in ("checkpoint", "loader", "packing", "transfer")]
+processes.set_forkserver_preload([*_OURS, "pytest", "torch._dynamo", "torch.distributed.checkpoint"])
 
 
 class Died:

@@ -1,8 +1,7 @@
-"""Random rows of a large table, beside torch's own indexing; with a GPU, beside a plain pinned copy too."""
+"""Random rows of a large table, beside torch's own indexing."""
 
 import os
 import statistics
-import sys
 from itertools import cycle
 
 import torch
@@ -71,6 +70,19 @@ def on_cpu(width, gather_target, scatter_target):
             yield Figure(f"time in {call}, of the copy's, {name}", share_spent_in_call(start), at_most=0.1)
 
 
+def adding(width, dtype=torch.float32):
+    rows, values = ty.HostRows((TABLE_ROWS, width), dtype), torch.ones(ROWS, width, dtype=dtype)
+    table, indices = rows.state_dict()["rows"].fill_(1), fresh_indices()
+    seconds = seconds_per_call(
+        {
+            "ours": lambda: rows.add(values, next(indices)).wait(),
+            "peer": lambda: table.index_add_(0, next(indices), values),
+        }
+    )
+    name = f"add, {values[0].nbytes}-byte rows of {dtype}, to index_add_"
+    yield Figure(name, seconds["peer"] / seconds["ours"], "x", 1)
+
+
 def from_disk(path):
     shape, index = (TABLE_ROWS, 128), torch.randperm(TABLE_ROWS)[: ROWS // 50]
     ty.HostRows(shape, path=path).load_state_dict({"rows": torch.ones(shape)})
@@ -88,33 +100,10 @@ def from_disk(path):
     yield Figure("pull from a file not in memory, to indexing its mapping", peer / ours, "x")
 
 
-def on_gpu(width):
-    rows = ty.HostRows((TABLE_ROWS, width), device="cuda")
-    table, values = rows.state_dict()["rows"], torch.ones(ROWS, width, device="cuda")
-    indices, name = fresh_indices(), f"{4 * width}-byte rows"
-    contenders = {
-        "read": lambda: ty.async_read(table, values, next(indices)).wait(),
-        "plain read": lambda: values.copy_(table[:ROWS], non_blocking=True),
-        "indexing": lambda: table[next(indices)].cuda().shape,
-        "write": lambda: ty.async_write(values, table, index=next(indices)).wait(),
-        "plain write": lambda: table[:ROWS].copy_(values, non_blocking=True),
-    }
-    seconds = seconds_per_call(
-        {key: lambda work=work: (work(), torch.cuda.synchronize()) for key, work in contenders.items()}
-    )
-    for verb in "read", "write":
-        yield Figure(f"GPU {verb}, {name}", values.nbytes / seconds[verb] / 1e9, "GB/s")
-        ratio = seconds[f"plain {verb}"] / seconds[verb]
-        yield Figure(f"GPU {verb}, {name}, to a plain pinned copy", ratio, "x", 0.8 if width >= 128 else None)
-    yield Figure(f"GPU read, {name}, to table[index].cuda()", seconds["indexing"] / seconds["read"], "x")
-
-
 def run(scratch):
     for width, targets in TARGETS.items():
         yield from on_cpu(width, *targets)
+        yield from adding(width)
+    for dtype in torch.float16, torch.bfloat16:
+        yield from adding(256, dtype)
     yield from from_disk(scratch / "rows.safetensors")
-    if not torch.cuda.is_available():
-        print("  GPU figures skipped: needs a CUDA device", file=sys.stderr)
-        return
-    for width in TARGETS:
-        yield from on_gpu(width)

@@ -21,10 +21,9 @@ ROW_LEARNING_RATE = 0.5 * BATCH  # The loss is a mean, and a row takes part in f
 
 
 def batch_at(step, device):
-    """The step's distinct item ids, each sample's place among them, and the samples' labels."""
+    """The item ids of the step's samples, some of which repeat, and their labels."""
     items = torch.randint(ITEMS, (BATCH,), generator=torch.Generator().manual_seed(step))
-    ids, places = items.unique(return_inverse=True)
-    return ids, places.to(device), (items % CLASSES).to(device)
+    return items, (items % CLASSES).to(device)
 
 
 def new_head(device):
@@ -33,14 +32,14 @@ def new_head(device):
     return head, torch.optim.Adam(head.parameters(), lr=0.01)
 
 
-def learn(head, optimizer, embeddings, places, labels):
-    """Take one step. Returns the updated embeddings and the loss."""
+def learn(head, optimizer, embeddings, labels):
+    """Take one step. Returns the change to the embeddings and the loss."""
     embeddings.requires_grad_()
-    loss = F.cross_entropy(head(F.embedding(places, embeddings)), labels)
+    loss = F.cross_entropy(head(embeddings), labels)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    return embeddings.detach() - ROW_LEARNING_RATE * embeddings.grad, loss.detach()
+    return -ROW_LEARNING_RATE * embeddings.grad, loss.detach()
 
 
 def new_state(device, table_file=None):
@@ -54,13 +53,13 @@ def train(state, until):
     upcoming = batch_at(state["step"], rows.device)
     pull = rows.pull(upcoming[0])
     while state["step"] < until:
-        (ids, places, labels), embeddings = upcoming, pull.wait()
+        (ids, labels), embeddings = upcoming, pull.wait()
         state["step"] += 1
         # These rows are copied while the step computes, so they do not have its update.
         upcoming = batch_at(state["step"], rows.device)
         pull = rows.pull(upcoming[0])
-        updated, loss = learn(state["head"], state["optimizer"], embeddings, places, labels)
-        rows.push(updated, ids)
+        change, loss = learn(state["head"], state["optimizer"], embeddings, labels)
+        rows.add(change, ids)
         if state["step"] % 25 == 1 or state["step"] == until:
             print(f"step {state['step']:3}: loss {loss:.4f}")
 
@@ -68,11 +67,11 @@ def train(state, until):
 def train_in_plain_torch(device):
     table, (head, optimizer) = torch.zeros(ITEMS, WIDTH), new_head(device)
     for step in range(STEPS):
-        ids, places, labels = batch_at(step, device)
+        ids, labels = batch_at(step, device)
         if step in (0, STEPS // 2):  # A run that starts or resumes has nothing pulled ahead.
             pulled = table[ids]
         embeddings, pulled = pulled.to(device), table[batch_at(step + 1, device)[0]]
-        table[ids] = learn(head, optimizer, embeddings, places, labels)[0].cpu()
+        table.index_add_(0, ids, learn(head, optimizer, embeddings, labels)[0].cpu())
     return table, head
 
 

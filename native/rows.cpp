@@ -10,10 +10,13 @@
 #include <future>
 #include <memory>
 #include <numeric>
+#include <stdexcept>
+#include <string_view>
 #include <thread>
 #include <vector>
 
 #include "binding.h"
+#include "rows_add.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -76,6 +79,29 @@ struct StreamedRow {  // For a target made of whole, aligned lines.
     stream(to, from, bytes);
   }
 };
+
+// Reads its target too, so it fetches more of the next one.
+template <typename T>
+struct AddedRow {
+  [[gnu::always_inline]] static void copy(uint8_t* to, const uint8_t* from, size_t bytes,
+                                          const uint8_t* next) {
+    for (size_t at = 0; at < std::min(bytes, 8 * kLine); at += kLine) __builtin_prefetch(next + at, 1);
+    add_elements<T>(to, from, bytes);
+  }
+};
+
+template <typename Work>
+void with_added_row(std::string_view dtype, Work work) {
+  if (dtype == "float32") return work(AddedRow<float>{});
+  if (dtype == "float64") return work(AddedRow<double>{});
+  if (dtype == "float16") return work(AddedRow<Float16>{});
+  if (dtype == "bfloat16") return work(AddedRow<BFloat16>{});
+  if (dtype == "uint8") return work(AddedRow<uint8_t>{});
+  if (dtype == "uint16") return work(AddedRow<uint16_t>{});
+  if (dtype == "uint32") return work(AddedRow<uint32_t>{});
+  if (dtype == "uint64") return work(AddedRow<uint64_t>{});
+  throw std::invalid_argument("rows of this dtype cannot be added");
+}
 
 template <typename Work>
 void with_cached_row(size_t bytes, Work work) {
@@ -177,7 +203,7 @@ void gather(uintptr_t base, size_t stride, const Int64s& index, size_t row_bytes
 
 // Every table row belongs to one share, and a share is written in order, so the last of equal indices wins.
 template <typename Row>
-void scatter_share(const Rows rows, size_t share, size_t shares) {
+[[gnu::always_inline]] inline void scatter_share(const Rows rows, size_t share, size_t shares) {
   constexpr size_t kBatch = 4096;
   const size_t ahead = rows.ahead();
   size_t own[kBatch];
@@ -207,6 +233,27 @@ void scatter(uintptr_t base, size_t stride, const Int64s& index, size_t row_byte
   if (can_stream() && rows.count * row_bytes >= kStreamedScatter && (base | stride | row_bytes) % kLine == 0)
     return run(StreamedRow{});
   with_cached_row(row_bytes, run);
+}
+
+#ifdef __x86_64__
+template <typename Row>
+[[gnu::target("avx2")]] void scatter_share_avx2(const Rows rows, size_t share, size_t shares) {
+  scatter_share<Row>(rows, share, shares);
+}
+#endif
+
+void add(uintptr_t base, size_t stride, const Int64s& index, size_t row_bytes, uintptr_t values,
+         size_t threads, const char* dtype) {
+  const Rows rows{base, stride, index.data(), index.size(), row_bytes, values};
+  threads = useful_threads(rows.traffic(), threads);
+  with_added_row(dtype, [&]<typename Row>(Row) {
+    run_tasks(threads, threads, [&](size_t share) {
+#ifdef __x86_64__
+      if (__builtin_cpu_supports("avx2")) return scatter_share_avx2<Row>(rows, share, threads);
+#endif
+      scatter_share<Row>(rows, share, threads);
+    });
+  });
 }
 
 void stream_span(uint8_t* to, const uint8_t* from, size_t bytes) {
@@ -272,6 +319,7 @@ static void bind_rows(nb::module_ module) {
   module.def("copy_in_range", &copy_in_range);
   module.def("gather", &gather, WithoutGil());
   module.def("scatter", &scatter, WithoutGil());
+  module.def("add", &add, WithoutGil());
   module.def("copy_spans", &copy_spans, WithoutGil());
   module.def("page_in", &page_in, WithoutGil());
 }

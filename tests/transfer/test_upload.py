@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tensoryard.transfer._upload import snapshot, upload
+from tensoryard.transfer import snapshot, upload
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 

@@ -6,6 +6,11 @@ def gather(base: int, stride: int, index: np.ndarray, row_bytes: int, out: int, 
 def scatter(base: int, stride: int, index: np.ndarray, row_bytes: int, values: int, threads: int, /) -> None:
     """The opposite of `gather`. Of equal indices, the last wins."""
 
+def add(
+    base: int, stride: int, index: np.ndarray, row_bytes: int, values: int, threads: int, dtype: str, /
+) -> None:
+    """Like `scatter`, but adds. Equal indices accumulate, in their order."""
+
 def copy_in_range(values: np.ndarray, out: np.ndarray, largest: int, /) -> bool:
     """Copy `values`, and tell whether all of them are from 0 to `largest`."""
 

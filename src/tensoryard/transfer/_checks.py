@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+from itertools import combinations
 
 import torch
 
@@ -62,12 +62,20 @@ def check_rows(name: str, tensor: torch.Tensor, table: torch.Tensor, needed: int
         raise MismatchError(f"{name} has {len(tensor)} rows, but this transfer needs {needed}")
 
 
+def _addresses(tensor: torch.Tensor) -> range:
+    if not tensor.is_cpu or not tensor.numel():
+        return range(0)
+    last = sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
+def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    first, second = _addresses(one), _addresses(other)
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
 def check_apart(**tensors: torch.Tensor | None) -> None:
-    extents = []
-    for name, tensor in tensors.items():
-        if tensor is not None and tensor.is_cpu and tensor.numel():
-            last = sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape))
-            extents.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size(), name))
-    for (_, stop, name), (start, _, other) in pairwise(sorted(extents)):
-        if start < stop:
-            raise ValueError(f"{name} and {other} overlap in memory; clone one of them")
+    given = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
+    for (name, tensor), (other_name, other) in combinations(given, 2):
+        if overlap(tensor, other):
+            raise ValueError(f"{name} and {other_name} overlap in memory; clone one of them")

@@ -15,7 +15,7 @@ import torch
 from tensoryard.runtime import BufferPool
 from tensoryard.transfer._checks import dense
 from tensoryard.transfer._queues import CpuQueue, Event
-from tensoryard.transfer._selection import Selection, move_rows
+from tensoryard.transfer._selection import Action, Selection, move_rows
 
 SLOTS = 3  # One for the kernels, one on the bus, and one that waits for whichever is slower.
 PIECES = 16  # Nothing overlaps the first piece, so it should be a small part of the whole.
@@ -32,7 +32,7 @@ class Copy:
     table: torch.Tensor
     local: torch.Tensor  # The tensor on the device's side, cut to the selection's length.
     selection: Selection
-    to_table: bool
+    action: Action
     staging: torch.Tensor | None  # The caller's buffer, or else the stream's once it is needed.
     threads: int
     ready: Event  # The caller's stream at the time of the call.
@@ -57,22 +57,25 @@ class Copy:
         first = self._copy_ranges_directly()
         if first < len(self.local):
             self.ready.synchronize()  # The queue waits by itself, but the kernels are not on it.
-            (self._write_staged if self.to_table else self._read_staged)(first)
+            (self._read_staged if self.action is Action.READ else self._write_staged)(first)
 
     def _move(self, first: int, packed: torch.Tensor) -> None:
-        move_rows(self.table, self.selection, first, packed, self.threads, self.to_table)
+        move_rows(self.table, self.selection, first, packed, self.threads, self.action)
 
     def _copy_ranges_directly(self) -> int:
         """Return how many rows that were: all those of the ranges, or none."""
         range_rows = self.selection.range_rows
-        if range_rows == 0 or not self.queue.copies_reach(self.table):
+        if range_rows == 0 or self.action is Action.ADD or not self.queue.copies_reach(self.table):
             return 0
         offsets, bounds = self.selection.runs
         if (len(offsets) - 1) * MIN_DIRECT_BYTES > self.local[:range_rows].nbytes:
             return 0
         for offset, (first, stop) in zip(offsets.tolist(), pairwise(bounds.tolist())):
             in_table, in_local = self.table[offset : offset + stop - first], self.local[first:stop]
-            self.queue.copy(*((in_table, in_local) if self.to_table else (in_local, in_table)))
+            if self.action is Action.READ:
+                self.queue.copy(in_local, in_table)
+            else:
+                self.queue.copy(in_table, in_local)
         return range_rows
 
     def _pieces(self, first: int) -> tuple[int, Iterator[tuple[int, torch.Tensor]]]:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from tensoryard.transfer._devices import using
+
 Event = Any  # Has `synchronize()`, as a CUDA event does.
 
 
@@ -77,8 +79,7 @@ class CudaQueue(CpuQueue):
 
     @contextmanager
     def entered(self, after: Event = None) -> Iterator[None]:
-        # Without the device guard, a new thread would open a context on GPU 0 when it leaves the stream.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._side):
+        with using(self._device), torch.cuda.stream(self._side):
             if after is not None:
                 self._side.wait_event(after)
             yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,26 @@ from tensoryard.errors import MismatchError
 Integers = torch.Tensor | np.ndarray | Sequence[int] | int | None
 
 _NONE = np.empty(0, np.int64)
+
+# What the kernel adds for each dtype. A complex number is two floats, and a sign changes nothing.
+ADDED_AS = {
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    **dict.fromkeys([torch.float32, torch.complex64], "float32"),
+    **dict.fromkeys([torch.float64, torch.complex128], "float64"),
+    **dict.fromkeys([torch.int8, torch.uint8], "uint8"),
+    **dict.fromkeys([torch.int16, torch.uint16], "uint16"),
+    **dict.fromkeys([torch.int32, torch.uint32], "uint32"),
+    **dict.fromkeys([torch.int64, torch.uint64], "uint64"),
+}
+
+
+class Action(Enum):
+    """What a transfer does to the table's rows."""
+
+    READ = auto()
+    WRITE = auto()
+    ADD = auto()
 
 
 def _own_integers(name: str, values: Integers, largest: int, table_rows: int) -> np.ndarray:
@@ -81,22 +102,26 @@ def _overlap(offsets: np.ndarray, counts: np.ndarray) -> bool:
 
 
 def move_rows(
-    table: torch.Tensor, selection: Selection, first: int, packed: torch.Tensor, threads: int, to_table: bool
+    table: torch.Tensor, selection: Selection, first: int, packed: torch.Tensor, threads: int, action: Action
 ) -> None:
-    """Fill `packed`, a contiguous host tensor, with the rows from position `first` on, or the opposite."""
+    """Move the rows from position `first` on between the table and `packed`, a contiguous host tensor."""
     base, stride = table.data_ptr(), table.stride(0) * table.element_size()
     address, row_bytes, stop = packed.data_ptr(), packed.nbytes // len(packed), first + len(packed)
 
     def move_indexed(index: np.ndarray, address: int) -> None:
         rows.page_in(base, stride, index, row_bytes)
-        (rows.scatter if to_table else rows.gather)(base, stride, index, row_bytes, address, threads)
+        if action is Action.ADD:
+            rows.add(base, stride, index, row_bytes, address, threads, ADDED_AS[table.dtype])
+        else:
+            kernel = rows.gather if action is Action.READ else rows.scatter
+            kernel(base, stride, index, row_bytes, address, threads)
 
     if first < selection.range_rows:
         offsets, positions, counts = selection.runs_between(first, stop)
         in_table, in_packed = base + offsets * stride, address + positions * row_bytes
-        if stride != row_bytes:  # There are gaps between the rows.
+        if stride != row_bytes or action is Action.ADD:  # No plain copy of a range would do.
             move_indexed(np.repeat(offsets - positions, counts) + np.arange(counts.sum()), address)
-        elif to_table:  # Where ranges overlap the last must win, so they are written in order.
+        elif action is Action.WRITE:  # Where ranges overlap the last must win, so they are written in order.
             rows.copy_spans(
                 in_packed, in_table, counts * row_bytes, 1 if _overlap(offsets, counts) else threads
             )

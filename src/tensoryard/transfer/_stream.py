@@ -11,9 +11,10 @@ import torch
 from tensoryard.runtime import Latch, Worker
 from tensoryard.transfer._checks import check_apart, check_rows, check_table, check_writable, dense
 from tensoryard.transfer._copy import Copy
-from tensoryard.transfer._pinning import pool_for, resolve_device
+from tensoryard.transfer._devices import resolve_device
+from tensoryard.transfer._pinning import pool_for
 from tensoryard.transfer._queues import CpuQueue, CudaQueue, Event, is_plain_memory
-from tensoryard.transfer._selection import Integers, Selection
+from tensoryard.transfer._selection import Action, Integers, Selection
 
 Failures = dict[int, Exception]  # Those that no caller has seen yet, by id, oldest first.
 
@@ -70,7 +71,14 @@ def _warn_of(failures: Failures) -> None:
 
 
 class Stream:
-    """Runs transfers in call order: a CUDA side stream, or for "cpu" a background thread."""
+    """Runs transfers in call order: a CUDA side stream, or for "cpu" a background thread.
+
+    Transfers on different streams overlap. `device` is where the rows are used.
+
+    >>> stream = ty.Stream("cuda")
+    >>> ty.async_read(table, rows, index=ids, stream=stream)
+    >>> stream.synchronize()
+    """
 
     def __init__(self, device: torch.device | str | int) -> None:
         self.device = resolve_device(device)
@@ -80,11 +88,15 @@ class Stream:
         self._queue = CudaQueue(self.device) if on_gpu else CpuQueue()
         self._staging = pool_for(self.device, growing=True)
         self._worker = Worker()
+        self._last_ended: Latch | None = None
         self._failures: Failures = {}
         weakref.finalize(self, _warn_of, self._failures)
 
     def __repr__(self) -> str:
         return f'Stream("{self.device}")'
+
+    def _is_idle(self) -> bool:
+        return self._last_ended is None or self._last_ended.is_open
 
     def synchronize(self) -> None:
         """Block until every transfer so far has ended, and raise the oldest failure not yet raised."""
@@ -99,24 +111,26 @@ def submit(
     table: torch.Tensor,
     local: torch.Tensor,
     selection: Selection,
+    action: Action,
     *,
-    result: torch.Tensor | None,
+    result: torch.Tensor | None = None,
     buffer: torch.Tensor | None = None,
 ) -> Transfer:
-    """Queue a transfer whose arguments are checked: a read that returns `result`, or without one a write."""
+    """Queue a transfer whose arguments are checked. A read's `wait()` returns `result`."""
     copy = Copy(
         stream._queue,
         stream._staging,
         table,
         local[: selection.total],
         selection,
-        to_table=result is None,
+        action,
         staging=buffer,
         threads=torch.get_num_threads(),
         ready=stream._queue.record_caller(),
     )
     transfer = Transfer(stream, result)
     stream._worker.submit(partial(transfer._run, [copy]))
+    stream._last_ended = transfer._ended
     return transfer
 
 
@@ -156,7 +170,11 @@ def async_read(
     """Start filling `dst` from row 0 with rows of the host tensor `src`: the ranges, then the indexed rows.
 
     Everything is checked here, before anything is copied, and the indices may be changed as soon as this
-    returns. `buffer` is optional staging, of any number of rows like those of `src`.
+    returns. `buffer` is optional staging, of any number of rows like those of `src`. Range i has `count[i]`
+    rows from `offset[i]`. Without a `stream`, the copy runs on the default one of the device of `dst`.
+
+    >>> read = ty.async_read(table, torch.empty(len(ids), 128, device="cuda"), index=ids)
+    >>> rows = read.wait()
     """
     table, local = dense("src", src), dense("dst", dst)
     check_table("src", table)
@@ -169,7 +187,7 @@ def async_read(
     check_apart(src=table, dst=local, buffer=buffer)
     torch.autograd.graph.increment_version(local)  # So that autograd notices if it had saved the old values.
     staging = buffer if buffer is not None and len(buffer) else None
-    return submit(stream, table, local, selection, result=dst, buffer=staging)
+    return submit(stream, table, local, selection, Action.READ, result=dst, buffer=staging)
 
 
 def async_write(
@@ -183,6 +201,9 @@ def async_write(
     """Start spreading the rows of `src` over the host tensor `dst`: the ranges, then the indexed rows.
 
     Of two writes to one row the later wins. `src` is borrowed, and must not be changed until `wait()`.
+    `offset`, `count`, `index` and `stream` are as for `async_read`.
+
+    >>> ty.async_write(rows, table, index=ids).wait()
     """
     local, table = dense("src", src), dense("dst", dst)
     check_table("dst", table)
@@ -192,4 +213,4 @@ def async_write(
     stream = _stream_for("src", local, stream)
     check_apart(src=local, dst=table)
     torch.autograd.graph.increment_version(table)
-    return submit(stream, table, local, selection, result=None)
+    return submit(stream, table, local, selection, Action.WRITE)

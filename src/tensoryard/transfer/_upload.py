@@ -1,18 +1,16 @@
-"""Whole tensors between host and device: the loader's batches up, a checkpoint's state down."""
+"""The loader's batches on their way to a device."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache, partial
 
-import numpy as np
 import torch
 
-from tensoryard._native import rows
 from tensoryard.runtime import Worker
-from tensoryard.transfer._pinning import resolve_device
-from tensoryard.transfer._queues import CudaQueue, Event, is_plain_memory
+from tensoryard.transfer._devices import resolve_device
+from tensoryard.transfer._queues import CudaQueue, Event
 
 
 class Upload:
@@ -35,9 +33,11 @@ def _upload_queue(device: torch.device) -> tuple[CudaQueue, Worker]:
 
 
 def _hold_until(queue: CudaQueue, copied: Event, _tensors: list[torch.Tensor]) -> None:
-    # A failure of the device is raised again by the consumer's next CUDA call.
-    with suppress(RuntimeError), queue.entered():
-        copied.synchronize()
+    try:
+        with queue.entered():
+            copied.synchronize()
+    except RuntimeError as error:  # Nobody waits for this job.
+        warnings.warn(f"copying a batch to the GPU failed: {error}", stacklevel=1)
 
 
 def upload(tensors: Sequence[torch.Tensor], device: torch.device | str) -> Upload:
@@ -56,30 +56,3 @@ def upload(tensors: Sequence[torch.Tensor], device: torch.device | str) -> Uploa
             copied = queue.record()
             worker.submit(partial(_hold_until, queue, copied, list(tensors)))
     return Upload(copies, queue, copied)
-
-
-@torch.no_grad()
-def snapshot(
-    sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], threads: int | None = None
-) -> None:
-    """Copy tensors of any device or strides into contiguous host tensors, and wait for all of them."""
-    spans: list[int] = []
-    gpus = set()
-    try:
-        for source, target in zip(sources, targets, strict=True):
-            if source.shape != target.shape or source.dtype != target.dtype:
-                raise ValueError(
-                    f"cannot snapshot {source.dtype} {tuple(source.shape)} "
-                    f"into {target.dtype} {tuple(target.shape)}"
-                )
-            if is_plain_memory(source) and is_plain_memory(target) and (address := source.data_ptr()):
-                spans += address, target.data_ptr(), source.nbytes
-                continue
-            if source.is_cuda:
-                gpus.add(source.device)
-            target.copy_(source.resolve_conj().resolve_neg(), non_blocking=source.is_cuda)
-        from_addresses, to_addresses, sizes = np.array(spans, np.int64).reshape(-1, 3).T.copy()
-        rows.copy_spans(from_addresses, to_addresses, sizes, threads or torch.get_num_threads())
-    finally:
-        for gpu in gpus:
-            torch.cuda.current_stream(gpu).synchronize()

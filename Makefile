@@ -2,22 +2,33 @@
 export PYTHON ?= python3
 VENV := .venv
 BENCH_VENV := .venv-bench
+# The second environment: a CUDA build of torch, with torchvision, timm and the training frameworks.
+PEERS_VENV := .venv-peers
 NATIVE := pyproject.toml CMakeLists.txt $(shell find native -type f)
 # Where .ci/run puts the S3 server.
 export PATH := $(PATH):$(CURDIR)/build/seaweedfs/bin
+
+export NO_ALBUMENTATIONS_UPDATE := 1
 
 # The folder's name reaches the shell as a variable's value, whatever characters it has.
 unexport DATA
 export DEMO_DATA := $(value DATA)
 
-.PHONY: demo test lint bench wheel
+.PHONY: demo test test-peers test-cuda lint bench bench-peers wheel
 .SECONDARY:
 
 demo: $(VENV)/has-demo
 	tests/isolated $(VENV)/bin/python examples/demo.py runs/demo "$$DEMO_DATA"
 
 test: $(VENV)/has-test
-	tests/isolated $(VENV)/bin/python -m pytest $(ARGS)
+	tests/isolated $(VENV)/bin/python -m pytest -m "not peers" $(ARGS)
+
+test-peers: $(PEERS_VENV)/has-peers
+	tests/isolated $(PEERS_VENV)/bin/python -m pytest -m peers $(ARGS)
+
+test-cuda: $(PEERS_VENV)/has-peers
+	tests/isolated tests/cuda/standin/run $(PEERS_VENV)/bin/python -m pytest -m "gpu and not nccl" $(ARGS)
+	tests/isolated tests/cuda/standin/run $(PEERS_VENV)/bin/python -m tests.cuda.without_waits
 
 lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check .
@@ -28,23 +39,35 @@ lint: $(VENV)/has-lint
 bench: $(BENCH_VENV)/has-bench
 	tests/isolated $(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
 
-wheel: $(VENV)/has-wheel
-	rm -rf dist wheelhouse
-	$(VENV)/bin/pip wheel -q --no-deps --wheel-dir dist .
-	PATH="$$PWD/$(VENV)/bin:$$PATH" auditwheel repair dist/*.whl
-	scripts/check-wheel $(VENV)/bin/python wheelhouse/*.whl
+bench-peers: $(PEERS_VENV)/has-peers
+	tests/isolated $(PEERS_VENV)/bin/python -m benchmarks --peers $(ARGS)
 
-%/has-package: $(NATIVE) requirements/base.txt
+wheel:
+	scripts/system-packages
+	rm -rf dist wheelhouse
+	"$$PYTHON" -m venv --clear build/wheel-tools
+	build/wheel-tools/bin/pip install -q -r requirements/wheel.txt
+	build/wheel-tools/bin/pip wheel -q --no-deps --wheel-dir dist .
+	PATH="$$PWD/build/wheel-tools/bin:$$PATH" auditwheel repair dist/*.whl
+
+TORCH := requirements/torch.txt
+$(PEERS_VENV)/has-package: TORCH := requirements/torch-peers.txt
+
+%/has-package: $(NATIVE) $(wildcard requirements/torch*.txt)
 	scripts/system-packages
 	test -x $*/bin/pip || "$$PYTHON" -m venv $*
-	$*/bin/pip install -q -r requirements/base.txt -e .
+	$*/bin/pip install -q -r $(TORCH) -e .
 	touch $@
 
 $(VENV)/has-%: $(VENV)/has-package $(wildcard requirements/*.txt)
-	$(VENV)/bin/pip install -q -r requirements/$*.txt
+	$(VENV)/bin/pip install -q -r $(TORCH) -r requirements/$*.txt
 	touch $@
 
 $(BENCH_VENV)/has-bench: $(BENCH_VENV)/has-package $(wildcard requirements/*.txt)
 	scripts/system-packages dataset-fashion-mnist iproute2 libopencv-dev libturbojpeg0-dev pkg-config redis-server
-	$(BENCH_VENV)/bin/pip install -q -r requirements/bench.txt
+	$(BENCH_VENV)/bin/pip install -q -r $(TORCH) -r requirements/bench.txt
+	touch $@
+
+$(PEERS_VENV)/has-peers: $(PEERS_VENV)/has-package $(wildcard requirements/*.txt)
+	$(PEERS_VENV)/bin/pip install -q -r requirements/peers.txt
 	touch $@

@@ -1,4 +1,7 @@
-"""Run workloads beside their peers: python -m benchmarks [WORKLOAD...]"""
+"""Run workloads beside their peers: python -m benchmarks [--peers] [WORKLOAD...]
+
+Without names it runs all those of the first environment, or with --peers those of the second.
+"""
 
 import importlib
 import subprocess
@@ -8,6 +11,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 WORKLOADS = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.py"))
+NEED_PEERS = ["gpu", "recipes", "text"]
 
 
 def run(name):
@@ -19,15 +23,16 @@ def run(name):
             print(figure, flush=True)
 
 
-def main(names):
+def main(arguments):
+    in_peers = "--peers" in arguments
+    names = [name for name in arguments if name != "--peers"]
+    names = names or [name for name in WORKLOADS if (name in NEED_PEERS) == in_peers]
     if unknown := set(names) - set(WORKLOADS):
         sys.exit(f"unknown workloads {sorted(unknown)}; choose from {WORKLOADS}")
     if len(names) == 1:
         return run(names[0])
     # A process each: peers change global settings, such as torch's thread count.
-    codes = [
-        subprocess.run([sys.executable, "-m", "benchmarks", name]).returncode for name in names or WORKLOADS
-    ]
+    codes = [subprocess.run([sys.executable, "-m", "benchmarks", name]).returncode for name in names]
     sys.exit(any(codes))
 
 

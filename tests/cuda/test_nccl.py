@@ -1,4 +1,4 @@
-"""What only a GPU shows: work that is still queued on a stream, and NCCL groups."""
+"""NCCL groups, which only a real GPU can run."""
 
 import os
 
@@ -11,51 +11,11 @@ from torch.distributed.fsdp import fully_shard
 
 import tensoryard as ty
 from tests.checkpoint.support import assert_same, full, make_model
+from tests.cuda.support import keep_busy
 from tests.launch import run_ranks
-from tests.samples import numbers, table_of
+from tests.samples import numbers
 
-pytestmark = pytest.mark.gpu
-
-
-def keep_busy(cycles=20_000_000):
-    """Queue some milliseconds of work, so that whatever does not wait for the stream overtakes it."""
-    torch.cuda._sleep(cycles)
-
-
-@pytest.mark.parametrize("own_stream", [False, True])
-def test_batches_stay_whole_while_the_consumer_lags(own_stream):
-    values = torch.arange(400, dtype=torch.int32)[:, None].expand(400, 50_000).contiguous()
-    table = table_of({"x": ty.Array("int32", (50_000,))}, {"x": values})
-    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
-        checks = []
-        for batch in ty.Loader(table, 8, "random", device="cuda"):
-            keep_busy()
-            checks.append((batch["x"] == batch.ids[:, None]).all())
-        assert len(checks) == 50 and torch.stack(checks).all()
-
-
-def test_transfers_wait_for_queued_work_and_queued_work_for_them():
-    rows, index = ty.HostRows((5000, 1024), device="cuda"), torch.randperm(5000)[:3000]
-    for _ in range(10):
-        pulled = rows.pull(index).wait()
-        keep_busy()
-        rows.push(pulled.add_(1), index)
-        pulled.fill_(-1)
-    expected = torch.zeros(5000, 1024).index_fill_(0, index, 10)
-    assert torch.equal(rows.state_dict()["rows"], expected)
-
-
-@pytest.mark.parametrize("save", [ty.save, ty.save_async])
-def test_a_save_sees_queued_work_and_nothing_later(save, location):
-    weights = torch.zeros(20_000_000, device="cuda")
-    keep_busy(200_000_000)
-    weights += 1
-    save({"weights": weights}, location)
-    weights += 1
-    keep_busy(200_000_000)
-    weights += 1
-    ty.load(location, into={"weights": weights})
-    assert (weights == 1).all()
+pytestmark = [pytest.mark.gpu, pytest.mark.nccl]
 
 
 def join_nccl(rank, folder):

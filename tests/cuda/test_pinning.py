@@ -1,0 +1,96 @@
+"""How much is pinned, and what happens when the driver refuses."""
+
+import os
+
+import pytest
+import torch
+
+import tensoryard as ty
+from tensoryard.transfer import _pinning, _staging, host_bytes, host_copies, pool_for
+from tests.launch import run_alone
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def pins(monkeypatch):
+    """The sizes pinned from now on, from empty pools. A pin of over `pins.limit` bytes is refused."""
+    runtime = torch.cuda.cudart()
+    register = runtime.cudaHostRegister
+
+    class Pins(list):
+        limit = 1 << 40
+
+    def counted(address, nbytes, flags):
+        if nbytes > sizes.limit:
+            return register(0, nbytes, flags)  # A real refusal, which leaves CUDA's error set.
+        sizes.append(nbytes)
+        return register(address, nbytes, flags)
+
+    sizes = Pins()
+    monkeypatch.setattr(runtime, "cudaHostRegister", counted)
+    for pool in _staging._snapshot_pool, _staging._piece_pool:
+        pool.cache_clear()
+    yield sizes
+    for pool in _staging._snapshot_pool, _staging._piece_pool:
+        pool.cache_clear()
+
+
+def test_a_state_that_grows_a_little_is_pinned_once_and_without_its_cpu_tensors(pins, tmp_path):
+    state = {"gpu": torch.rand(1 << 20, device="cuda"), "cpu": torch.rand(10 << 20)}
+    for step in range(4):
+        state["losses"] = torch.rand(10 * step, device="cuda")
+        ty.save_async(state, tmp_path / str(step)).wait()
+    assert 4 << 20 <= sum(pins) < 20 << 20
+    assert torch.equal(ty.load(tmp_path / "3")["gpu"], state["gpu"].cpu())
+
+
+def test_a_snapshot_is_pinned_in_segments_that_a_driver_accepts(pins, monkeypatch):
+    monkeypatch.setattr(_pinning, "SEGMENT_BYTES", 1 << 20)
+    pins.limit = 1 << 20
+    tensors = [torch.rand(700_001, device="cuda"), torch.rand(900, 700, device="cuda").T > 0.5]
+    tensors.append(torch.randn(300_000, dtype=torch.complex64, device="cuda").conj())
+    for tensor, copy in zip(tensors, host_copies(tensors), strict=True):
+        assert copy.is_pinned() and torch.equal(copy, tensor.cpu())
+
+
+@pytest.mark.parametrize("save", [ty.save, ty.save_async])
+def test_a_refused_pin_costs_only_a_warning(pins, save, tmp_path):
+    pins.limit = 0
+    weights, loaded = torch.rand(1 << 20, device="cuda"), torch.zeros(1 << 20, device="cuda")
+    with pytest.warns(UserWarning, match="cannot pin .* slower"):
+        save({"weights": weights}, tmp_path / "saved")
+        ty.load(tmp_path / "saved", into={"weights": loaded})
+    assert torch.equal(loaded, weights)
+
+
+def test_save_and_load_go_through_a_little_pinned_memory(pins, tmp_path):
+    weights, loaded = torch.rand(80 << 20, device="cuda"), torch.empty(80 << 20, device="cuda")
+    ty.save({"weights": weights}, tmp_path / "saved")
+    assert pins
+    _staging._piece_pool.cache_clear()
+    for_saving = len(pins)
+    ty.load(tmp_path / "saved", into={"weights": loaded})
+    assert len(pins) > for_saving and sum(pins) < 200 << 20
+    assert torch.equal(loaded, weights)
+
+
+@pytest.mark.parametrize("count", [0, 1, 999, 1000, 3001])
+def test_a_tensor_comes_down_in_pieces(count, monkeypatch):
+    monkeypatch.setattr(_staging, "PIECE_BYTES", 4000)
+    tensor = torch.rand(count, 2, device="cuda")[:, 0]
+    assert b"".join(bytes(piece) for piece in host_bytes(tensor)) == tensor.cpu().numpy().tobytes()
+
+
+def after_a_fork():
+    table = ty.HostRows((10,), "uint8", "cuda").state_dict()["rows"].numpy()
+    buffer = pool_for(torch.device("cuda")).take(4 << 20)
+    table[:], buffer[:] = 1, 1
+    if (child := os.fork()) == 0:
+        table[0] = 2
+        os._exit(int(buffer.any()))
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), int(table[0]), bool(buffer.all())
+
+
+def test_a_fork_shares_a_pinned_table_and_copies_no_pinned_buffer():
+    assert run_alone(after_a_fork) == (0, 2, True)

@@ -6,6 +6,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
@@ -17,6 +18,7 @@ from tensoryard._native import memory
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.fields._field import Cells, Field, LazyColumn, Strip
 from tensoryard.fields._numbers import exactly_as
+from tensoryard.fields._ragged import Ragged
 from tensoryard.format import INT64, RESERVED_PREFIX, DType, Output, Spans, bytes_of, dtype_of
 from tensoryard.image import Column
 from tensoryard.storage import Buffer
@@ -68,7 +70,7 @@ class Array(Field):
     def encoder(self) -> Callable[[Any], Sequence[Buffer]]:
         dtype, shape, the_long_way = self._dtype, self._fixed_shape, self.to_cells
         if shape is None:
-            return the_long_way
+            return self._list_encoder() if self.shape == (None,) else the_long_way
         in_torch, size = dtype.in_torch, math.prod(shape) * dtype.itemsize
         is_complex = dtype.carrier.kind == "c"
         tensor, copy, number = torch.Tensor, memory.copy, None
@@ -92,6 +94,25 @@ class Array(Field):
 
         return encode
 
+    def _list_encoder(self) -> Callable[[Any], Sequence[Buffer]]:
+        """For tokens: lists of Python integers, and flat arrays that need no conversion."""
+        carrier, the_long_way = self._dtype.carrier, self.to_cells
+        if not self._dtype.in_numpy or carrier.kind not in "iu":
+            return the_long_way
+        code, pack_length = carrier.char.translate(_SIZED), struct.Struct("=q").pack
+
+        def encode(value: Any) -> Sequence[Buffer]:
+            if type(value) is list and value and type(value[0]) is int:
+                try:
+                    return struct.pack(f"={len(value)}{code}", *value), pack_length(len(value))
+                except (struct.error, TypeError, RuntimeError):
+                    pass  # The long way converts it, or tells what is wrong with it.
+            elif type(value) is np.ndarray and value.dtype == carrier and value.ndim == 1:
+                return value.tobytes(), pack_length(len(value))
+            return the_long_way(value)
+
+        return encode
+
     def to_cells(self, value: Any) -> Sequence[Buffer]:
         array = exactly_as(value, self._dtype)
         if array.shape == self._fixed_shape:
@@ -107,6 +128,9 @@ class Array(Field):
         return array.tobytes(), np.array(shape, np.int64).tobytes()
 
     def encode_column(self, values: Any) -> list[Cells]:
+        if isinstance(values, Ragged) and self.shape == (None, *values.values.shape[1:]):
+            with suppress(SchemaError):  # Row by row, the bad one is named.
+                return self._encode_ragged(values)
         is_numbers = isinstance(values, torch.Tensor | np.ndarray) and values.dtype != object
         if self._fixed_shape is None or not is_numbers:
             return super().encode_column(values)
@@ -114,6 +138,14 @@ class Array(Field):
         if array.shape[1:] != self._fixed_shape:
             raise SchemaError(f"the rows have shape {array.shape[1:]}, and the schema says {self.shape}")
         return [np.frombuffer(bytes_of(array), np.uint8).reshape(len(array), array.nbytes // len(array))]
+
+    def _encode_ragged(self, column: Ragged) -> list[Cells]:
+        array = exactly_as(column.joined, self._dtype)
+        offsets = column.offsets.astype(np.int64) - column.offsets[0]
+        shapes = np.tile(np.array(array.shape, np.int64), (len(column), 1))
+        shapes[:, 0] = np.diff(offsets)
+        row_bytes = math.prod(array.shape[1:]) * array.itemsize
+        return [Ragged(np.frombuffer(bytes_of(array), np.uint8), offsets * row_bytes), shapes.view(np.uint8)]
 
     def from_cells(self, cells: Sequence[memoryview]) -> torch.Tensor:
         dtype, shape = self._dtype, self._fixed_shape
@@ -133,7 +165,27 @@ class Array(Field):
         return lambda cells: as_tensor(np.ndarray(shape, dtype.carrier, bytearray(cells[first])))
 
     def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> LazyColumn:
-        return (LazyColumn if self._fixed_shape is None else _StackedColumn)(self, spans, ids)
+        return (VaryingColumn if self._fixed_shape is None else _StackedColumn)(self, spans, ids)
+
+
+class VaryingColumn(LazyColumn):
+    """Arrays whose shapes differ. Their numbers are in `spans[0]`."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.field._dtype
+
+    def shapes(self) -> np.ndarray:
+        """A row for each array."""
+        data, stored = self.spans
+        shapes = stored.gather(np.empty((len(self), len(self.field.shape)), np.int64))
+        # Floats, since a product of damaged lengths could wrap around.
+        wrong = (shapes.prod(1, dtype=np.float64) * self.dtype.itemsize != data.sizes) | (shapes < 0).any(1)
+        if wrong.any():
+            raise CorruptError(
+                f"the stored array of record {self.ids[wrong][0]} claims the shape {shapes[wrong][0]}"
+            )
+        return shapes
 
 
 class _StackedColumn(LazyColumn):

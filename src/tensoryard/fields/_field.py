@@ -13,7 +13,7 @@ import numpy as np
 
 from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.format import RESERVED_PREFIX, DType, Output, Spans
-from tensoryard.image import Canvas, Column
+from tensoryard.image import Column
 from tensoryard.storage import Buffer
 
 
@@ -34,7 +34,7 @@ class Strip(NamedTuple):
         return None if self.shape is None else math.prod(self.shape) * self.dtype.itemsize
 
 
-# One strip's cells for many records: a list, or the rows of a contiguous uint8 matrix.
+# One strip's cells for many records: a list, a Ragged of uint8, or the rows of a contiguous uint8 matrix.
 Cells = Sequence[Buffer] | np.ndarray
 
 
@@ -56,6 +56,7 @@ class Field(ABC):
 
     takes_files: ClassVar[bool] = False  # `to_cells` takes a file, as bytes or a path, and decodes it.
     is_picture: ClassVar[bool] = False  # Values are RGB pictures.
+    size_inferred = False  # See `with_inferred_size`.
 
     @abstractmethod
     def strips(self, name: str) -> list[Strip]:
@@ -89,6 +90,26 @@ class Field(ABC):
     def with_options(self, **image_options: Any) -> Field:
         """This field with other options for storing images, if it has such options."""
         return self
+
+    def with_inferred_size(self, size: tuple[int, int] | None) -> Field:
+        """This field with the (height, width) that all of its values happen to have, if it can note that."""
+        return self
+
+    def accepts(self, other: Field) -> bool:
+        """Whether values that `other` has stored may be appended to this field."""
+        return self == other
+
+    def common_with(self, other: Field) -> Field | None:
+        """A field that can read the values of both, for `concat`; None if there is none."""
+        return self if self == other else None
+
+    def strips_as(self, common: Field, name: str) -> Sequence[Strip | bytes]:
+        """For each strip of a common field, ours that stands for it, or the bytes of all of its cells."""
+        return self.strips(name)
+
+    def picture_of(self, value: Any) -> np.ndarray | None:
+        """A decoded value as RGB pixels, (H, W, 3), if it can be looked at."""
+        return None
 
     def encoder(self) -> Callable[[Any], Sequence[Buffer]]:
         """`to_cells`, or a quicker equal for a writer to keep."""
@@ -129,7 +150,3 @@ class LazyColumn:
     def stored(self, output: Output) -> Column:
         """As `decode`, except that files stay the bytes that they were stored as."""
         return self.decode(output)
-
-    def canvas(self) -> Canvas:
-        """The values as images, for transforms to record their changes on."""
-        return Canvas(self.decode(Output()), None, self.ids)

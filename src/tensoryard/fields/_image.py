@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import os
 import struct
@@ -64,6 +65,8 @@ class Image(Field):
     quality: int = 90
     max_side: int | None = None
     exif: bool = True
+    # `pack` found that all images have `size`. Nobody promised it, so another image only removes it.
+    size_inferred: bool = dataclasses.field(default=False, compare=False, kw_only=True)
 
     takes_files = True
     is_picture = True
@@ -79,8 +82,11 @@ class Image(Field):
             raise SchemaError(f"max_side must be a positive integer; got {self.max_side!r}")
 
     def __repr__(self) -> str:
-        given = [option.name for option in fields(self) if getattr(self, option.name) != option.default]
+        given = [o.name for o in fields(self) if o.compare and getattr(self, o.name) != o.default]
         return f"Image({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
+
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in super().options().items() if name != "size_inferred" or value}
 
     @property
     def decoded_shape(self) -> tuple[int | None, ...]:
@@ -91,7 +97,45 @@ class Image(Field):
         return None if self.size is None else 3 * self.size[0] * self.size[1]
 
     def with_options(self, **image_options: Any) -> Image:
-        return replace(self, **image_options)
+        changes_layout = self.size_inferred and image_options.get("encode") == "raw"
+        return replace(self.with_inferred_size(None) if changes_layout else self, **image_options)
+
+    def with_inferred_size(self, size: tuple[int, int] | None) -> Image:
+        # A size with encode="raw" would mean one plain tensor, which the parts do not hold.
+        encode = None if size and self.encode == "raw" else self.encode
+        return replace(self, size=size, encode=encode, size_inferred=size is not None)
+
+    def accepts(self, other: Field) -> bool:
+        if not isinstance(other, Image) or self.strips("") != other.strips(""):
+            return False
+        sizes_fit = self.size == other.size or self.size_inferred or (not self.size and other.size_inferred)
+        # With one size for both, "raw" is left out of the comparison too, as inferring a size leaves it out.
+        return sizes_fit and self.with_inferred_size((1, 1)) == other.with_inferred_size((1, 1))
+
+    def common_with(self, other: Field) -> Field | None:
+        if not isinstance(other, Image):
+            return None
+        sides = [side for side in (self.max_side, other.max_side) if side]
+        return replace(
+            self,
+            size=self.size if self.size == other.size else None,
+            encode=self.encode if self.encode == other.encode else None,
+            max_side=max(sides, default=None),
+            size_inferred=self.size_inferred and self.size == other.size,
+        )
+
+    def strips_as(self, common: Field, name: str) -> Sequence[Strip | bytes]:
+        ours = self.strips(name)
+        if len(ours) == len(common.strips(name)):
+            return ours
+        return [
+            ours[0],
+            self.info([], 1).astype("<i4").tobytes(),
+            b"",
+        ]  # One plain tensor, read as any images.
+
+    def picture_of(self, value: torch.Tensor) -> np.ndarray:
+        return value.permute(1, 2, 0).numpy()
 
     @property
     def _pixel_shape(self) -> tuple[int, ...] | None:
@@ -121,7 +165,7 @@ class Image(Field):
         )
 
     def _cells(self, picture: _Picture) -> Sequence[Buffer]:
-        if self.size not in (None, picture.upright_size):
+        if self.size not in (None, picture.upright_size) and not self.size_inferred:
             raise SchemaError(
                 f"the image's (height, width) is {picture.upright_size}, and the schema says {self.size}; "
                 "leave size out for images of any size"

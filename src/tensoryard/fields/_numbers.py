@@ -37,6 +37,10 @@ def exactly_as(value: Any, dtype: DType) -> np.ndarray:
         source = np.asarray(value, np.longdouble)  # NumPy may have rounded large integers to mix them.
     if source.dtype == dtype.carrier and dtype.in_numpy:
         return source
+    if dtype.in_numpy and source.dtype.kind in "iu" and dtype.carrier.kind in "iu" and source.size:
+        limits = np.iinfo(dtype.carrier)  # For tokens: two quick passes, and no copy to compare with.
+        if limits.min <= int(source.min()) and int(source.max()) <= limits.max:
+            return source.astype(dtype.carrier)
     with np.errstate(all="ignore"):
         numbers = source if dtype.carrier.kind == "c" else source.real
         if dtype.in_numpy:

@@ -64,10 +64,20 @@ def schema_from_json(described: list[dict[str, Any]]) -> Schema:
     return schema
 
 
-def schema_difference(ours: Schema, theirs: Schema) -> str | None:
-    """The first difference in words, or None. The order of fields makes none."""
+def common_schema(ours: Schema, theirs: Schema) -> Schema | None:
+    """A schema that can read the records of both, or None."""
+    if schema_difference(ours, theirs, loosely=True):
+        return None
+    return {name: field.common_with(theirs[name]) or field for name, field in ours.items()}
+
+
+def schema_difference(ours: Schema, theirs: Schema, *, loosely: bool = False) -> str | None:
+    """The first difference in words, or None. The order of fields makes none.
+
+    With `loosely`, neither do options that a common field could do without.
+    """
     for name in {**ours, **theirs}:
-        one, other = ours.get(name, "absent"), theirs.get(name, "absent")
-        if one != other:
-            return f"field {name!r} is {one} in one and {other} in the other"
+        one, other = ours.get(name), theirs.get(name)
+        if one != other and not (loosely and one and other and one.common_with(other)):
+            return f"field {name!r} is {one or 'absent'} in one and {other or 'absent'} in the other"
     return None

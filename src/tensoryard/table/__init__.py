@@ -1,12 +1,15 @@
 """Tables: their records, views of them, and writers."""
 
 from tensoryard.table._catalog import MODES, Destination, checked_metadata, stored_schema
+from tensoryard.table._chained import Chained
 from tensoryard.table._ids import Ids, checked_ids
+from tensoryard.table._locations import Locations
 from tensoryard.table._part_writer import PartWriter, Record
-from tensoryard.table._ranges import ids_of, ranges_of
+from tensoryard.table._ranges import ids_of, in_chunks, ranges_of
 from tensoryard.table._rank_writer import RankWriter
 from tensoryard.table._reader import Reader
 from tensoryard.table._records import Records, Summary
 from tensoryard.table._stored import Stored
-from tensoryard.table._table import Table, concat, open, reader_of, table_of, with_schema
+from tensoryard.table._table import Table, concat, concat_named, open, reader_of, table_of, with_schema
+from tensoryard.table._views import Projected
 from tensoryard.table._writer import TableWriter

@@ -29,15 +29,22 @@ def checked_id(record_id: Any, length: int) -> int:
     return number + length if number < 0 else number
 
 
-def checked_ids(ids: Ids, length: int, *, from_end: bool = True) -> np.ndarray:
-    """A private int64 copy of `ids`, each from 0 to `length` - 1."""
+def checked_ids(ids: Ids, length: int, *, from_end: bool = True, masks: bool = False) -> np.ndarray:
+    """A private int64 copy of `ids`, each from 0 to `length` - 1. With `masks`, booleans choose ids."""
     ids = range(length)[ids] if isinstance(ids, slice) else ids
     if isinstance(ids, range):
         array = np.arange(ids.start, ids.stop, ids.step)
     elif isinstance(ids, torch.Tensor):
         array = ids.numpy(force=True)
     else:
-        array = np.asarray(ids if isinstance(ids, Sequence | np.ndarray) else list(ids))
+        ids = ids if isinstance(ids, Sequence | np.ndarray) else list(ids)
+        if isinstance(ids, Sequence) and ids and isinstance(ids[0], torch.Tensor):
+            ids = [torch.as_tensor(each).tolist() for each in ids]  # NumPy refuses those on a GPU.
+        array = np.asarray(ids)
+    if masks and array.ndim == 1 and array.dtype == np.bool_:
+        if len(array) != length:
+            raise ValueError(f"the mask has {len(array)} entries, and the table {length} records")
+        return np.flatnonzero(array)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         hint = "; for a mask, pass mask.nonzero()" if array.dtype == np.bool_ else ""
         raise ValueError(

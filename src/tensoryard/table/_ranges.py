@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tensoryard.format import counted_from, sorted_set
+
+
+def in_chunks(length: int, most: int = 1 << 20) -> Iterator[slice]:
+    """All ids below `length`, few enough at a time for arrays of them to be small."""
+    return (slice(start, min(start + most, length)) for start in range(0, length, most))
 
 
 def ids_of(ranges: np.ndarray) -> np.ndarray:

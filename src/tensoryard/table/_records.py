@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tensoryard._native import mixing
-from tensoryard.errors import DecodeError
+from tensoryard.errors import CorruptError, DecodeError
 from tensoryard.fields import Schema, Strip
 from tensoryard.format import (
     Blocks,
     Spans,
 )
+from tensoryard.table._locations import Locations
 
 if TYPE_CHECKING:
     from tensoryard.table._stored import Stored
@@ -37,7 +38,6 @@ class Records(ABC):
     """`Stored` finds cells in parts, and views rearrange those. Ids passed here have been checked."""
 
     strips: list[Strip]
-    least_run = 1  # How many neighbours must be read together, or much is read in vain.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -51,14 +51,47 @@ class Records(ABC):
         """Read ranges of records ahead into `blocks`."""
 
     @abstractmethod
+    def locations(self, strip: Strip, ids: np.ndarray, blocks: Blocks | None, ahead: bool) -> Locations:
+        """Where cells lie, which only reads their offsets. With `ahead`, those are kept in `blocks`."""
+
+    @abstractmethod
+    def bytes_before(self, strip: Strip, ids: np.ndarray) -> np.ndarray:
+        """The size of all of a strip's cells before each of `ids`, which may include the length."""
+
+    def cell_sizes(self, strip: Strip, first: int, stop: int) -> np.ndarray:
+        sizes = np.diff(self.bytes_before(strip, np.arange(first, stop + 1)))
+        if len(sizes) and sizes.min() < 0:
+            raise CorruptError(
+                f"the offsets of {strip.name!r} run backwards at record {first + sizes.argmin()}"
+            )
+        return sizes
+
     def read(self, record_id: int) -> list[memoryview]:
         """One record's cells, in the order of `strips`."""
+        return [
+            memoryview(bytes(spans.views()[0])) for spans in self.find(self.strips, np.array([record_id]))
+        ]
 
     @abstractmethod
     def summary(self) -> Summary: ...
 
     @abstractmethod
     def sources(self) -> list[Stored]: ...
+
+    @property
+    def least_run(self) -> int:
+        """How many neighbours must be read together, or much is read in vain."""
+        return 1
+
+    @property
+    @abstractmethod
+    def kind(self) -> Hashable:
+        """Records of one class and one kind can be merged."""
+
+    @classmethod
+    @abstractmethod
+    def merged(cls, pieces: Sequence[Any]) -> Records:
+        """The pieces one after the other, as one object that is as quick to read as one of them."""
 
 
 class RecordDecoder:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +24,11 @@ from tensoryard.format import (
     verify_part,
 )
 from tensoryard.storage import Storage
+from tensoryard.table._locations import Locations
 from tensoryard.table._ranges import cut_at
 from tensoryard.table._records import Records, Summary
+
+_LONG_RANGE = 4096  # From so many neighbours on, their offsets are read in one piece.
 
 
 class _Place(NamedTuple):
@@ -37,10 +40,13 @@ class _Place(NamedTuple):
 
 
 class Stored(Records):
-    """The records of a list of parts, in that order."""
+    """The records of a list of parts, in that order. `storage` may be a list with one for each."""
 
-    def __init__(self, storage: Storage, schema: Schema, entries: Sequence[PartEntry]) -> None:
-        self.storage, self.schema, self.entries = storage, schema, entries
+    def __init__(
+        self, storage: Storage | list[Storage], schema: Schema, entries: Sequence[PartEntry]
+    ) -> None:
+        self._storages = list(dict.fromkeys(storage)) if isinstance(storage, list) else [storage]
+        self.storage, self.schema, self.entries = self._storages[0], schema, entries
         self.strips = strips_of(schema)
         self.parts = PartSet(storage, entries)
         self.first_ids = np.cumsum([0, *(entry["records"] for entry in entries)])
@@ -50,7 +56,7 @@ class Stored(Records):
         self._is_open = np.zeros(len(entries), np.bool_)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stored, (self.storage, self.schema, self.entries)
+        return Stored, (self.parts.storages or self.storage, self.schema, self.entries)
 
     def __len__(self) -> int:
         return self._first_ids[-1]
@@ -64,26 +70,80 @@ class Stored(Records):
             summary = summary.followed_by(Summary(entry["records"], entry["bytes"], int(entry["digest"], 16)))
         return summary
 
+    @property
+    def kind(self) -> Hashable:
+        return type(self.storage), bool(self.entries)
+
+    @classmethod
+    def merged(cls, pieces: Sequence[Stored]) -> Records:
+        storages = [storage for piece in pieces for storage in piece.parts.storages]
+        entries = [entry for piece in pieces for entry in piece.entries]
+        return Stored(storages, pieces[0].schema, entries) if entries else pieces[0]
+
     def verify(self) -> None:
-        verify_manifests(self.storage)
-        for entry in self.entries:
-            verify_part(self.storage, entry)
+        for storage in self._storages:
+            verify_manifests(storage)
+        for storage, entry in zip(self.parts.storages, self.entries):
+            verify_part(storage, entry)
 
     def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Blocks | None = None) -> list[Spans]:
+        numbers, rows = self._in_parts(ids, blocks)
+        found = []
+        for strip in strips:
+            if (width := strip.cell_bytes) is None:
+                found.append(self.parts.locate(*self._varying(strip, numbers, rows, blocks), blocks))
+            else:
+                starts = self._places[strip.name][0][numbers] + rows * width
+                found.append(self.parts.locate(numbers, starts, width, blocks))
+        return found
+
+    def locations(self, strip: Strip, ids: np.ndarray, blocks: Blocks | None, ahead: bool) -> Locations:
+        numbers, rows = self._in_parts(ids, blocks)
+        part_starts, _, offsets_starts = self._places[strip.name]
+        if (width := strip.cell_bytes) is not None:
+            spans = SpanArrays(numbers, part_starts[numbers] + rows * width, np.full(len(ids), width))
+            return Locations([self.parts], spans)
+        if ahead and blocks is not None:
+            pairs = SpanArrays(numbers, offsets_starts[numbers] + rows * 8, np.full(len(ids), 16))
+            self.parts.hold([pairs], blocks)
+        return Locations([self.parts], self._varying(strip, numbers, rows, blocks))
+
+    def bytes_before(self, strip: Strip, ids: np.ndarray) -> np.ndarray:
+        if strip.cell_bytes is not None or not len(self):
+            return ids * (strip.cell_bytes or 0)
+        if not self._is_open.all():
+            self._open(np.arange(len(self.entries)))
+        _, part_sizes, offsets_starts = self._places[strip.name]
+        before_parts, width = np.cumsum(part_sizes) - part_sizes, strip.dtype.itemsize
+        if len(ids) < _LONG_RANGE or (np.diff(ids) != 1).any():
+            numbers = np.searchsorted(self.first_ids[:-1], ids, side="right") - 1
+            offsets = self.parts.locate(
+                numbers, offsets_starts[numbers] + (ids - self.first_ids[numbers]) * 8, 8
+            )
+            return before_parts[numbers] + offsets.gather(np.empty(len(ids), np.int64)) * width
+        borders = np.append(self.first_ids[:-1], len(self) + 1)  # The last part also has the table's end.
+        numbers, rows = cut_at(borders, np.array([[ids[0]], [ids[-1] + 1]]))
+        offsets = self.parts.locate(numbers, offsets_starts[numbers] + rows[0] * 8, (rows[1] - rows[0]) * 8)
+        in_parts = [np.frombuffer(view, np.int64) for view in offsets.views()]
+        return np.concatenate(
+            [each * width + before for each, before in zip(in_parts, before_parts[numbers])]
+        )
+
+    def _in_parts(self, ids: np.ndarray, blocks: Blocks | None) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of these records' parts, which are opened, and their rows there."""
         numbers = np.searchsorted(self.first_ids, ids, side="right") - 1
         self._open(numbers, blocks)
-        rows = ids - self.first_ids[numbers]
-        return [self._cells(strip, numbers, rows, blocks) for strip in strips]
+        return numbers, ids - self.first_ids[numbers]
 
-    def _cells(self, strip: Strip, numbers: np.ndarray, rows: np.ndarray, blocks: Blocks | None) -> Spans:
-        part_starts, _, offsets_starts = self._places[strip.name]
-        if (cell_bytes := strip.cell_bytes) is not None:
-            return self.parts.locate(numbers, part_starts[numbers] + rows * cell_bytes, cell_bytes, blocks)
-        present = offsets_starts[numbers] >= 0
-        pairs = self.parts.locate(numbers[present], (offsets_starts[numbers] + rows * 8)[present], 16, blocks)
+    def _varying(
+        self, strip: Strip, numbers: np.ndarray, rows: np.ndarray, blocks: Blocks | None
+    ) -> SpanArrays:
+        offsets_starts = self._places[strip.name][2][numbers]
+        present = offsets_starts >= 0 if strip.derived else slice(None)
+        pairs = self.parts.locate(numbers[present], (offsets_starts + rows * 8)[present], 16, blocks)
         offsets = np.zeros((len(rows), 2), np.int64)
         offsets[present] = pairs.gather(np.empty((len(pairs), 2), np.int64))
-        return self.parts.locate(*self._between(strip, numbers, offsets.T), blocks)
+        return self._between(strip, numbers, offsets.T)
 
     def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Blocks) -> None:
         """In three rounds, however many strips: closed parts, offsets and tiny cells, and all the rest."""

@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 import copy
+import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from tensoryard.errors import MismatchError
-from tensoryard.fields import SAMPLE_IDS, Array, Field, Schema, chosen_fields, schema_difference
-from tensoryard.format import Manifest, Output, PartEntry, read_manifest
+from tensoryard.fields import Field, Schema, checked_schema, chosen_fields, common_schema, schema_difference
+from tensoryard.format import Manifest, Output, read_manifest
 from tensoryard.image import UnreadableSample
 from tensoryard.storage import Location, Storage, open_storage
 from tensoryard.table._catalog import stored_schema
+from tensoryard.table._chained import Chained
 from tensoryard.table._ids import Ids, checked_id, checked_ids
+from tensoryard.table._notebook import RECORDS_SHOWN, as_html
+from tensoryard.table._ranges import in_chunks
 from tensoryard.table._reader import Reader
 from tensoryard.table._records import RecordDecoder, Records
+from tensoryard.table._sample_ids import BySampleId, checked_samples, rows_of_samples, stored_sample_ids
+from tensoryard.table._split import split_ids
 from tensoryard.table._stored import Stored
-from tensoryard.table._views import Chained, Joined, Selected
-
-_IDS_NAMED_IN_ERRORS = 10
+from tensoryard.table._views import Joined, Projected, Selected
 
 
 class Table(torch.utils.data.Dataset[dict[str, Any]]):
     """An unchanging snapshot of records, made by `ty.open`, a writer or `ty.pack`.
 
-    Every value that it returns is checked, and is the caller's to keep or change.
+    Every value that it returns is checked, and is the caller's to keep or change. Views, which `select`,
+    `split`, `rename`, `drop` and `with_columns` return, are tables that copy no data.
+
+        table = ty.open("animals")
+        record = table[0]                    # A dict of values.
+        columns = table.take([5, 2, 7])      # A dict of columns.
+        train, val = table.split([0.9, 0.1])
     """
 
     def __init__(
@@ -36,12 +46,13 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
         records: Records,
         schema: Schema,
         metadata: dict[str, Any],
-        sample_ids: np.ndarray | None = None,
+        sample_ids: np.ndarray | Callable[[], np.ndarray] | None = None,
         gathered: tuple[Stored, int] | None = None,
     ) -> None:
         self._records, self._schema, self._metadata = records, schema, metadata
-        self._length, self._decoder = len(records), RecordDecoder(schema)
-        self._reader, self._sample_ids = Reader(records, schema), sample_ids
+        self._length, self._reader = len(records), Reader(records, schema)
+        self._decoder: RecordDecoder | None = None  # Made on first use, which most views never see.
+        self._given_ids = sample_ids
         self._gathered = gathered  # The records as the ranks put them, and the number of ranks.
 
     def __len__(self) -> int:
@@ -50,12 +61,21 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
     def __repr__(self) -> str:
         return f"Table({self._length} records, {self._schema})"
 
+    def _repr_html_(self) -> str:
+        return as_html(self._length, self._schema, [self[i] for i in range(min(self._length, RECORDS_SHOWN))])
+
+    @property
+    def _sample_ids(self) -> np.ndarray | None:
+        return self._given_ids() if callable(self._given_ids) else self._given_ids
+
     @property
     def schema(self) -> dict[str, Field]:
+        """The fields, by name."""
         return dict(self._schema)
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """The JSON object that was stored with the table, such as {"classes": [...]}."""
         return self._metadata
 
     @property
@@ -66,6 +86,8 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
     def __getitem__(self, record_id: int) -> dict[str, Any]:
         if type(record_id) is not int or not 0 <= record_id < self._length:
             record_id = checked_id(record_id, self._length)
+        if self._decoder is None:
+            self._decoder = RecordDecoder(self._schema)
         return self._decoder.decode(self._records.read(record_id), record_id)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -82,11 +104,75 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
                 raise error.of_record(name, rows) from None
         return columns
 
+    def lengths(self, field: str) -> torch.Tensor:
+        """Each record's length in `field`, as int64, without reading the values.
+
+        That is an array's first variable dimension, or the bytes of text. For example,
+        `table.select(table.lengths("tokens") <= 4096)` leaves out long documents.
+        """
+        (name,) = chosen_fields(self._schema, [field])
+        return torch.from_numpy(self._reader.lengths(name))
+
     def select(self, ids: Ids) -> Table:
-        """A view of the records `ids`, in that order; they may repeat."""
-        rows = checked_ids(ids, self._length)
+        """A view of the records `ids`, in that order; they may repeat.
+
+        `ids` may also be a slice, or a mask of one boolean for each record: `table.select(labels == 3)`.
+        """
+        rows = checked_ids(ids, self._length, masks=True)
         sample_ids = None if self._sample_ids is None else self._sample_ids[rows]
         return Table(Selected(self._records, rows), self._schema, self._metadata, sample_ids)
+
+    def split(self, sizes: Sequence[float], seed: int = 0, stratify: str | None = None) -> list[Table]:
+        """Views that share the records out at random, each in the table's order.
+
+        `sizes` are fractions that add up to 1, or counts that add up to the length. With `stratify`, the name
+        of a field of single numbers or text, each of its values is shared out in those proportions. The same
+        arguments give the same views on every rank and in every release.
+
+            train, val = table.split([0.9, 0.1], seed=0, stratify="label")
+        """
+        classes = None if stratify is None else self._classes(stratify)
+        return [self.select(ids) for ids in split_ids(self._length, sizes, operator.index(seed), classes)]
+
+    def _classes(self, name: str) -> np.ndarray:
+        field = chosen_fields(self._schema, [name])[name]
+        if field.decoded_shape not in (None, ()):
+            raise ValueError(f"stratify needs one number or text for each record, and {name!r} is {field}")
+        numbers: dict[str, int] = {}
+        classes = np.empty(self._length, np.int64 if field.decoded_shape is None else np.float64)
+        for rows in in_chunks(self._length):
+            column = self.take(rows, [name])[name]
+            if isinstance(column, list):
+                classes[rows] = [numbers.setdefault(repr(value), len(numbers)) for value in column]
+            else:
+                classes[rows] = column.double().numpy()
+        return classes
+
+    def rename(self, names: Mapping[str, str]) -> Table:
+        """A view in which fields have new names: `table.rename({"jpg": "image"})`."""
+        chosen_fields(self._schema, names)
+        origins: dict[str, str] = {}
+        for old in self._schema:
+            if origins.setdefault(new := names.get(old, old), old) != old:
+                raise ValueError(f"the fields {origins[new]!r} and {old!r} would both be named {new!r}")
+        return self._projected({new: self._schema[old] for new, old in origins.items()}, origins)
+
+    def drop(self, fields: Iterable[str]) -> Table:
+        """A view without these fields, which it never reads: `table.drop(["path"])`."""
+        dropped = chosen_fields(self._schema, fields)
+        if len(dropped) == len(self._schema):
+            raise ValueError(f"a table needs a field, and {list(dropped)} are all that this one has")
+        return self._projected({name: f for name, f in self._schema.items() if name not in dropped}, {})
+
+    def _projected(self, schema: Schema, origins: Mapping[str, str]) -> Table:
+        """A view whose fields are read from ours of the same name, or of the name in `origins`."""
+        strips = {}
+        for name, field in checked_schema(schema).items():
+            origin = origins.get(name, name)
+            strips.update(zip(field.strips(name), self._schema[origin].strips_as(field, origin)))
+        unchanged = list(strips) == list(strips.values()) == self._records.strips
+        records = self._records if unchanged else Projected(self._records, strips)
+        return Table(records, schema, self._metadata, self._given_ids)
 
     def with_columns(self, other: Table) -> Table:
         """A view with the fields of both. A gathered table's records are matched by their sample ids."""
@@ -95,9 +181,9 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
         records = other._records
         if other._sample_ids is not None and not np.array_equal(other._sample_ids, self._sample_ids):  # type: ignore[arg-type]
             wanted = np.arange(self._length) if self._sample_ids is None else self._sample_ids
-            records = Selected(records, _rows_of_samples(other._sample_ids, wanted))
+            records = Selected(records, rows_of_samples(other._sample_ids, wanted))
         elif other._sample_ids is None and self._sample_ids is not None:
-            records = Selected(records, _checked_samples(self._sample_ids, len(other)))
+            records = Selected(records, checked_samples(self._sample_ids, len(other)))
         elif len(other) != self._length:
             raise MismatchError(
                 f"the tables have {self._length} and {len(other)} records; they must be equal"
@@ -113,7 +199,7 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
         if not 0 <= rank < ranks:
             raise IndexError(f"rank {rank} is out of range for {ranks} ranks")
         parts = [entry for entry in stored.entries if entry.get("rank") == rank]
-        sample_ids = None if self._sample_ids is None else _stored_sample_ids(stored.storage, parts)
+        sample_ids = None if self._given_ids is None else stored_sample_ids(stored.storage, parts)
         return Table(Stored(stored.storage, self._schema, parts), self._schema, self._metadata, sample_ids)
 
     def verify(self) -> None:
@@ -128,38 +214,7 @@ def reader_of(table: Table) -> Reader:
 
 def with_schema(table: Table, schema: Schema) -> Table:
     """The same stored bytes under fields that differ only in what they promise, such as an image's size."""
-    return Table(table._records, schema, table._metadata, table._sample_ids)
-
-
-def _rows_of_samples(present: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    samples, rows, counts = np.unique(present, return_index=True, return_counts=True)
-    faults = {
-        "missing": np.setdiff1d(wanted, samples),
-        "repeated": samples[counts > 1],
-        "not in the first table": np.setdiff1d(samples, wanted),
-    }
-    named = [
-        f"{len(ids)} {fault}: {ids[:_IDS_NAMED_IN_ERRORS].tolist()}"
-        for fault, ids in faults.items()
-        if len(ids)
-    ]
-    if named:
-        raise MismatchError(f"each sample needs exactly one record, but of the sample ids {'; '.join(named)}")
-    return rows[np.searchsorted(samples, wanted)]
-
-
-def _checked_samples(sample_ids: np.ndarray, length: int) -> np.ndarray:
-    if len(outside := np.unique(sample_ids[(sample_ids < 0) | (sample_ids >= length)])):
-        raise MismatchError(
-            f"each record is paired with the sample that its id names, but {len(outside)} ids are out of "
-            f"range for {length} samples: {outside[:_IDS_NAMED_IN_ERRORS].tolist()}; pass the whole dataset"
-        )
-    return sample_ids
-
-
-def _stored_sample_ids(storage: Storage, parts: Sequence[PartEntry]) -> np.ndarray:
-    stored = Stored(storage, {SAMPLE_IDS.name: Array("int64")}, parts)
-    return stored.find([SAMPLE_IDS], np.arange(len(stored)))[0].gather(np.empty(len(stored), np.int64))
+    return Table(table._records, schema, table._metadata, table._given_ids)
 
 
 def table_of(storage: Storage, manifest: Manifest) -> Table:
@@ -168,13 +223,15 @@ def table_of(storage: Storage, manifest: Manifest) -> Table:
     gathered = (stored, content["ranks"]) if "ranks" in content else None
     if not content.get("ids"):
         return Table(stored, schema, metadata, gathered=gathered)
-    sample_ids = _stored_sample_ids(storage, manifest.parts)
-    rows = np.argsort(sample_ids, kind="stable")
-    return Table(Selected(stored, rows), schema, metadata, sample_ids[rows], gathered)
+    in_order = BySampleId(stored)
+    return Table(in_order, schema, metadata, in_order.sample_ids, gathered)
 
 
 def open(path: Location) -> Table:
-    """The table at `path` as of its newest commit. Later commits do not change the result."""
+    """The table at `path` as of its newest commit. Later commits do not change the result.
+
+    `path` is a folder or an s3:// URL. Only the manifest is read now: `table = ty.open("s3://bucket/train")`.
+    """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f"expected a table's path, got {type(path).__name__}; ty.pack makes a table of a dataset"
@@ -184,20 +241,35 @@ def open(path: Location) -> Table:
 
 
 def concat(tables: Iterable[Table]) -> Table:
-    """A view of tables with one schema, one after the other."""
-    tables = list(tables)
-    if not tables:
+    """A view of tables with the same fields, one after the other: `ty.concat([train, extra])`.
+
+    Their `metadata["classes"]` must agree. Images may differ in size, and are then not stacked.
+    """
+    numbered = {str(number): table for number, table in enumerate(tables)}
+    if not numbered:
         raise ValueError("concat needs at least one table")
-    first, metadata = tables[0], {}
-    for number, table in reversed(list(enumerate(tables))):
-        if difference := schema_difference(first._schema, table._schema):
-            raise MismatchError(f"tables 0 and {number} have different schemas: {difference}")
-        classes = [each._metadata.get("classes") for each in (first, table)]
-        if None not in classes and classes[0] != classes[1]:
+    return concat_named("tables", numbered)
+
+
+def concat_named(noun: str, tables: Mapping[str, Table]) -> Table:
+    """As `concat`. Errors speak of `noun` and of the tables' names."""
+    first = next(iter(tables))
+    schema, classes_from = tables[first].schema, first
+    for name, table in tables.items():
+        if (common := common_schema(schema, table._schema)) is None:
+            difference = schema_difference(schema, table._schema, loosely=True)
+            raise MismatchError(f"{noun} {first} and {name} have different schemas: {difference}")
+        schema = common
+        classes = [each._metadata.get("classes") for each in (tables[classes_from], table)]
+        if classes[0] is None:
+            classes_from = name
+        elif classes[1] not in (None, classes[0]):
             raise MismatchError(
-                f"tables 0 and {number} have different classes, so their labels would be mixed up"
+                f"{noun} {classes_from} and {name} have different classes, so their labels would be mixed up"
             )
-        metadata.update(table._metadata)
-    with_ids = [table._sample_ids for table in tables if table._sample_ids is not None]
-    sample_ids = np.concatenate(with_ids) if len(with_ids) == len(tables) else None
-    return Table(Chained([table._records for table in tables]), first._schema, metadata, sample_ids)
+    pieces = list(tables.values())
+    metadata = {key: value for table in reversed(pieces) for key, value in table._metadata.items()}
+    with_ids = all(table._given_ids is not None for table in pieces)
+    sample_ids = np.concatenate([table._sample_ids for table in pieces]) if with_ids else None  # type: ignore[misc]
+    records = [table._projected({n: schema[n] for n in table._schema}, {})._records for table in pieces]
+    return Table(Chained(records), schema, metadata, sample_ids)

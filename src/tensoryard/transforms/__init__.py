@@ -5,6 +5,7 @@ from tensoryard.transforms._chain import Views
 from tensoryard.transforms._colour import ColorJitter
 from tensoryard.transforms._crop import CenterCrop, RandomCrop, RandomResizedCrop
 from tensoryard.transforms._erase import Cutout
+from tensoryard.transforms._flatten import Flatten
 from tensoryard.transforms._normalize import Normalize
 from tensoryard.transforms._pad import Pad
 from tensoryard.transforms._pipeline import ColumnTransforms, Pipeline, Plan, StepInfo
@@ -18,6 +19,7 @@ __all__ = [
     "CenterCrop",
     "ColorJitter",
     "Cutout",
+    "Flatten",
     "Normalize",
     "Pad",
     "RandomCrop",

@@ -112,7 +112,8 @@ def test_damage_reaches_the_caller(tmp_path):
 
 
 STUCK_AND_BUSY = """
-import time, numpy as np, tensoryard as ty
+import signal, time, numpy as np, tensoryard as ty
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 writer = ty.TableWriter(None, {"x": ty.Image()})
 writer.put_batch([[np.zeros((500, 500, 3), np.uint8)] * 4])
 table = writer.close()

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from tensoryard._native import rows
+from tensoryard._native import checksums, memory, rows
 from tensoryard.format._blocks import BlockCache, Blocks, Extents
-from tensoryard.format._part import Part, PartEntry, committed_files, file_size, open_parts
+from tensoryard.format._part import CHECKSUM_BYTES, Part, PartEntry, committed_files, file_size, open_parts
 from tensoryard.format._spans import SpanArrays, Spans, address_of, counted_from, sorted_set
 from tensoryard.runtime import PAGE, aligned, for_each
 from tensoryard.storage import Storage
@@ -247,17 +247,24 @@ class PartSet:
         blocks = blocks[~self._checked[blocks]]
         if not len(blocks):
             return
-        blocks = sorted_set(blocks)
-        parts = self._parts_of(blocks)
-        addresses = self._addresses[parts] + (blocks - self._first_blocks[parts]) * self._block_sizes[parts]
-        rows.page_in(0, _PAGE_IN_BYTES, sorted_set(addresses // _PAGE_IN_BYTES), _PAGE_IN_BYTES)
-        # Hashing holds the GIL, so wait for the disk first, in a kernel that does not.
-        Spans(addresses, 1, ()).gather(np.empty(len(blocks), np.uint8))
-        for number, start, size in zip(*(row.tolist() for row in self._runs(blocks))):
-            part = self._mapped[number]
-            assert part.mapped is not None
-            part.check(start, part.mapped[start : start + size])
+        runs = self._runs(sorted_set(blocks))
+        bases = self._addresses[runs.numbers]
+        addresses = bases + runs.starts
+        first, last = addresses // _PAGE_IN_BYTES, (addresses + runs.sizes - 1) // _PAGE_IN_BYTES
+        rows.page_in(0, _PAGE_IN_BYTES, counted_from(first, last - first + 1), _PAGE_IN_BYTES)
+        self._check(runs, addresses, bases + self._data_sizes[runs.numbers])  # Checksums follow the data.
         self._mark_checked(blocks)
+
+    def _check(self, runs: SpanArrays, addresses: np.ndarray, checksum_tables: np.ndarray) -> None:
+        """Check runs of whole blocks, given the addresses of each and of its part's checksums."""
+        block_sizes = self._block_sizes[runs.numbers]
+        expected = checksum_tables + runs.starts // block_sizes * CHECKSUM_BYTES
+        damaged = checksums.first_damaged(addresses, runs.sizes, block_sizes, expected)
+        if damaged >= 0:
+            number, start, size = (row.item(damaged) for row in runs)
+            (part,) = self.open([number])
+            part.check(start, memory.view(addresses.item(damaged), size))  # Which names the block.
+            raise part.damaged("it changed while it was read")
 
     def _mark_checked(self, mapped_blocks: np.ndarray) -> None:
         self._checked[mapped_blocks] = True
@@ -276,19 +283,24 @@ class PartSet:
         gaps = (in_files - np.concatenate([[0], (in_files + runs.sizes)[:-1]])) % PAGE
         offsets = np.cumsum(gaps + runs.sizes) - runs.sizes
         buffer = allocate(int(offsets[-1] + runs.sizes[-1]))
-        targets: dict[int, dict[int, memoryview]] = defaultdict(dict)  # By part, then by start.
-        for part, start, size, offset in zip(*(row.tolist() for row in (*runs, offsets))):
-            targets[part][start] = buffer.data[offset : offset + size]
+        addresses = address_of(buffer) + offsets
+        runs_of: dict[int, list[int]] = defaultdict(list)  # By part.
+        for run, number in enumerate(runs.numbers.tolist()):
+            runs_of[number].append(run)
+        starts, firsts, stops = runs.starts.tolist(), offsets.tolist(), (offsets + runs.sizes).tolist()
 
         def read_from(storage: Storage, in_folder: list[int]) -> None:
             for at in range(0, len(in_folder), _PARTS_AT_ONCE):
                 some = in_folder[at : at + _PARTS_AT_ONCE]
-                parts = zip(some, self.open(some, blocks))
-                pieces = [(part, start, into) for n, part in parts for start, into in targets[n].items()]
-                storage.read_ranges([part.range(start, into) for part, start, into in pieces])
-                for part, start, into in pieces:
-                    part.check(start, into)
+                parts, ranges, ours, tables = self.open(some, blocks), [], [], []
+                for number, part in zip(some, parts):
+                    own = runs_of[number]
+                    ranges += [part.range(starts[run], buffer.data[firsts[run] : stops[run]]) for run in own]
+                    ours += own
+                    tables += [address_of(np.frombuffer(part._checksums, np.uint8))] * len(own)
+                storage.read_ranges(ranges)
+                self._check(runs.where(np.array(ours)), addresses[ours], np.array(tables))
 
-        self._in_each_folder(read_from, list(targets), blocks)
-        starts = self._first_bytes[runs.numbers] + runs.starts
-        return Extents(starts, starts + runs.sizes, address_of(buffer) + offsets, buffer)
+        self._in_each_folder(read_from, list(runs_of), blocks)
+        positions = self._first_bytes[runs.numbers] + runs.starts
+        return Extents(positions, positions + runs.sizes, addresses, buffer)

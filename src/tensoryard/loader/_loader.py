@@ -1,24 +1,29 @@
-"""The loader: its arguments, and which epoch its next iterator serves."""
+"""The loader: its arguments, and its face to training loops."""
 
 from __future__ import annotations
 
+import inspect
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from xxhash import xxh3_64_hexdigest
 
 from tensoryard.format import Output
 from tensoryard.loader._arguments import checked_device, integer, rank_and_world_size
-from tensoryard.loader._iterator import LoaderIterator, Progress
+from tensoryard.loader._iterator import LoaderIterator
 from tensoryard.loader._plan import EpochPlan
 from tensoryard.loader._prefetch import Prefetcher
+from tensoryard.loader._processes import Processes
+from tensoryard.loader._progress import Progress, Tracker
 from tensoryard.loader._read_ahead import ReadAhead
 from tensoryard.loader._state import resumed, state_of
-from tensoryard.loader.orders import Dataset, Epoch, OrderName, Random, Share, order_of
+from tensoryard.loader._stats import Stats
+from tensoryard.loader.orders import Dataset, Numbers, OrderName, Random, Sampling, Share, order_of
 from tensoryard.runtime import BufferPool, local_ranks, usable_cores, usable_memory
 from tensoryard.storage import Location
 from tensoryard.table import Ids, Table, checked_ids, reader_of
@@ -33,10 +38,40 @@ _pools: weakref.WeakValueDictionary[torch.device | None, BufferPool] = weakref.W
 
 
 class Loader:
-    """Batches of a table for one rank. docs/reference/loader.md describes each argument.
+    """Batches of a table for one rank.
+
+        loader = ty.Loader("animals", 64, order="random", transforms={"image": [ty.RandomResizedCrop(224)]})
+        for epoch in range(loader.epoch, 90):
+            loader.set_epoch(epoch)
+            for batch in loader:
+                train(batch["image"], batch["label"])
 
     For one seed and one global batch size (`batch_size` times the ranks), the global batches are the same on
-    any number of ranks and workers. Each new iterator starts the next epoch. Batches may be kept.
+    any number of ranks and workers, and a resume from `state_dict` loses and repeats no sample. Every rank
+    takes `len(loader)` steps; `batch.valid` marks what pads the last. Each iterator starts the next epoch.
+
+    Args:
+        table_or_path: A table, a view, a `ty.mix`, or a table's path.
+        batch_size: Samples in a batch of this rank.
+        order: "sequential", "random", or "quasi_random" for tables on S3 or larger than memory.
+        seed: Of the order and of all random transforms. It must be equal on all ranks.
+        drop_last: Leave out a last global batch that is not full.
+        indices: The record ids to load; they may repeat. By default all.
+        fields: The fields to load. By default all.
+        transforms: A list of steps for each column. A plain function gets one sample's value.
+        map: `map(record, rng) -> record`, for each sample after its transforms.
+        workers: Threads that make batches. By default this rank's share of the cores, up to 16.
+        device: Where every tensor goes. CUDA copies run ahead, on a side stream.
+        rank, world_size: By default those of the process group.
+        read_ahead: The most bytes read ahead. By default this rank's share of a quarter of the memory.
+        batch_transforms: Steps for whole batches, which run last. A function is `f(batch, rng) -> batch`.
+        processes: Make batches in this many forked processes, in place of threads. For Python steps.
+        id_columns: Also put "ids" and "valid" into the dict, where a framework cannot lose them.
+        weights: One for each sample. An epoch then draws as many samples as there are, with replacement.
+        repeats: A global batch holds each of its samples this many times. An epoch keeps its length.
+        bucket_by: A variable array's name, or a number for each sample. A global batch gets similar ones.
+
+    The last three need `order="random"`. Of the arguments, only `transforms` may be assigned later.
     """
 
     def __init__(
@@ -57,110 +92,191 @@ class Loader:
         *,
         read_ahead: int | None = None,
         batch_transforms: Sequence[Step] = (),
+        processes: int = 0,
+        id_columns: bool = False,
+        weights: Numbers | None = None,
+        repeats: int = 1,
+        bucket_by: str | Numbers | None = None,
     ) -> None:
-        self._seed, self._drop_last = integer("seed", seed), bool(drop_last)
-        self._batch_size = integer("batch_size", batch_size, least=1)
-        self._rank, self._world_size = rank_and_world_size(rank, world_size)
-        self._global_batch = self._batch_size * self._world_size
+        self.seed, self.drop_last, self.id_columns = integer("seed", seed), bool(drop_last), bool(id_columns)
+        self.batch_size, self.device = integer("batch_size", batch_size, least=1), checked_device(device)
+        self.rank, self.world_size = rank_and_world_size(rank, world_size)
+        self._assumed_alone = world_size is None and self.world_size == 1
         if workers is None:
             workers = min(max(1, usable_cores() // local_ranks()), _MOST_DEFAULT_WORKERS)
-        self._workers, self._memory = integer("workers", workers, least=0), usable_memory()
+        self.workers, self.processes = integer("workers", workers, 0), integer("processes", processes, 0)
+        self._memory = usable_memory()
         budget = self._memory // 4 // local_ranks() if read_ahead is None else read_ahead
-        self._read_ahead = integer("read_ahead", budget, least=0)
+        self.read_ahead = integer("read_ahead", budget, least=0)
 
         data = table_or_path if isinstance(table_or_path, Table | Dataset) else open_table(table_or_path)
-        self._reader = reader_of(data.table if isinstance(data, Dataset) else data)
-        self._summary, self._is_dataset = self._reader.summary(), isinstance(data, Dataset)
-        self._indices = None if indices is None else checked_ids(indices, len(self._reader), from_end=False)
+        self.table = data.table if isinstance(data, Dataset) else data
+        self._reader, self._is_dataset = reader_of(self.table), isinstance(data, Dataset)
+        self._summary = self._reader.summary()
+        self._indices = None if indices is None else checked_ids(indices, len(self.table), from_end=False)
+        sampling = Sampling(weights, integer("repeats", repeats, least=1), bucket_by)
         if not isinstance(data, Dataset):
-            self._order = order_of(order, self._seed, self._reader, self._indices)
-        elif indices is None:
-            self._order = data.order(order, self._seed, self._global_batch if drop_last else 1)
+            chosen = order_of(order, self.seed, data, self._indices, sampling)
+        elif refused := ["indices"] * (indices is not None) + sampling.given:
+            raise ValueError(f"a mixture has its own order, and takes no {refused[0]}")
         else:
-            raise ValueError("a mixture takes no indices; mix views of its sources, made by table.select")
-        if isinstance(self._order, Random) and any(each.parts.remote for each in self._reader.sources()):
+            chosen = data.order(order, self.seed, self.batch_size * self.world_size if drop_last else 1)
+        if isinstance(chosen, Random) and any(each.parts.remote for each in self._reader.sources()):
             warnings.warn(
                 'order="random" makes S3 requests for every sample; order="quasi_random" mixes nearly as '
                 "well, and reads whole runs of neighbours",
                 stacklevel=2,
             )
-        self._pipeline = Pipeline(self._reader.schema, fields, transforms, map, batch_transforms)
-        self._device = checked_device(device)
-        self._output = Output(_pools.setdefault(self._device, pool_for(self._device)).take)
-        self._progress = Progress(Epoch(0))
-        self._resumed: Progress | None = None  # The rest of an epoch that an iterator has taken on.
+        share = Share(chosen.size, 0, self.batch_size, self.rank, self.world_size, self.drop_last)
+        self._tracker = Tracker(chosen, share)
 
-    @property
-    def workers(self) -> int:
-        return self._workers
+        fields = fields if fields is None or isinstance(fields, str) else list(fields)
+        self._pipeline_with = partial(Pipeline, self._reader.schema, fields, record_map=map)
+        self._batch_transforms, self.transforms = batch_transforms, transforms
+        self._output = Output(_pools.setdefault(self.device, pool_for(self.device)).take)
+        self._made = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "_made" in vars(self):
+            raise AttributeError(
+                f"a loader's {name} cannot be changed; make a new loader, and pass it this one's state_dict()"
+            )
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_processes": None}
 
     def __len__(self) -> int:
-        return self._share(0).steps
+        """The steps of a whole epoch."""
+        return self._tracker.share().steps
+
+    def __iter__(self) -> LoaderIterator:
+        if (
+            self._assumed_alone
+            and dist.is_available()
+            and dist.is_initialized()
+            and dist.get_world_size() > 1
+        ):
+            self._assumed_alone = False
+            warnings.warn(
+                "this loader was made before the process group, so every rank loads all samples; make it "
+                "afterwards (under Lightning, in train_dataloader), or pass world_size=1 if that is meant",
+                stacklevel=2,
+            )
+        prefetch = partial(self._prefetch, self._pipeline, self._stats)
+        return LoaderIterator(self._tracker, prefetch, self._stats, self.id_columns, self.device is not None)
+
+    @property
+    def transforms(self) -> ColumnTransforms | None:
+        """Assign to this to change the steps from the next iterator on, as progressive resizing does."""
+        return self._transforms
+
+    @transforms.setter
+    def transforms(self, transforms: ColumnTransforms | None) -> None:
+        self._pipeline = self._pipeline_with(
+            transforms, batch_transforms=self._batch_transforms, seed_globals=self.processes > 0
+        )
+        self._transforms = transforms
+        self._stats = Stats(self._pipeline.steps, on_threads=not self.processes)
+        self._processes: Processes | None = None
+
+    @property
+    def num_samples(self) -> int:
+        """The samples of an epoch over all ranks, before `drop_last` and padding."""
+        return self._tracker.order.size
 
     @property
     def epoch(self) -> int:
         """The epoch in progress or, between epochs, the one that the next iterator will serve."""
-        return self._progress.start.number + self._progress.exhausted
+        return self._tracker.current.start.number + self._tracker.current.exhausted
+
+    @property
+    def sampler(self) -> Sampler:
+        """For code that was written for a DataLoader, and calls `loader.sampler.set_epoch`."""
+        return Sampler(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iterator serve `epoch`. A position just loaded for that epoch is kept."""
-        epoch = integer("epoch", epoch, least=0)
-        if self._progress.remaining is not None or epoch != self._progress.start.number:
-            self._progress = Progress(Epoch(epoch))
+        self._tracker.set_epoch(integer("epoch", epoch, least=0))
 
-    def __iter__(self) -> LoaderIterator:
-        if self._resumed is not None and self._resumed.remaining:
-            warnings.warn(
-                f"the iterator that resumed epoch {self._resumed.start.number} was dropped with "
-                f"{self._resumed.remaining} steps left, and a new one starts an epoch from its beginning",
-                stacklevel=2,
-            )
-        if self._progress.remaining is not None:
-            self._progress = Progress(Epoch(self._progress.start.number + 1))
-        progress = self._progress
-        self._resumed = progress if progress.start.segments else None
-        plan = self._plan(progress.start)
-        progress.remaining = plan.share.steps
-        reads = ReadAhead(plan, self._read_ahead, self._memory).reads()
-        return LoaderIterator(Prefetcher(plan, reads, self._workers), progress)
+    def skip(self, steps: int) -> None:
+        """Make the next iterator start `steps` later, in constant time. They may reach into later epochs."""
+        self._tracker.skip(integer("steps", steps, least=0))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far, as JSON values that are equal on all ranks."""
-        progress = self._progress
-        epoch = progress.start.after(progress.steps, self._global_batch)
-        return state_of(
-            self._identity, self._order, Epoch(epoch.number + 1) if progress.remaining == 0 else epoch
-        )
+        current = self._tracker.current
+        return state_of(self._identity(current), current.order, current.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iterator go on from `state`, which may come from another world or batch size."""
-        self._order, epoch = resumed(state, self._identity, self._order)
-        self._progress, self._resumed = Progress(epoch), None
+        self._tracker.load(*resumed(state, self._identity(self._tracker.upcoming()), self._tracker.order))
+
+    def stats(self) -> dict[str, Any]:
+        """Where the time has gone, since the loader was made or `transforms` was assigned.
+
+        "wait_seconds" is how long the training loop waited for batches, and "samples" how many it got.
+        "steps" has a dict for each step: its "column" and "name", its "seconds" summed over the workers, and
+        whether it is "native". Native image steps run inside their column's "decode".
+        """
+        return self._stats.as_dict()
+
+    def _identity(self, progress: Progress) -> dict[str, Any]:
+        return {**self._records_identity, **progress.order.identity()}
 
     @cached_property
-    def _identity(self) -> dict[str, Any]:
+    def _records_identity(self) -> dict[str, Any]:
         if self._is_dataset:  # Its order knows its records.
-            return self._order.identity()
+            return {}
         indices = self._indices
         return {
             "records": f"{self._summary.records}:{self._summary.digest:016x}",
             "indices": None if indices is None else f"{len(indices)}:{xxh3_64_hexdigest(indices.data)}",
-            **self._order.identity(),
         }
 
-    def _share(self, taken: int) -> Share:
-        return Share(self._order.size, taken, self._batch_size, self._rank, self._world_size, self._drop_last)
-
-    def _plan(self, start: Epoch) -> EpochPlan:
+    def _plan(self, pipeline: Pipeline, progress: Progress) -> EpochPlan:
         return EpochPlan(
             self._reader,
             self._indices,
             self._summary.content_bytes // max(self._summary.records, 1),
-            self._order,
-            start.after(0, self._global_batch),
-            self._share(start.taken),
-            self._pipeline,
-            self._seed,
+            progress.order,
+            progress.start.after(0, progress.share.global_batch),
+            progress.share,
+            pipeline,
+            self.seed,
             self._output,
-            self._device,
+            self.device,
         )
+
+    def _prefetch(self, pipeline: Pipeline, stats: Stats, progress: Progress) -> Prefetcher:
+        plan, processes = self._plan(pipeline, progress), self._processes
+        if self.processes and not (processes and processes.available and pipeline is self._pipeline):
+            processes = Processes(self.processes, pipeline, self.batch_size)
+            if pipeline is self._pipeline and not (self._processes and self._processes.in_use):
+                self._processes = processes
+        reads = ReadAhead(plan, self.read_ahead, self._memory).reads()
+        return Prefetcher(plan, reads, self.workers, processes, stats)
+
+
+_FIXED = {*inspect.signature(Loader).parameters, "table"} - {"transforms"}
+
+
+class Sampler:
+    """What a DistributedSampler is to a DataLoader. Iterating gives this rank's ids in the next epoch."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        """As `Loader.set_epoch`, but it also moves an iterator that has handed out no batch yet."""
+        self._loader._tracker.redirect(integer("epoch", epoch, least=0))
+
+    def __len__(self) -> int:
+        share = self._loader._tracker.upcoming().share
+        last_step, _ = share.positions(range(share.full_steps, share.steps))
+        return share.full_steps * share.batch_size + len(last_step)
+
+    def __iter__(self) -> Iterator[int]:
+        plan = self._loader._plan(self._loader._pipeline, self._loader._tracker.upcoming())
+        groups = plan.groups(range(plan.share.steps), in_memory=True)
+        return (record_id for steps in groups for record_id in plan.samples(steps).labels["ids"].tolist())

@@ -1,4 +1,8 @@
-"""How a range of steps becomes batches."""
+"""How a range of steps becomes batches.
+
+Python's cost is per call, and holds the GIL. So the records are found and the draws are made for a whole
+group of steps at once, and a worker then makes a chunk of that group: one large batch, or many small ones.
+"""
 
 from __future__ import annotations
 
@@ -9,34 +13,31 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tensoryard.format import Blocks, Output
-from tensoryard.loader._batch import Batch, labelled, map_tensors
+from tensoryard.format import Output
+from tensoryard.loader._batch import Batch, labelled
 from tensoryard.loader.orders import Epoch, Order, Share
 from tensoryard.table import Reader
-from tensoryard.transfer import Upload, upload
-from tensoryard.transforms import Draws, Pipeline
+from tensoryard.transforms import Draws, Pipeline, Plan
 
-# Small batches are made many at a time, since Python's cost is per call, and so is that of passing the GIL.
-_CHUNK_BYTES = 24 << 20
-_CHUNK_STEPS = 64
+_CHUNK_BYTES, _CHUNK_STEPS = 24 << 20, 64
+_GROUP_BYTES, _GROUP_SAMPLES = 128 << 20, 4096
 
 
-class Prepared(NamedTuple):
-    """A batch on the host, with its copy to the device if one is under way."""
+class Samples(NamedTuple):
+    """The samples of consecutive steps."""
 
-    batch: Batch
-    upload: Upload | None
+    ids: np.ndarray  # In the table.
+    draws: Draws
+    labels: dict[str, np.ndarray]  # What become the attributes of their batches.
 
-    def arrived(self) -> Batch:
-        if self.upload is None:
-            return self.batch
-        on_device = iter(self.upload.wait())
-        return map_tensors(self.batch, lambda _: next(on_device))
+    def cut(self, rows: slice) -> Samples:
+        labels = {name: values[rows] for name, values in self.labels.items()}
+        return Samples(self.ids[rows], self.draws[rows], labels)
 
 
 @dataclass(frozen=True)
 class EpochPlan:
-    """All that a worker needs in order to make any of this rank's remaining batches."""
+    """All that is needed to make any of this rank's remaining batches."""
 
     reader: Reader
     indices: np.ndarray | None
@@ -52,37 +53,56 @@ class EpochPlan:
     def ids_at(self, places: np.ndarray) -> np.ndarray:
         return places if self.indices is None else self.indices[places]
 
-    def chunks(self, steps: range) -> Iterator[range]:
-        """`steps`, cut into those that one worker makes at a time."""
-        sample_bytes, most = self.pipeline.sample_bytes(self.record_bytes), 1
-        if sample_bytes is not None:  # Each sample also costs several arrays of int64 on the way.
-            most = min(max(1, _CHUNK_BYTES // ((sample_bytes + 64) * self.share.batch_size)), _CHUNK_STEPS)
-        start = steps.start
-        while start < steps.stop:
-            stop = min(start + min(most, max(start, 1)), steps.stop)  # Begin small: the first is awaited.
-            yield range(start, stop)
-            start = stop
-
-    def make(self, steps: range, blocks: Blocks | None) -> list[Prepared]:
+    def samples(self, steps: range) -> Samples:
         positions, valid = self.share.positions(steps)
         picks = self.order.pick(self.epoch, positions)
         ids, draws = self.ids_at(picks.places), Draws((self.seed, self.epoch.number), picks.keys)
-        labels = {**self.order.labels(ids), "valid": valid}
-        planned = self.pipeline.plan(self.reader.lazy_columns(self.pipeline.fields, ids, blocks), ids, draws)
-        size, prepared = self.share.batch_size, []
-        for step, columns in enumerate(planned.batches(slice(None), size, self.output)):
-            rows = slice(step * size, (step + 1) * size)
-            own_labels = {name: values[rows] for name, values in labels.items()}
-            batch = labelled(columns, own_labels)
-            if self.pipeline.batch_steps:
-                batch = labelled(self.pipeline.finish(batch, ids[rows], draws[rows], self.output), own_labels)
-            prepared.append(Prepared(batch, None if self.device is None else _upload(batch, self.device)))
-        return prepared
+        return Samples(ids, draws, {**self.order.labels(ids), "valid": valid})
+
+    def groups(self, steps: range, in_memory: bool) -> Iterator[range]:
+        """Records that are not `in_memory` are downloaded when they are found, so their groups stay small."""
+        samples = min(_GROUP_BYTES // max(self._found_bytes(), 1), _GROUP_SAMPLES) if in_memory else 0
+        chunk = self._chunk_steps()
+        return _cut(steps, max(1, samples // self.share.batch_size // chunk) * chunk, growth=3)
+
+    def chunks(self, group: range) -> Iterator[range]:
+        return _cut(group, self._chunk_steps(), growth=1)
+
+    def _found_bytes(self) -> int:
+        """What finding a record brings into memory. A computed view's cells exceed what it stores."""
+        strips = self.reader.strips(self.pipeline.fields)
+        return max(self.record_bytes, sum(strip.cell_bytes or 0 for strip in strips))
+
+    def _chunk_steps(self) -> int:
+        sample_bytes = self.pipeline.sample_bytes(self.record_bytes)
+        if sample_bytes is None:
+            return 1
+        decoded_bytes = sum(field.decoded_bytes or 0 for field in self.pipeline.fields.values())
+        sample_bytes = max(sample_bytes, decoded_bytes)
+        # Each sample also costs several arrays of int64 on the way.
+        return min(max(1, _CHUNK_BYTES // ((sample_bytes + 64) * self.share.batch_size)), _CHUNK_STEPS)
 
 
-def _upload(batch: Batch, device: torch.device) -> Upload:
-    tensors: list[torch.Tensor] = []
-    map_tensors(batch, lambda tensor: tensors.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    if device.type == "cuda":  # Stacked columns were made in pinned memory, and stay where they are.
-        tensors = [tensor.pin_memory() if tensor.is_cpu else tensor for tensor in tensors]
-    return upload(tensors, device)
+def _cut(steps: range, most: int, growth: int) -> Iterator[range]:
+    """Pieces of up to `most` steps. Those at an iterator's start are small, since the first is awaited."""
+    start = steps.start
+    while start < steps.stop:
+        stop = min(start + min(most, max(growth * start, 1)), steps.stop)
+        yield range(start, stop)
+        start = stop
+
+
+def make_batches(
+    planned: Plan, samples: Samples, rows: slice, batch_size: int, output: Output, seconds: np.ndarray
+) -> list[Batch]:
+    """Some rows of a group as finished batches. The time of each step is added to `seconds`."""
+    pipeline, batches = planned.pipeline, []
+    for step, columns in enumerate(planned.batches(rows, batch_size, output, seconds)):
+        own = slice(rows.start + step * batch_size, rows.start + (step + 1) * batch_size)
+        labels = {name: values[own] for name, values in samples.labels.items()}
+        batch = labelled(columns, labels)
+        if pipeline.batch_steps:
+            finished = pipeline.finish(batch, samples.ids[own], samples.draws[own], output, seconds)
+            batch = labelled(finished, labels)
+        batches.append(batch)
+    return batches

@@ -3,68 +3,135 @@
 from __future__ import annotations
 
 import os
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from tensoryard.format import Blocks
-from tensoryard.loader._plan import EpochPlan, Prepared
+from tensoryard.loader._batch import Batch
+from tensoryard.loader._device import Staged
+from tensoryard.loader._plan import EpochPlan, make_batches
+from tensoryard.loader._processes import Processes
 from tensoryard.loader._read_ahead import Read
+from tensoryard.loader._stats import Stats
 from tensoryard.runtime import Task, Threads
+
+# Steps whose records are in memory. It makes batches of some of its rows, and adds their time to an array.
+_Group = Callable[[slice, np.ndarray], list[Batch]]
+_Chunk = Task[list[Staged]]
 
 
 class _OpenRead(NamedTuple):
     steps: range
-    blocks: Task[Blocks | None]
-    chunks: Iterator[range]  # Those that no worker has yet.
+    chunks: Iterator[_Chunk]  # Taking one from here gives it to the workers.
 
 
 class Prefetcher:
     """Makes an epoch's batches in order, from one read while the next is fetched.
 
-    With no workers, all happens on the caller's thread.
+    With no workers, all happens on the caller's thread. With `processes`, the workers only feed those.
     """
 
-    def __init__(self, plan: EpochPlan, reads: Iterator[Read], workers: int) -> None:
-        self._plan, self._reads, self._ahead = plan, reads, workers + 1 if workers else 0
+    def __init__(
+        self, plan: EpochPlan, reads: Iterator[Read], workers: int, processes: Processes | None, stats: Stats
+    ) -> None:
+        self._plan, self._reads, self._processes, self._stats = plan, reads, processes, stats
+        self._remote = any(source.parts.remote for source in plan.reader.sources())
+        workers = workers if processes is None else processes.channels
+        self._ahead = workers + 1 if workers else 0
         self._reader, self._workers = Threads(min(workers, 1)), Threads(workers)
         self._open: deque[_OpenRead] = deque()
-        self._pending: deque[Task[list[Prepared]]] = deque()
+        self._pending: deque[_Chunk] = deque()
         self._steps_made, self._process = 0, os.getpid()
+        if processes is not None:
+            processes.acquire()
         self._submit(self._ahead)
 
-    def take(self) -> list[Prepared]:
+    def take(self) -> list[Staged]:
         """The next chunk of batches. The caller knows that there is one."""
         if self._ahead and os.getpid() != self._process:
             raise RuntimeError("a loader's iterator cannot cross a fork; make a new one in the child")
-        self._submit(1)
+        if not self._pending:
+            self._submit(1)
         batches = self._pending.popleft().result()
         self._steps_made += len(batches)
-        self._submit(self._ahead)
+        if self._steps_made == self._plan.share.steps:
+            self.close()
+        else:
+            self._submit(self._ahead)
         return batches
 
+    def can_take(self) -> bool:
+        """Whether `take` would give batches at once."""
+        try:
+            return bool(self._pending and self._pending[0].done() and self._pending[0].result())
+        except Exception:  # It is raised when that batch is due.
+            return False
+
     def close(self) -> None:
-        self._reader.close()  # First, since the workers may be waiting for it.
+        processes, self._processes = self._processes, None
+        if processes is not None:
+            processes.release(idle=self._steps_made == self._plan.share.steps)
+        self._reader.close()  # Before the workers, which may be waiting for it.
         self._workers.close()
         self._open.clear()
         self._pending.clear()
 
-    def _submit(self, chunks: int) -> None:
-        """Have this many chunks under way, as far as two reads allow."""
+    def _submit(self, count: int) -> None:
+        """Have `count` chunks under way, as far as two reads allow."""
         while self._open and self._open[0].steps.stop <= self._steps_made:
             self._open.popleft()
         while len(self._open) < 2 and (read := next(self._reads, None)):
-            self._open.append(
-                _OpenRead(read.steps, self._reader.submit(read.fetch), self._plan.chunks(read.steps))
-            )
-        for _, blocks, unassigned in self._open:
-            while len(self._pending) < chunks and (steps := next(unassigned, None)):
-                self._pending.append(self._workers.submit(partial(_make, self._plan, steps, blocks)))
+            blocks = None if read.fetch is None else self._reader.submit(read.fetch)
+            self._open.append(_OpenRead(read.steps, self._chunks(read.steps, blocks)))
+        for _, chunks in self._open:
+            while len(self._pending) < count and (chunk := next(chunks, None)):
+                self._pending.append(chunk)
+
+    def _chunks(self, steps: range, blocks: Task[Blocks] | None) -> Iterator[_Chunk]:
+        """Jobs begin in order, so a chunk never waits for a group that no worker has taken."""
+        plan, size = self._plan, self._plan.share.batch_size
+        group, prepare = None, partial(_prepare, plan, blocks, self._processes, self._stats)
+        groups = plan.groups(steps, in_memory=blocks is not None or not self._remote)
+        for ours, following in pairwise(chain(groups, [None])):
+            assert ours is not None
+            group, next_group = group or self._workers.submit(partial(prepare, ours)), None
+            for chunk in plan.chunks(ours):
+                rows = slice((chunk.start - ours.start) * size, (chunk.stop - ours.start) * size)
+                yield self._workers.submit(partial(_make, plan, [group], rows, self._stats))
+                if following and not next_group:  # Early, so that it is ready when its turn comes.
+                    next_group = self._workers.submit(partial(prepare, following))
+            group = next_group
 
 
-def _make(plan: EpochPlan, steps: range, blocks: Task[Blocks | None]) -> list[Prepared]:
+def _prepare(
+    plan: EpochPlan, reading: Task[Blocks] | None, processes: Processes | None, stats: Stats, steps: range
+) -> _Group:
+    """Find the records of some steps, check them, and make their draws."""
+    began, size, pipeline = time.perf_counter(), plan.share.batch_size, plan.pipeline
     try:
-        return plan.make(steps, blocks.result())
+        blocks = None if reading is None else reading.result()
     finally:
-        del blocks  # Its error would hold this frame, and only the collector could free the two.
+        del reading  # Its error would hold this frame, and only the collector could free the two.
+    samples = plan.samples(steps)
+    sources = plan.reader.lazy_columns(pipeline.fields, samples.ids, blocks)
+    reading_seconds = time.perf_counter() - began
+    stats.read_seconds += reading_seconds
+    if processes is not None:
+        return lambda rows, seconds: processes.make_batches(sources, samples, rows, plan.output, seconds)
+    seconds = np.zeros(len(pipeline.steps))
+    planned = pipeline.plan(sources, samples.ids, samples.draws, seconds)
+    stats.step_seconds += seconds
+    return lambda rows, seconds: make_batches(planned, samples, rows, size, plan.output, seconds)
+
+
+def _make(plan: EpochPlan, group: list[Task[_Group]], rows: slice, stats: Stats) -> list[Staged]:
+    seconds = np.zeros(len(plan.pipeline.steps))
+    batches = group.pop().result()(rows, seconds)  # Popped, since its error would hold this frame.
+    stats.step_seconds += seconds
+    return [Staged(batch, plan.device) for batch in batches]

@@ -25,7 +25,7 @@ _IDS_AT_ONCE = 1 << 16
 
 class Read(NamedTuple):
     steps: range
-    fetch: Callable[[], Blocks | None]
+    fetch: Callable[[], Blocks] | None
 
 
 class ReadAhead:
@@ -41,6 +41,8 @@ class ReadAhead:
             fixed = sum(strip.cell_bytes or 0 for strip in plan.reader.records.strips)
             # With seek indexes and offsets.
             self._record_bytes += int(max(plan.record_bytes - fixed, 0) * 1.05) + 8 * varying
+        else:  # The cells of a computed view, such as sequences, are larger than what it stores.
+            self._record_bytes = min(self._record_bytes, max(plan.record_bytes, 1))
         self._spare_bytes = (len(strips) + varying) * BLOCK_BYTES  # For each run, as blocks are read whole.
 
         part_sets = [source.parts for source in plan.reader.sources()]
@@ -56,7 +58,7 @@ class ReadAhead:
     def reads(self) -> Iterator[Read]:
         """Windows, joined until they are worth a read."""
         if not self._wanted:
-            yield Read(range(self._plan.share.steps), lambda: None)
+            yield Read(range(self._plan.share.steps), None)
             return
         joined, size = list[Window](), 0.0
         for window in self._windows():
@@ -116,7 +118,7 @@ class ReadAhead:
 
         ranges = np.concatenate([self._ranges(window) for window in windows], axis=1)
         ranges = ranges[:, np.argsort(ranges[0])]
-        run = run_length(plan.order.size, plan.order.size * plan.record_bytes)
+        run = max(run_length(plan.order.size, plan.order.size * plan.record_bytes), plan.reader.least_run)
         runs_so_far = np.cumsum(np.diff(ranges[0] // run, prepend=0) != 0)
         go = runs_so_far // (_REMOTE_RUNS if self._remote else _LOCAL_RUNS)
         for_each(fetch, np.split(ranges, np.flatnonzero(np.diff(go)) + 1, axis=1), _GOES_AT_ONCE)

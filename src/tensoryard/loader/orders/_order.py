@@ -8,6 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,13 +72,13 @@ class Share:
     def global_batch(self) -> int:
         return self.batch_size * self.world_size
 
-    @property
+    @cached_property
     def full_steps(self) -> int:
-        return (self.size - self.taken) // self.global_batch
+        return max(self.size - self.taken, 0) // self.global_batch
 
-    @property
+    @cached_property
     def steps(self) -> int:
-        has_rest = (self.size - self.taken) % self.global_batch > 0
+        has_rest = self.taken + self.full_steps * self.global_batch < self.size
         return self.full_steps + (has_rest and not self.drop_last)
 
     def positions(self, steps: range) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,71 @@
+"""How many cores one process could keep busy: all of its CPU time over the time that it holds the GIL.
+
+A preloaded library measures that, so Python must be built with a shared libpython, as pyenv's is.
+"""
+
+import ctypes
+import os
+import subprocess
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import tensoryard as ty
+from benchmarks.harness import Figure, in_fresh_process
+from benchmarks.photos import photo_folder
+from tests.samples import encoded, images, picture
+
+SAMPLES = 20_000
+NORMALIZE = ty.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+PHOTO_STEPS = [ty.RandomResizedCrop(224), ty.RandomHorizontalFlip(), NORMALIZE]
+PNG_STEPS = [ty.RandomCrop(32, padding=4), ty.RandomHorizontalFlip(), NORMALIZE]
+
+
+def loader_of(path, copies, batch_size, steps):
+    """Each copy is opened by itself, so in the first epoch it maps and checks its parts as if it were new."""
+    tables = [ty.open(path) for _ in range(copies)]
+    table = tables[0] if copies == 1 else ty.concat(tables)
+    return ty.Loader(table, batch_size, "random", workers=1, transforms={"image": steps})
+
+
+def measure(path, copies, batch_size, steps, warm):
+    """CPU and GIL seconds for each sample."""
+    released_seconds = ctypes.CDLL(os.environ["LD_PRELOAD"]).released_seconds
+    released_seconds.restype = ctypes.c_double
+    loader = loader_of(path, copies, batch_size, steps)
+    next(iter(other := loader_of(path, 1, batch_size, steps)))  # Imports and buffers.
+    if warm:
+        for start in range(0, loader.num_samples, 256):
+            loader.table.take(slice(start, start + 256), decode=False)
+    del other
+    began, released, samples = time.process_time(), released_seconds(), 0
+    for batch in loader:
+        samples += len(batch["image"])
+    cpu, released = time.process_time() - began, released_seconds() - released
+    if not released:
+        raise RuntimeError("this Python has no shared libpython, so the GIL cannot be timed")
+    return cpu / samples, (cpu - released) / samples
+
+
+def run(scratch):
+    clock = scratch / "gil_clock.so"
+    source = Path(__file__).with_name("gil_clock.cpp")
+    subprocess.run(["c++", "-O2", "-shared", "-fPIC", source, "-o", clock, "-ldl"], check=True)
+    photos, few, pngs = scratch / "photos.table", scratch / "few.table", scratch / "pngs.table"
+    table = ty.pack(photo_folder(scratch, SAMPLES // 2), photos)
+    ty.pack(table.select(np.arange(100) * 97), few)
+    images([encoded(picture(32, 32, seed), "PNG") for seed in range(200)] * (SAMPLES // 200), pngs)
+    workloads = {
+        "warm photos, batches of 128": (photos, 1, 128, PHOTO_STEPS, True, 64),
+        "the first epoch": (photos, 1, 128, PHOTO_STEPS, False, 32),
+        "batches of 32": (photos, 1, 32, PHOTO_STEPS, True, 32),
+        "a concat of 100 tables": (few, 100, 128, PHOTO_STEPS, True, 32),
+        "32 x 32 PNGs": (pngs, 1, 128, PNG_STEPS, True, 8),
+    }
+    for name, (*arguments, target) in workloads.items():
+        with mock.patch.dict(os.environ, LD_PRELOAD=str(clock)):
+            cpu, held = in_fresh_process(measure, *arguments)
+        yield Figure(f"{name}: with the GIL, for each sample", held * 1e6, "us")
+        yield Figure(f"{name}: cores that it could use", cpu / held, at_least=target)

@@ -1,0 +1,217 @@
+"""Worker processes, for pipelines with Python steps.
+
+They are forks, so closures need no pickling. They never touch storage, which may not survive a fork: the
+parent reads and checks the records, sends their stored cells, and gets finished batches back.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from multiprocessing.connection import Pipe, wait
+from queue import SimpleQueue
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import torch
+
+from tensoryard.fields import LazyColumn
+from tensoryard.format import Output, Spans
+from tensoryard.loader._batch import Batch
+from tensoryard.loader._channel import Channel, SharedMemory
+from tensoryard.loader._plan import Samples, make_batches
+from tensoryard.runtime import BufferPool, start_thread
+from tensoryard.transforms import Pipeline
+
+_CHANNELS_EACH = 2  # So that a process has its next job while the parent collects the last.
+_POLL_SECONDS = 0.2
+
+
+class _Job(NamedTuple):
+    cells: dict[str, list[Spans]]
+    samples: Samples
+
+
+class _Done(NamedTuple):
+    batches: list[Batch]
+    seconds: np.ndarray
+
+
+class _Failed(NamedTuple):
+    error: BaseException
+    traceback: str
+
+
+class WorkerTraceback(Exception):
+    """Where in a worker process an error was raised."""
+
+
+class Processes:
+    """`count` processes that run `pipeline`, for one iterator at a time. They end when this is dropped."""
+
+    def __init__(self, count: int, pipeline: Pipeline, batch_size: int) -> None:
+        self.channels, self._parent = count * _CHANNELS_EACH, os.getpid()
+        self.in_use = False
+        self._pids: list[int] = []
+        self._kill = weakref.finalize(self, _kill, self._pids, self._parent)
+        channels = [self._fork(pipeline, batch_size) for _ in range(count)]
+        self._free: SimpleQueue[tuple[int, Channel]] = SimpleQueue()
+        for one_of_each in zip(*channels):
+            for pid, channel in zip(self._pids, one_of_each):
+                self._free.put((pid, channel))
+
+    @property
+    def available(self) -> bool:
+        return self._kill.alive and not self.in_use and os.getpid() == self._parent
+
+    def acquire(self) -> None:
+        self.in_use = True
+
+    def release(self, idle: bool) -> None:
+        """Keep the processes for the next iterator if they are `idle`, and else end them."""
+        if not idle:
+            self._kill()
+            self._free = SimpleQueue()  # Which frees the shared memory.
+        self.in_use = False
+
+    def make_batches(
+        self,
+        sources: Mapping[str, LazyColumn],
+        samples: Samples,
+        rows: slice,
+        output: Output,
+        seconds: np.ndarray,
+    ) -> list[Batch]:
+        """Have a process make some rows. No more threads than there are `channels` may call this."""
+        cells = {name: [spans[rows] for spans in source.spans] for name, source in sources.items()}
+        free = self._free
+        pid, channel = free.get_nowait()
+        try:
+            channel.send(_Job(cells, samples.cut(rows)))
+            while not channel.connection.poll(_POLL_SECONDS):
+                if _fate(pid):  # Its own children may keep its end of the channel open.
+                    raise EOFError
+            reply: _Done | _Failed = channel.receive(output.allocate)
+        except (EOFError, ConnectionError):
+            raise RuntimeError(
+                f"the loader's worker process {pid} {_fate(pid, block=True)} while it made a batch. SIGKILL "
+                "usually means that memory ran out; to debug a crash, pass processes=0 and workers=0"
+            ) from None
+        finally:
+            free.put((pid, channel))
+        if isinstance(reply, _Failed):
+            raise reply.error from WorkerTraceback(f"in worker process {pid}:\n{reply.traceback}")
+        seconds += reply.seconds
+        return reply.batches
+
+    def _fork(self, pipeline: Pipeline, batch_size: int) -> list[Channel]:
+        ours, theirs = [], []
+        for _ in range(_CHANNELS_EACH):
+            (near, far), memory = Pipe(), SharedMemory()
+            ours.append(Channel(near, memory))
+            theirs.append(Channel(far, memory))
+        _flush_output()  # Or the child would print it again.
+        # A handler that ran in the new child would carry it off into the parent's code.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            pid = os.fork()
+            if pid == 0:
+                _live(theirs, pipeline, batch_size, self._parent)
+            self._pids.append(pid)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return ours
+
+
+def _fate(pid: int, block: bool = False) -> str | None:
+    """How a child ended, or None if it has not. Only `_kill` reaps it, so that its id is not reused."""
+    try:
+        status = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | (0 if block else os.WNOHANG))
+    except ChildProcessError:
+        return "ended"
+    if status is None:
+        return None
+    if status.si_code == os.CLD_EXITED:
+        return f"exited with code {status.si_status}"
+    return f"was killed by {signal.Signals(status.si_status).name}"
+
+
+def _kill(pids: list[int], parent: int) -> None:
+    if os.getpid() != parent:
+        return
+    for pid in pids:
+        if not _fate(pid):
+            os.kill(pid, signal.SIGKILL)
+    for pid in pids:
+        with suppress(ChildProcessError):
+            os.waitpid(pid, 0)
+
+
+def _flush_output() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with suppress(AttributeError, ValueError, OSError):
+            stream.flush()
+
+
+def _live(channels: list[Channel], pipeline: Pipeline, batch_size: int, parent: int) -> NoReturn:
+    """All that a worker process does."""
+    try:
+        gc.freeze()  # The parent's garbage is the parent's to finalize.
+        # Ctrl-C and a scheduler's warning reach the whole job. The parent decides what they mean.
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals() - {signal.SIGCHLD}:
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        torch.set_num_threads(1)
+        start_thread(lambda: _end_with(parent), "watchdog", daemon=True)
+        output, by_connection = Output(BufferPool().take), {each.connection: each for each in channels}
+        while True:
+            for connection in wait(by_connection):
+                _answer(by_connection[connection], pipeline, batch_size, output)  # type: ignore[index]
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_POLL_SECONDS)
+    os._exit(1)
+
+
+def _answer(channel: Channel, pipeline: Pipeline, batch_size: int, output: Output) -> None:
+    cells, samples = channel.receive()
+    try:
+        seconds = np.zeros(len(pipeline.steps))
+        sources = {
+            name: field.lazy_column(cells[name], samples.ids) for name, field in pipeline.fields.items()
+        }
+        planned = pipeline.plan(sources, samples.ids, samples.draws, seconds)
+        batches = make_batches(planned, samples, slice(0, len(samples.ids)), batch_size, output, seconds)
+        _flush_output()
+        try:
+            channel.send(_Done(batches, seconds))
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise TypeError(f"with processes=, all that a batch holds must pickle: {error}") from error
+    except BaseException as error:
+        channel.send(_Failed(_portable(error), traceback.format_exc()))
+
+
+def _portable(error: BaseException) -> BaseException:
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return copy

@@ -1,0 +1,54 @@
+"""Where a loader's time goes."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from tensoryard.transforms import StepInfo
+
+# The warning about Python steps needs this much waiting, and this share of the loop's time.
+_LEAST_WAIT_SECONDS = 3.0
+_LEAST_WAIT_SHARE = 0.2
+
+
+class Stats:
+    def __init__(self, steps: list[StepInfo], on_threads: bool) -> None:
+        self._steps, self._may_warn = steps, on_threads and not all(step.native for step in steps)
+        self.step_seconds = np.zeros(len(steps))  # Summed over the workers.
+        self.read_seconds = 0.0
+        self.wait_seconds = 0.0
+        self.loop_seconds = 0.0  # What the training loop took between its waits.
+        self.samples = 0
+
+    def as_dict(self) -> dict[str, Any]:
+        timed = [
+            (StepInfo(None, "read", True), self.read_seconds),
+            *zip(self._steps, self.step_seconds.tolist()),
+        ]
+        steps = [
+            {"column": step.column, "name": step.name, "seconds": seconds, "native": step.native}
+            for step, seconds in timed
+        ]
+        return {"wait_seconds": self.wait_seconds, "samples": self.samples, "steps": steps}
+
+    def warn_of_python_steps(self) -> None:
+        """Once, when they are most of the work and the loop waits for them."""
+        if not self._may_warn or self.wait_seconds < _LEAST_WAIT_SECONDS:
+            return
+        waiting = self.wait_seconds / (self.wait_seconds + self.loop_seconds)
+        in_python = self.step_seconds * [not step.native for step in self._steps]
+        work = self.step_seconds.sum() + self.read_seconds
+        if waiting < _LEAST_WAIT_SHARE or 2 * in_python.sum() <= work:
+            return
+        self._may_warn = False
+        slowest = self._steps[in_python.argmax()]
+        place = "" if slowest.column is None else f" of {slowest.column!r}"
+        warnings.warn(
+            f"the training loop waits for batches {waiting:.0%} of the time, and the Python step "
+            f"{slowest.name!r}{place} is {in_python.max() / work:.0%} of the loader's work. Threads run "
+            "Python one at a time: pass processes=N to ty.Loader, or use a native transform",
+            stacklevel=4,
+        )

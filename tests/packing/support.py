@@ -1,8 +1,10 @@
 import io
 import pickle
 import tarfile
+import warnings
 
 import numpy as np
+import PIL.Image
 import pytest
 
 import tensoryard as ty
@@ -14,6 +16,29 @@ JPEGS = [encoded(picture(16, 16, seed)) for seed in range(6)]
 
 def pack(source, schema=None, **options):
     return ty.pack(source, None, schema, **{"workers": 0, **options})
+
+
+def quietly(source, schema=None, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        return pack(source, schema, **options)
+
+
+def write(root, files):
+    """`files` maps names to text or bytes. A list of names gives JPEGs."""
+    files = files if isinstance(files, dict) else {name: JPEGS[n % 6] for n, name in enumerate(files)}
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def mask_file(numbers, mode="P"):
+    image = PIL.Image.fromarray(np.asarray(numbers, np.uint16 if mode == "I;16" else np.uint8))
+    if mode == "P":
+        image.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0, 0, 0, 128])
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def columns(table):

@@ -2,20 +2,55 @@
 
 from __future__ import annotations
 
+import json
+import os
 import time
+from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import click
 
 from tensoryard.cli._inspect import describe_table
 from tensoryard.cli._terminal import json_option, progress_bar, report
-from tensoryard.packing import ENGINES, PACK_MODES, PackOptions, engine_named, pack_with
+from tensoryard.packing import (
+    ENGINES,
+    PACK_MODES,
+    List,
+    PackOptions,
+    Tokens,
+    engine_named,
+    pack_with,
+    preview,
+)
 from tensoryard.storage import open_storage
+from tensoryard.table import open as open_table
+
+
+class _Destination(click.Argument):
+    """A dry run needs none."""
+
+    def value_is_missing(self, value: Any) -> bool:
+        return super().value_is_missing(value) and not click.get_current_context().params.get("dry_run")
 
 
 @click.command()
 @click.argument("source", metavar="SRC")
-@click.argument("path", metavar="DST")
+@click.argument("path", metavar="DST", cls=_Destination)
+@click.option("--dry-run", is_flag=True, is_eager=True, help="Show how SRC is understood, and write nothing.")
+@click.option("--fields", metavar="A,B", help="The columns to pack.")
+@click.option(
+    "--classes",
+    metavar="A,B|PATH",
+    help="The class names in order, a file with one on each line, or a table.",
+)
+@click.option("--metadata", metavar="JSON", help="An object to store with the table.")
+@click.option("--image", metavar="COLUMN", help="For a list: the images' column, by name or position from 0.")
+@click.option("--label", metavar="COLUMN", help="For a list: the labels' column.")
+@click.option("--root", metavar="FOLDER", help="For a list: the folder of the images.")
+@click.option("--dtype", metavar="TYPE", help="For a .bin of tokens: their type, such as uint16.")
+@click.option("--eos", type=int, help="For a .bin of tokens: the token that ends a document.")
+@click.option("--progress/--no-progress", default=True, help="Draw a bar, if standard error is a terminal.")
 @click.option(
     "--mode",
     type=click.Choice(PACK_MODES),
@@ -43,16 +78,7 @@ from tensoryard.storage import open_storage
     "--quality", type=click.IntRange(1, 100), show_default="90", help="For JPEGs that are re-encoded."
 )
 @json_option
-def pack(
-    source: str,
-    path: str,
-    mode: str,
-    on_error: str,
-    engine: str,
-    workers: int | None,
-    as_json: bool,
-    **image: Any,
-) -> None:
+def pack(source: str, path: str, dry_run: bool, progress: bool, as_json: bool, **flags: Any) -> None:
     """Pack the dataset at SRC into a table at DST, a folder or an s3:// URL.
 
     \b
@@ -62,17 +88,67 @@ def pack(
       Parquet files, Hugging Face's included
       an FFCV file (.beton)
       arrays that share their first dimension (.npy, .npz, .safetensors)
-      a list of image paths and labels (.csv, .jsonl)
+      a list of image paths and labels (.csv, .jsonl, .txt)
+      rows of text (.jsonl, .csv, also .gz and .zst)
+      tokens (Megatron's .bin with .idx, or a .bin with --dtype and --eos)
     """
-    options = {name: value for name, value in image.items() if value is not None}
-    engine_named(engine).join()
+    given, options = _source(source, flags), _options(flags)
+    if dry_run:
+        return report(preview(given, options), as_json)
+    engine_named(options.engine).join()
     start = time.perf_counter()
     try:
-        with progress_bar("Packing") as progress:
-            pack_with(source, path, PackOptions(None, workers, mode, on_error, engine, progress, options))
+        with progress_bar("Packing") if progress else nullcontext(options.progress) as options.progress:
+            pack_with(given, path, options)
     except KeyboardInterrupt as interrupt:
         for note in getattr(interrupt, "__notes__", ()):
             click.echo(f"\nInterrupted; {note}", err=True, nl=False)
         raise
     seconds = round(time.perf_counter() - start, 2)
     report({**describe_table(open_storage(path), with_index=False), "seconds": seconds}, as_json)
+
+
+def _given(flags: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: flags[name] for name in names if flags[name] is not None}
+
+
+def _source(path: str, flags: dict[str, Any]) -> Any:
+    columns = {name: int(v) if v.isdecimal() else v for name, v in _given(flags, "image", "label").items()}
+    of_list, of_tokens = columns | _given(flags, "root"), _given(flags, "dtype", "eos")
+    if of_list and of_tokens:
+        raise click.UsageError("--image, --label and --root are for a list, and --dtype and --eos for tokens")
+    if of_list:
+        return List(path, **of_list)
+    return Tokens(path, **of_tokens) if of_tokens else path
+
+
+def _options(flags: dict[str, Any]) -> PackOptions:
+    return PackOptions(
+        **_given(flags, "workers", "mode", "on_error", "engine"),
+        image_options=_given(flags, "max_side", "encode", "quality"),
+        fields=None if flags["fields"] is None else _names(flags["fields"].split(",")),
+        classes=None if flags["classes"] is None else _classes(flags["classes"]),
+        metadata=None if flags["metadata"] is None else _json_object(flags["metadata"]),
+    )
+
+
+def _names(words: list[str]) -> list[str]:
+    return [word.strip() for word in words if word.strip()]
+
+
+def _classes(text: str) -> Any:
+    if "," in text and not os.path.exists(text):
+        return _names(text.split(","))
+    if os.path.isfile(text):
+        return _names(Path(text).read_text("utf-8-sig").splitlines())
+    is_path = os.path.exists(text) or "/" in text or "." in text
+    return open_table(text) if is_path else [text]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise click.BadParameter(
+        f"""{text!r} is no JSON object like '{{"year": 2012}}'""", param_hint="--metadata"
+    )

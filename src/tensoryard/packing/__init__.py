@@ -6,5 +6,6 @@ parts, and one commit makes those a table. A journal of the finished pieces lets
 
 from tensoryard.packing._options import PACK_MODES, PackOptions
 from tensoryard.packing._pack import pack, pack_with
+from tensoryard.packing._preview import preview
 from tensoryard.packing.engines import ENGINES, engine_named
-from tensoryard.packing.sources import Sink, Source, beton_source, ranges_by_count, seeded
+from tensoryard.packing.sources import List, Sink, Source, Tokens, beton_source, ranges_by_count, seeded

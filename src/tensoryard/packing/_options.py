@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensoryard.fields import Schema
+from tensoryard.errors import SchemaError
+from tensoryard.fields import Field, Schema, Text, checked_schema, schema_to_json
 from tensoryard.packing.engines import ENGINES, engine_named
-from tensoryard.table import MODES
+from tensoryard.packing.sources import Choices, Source, rewritten, source_of
+from tensoryard.table import MODES, Table, checked_metadata
 
 PACK_MODES = (*MODES, "resume")
 _CHOICES = {"mode": PACK_MODES, "on_error": ("raise", "skip"), "engine": ENGINES}
@@ -18,13 +22,17 @@ _CHOICES = {"mode": PACK_MODES, "on_error": ("raise", "skip"), "engine": ENGINES
 class PackOptions:
     """The arguments of `pack`, checked before any work, and those that only the command line has."""
 
-    schema: Schema | None = None
+    schema: Mapping[str, Field] | None = None
     workers: int | None = None
     mode: str = "create"
     on_error: str = "raise"
     engine: str = "local"
     progress: Callable[[int, int | None], Any] = lambda done, total: None
     image_options: Mapping[str, Any] = field(default_factory=dict)  # For every image field.
+    fields: Any = None
+    classes: Any = None
+    map: Callable[[Any], Any] | None = None
+    metadata: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -36,3 +44,69 @@ class PackOptions:
                 f"workers must be an integer from {fewest} up on this engine; got {self.workers!r}"
             )
         engine_named(self.engine)
+        if self.map is not None and not callable(self.map):
+            raise TypeError(f"map is a function of one record; got {self.map!r:.60}")
+        self.schema = None if self.schema is None else checked_schema(self.schema)
+        self.metadata = checked_metadata(self.metadata)
+        if self.fields is not None:
+            self.fields = _distinct("fields", [self.fields] if isinstance(self.fields, str) else self.fields)
+            if not self.map and (others := [name for name in self.schema or () if name not in self.fields]):
+                raise SchemaError(f"the schema has {others}, and fields leaves them out")
+        if self.classes is not None:
+            self.classes = _distinct("classes", _class_names(self.classes))
+
+    @property
+    def has_whole_schema(self) -> bool:
+        """Beside `fields`, a schema need only give some of their types."""
+        return self.schema is not None and (bool(self.map) or set(self.fields or ()) <= set(self.schema))
+
+    def open(self, given: Any, is_preview: bool = False) -> Source:
+        in_schema = None if self.schema is None or self.map else list(self.schema)
+        keeps_names = not self.map and (self.schema or {}).get("label") == Text()
+        choices = Choices(
+            fields=self.fields,
+            wanted=self.fields or in_schema,
+            has_classes=self.classes is not None or keeps_names,
+            has_map=self.map is not None,
+            skips=self.on_error == "skip",
+            is_preview=is_preview,
+        )
+        return rewritten(source_of(given, choices), self.classes, self.map)
+
+    def final_schema(self, inferred: Schema, appends: bool = False) -> Schema:
+        """The inferred fields, with the user's types and image options."""
+        schema = checked_schema({**inferred, **(self.schema or {})})
+        if "max_side" in self.image_options and not appends:  # A table's images may no longer have its size.
+            schema = {name: field.with_options(size=None) for name, field in schema.items()}
+        return {name: field.with_options(**self.image_options) for name, field in schema.items()}
+
+    def request(self) -> dict[str, Any]:
+        """Those that decide the records. The classes are in the source's metadata."""
+        options = {"on_error": self.on_error, **self.image_options}
+        if self.fields is not None:
+            options["fields"] = self.fields
+        if self.map is not None:
+            options["map"] = getattr(self.map, "__name__", type(self.map).__name__)
+        return {"schema": self.schema and schema_to_json(dict(self.schema)), "options": options}
+
+
+def _class_names(classes: Any) -> Iterable[Any]:
+    if isinstance(classes, str | os.PathLike | Mapping | set):
+        raise TypeError(
+            f"classes is a list of names in the order of their numbers, or a table; got {classes!r:.60}"
+        )
+    if not isinstance(classes, Table):
+        return classes
+    if "classes" not in classes.metadata:
+        raise ValueError("the table that was given as classes has none in its metadata; pass a list of names")
+    return classes.metadata["classes"]
+
+
+def _distinct(option: str, values: Iterable[Any]) -> list[str]:
+    names = list(map(str, values))
+    if not names:
+        raise ValueError(f"{option} is empty; leave it out, or name some")
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"{option} has {name!r} {count} times")
+    return names

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, suppress
+from importlib.util import find_spec
 from itertools import starmap
 from typing import Any
 
 from tensoryard.errors import Error, MismatchError, SchemaError
-from tensoryard.fields import Field, Image, Schema, checked_schema, schema_from_json, schema_to_json
+from tensoryard.fields import SAMPLE_IDS, Array, Field, Schema, schema_from_json, schema_to_json
 from tensoryard.format import Manifest, PartEntry, new_writer_id, read_manifest
 from tensoryard.packing._journal import Journal, Note, PackDestination, digest_of
 from tensoryard.packing._options import PackOptions
+from tensoryard.packing._progress import Progress, progress_for
 from tensoryard.packing._resume import find_pack, marked, packs_of
 from tensoryard.packing._task import Packed, PackPiece, numbered_piece
 from tensoryard.packing.engines import WorkerLost, call_in_worker, engine_named
-from tensoryard.packing.sources import Source, source_of
+from tensoryard.packing.sources import Described, LeftOut, Source
 from tensoryard.storage import Location, Storage, is_url, open_storage
 from tensoryard.table import Destination, Reader, Stored, Table, checked_metadata, stored_schema, table_of
 
@@ -33,24 +34,49 @@ def pack(
     mode: str = "create",
     on_error: str = "raise",
     engine: str = "local",
+    *,
+    fields: Iterable[str] | None = None,
+    classes: Iterable[str] | Table | None = None,
+    map: Callable[[Any], Any] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    progress: bool | Progress | None = None,
 ) -> Table:
-    """Pack a path, a map-style dataset or an iterable of records into a table, in one commit.
+    """Pack a dataset into a table at `path` (a folder, an s3:// URL, or None for RAM), in one commit.
 
-    The result is the same for any `engine` and number of `workers`: processes, one for each core by default,
-    and none for 0. With `engine="ray"` they are tasks on the Ray cluster, by default on all its CPUs.
-    `on_error="skip"` leaves bad inputs out, warns, and lists them in `metadata["skipped"]`.
-    `mode="resume"` continues a pack that was killed or interrupted, in the mode that it had.
+    Image files are kept byte for byte. The table is the same for any `engine` and number of `workers`. A
+    result that is in doubt, and data that was not used, bring a warning that names the option to use.
+
+        train = ty.pack("pets/train", "train.ty")
+        val = ty.pack("pets/val", "val.ty", classes=train)
+        text = ty.pack("web-*.jsonl.gz", "web.ty", map=lambda r: {"tokens": tokenizer.encode(r["text"])})
+
+    Args:
+        source: A file, folder or glob; one of `ty.sources`; a table; a map-style dataset; or an iterable.
+        schema: The fields and their types, inferred if left out. Beside `fields` it may give only some.
+        workers: Processes, one for each core by default, and none for 0. On Ray, tasks at once.
+        mode: "create", "append", "overwrite", or "resume" to continue a pack that was interrupted.
+        on_error: "skip" leaves bad inputs out, warns, and lists them in `metadata["skipped"]`.
+        engine: "local", or "ray" for the Ray cluster.
+        fields: The source's columns to use, in this order.
+        classes: The names that number the labels, or a table whose classes to use. Another is a bad input.
+        map: Runs on the workers, after `fields`. It takes a record, with images as their files' bytes, and
+            returns a record, or None to drop it. `schema` then describes what it returns.
+        metadata: JSON values to store with the table.
+        progress: True draws a bar on standard error. A function gets the inputs done and their total.
     """
-    checked = None if schema is None else checked_schema(schema)
-    return pack_with(source, path, PackOptions(checked, workers, mode, on_error, engine))
+    with progress_for(progress) as report:
+        options = PackOptions(
+            schema, workers, mode, on_error, engine, report, {}, fields, classes, map, metadata
+        )
+        return pack_with(source, path, options)
 
 
 def pack_with(given: Any, path: Location | None, options: PackOptions) -> Table:
     storage, resumes = open_storage(path), options.mode == "resume"
     if not resumes:
         destination = PackDestination(storage, options.mode)  # It refuses before a long listing.
-    source = source_of(given)
-    metadata = checked_metadata(source.metadata())
+    source = options.open(given)
+    metadata = {**checked_metadata(source.metadata()), **(options.metadata or {})}
     request, origin = _request(given, source, options)
     may_fork = options.workers != 0 and options.engine == "local" and source.is_fork_safe
 
@@ -66,16 +92,21 @@ def pack_with(given: Any, path: Location | None, options: PackOptions) -> Table:
     else:
         journal, plan = Journal(storage, new_writer_id()), _plan(destination, source, options, may_fork)
         plan.update(request=request, origin=origin, earlier=list(packs_of(request, destination.head)))
-    schema, source.all_fields = schema_from_json(plan["schema"]), plan["inferred"]
-    destination.check_schema(schema)
+    schema = schema_from_json(plan["schema"])
+    source.all_fields = plan["inferred"] and options.fields is None
+    if options.fields is None:
+        source.left_out.warn()
+    has_ids = plan.get("ids", False)
+    destination.check_schema(schema, has_ids)
     destination.journal = journal
     skip = options.on_error == "skip"
-    work = PackPiece(source, schema, journal.writer, skip, resumed=bool(found and found.pieces))
+    written = {**schema, SAMPLE_IDS.name: Array("int64")} if has_ids else schema
+    work = PackPiece(source, written, journal.writer, skip, resumed=bool(found and found.pieces))
     try:
         if not found:
             journal.write_plan(plan)
         with closing(_run(work, storage, options)) as results:
-            parts, bad_inputs = _collect(results, journal, lambda done: options.progress(done, source.inputs))
+            parts, bad_inputs = _collect(results, journal, source, options)
         skipped = metadata.get("skipped", []) + bad_inputs
         if skipped or skip:
             metadata["skipped"] = before.get("skipped", []) + skipped
@@ -83,7 +114,7 @@ def pack_with(given: Any, path: Location | None, options: PackOptions) -> Table:
             some = "1 input was" if len(skipped) == 1 else f"{len(skipped)} inputs were"
             warnings.warn(f"{some} left out (see metadata['skipped']), first {skipped[0]}", stacklevel=3)
         schema = _with_image_sizes(schema, storage, parts) if plan["inferred"] else schema
-        destination.commit(schema, marked(parts, plan), metadata)
+        destination.commit(schema, marked(parts, plan), metadata, **({"ids": True} if has_ids else {}))
         head = destination.head
     except BaseException as error:
         if (finished := _after_failure(error, journal, destination.in_doubt, source.can_resume)) is None:
@@ -97,32 +128,44 @@ def pack_with(given: Any, path: Location | None, options: PackOptions) -> Table:
 def _request(given: Any, source: Source, options: PackOptions) -> tuple[Note, str]:
     """All that decides a pack's records, and its source in words."""
     known, origin = [source.fingerprint(), source.metadata()], f"a {type(given).__name__}"
+    if isinstance(given, Described):
+        known.append({name: str(value) for name, value in vars(given).items() if name != "path"})
+        given = given.path
     if isinstance(given, str | os.PathLike):  # Shards of two datasets often have the same names and sizes.
         path = os.path.expanduser(os.fsdecode(given))
         origin = path.rstrip("/") if is_url(path) else os.path.realpath(path)
         known.append(origin)
-    request = {
-        "source": digest_of(known),
-        "schema": options.schema and schema_to_json(options.schema),
-        "options": {"on_error": options.on_error, **options.image_options},
-    }
+    request = {"source": digest_of(known), **options.request()}
     return request, origin if source.inputs is None else f"{origin} ({source.inputs:,} inputs)"
 
 
 def _plan(destination: Destination, source: Source, options: PackOptions, may_fork: bool) -> Note:
-    inferred = options.schema is None and not destination.appends
-    if inferred:
-        in_worker = may_fork and not source.needs_this_process(None)
-        schema = checked_schema(call_in_worker(lambda _: source.infer_schema(), in_worker))
+    inferred = not options.has_whole_schema and not destination.appends
+    if options.has_whole_schema:
+        schema = options.final_schema({})
+    elif destination.appends:
+        schema = options.final_schema(stored_schema(destination.storage, destination.head), appends=True)
+        _count_other_columns(source, schema)
     else:
-        schema = options.schema or stored_schema(destination.storage, destination.head)
-    schema = {name: field.with_options(**options.image_options) for name, field in schema.items()}
+        in_worker = may_fork and not source.needs_this_process(None)
+        schema = options.final_schema(call_in_worker(lambda _: source.chosen_schema(), in_worker))
+    keeps_ids = source.has_ids and (not destination.appends or destination.head.content.get("ids", False))
+    if source.has_ids and not keeps_ids:
+        source.left_out.add("sample id(s)", "the table that is appended to has none", source.inputs or 1)
     return {
+        "ids": keeps_ids,
         "mode": destination.mode,
         "schema": schema_to_json(schema),
         "inferred": inferred,
         "seed": source.seed,
     }
+
+
+def _count_other_columns(source: Source, schema: Schema) -> None:
+    with suppress(Error):  # The table's schema may fit where inference fails.
+        for name in source.chosen_schema() if source.needs_schema else ():
+            if name not in schema:
+                source.left_out.add(f"column {name!r}", "the table that is appended to lacks it")
 
 
 def _run(work: PackPiece, storage: Storage, options: PackOptions) -> Generator[Packed, None, None]:
@@ -132,23 +175,34 @@ def _run(work: PackPiece, storage: Storage, options: PackOptions) -> Generator[P
         if engine.is_cluster:
             warnings.warn("this source can only be packed in this process, so Ray is not used", stacklevel=4)
         engine, workers = engine_named("local"), 0
+    starts_afresh = workers != 0 and not engine.is_cluster and not work.source.is_fork_safe
+    if options.map and starts_afresh and find_spec("cloudpickle") is None:
+        raise ImportError("map needs cloudpickle for a source on S3: pip install cloudpickle, or workers=0")
     task = work.on_cluster if engine.is_cluster else work
     return engine.map(task, pieces, workers, None if storage.in_ram else storage, work.source.is_fork_safe)
 
 
 def _collect(
-    results: Generator[Packed, None, None], journal: Journal, progress: Callable[[int], None]
+    results: Generator[Packed, None, None], journal: Journal, source: Source, options: PackOptions
 ) -> tuple[list[PartEntry], list[str]]:
     storage, parts, skipped, done = journal.storage, [], [], 0
-    progress(done)
+    left_out, doubted = LeftOut(), set[str]()
+    options.progress(done, source.inputs)
     for packed in results:
         if packed.storage is not None:
             for name in packed.storage.names():
                 storage.copy(name, packed.storage, name)
         parts += packed.parts
         skipped += packed.skipped
-        done += len(packed.skipped) + sum(part["records"] for part in packed.parts)
-        progress(done)
+        done += packed.dropped + len(packed.skipped) + sum(part["records"] for part in packed.parts)
+        options.progress(done, source.inputs)
+        left_out.update(packed.left_out or LeftOut())
+        for name, text in (packed.doubts or {}).items():
+            if name not in doubted:
+                doubted.add(name)
+                warnings.warn(text, stacklevel=4)
+    if options.fields is None:
+        left_out.warn()
     if skipped and not parts:
         raise SchemaError(f"all {len(skipped)} inputs are bad; the first is {skipped[0]}")
     journal.check_open()
@@ -189,16 +243,14 @@ def _check_classes(before: dict[str, Any], new: dict[str, Any], storage: Storage
         differing = sorted(set(before["classes"]) ^ set(new["classes"]))
         raise MismatchError(
             f"cannot append to {storage.where()}: the classes differ (in {differing[:5] or 'their order'}), "
-            "so labels would be mixed up; pack all the inputs together"
+            "so labels would be mixed up; pass the table as classes=, or pack all the inputs together"
         )
 
 
 def _with_image_sizes(schema: Schema, storage: Storage, parts: list[PartEntry]) -> Schema:
-    """Promise a size for each image field whose images all have it."""
+    """Note the size of each image field whose images all have the same."""
     reader, sized = Reader(Stored(storage, schema, parts), schema), dict(schema)
     for name, field in schema.items():
-        if isinstance(field, Image) and not field.size and len(sizes := reader.image_sizes(name)) == 1:
-            # A size with encode="raw" would promise one plain tensor, which these parts do not hold.
-            encode = None if field.encode == "raw" else field.encode
-            sized[name] = dataclasses.replace(field, size=sizes.pop(), encode=encode)
+        if field.is_picture and field.decoded_bytes is None and len(sizes := reader.image_sizes(name)) == 1:
+            sized[name] = field.with_inferred_size(sizes.pop())
     return sized

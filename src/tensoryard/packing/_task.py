@@ -6,6 +6,7 @@ import os
 import pickle
 import socket
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from tensoryard.fields import Schema
 from tensoryard.format import PartEntry, verify_part
 from tensoryard.packing._journal import Journal
 from tensoryard.packing.engines import WorkerLost
-from tensoryard.packing.sources import PartSink, Source
+from tensoryard.packing.sources import LeftOut, PartSink, Source
 from tensoryard.storage import Storage, open_storage
 from tensoryard.table import PartWriter
 
@@ -36,6 +37,9 @@ class Packed(NamedTuple):
 
     parts: list[PartEntry]
     skipped: list[str]
+    dropped: int = 0
+    left_out: LeftOut | None = None
+    doubts: Mapping[str, str] | None = None  # By field.
     storage: Storage | None = None  # Holds the parts, for a table in RAM.
 
 
@@ -78,7 +82,7 @@ class PackPiece:
         sink = PartSink(writer, self.skip)
         self.source.read(piece.inputs, sink)
         writer.spill()
-        return Packed(writer.parts, sink.skipped)
+        return Packed(writer.parts, sink.skipped, sink.dropped, sink.left_out, sink.doubts)
 
 
 def _unshared(what: str) -> WorkerLost:

@@ -7,6 +7,7 @@ fresh interpreters instead.
 from __future__ import annotations
 
 import fcntl
+import importlib
 import multiprocessing
 import os
 import signal
@@ -19,6 +20,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
+from importlib.util import find_spec
 from itertools import chain, islice
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -103,11 +105,16 @@ def _serve(parent: Connection, parent_id: int, work: Work, storage: Any) -> NoRe
         os._exit(1)
 
 
+def _pickled(value: Any) -> bytes:
+    """Only cloudpickle can send a function of the user's script. Sources themselves need none."""
+    return importlib.import_module("cloudpickle" if find_spec("cloudpickle") else "pickle").dumps(value)
+
+
 class _Worker:
     def __init__(self, work: Work, storage: Storage | None, fresh: bool) -> None:
         self._storage = storage
         self._connection, theirs = multiprocessing.Pipe()
-        self._unsent = [(work, storage)] if fresh else []
+        self._unsent = [_pickled((work, storage))] if fresh else []
         self._process: Any
         with theirs:
             if fresh:
@@ -126,7 +133,7 @@ class _Worker:
     def run(self, task: Any) -> Outcome:
         try:
             while self._unsent:
-                self._connection.send(self._unsent.pop())
+                self._connection.send_bytes(self._unsent.pop())
             self._connection.send(task)
             while not isinstance(message := self._connection.recv(), Outcome):
                 self._connection.send(Outcome.of(self._answer, *message))

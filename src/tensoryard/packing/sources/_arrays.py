@@ -20,8 +20,7 @@ from tensoryard.fields import Array, Bytes, Field, Schema, Text, naming
 from tensoryard.format import DType, dtype_of_code, read_header
 from tensoryard.packing.sources._shards import ChecksumError, Shard, ShardSource, check_fields, reading
 from tensoryard.packing.sources._sink import Sink
-from tensoryard.packing.sources._source import BATCH_BYTES, PIECE_BYTES, Source, even_spans
-from tensoryard.packing.sources._values import SCHEMA_ARGUMENT
+from tensoryard.packing.sources._source import BATCH_BYTES, PIECE_BYTES, Choices, Source, even_spans
 from tensoryard.storage import File
 
 MOST_FORTRAN_NPZ_BYTES = 1 << 30
@@ -83,9 +82,7 @@ class _Column(NamedTuple):
     def field(self) -> Field:
         _refuse_objects(self.layout.dtype)
         if not self.layout.shape:
-            raise SchemaError(
-                f"it is one value, not one for each record; leave it out with {SCHEMA_ARGUMENT}"
-            )
+            raise SchemaError("it is one value, not one for each record; leave it out with fields=")
         dtype = self.layout.dtype[self.part] if self.part else self.layout.dtype
         shape = self.layout.shape[1:] + dtype.shape
         if dtype.kind in "US" and not shape:
@@ -118,13 +115,13 @@ class _ArraysShard(Shard):
         lengths = {name: self._columns[name].layout.shape[0] for name in names}
         if len(set(lengths.values())) > 1:
             raise SchemaError(
-                f"the arrays differ in their first dimension: {lengths!r:.300}; choose some with "
-                + SCHEMA_ARGUMENT
+                f"the arrays differ in their first dimension: {lengths!r:.300}; choose some with fields="
             )
         return fields
 
-    def fields(self) -> Schema:
-        return self._fields(list(self._columns))
+    def fields(self, choices: Choices) -> Mapping[str, Field | None]:
+        wanted = [name for name in self._columns if name in (choices.wanted or self._columns)]
+        return dict.fromkeys(self._columns) | self._fields(wanted)
 
     def check(self, schema: Schema, all_fields: bool) -> None:
         check_fields(self._columns, schema, all_fields)
@@ -159,7 +156,7 @@ def _read_rows(column: _Column, span: range) -> np.ndarray:
     return layout.rows(data, len(span))
 
 
-def npy_source(files: Sequence[File]) -> Source:
+def npy_source(files: Sequence[File], choices: Choices) -> Source:
     """Files with different names are fields; those that differ in a number or a folder are shards."""
     shards: dict[Any, dict[str, File]] = defaultdict(dict)
     for file in files:
@@ -179,7 +176,7 @@ def npy_source(files: Sequence[File]) -> Source:
         _add_missing(shards)
     # A shard goes by the name of its missing or empty file, if it has one.
     by_first = {min(shard.values(), key=lambda file: file.size > 0): shard for shard in shards.values()}
-    return ShardSource(partial(_npy_shard, by_first), list(by_first), files)
+    return ShardSource(partial(_npy_shard, by_first), list(by_first), choices, files)
 
 
 def _unclear(file: File) -> ValueError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,11 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensoryard.errors import DecodeError, SchemaError
-from tensoryard.fields import Array, Bytes, Field, Image, Json, Schema, Text, naming
+from tensoryard.fields import Array, Bytes, Field, Image, Json, Ragged, Schema, Text, naming
 from tensoryard.image import identify
 from tensoryard.packing.sources._images import Finder, image_at, is_image_name
 from tensoryard.packing.sources._sink import Sink
-from tensoryard.packing.sources._values import SCHEMA_ARGUMENT, null_error
+from tensoryard.packing.sources._values import SCHEMA_ARGUMENT, null_error, without_nan
 
 _kinds = pa.types
 
@@ -105,7 +106,7 @@ def _field(column: Any, feature: str | None) -> Field:
     if _is_file(column.type):
         return Image() if feature == "Image" or (feature is None and _holds_images(column)) else Bytes()
     if _is_text(column.type):
-        return Text()
+        return Json() if 2 * column.null_count > len(column) else Text()
     if "binary" in str(column.type) and not _kinds.is_nested(column.type):
         return Bytes()
     kind, lists = column.type, []
@@ -115,7 +116,9 @@ def _field(column: Any, feature: str | None) -> Field:
     if not _is_number(kind):
         if _fits_json(column.type):
             return Json()
-        raise SchemaError(f"no field type holds {column.type}; leave it out with {SCHEMA_ARGUMENT}")
+        raise SchemaError(
+            f"no field type holds {column.type}; leave it out with fields=, or with {SCHEMA_ARGUMENT}"
+        )
     if _jagged_rows(column):
         return Json()
     shape = []
@@ -180,7 +183,7 @@ class BatchPacker:
     def _values(self, column: Any, name: str, field: Field) -> Any:
         tensor_shape, column = _tensor_shape(column.type), _plain(column)
         if isinstance(field, Array) or (field.takes_files and _is_list(column.type)):
-            numbers = _numbers(column)
+            numbers = _numbers(column) if tensor_shape else _ragged(column, field) or _numbers(column)
             for row in _jagged_rows(column) if isinstance(numbers, list) else ():
                 numbers[row] = partial(_refuse_jagged, name)
             return (
@@ -194,7 +197,8 @@ class BatchPacker:
             values = [file["path"] if file["bytes"] is None else file["bytes"] for file in values]
         if field.takes_files:
             return [partial(self._image, value) if isinstance(value, str) else value for value in values]
-        return values
+        has_floats = isinstance(field, Json) and re.search("float|double", str(column.type))
+        return without_nan(values) if has_floats else values
 
     def _image(self, path: str) -> str | bytes:
         return image_at(self._finder.locate(self._folders, path))
@@ -205,6 +209,14 @@ def _text(column: Any, row: int) -> Any:
         return column[row].as_py()
     except UnicodeDecodeError as error:
         raise SchemaError(f"its text is not UTF-8 ({error})") from None
+
+
+def _ragged(column: Any, field: Field) -> Ragged | None:
+    """Lists of plain numbers, such as tokens, without a copy and without an object for each."""
+    is_flat = _is_list(column.type) and _is_number(column.type.value_type)
+    if not is_flat or field.decoded_shape != (None,) or column.null_count or column.flatten().null_count:
+        return None
+    return Ragged(_numbers(column.flatten()), np.append(0, np.cumsum(_lengths(column), dtype=np.int64)))
 
 
 def _numbers(column: Any) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.fields import Array, Bytes, Field, Image, Json, Schema, naming
 from tensoryard.packing.sources._shards import Shard, ShardSource, check_fields
 from tensoryard.packing.sources._sink import Sink
-from tensoryard.packing.sources._source import Source, even_spans
+from tensoryard.packing.sources._source import NO_CHOICES, Choices, Source, even_spans
 from tensoryard.packing.sources._values import parsed_json
 from tensoryard.storage import File, file_at
 
@@ -76,7 +76,7 @@ def _column(kind: int, arguments: bytes, page_bytes: int) -> _Column:
 class BetonShard(Shard):
     count: int
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, types: Mapping[str, int] | None = None) -> None:
         super().__init__(file)
         version, fields, page, self.count, self._data_end = _HEADER.unpack(file.read(0, _HEADER.size).data)
         if version != _VERSION or not fields or page.bit_count() != 1:
@@ -88,7 +88,7 @@ class BetonShard(Shard):
             if name in self._columns:
                 raise SchemaError(f"two fields are called {name!r}, as FFCV cuts names to 16 characters")
             with naming(f"field {name!r}"):
-                self._columns[name] = _column(kind, arguments, page)
+                self._columns[name] = _column((types or {}).get(name, kind), arguments, page)
         self._entry = np.dtype([(name, column.entry) for name, column in self._columns.items()], align=True)
         self._entries_start = _HEADER.size + len(descriptors)
         if self._data_end == 0:
@@ -97,13 +97,13 @@ class BetonShard(Shard):
         allocations = self.count * sum(not column.is_scalar for column in self._columns.values())
         if (end := end + allocations * _ALLOCATION.itemsize) > file.size:
             raise CorruptError(f"the file is cut: it has {file.size} bytes, and needs {end}")
-        has_images = Image() in self.fields().values()
+        has_images = Image() in self.fields(NO_CHOICES).values()
         table = file.read(self._data_end, allocations * _ALLOCATION.itemsize * has_images).view(_ALLOCATION)
         table = table[table["size"] > 0]  # An empty allocation starts where the next one does.
         order = np.argsort(table["start"])
         self._starts, self._sizes = table["start"][order], table["size"][order]
 
-    def fields(self) -> Schema:
+    def fields(self, choices: Choices) -> Schema:
         return {name: column.field for name, column in self._columns.items()}
 
     def check(self, schema: Schema, all_fields: bool) -> None:
@@ -170,6 +170,6 @@ class BetonShard(Shard):
         return data.data
 
 
-def beton_source(path: str) -> Source:
-    """An FFCV file, whatever its name."""
-    return ShardSource(BetonShard, [file_at(path)])
+def beton_source(path: str, types: Mapping[str, int] | None = None) -> Source:
+    """An FFCV file, whatever its name. `types` gives custom fields the built-in type of their layout."""
+    return ShardSource(partial(BetonShard, types=types), [file_at(path)], NO_CHOICES)

@@ -8,7 +8,7 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,17 @@ import torch
 from tensoryard.errors import SchemaError
 from tensoryard.fields import Schema
 from tensoryard.format import DType, dtype_of, host_array
-from tensoryard.packing.sources._infer import SAMPLE_RECORDS, as_record, infer_schema, readable
+from tensoryard.packing.sources._infer import SAMPLE_RECORDS, as_record, infer_schema, readable, with_names
+from tensoryard.packing.sources._shards import check_fields
 from tensoryard.packing.sources._sink import Sink
-from tensoryard.packing.sources._source import PIECE_BYTES, Source, ranges_by_count, spread
+from tensoryard.packing.sources._source import (
+    NO_CHOICES,
+    PIECE_BYTES,
+    Choices,
+    Source,
+    ranges_by_count,
+    spread,
+)
 from tensoryard.table import Record
 
 
@@ -43,16 +51,26 @@ def _type_name(value: Any) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
+def _chosen(item: Any, choices: Choices) -> Any:
+    """An item's record. The function of `map` gets the item as it is."""
+    if choices.fields is None:
+        return item if choices.has_map else as_record(item)
+    record = with_names(as_record(item))
+    check_fields(record, choices.fields, all_fields=False)
+    return {name: record[name] for name in choices.fields}
+
+
 class DatasetSource(Source):
-    has_exact_fingerprint = False
+    format = "a dataset"
+    has_exact_fingerprint = needs_schema = False
     seed: int
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self.seed = dataset, torch.initial_seed()
+    def __init__(self, dataset: Any, choices: Choices) -> None:
+        self._dataset, self.choices, self.seed = dataset, choices, torch.initial_seed()
         self._length = self.inputs = len(dataset)
 
     def _record(self, index: int) -> Record:
-        return as_record(self._dataset[index])
+        return _chosen(self._dataset[index], self.choices)
 
     def fingerprint(self) -> Any:
         return {"type": _type_name(self._dataset), "length": self._length}
@@ -86,10 +104,10 @@ class _Freezer(pickle.Pickler):
         return NotImplemented
 
 
-def _frozen(item: Any) -> bytes | str:
+def _frozen(item: Any, choices: Choices) -> bytes | str:
     """A copy that the iterable cannot change any more, or the reason why there is none."""
     try:
-        _Freezer(file := io.BytesIO()).dump(as_record(item))
+        _Freezer(file := io.BytesIO()).dump(_chosen(item, choices))
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return file.getvalue()
@@ -102,44 +120,49 @@ def _thawed(number: int, frozen: bytes | str) -> Record:
 
 
 class IterableSource(Source):
-    """Iterated once, in this process. Only images are worth sending to workers."""
+    """Iterated once, in this process. Only images and `map` make it worth sending items to workers."""
 
-    has_exact_fingerprint = False
+    format = "an iterable"
+    has_exact_fingerprint = needs_schema = False
     is_one_shot = True
 
-    def __init__(self, iterable: Iterable[Any]) -> None:
-        self._items = iter(iterable)
+    def __init__(self, iterable: Iterable[Any], choices: Choices) -> None:
+        self._items, self.choices = iter(iterable), choices
         self._sample: list[bytes | str] = []
         self._type = _type_name(iterable)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return IterableSource, ((),)  # Its pieces carry their items, and the iterator stays here.
+        return IterableSource, ((), NO_CHOICES)  # Its pieces carry their items, and the iterator stays here.
 
     def fingerprint(self) -> Any:
         return {"type": self._type}
 
     def needs_this_process(self, schema: Schema | None) -> bool:
-        return schema is None or not any(field.takes_files for field in schema.values())
+        has_work = self.choices.has_map or any(field.takes_files for field in (schema or {}).values())
+        return schema is None or not has_work
 
-    def _sampled(self) -> list[bytes | str]:
-        for item in () if self._sample else self._items:
-            self._sample.append(_frozen(item))
-            if len(self._sample) == SAMPLE_RECORDS or sum(map(len, self._sample)) > PIECE_BYTES:
-                break
-        return self._sample
+    def first_pieces(self, schema: Schema) -> Iterator[tuple[int, list[bytes | str]]]:
+        """Items are kept for `pieces`, which bounds how many there can be."""
+        size = 0
+        for number in count():
+            if number == len(self._sample):
+                self._sample += [_frozen(item, self.choices) for item in islice(self._items, 1)]
+            if number == len(self._sample):
+                return
+            yield number, self._sample[number : number + 1]
+            if (size := size + len(self._sample[number])) > PIECE_BYTES:
+                return
 
     def infer_schema(self) -> Schema:
-        return infer_schema(readable(partial(_thawed, *numbered) for numbered in enumerate(self._sampled())))
-
-    def first_pieces(self, schema: Schema) -> Iterable[Any]:
-        return [(0, self._sampled())]
+        pieces = islice(self.first_pieces({}), SAMPLE_RECORDS)
+        return infer_schema(readable(partial(_thawed, number, frozen) for number, (frozen,) in pieces))
 
     def pieces(self, schema: Schema) -> Iterator[tuple[int, Sequence[bytes | str]] | None]:
         if self.needs_this_process(schema):
             yield None
             return
         first, size, piece = 0, 0, []
-        for frozen in chain(self._sample, map(_frozen, self._items)):
+        for frozen in chain(self._sample, (_frozen(item, self.choices) for item in self._items)):
             piece.append(frozen)
             size += len(frozen)
             if size > PIECE_BYTES // 2 or len(piece) >= SAMPLE_RECORDS + first // 8:
@@ -153,4 +176,4 @@ class IterableSource(Source):
             sink.put(f"item {number}", partial(_thawed, number, frozen))
         if piece is None:
             for number, item in enumerate(self._items, len(items)):
-                sink.put(f"item {number}", partial(as_record, item))
+                sink.put(f"item {number}", partial(_chosen, item, self.choices))

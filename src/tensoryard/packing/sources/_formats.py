@@ -12,10 +12,11 @@ from tensoryard.image import EXTENSIONS
 from tensoryard.packing.sources._arrays import NpzShard, npy_source, safetensors_shard
 from tensoryard.packing.sources._beton import BetonShard
 from tensoryard.packing.sources._folder import FolderSource
-from tensoryard.packing.sources._lists import ListSource
+from tensoryard.packing.sources._rows import ROW_ENDINGS, rows_source
 from tensoryard.packing.sources._shards import ShardSource
-from tensoryard.packing.sources._source import Source
+from tensoryard.packing.sources._source import Choices, Source
 from tensoryard.packing.sources._tar import TAR_ENDINGS, TarShard
+from tensoryard.packing.sources._tokens import TOKEN_ENDINGS, token_source
 from tensoryard.storage import File
 
 
@@ -24,35 +25,38 @@ class Priority(IntEnum):
 
     DATASET = 0
     ARRAYS = 1
-    LISTS = 2
+    ROWS = 2
+    TOKENS = 3
 
 
 class Format(NamedTuple):
     name: str
     endings: tuple[str, ...]
-    source: Callable[[Sequence[File]], Source]
+    source: Callable[[Sequence[File], Choices], Source]
     priority: Priority = Priority.DATASET
+    has_one_stem: bool = True  # Whether the files of one dataset differ only in a number.
 
 
-def _parquet_source(files: Sequence[File]) -> Source:
+def _parquet_source(files: Sequence[File], choices: Choices) -> Source:
     if importlib.util.find_spec("pyarrow") is None:
         raise ImportError("Parquet files need pyarrow: pip install pyarrow")
     from tensoryard.packing.sources._parquet import parquet_source
 
-    return parquet_source(files)
+    return parquet_source(files, choices)
 
 
 IMAGES = Format("images", tuple(sorted(EXTENSIONS)), FolderSource)
-LISTS = Format("lists of images", (".csv", ".tsv", ".jsonl", ".ndjson"), ListSource, Priority.LISTS)
+ROWS = Format("lists of images, or text", ROW_ENDINGS, rows_source, Priority.ROWS)
 FORMATS = (
     Format("WebDataset shards", TAR_ENDINGS, partial(ShardSource, TarShard)),
     Format("Parquet files", (".parquet", ".parq", ".pq"), _parquet_source),
     Format("FFCV files", (".beton", ".ffcv"), partial(ShardSource, BetonShard)),
     IMAGES,
-    Format(".npy files", (".npy",), npy_source, Priority.ARRAYS),
+    Format(".npy files", (".npy",), npy_source, Priority.ARRAYS, has_one_stem=False),
     Format(".npz files", (".npz",), partial(ShardSource, NpzShard), Priority.ARRAYS),
     Format(".safetensors files", (".safetensors",), partial(ShardSource, safetensors_shard), Priority.ARRAYS),
-    LISTS,
+    ROWS,
+    Format("tokens", TOKEN_ENDINGS, token_source, Priority.TOKENS),
 )
 
 

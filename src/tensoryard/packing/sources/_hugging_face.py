@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from tensoryard.fields import Schema, naming
+from tensoryard.fields import Json, Schema, naming
 from tensoryard.packing.sources._arrow import BatchPacker, arrow_fields, class_metadata
 from tensoryard.packing.sources._shards import check_fields
 from tensoryard.packing.sources._sink import Sink
 from tensoryard.packing.sources._source import (
     BATCH_BYTES,
+    Choices,
     Source,
     even_spans,
     piece_bytes_for,
@@ -20,7 +21,10 @@ from tensoryard.packing.sources._source import (
 
 
 class HuggingFaceSource(Source):
-    def __init__(self, dataset: Any) -> None:
+    format = "a Hugging Face Dataset"
+
+    def __init__(self, dataset: Any, choices: Choices) -> None:
+        self.choices = choices
         shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
         self._names = list(shown or dataset.column_names)
         self._features = {name: dataset.features.to_dict()[name] for name in self._names}
@@ -37,7 +41,9 @@ class HuggingFaceSource(Source):
         return class_metadata(self._features)
 
     def infer_schema(self) -> Schema:
-        return arrow_fields(self._dataset.data.table.select(self._names), self._features)
+        wanted = [name for name in self._names if name in (self.choices.wanted or self._names)]
+        fields = arrow_fields(self._dataset.data.table.select(wanted), self._features)
+        return {name: fields.get(name, Json()) for name in self._names}
 
     def pieces(self, schema: Schema) -> Iterable[range]:
         with naming("the dataset"):

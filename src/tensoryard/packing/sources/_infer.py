@@ -58,7 +58,14 @@ def infer_schema(records: Iterable[Record]) -> Schema:
     return dict(zip(_names_for(list(fields.values())), fields.values()))
 
 
-def _names_for(fields: list[Field]) -> list[str]:
+def with_names(record: Record) -> Mapping[str, Any]:
+    if isinstance(record, Mapping):
+        return record
+    first = Image() if record and isinstance(record[0], PIL.Image.Image | os.PathLike) else Json()
+    return dict(zip(_names_for([first] * len(record)), record))
+
+
+def _names_for(fields: Sequence[Field]) -> list[str]:
     first = "image" if fields and fields[0].is_picture else "data"
     return [first, "label"][: len(fields)] if len(fields) <= 2 else [f"field{n}" for n in range(len(fields))]
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from tensoryard.errors import SchemaError
 from tensoryard.packing.sources._images import Finder, is_image_name
+from tensoryard.packing.sources._list_columns import LABEL_NAMES, is_prose
 from tensoryard.packing.sources._values import split_of
-from tensoryard.storage import File, is_hidden, joined
+from tensoryard.storage import File, is_hidden, is_url, joined
 
 _MOST_FOLDERS = 32  # Beyond this, only those with a telling name are searched.
 _IMAGE_WORD = re.compile(r"image|img|photo|picture|jpe?g|png", re.IGNORECASE)
@@ -20,8 +21,21 @@ _IMAGE_COLUMN = re.compile(
 )
 
 
+class NoImageColumn(SchemaError):
+    """So the file may be a table of text."""
+
+
+def list_option(name: str) -> str:
+    return f"ty.sources.List(path, {name}=...) or --{name}"
+
+
 def is_image_column(name: str) -> bool:
     return len(name) > 1 and bool(_IMAGE_COLUMN.fullmatch(name))
+
+
+def is_image_heading(name: str) -> bool:
+    """Unlike "id" or "name", it leaves no doubt."""
+    return is_image_column(name) and bool(_IMAGE_WORD.search(name))
 
 
 def as_path(cell: Any) -> str:
@@ -32,74 +46,94 @@ def _is_telling(name: str) -> bool:
     return bool(split_of(name) or _IMAGE_WORD.search(name))
 
 
-def _folders_in(folder: str, finder: Finder, only_telling: bool) -> list[str]:
-    names = [name for name in finder.names(folder) if not is_image_name(name) and not is_hidden(name)]
-    only_telling = only_telling or len(names) > _MOST_FOLDERS
-    names = [name for name in names if not only_telling or _is_telling(name)]
-    return [joined(folder, name) for name in names[:_MOST_FOLDERS]]
+class ImageSearch:
+    """For one list. With `root`, its images are there and nowhere else."""
 
+    def __init__(self, file: File, finder: Finder, root: str | None) -> None:
+        self._file, self._finder, self._root = file, finder, root
+        self._home = posixpath.dirname(file.where)
 
-def _search_rounds(home: str, finder: Finder) -> Iterable[list[str]]:
-    """The list's own folder; those in it, like train/ and images/train/; and those beside it."""
-    yield [home]
-    inner = _folders_in(home, finder, only_telling=False)
-    yield inner + [deep for folder in inner for deep in _folders_in(folder, finder, only_telling=True)]
-    beside = _folders_in(parent := joined(home, ".."), finder, only_telling=True)
-    yield [parent, *(folder for folder in beside if _IMAGE_WORD.search(posixpath.basename(folder)))]
-
-
-def _folders_with(paths: set[str], home: str, finder: Finder) -> dict[str, int]:
-    """How many of `paths` each likely folder has."""
-    counts: dict[str, int] = {}
-    for folders in _search_rounds(home, finder):
-        counts |= {folder: sum(bool(finder.matches(folder, path)) for path in paths) for folder in folders}
-        if 2 * max(counts.values()) > len(paths):
-            break
-    best = max(counts.values())
-    return {folder: count for folder, count in counts.items() if 2 * count > best}
-
-
-def image_columns(file: File, rows: Sequence[Mapping[str, Any]], finder: Finder) -> dict[str, list[str]]:
-    """The likely folders for each column that names images."""
-    home = posixpath.dirname(file.where)
-    paths: dict[str, set[str]] = defaultdict(set)
-    for row in rows:
-        for name, cell in row.items():
-            paths[name] |= {as_path(cell)} - {""}
-    with_endings = [
-        name for name in paths if 2 * sum(map(is_image_name, paths[name])) >= len(paths[name]) > 0
-    ]
-    for names in with_endings, [name for name in paths if name not in with_endings]:
-        found = {name: counts for name in names if (counts := _folders_with(paths[name], home, finder))}
-        if found and names is not with_endings:
-            found = _one_id_column(file, found)
-        if found:
+    def columns(self, rows: Sequence[Mapping[str, Any]], chosen: str | None) -> dict[str, list[str]]:
+        """The likely folders for each column that names images, among which must be the `chosen` one."""
+        paths: dict[str, set[str]] = defaultdict(set)
+        for row in rows:
+            for name, cell in row.items():
+                paths[name] |= {as_path(cell)} - {""}
+        with_endings = [n for n in paths if 2 * sum(map(is_image_name, paths[n])) >= len(paths[n]) > 0]
+        sure = list(dict.fromkeys([chosen, *with_endings])) if chosen else with_endings
+        found = self._found({name: paths[name] for name in sure})
+        if not found and not chosen:
+            ids = {name: paths[name] for name in paths if name not in sure and _may_be_ids(name, paths[name])}
+            found = self._one_id_column(self._found(ids))
+        if found and (not chosen or chosen in found):
             return {name: list(counts) for name, counts in found.items()}
-    example = min(paths[with_endings[0]], key=lambda path: not is_image_name(path)) if with_endings else None
-    if example is None:
+        where = f"in {self._root}" if self._root else f"in or near {self._home}"
+        if sure and paths[sure[0]]:
+            example = min(sorted(paths[sure[0]]), key=lambda path: not is_image_name(path))
+            raise FileNotFoundError(
+                f"{self._file.name}: none of its images, such as {example!r}, is {where}; name their folder "
+                f"with {list_option('root')}, or choose other columns with fields="
+            )
         first = {name: as_path(cell) for name, cell in rows[0].items()}
-        raise SchemaError(f"{file.name}: no column names images in or near {home}; a row is {first!r:.200}")
-    raise FileNotFoundError(f"{file.name}: none of its images, such as {example!r}, is in or near {home}")
-
-
-def _one_id_column(file: File, found: dict[str, dict[str, int]]) -> dict[str, dict[str, int]]:
-    """Labels like 3 match files like 3.jpg too, but fewer of them."""
-    best = max(max(counts.values()) for counts in found.values())
-    names = [name for name, counts in found.items() if 2 * max(counts.values()) > best]
-    names = [name for name in names if is_image_column(name)] or names
-    if len(names) > 1 and names[0] != "column1":
-        raise SchemaError(f"{file.name}: any of the columns {names} may name images; call one 'image'")
-    return {names[0]: found[names[0]]}
-
-
-def one_folder(file: File, column: str, folders: list[str]) -> str:
-    home = posixpath.dirname(file.where)
-    split = split_of(posixpath.basename(file.name))
-    names = {folder: posixpath.relpath(folder, home) for folder in folders}
-    folders = [folder for folder in folders if split and split_of(names[folder]) == split] or folders
-    if len(folders) > 1:
-        raise SchemaError(
-            f"{file.name}: the images of column {column!r} are in each of {[names[f] for f in folders]}; "
-            "write the folder in the list's paths, or move the list into it"
+        raise NoImageColumn(
+            f"{self._file.name}: no column names images {where}; a row is {first!r:.200}. Name their folder "
+            f"with {list_option('root')}; if it has no images, name its columns with fields="
         )
-    return folders[0]
+
+    def one_folder(self, column: str, folders: list[str]) -> str:
+        split = split_of(posixpath.basename(self._file.name))
+        names = {folder: posixpath.relpath(folder, self._home) for folder in folders}
+        folders = [folder for folder in folders if split and split_of(names[folder]) == split] or folders
+        if len(folders) > 1:
+            raise SchemaError(
+                f"{self._file.name}: the images of column {column!r} are in each of "
+                f"{[names[f] for f in folders]}; name the folder with {list_option('root')}"
+            )
+        return folders[0]
+
+    def _found(self, paths: Mapping[str, set[str]]) -> dict[str, dict[str, int]]:
+        return {name: counts for name in paths if (counts := self._folders_with(paths[name]))}
+
+    def _folders_with(self, paths: set[str]) -> dict[str, int]:
+        """How many of `paths` each likely folder has."""
+        counts: dict[str, int] = {}
+        for folders in [[self._root]] if self._root else self._rounds():
+            for folder in folders:
+                counts[folder] = sum(bool(self._finder.matches(folder, p)) for p in paths if not is_url(p))
+            if 2 * max(counts.values()) > len(paths):
+                break
+        best = max(counts.values())
+        return {folder: count for folder, count in counts.items() if 2 * count > best}
+
+    def _rounds(self) -> Iterable[list[str]]:
+        """The list's own folder; those in it, like train/ and images/train/; and those beside it."""
+        yield [self._home]
+        inner = self._folders_in(self._home, only_telling=False)
+        yield inner + [deep for folder in inner for deep in self._folders_in(folder, only_telling=True)]
+        beside = self._folders_in(parent := joined(self._home, ".."), only_telling=True)
+        yield [parent, *(folder for folder in beside if _IMAGE_WORD.search(posixpath.basename(folder)))]
+
+    def _folders_in(self, folder: str, only_telling: bool) -> list[str]:
+        names = [
+            name for name in self._finder.names(folder) if not is_image_name(name) and not is_hidden(name)
+        ]
+        only_telling = only_telling or len(names) > _MOST_FOLDERS
+        names = [name for name in names if not only_telling or _is_telling(name)]
+        return [joined(folder, name) for name in names[:_MOST_FOLDERS]]
+
+    def _one_id_column(self, found: dict[str, dict[str, int]]) -> dict[str, dict[str, int]]:
+        """Labels like 3 match files like 3.jpg too, but fewer of them."""
+        best = max((max(counts.values()) for counts in found.values()), default=0)
+        names = [name for name, counts in found.items() if 2 * max(counts.values()) > best]
+        names = [name for name in names if is_image_column(name)] or names
+        if len(names) > 1 and names[0] != "column1":
+            raise SchemaError(
+                f"{self._file.name}: any of the columns {names} may name images; choose one with "
+                + list_option("image")
+            )
+        return {name: found[name] for name in names[:1]}
+
+
+def _may_be_ids(name: str, cells: set[str]) -> bool:
+    is_text = not is_image_column(name) and is_prose(list(cells)) and max(map(len, cells)) > 80
+    return name.lower() not in LABEL_NAMES and not is_text

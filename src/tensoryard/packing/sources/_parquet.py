@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tensoryard.errors import CorruptError, SchemaError
-from tensoryard.fields import Array, Schema
+from tensoryard.fields import Array, Field, Schema
 from tensoryard.packing.sources._arrow import BatchPacker, arrow_fields, class_metadata, features_of
 from tensoryard.packing.sources._shards import Shard, ShardSource, check_fields, reading
 from tensoryard.packing.sources._sink import Sink
-from tensoryard.packing.sources._source import BATCH_BYTES, Source
+from tensoryard.packing.sources._source import BATCH_BYTES, Choices, Source
 from tensoryard.storage import File, joined
 
 _MOST_ROWS_IN_A_BATCH = 1 << 16
@@ -30,7 +30,7 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
-def parquet_source(files: Sequence[File]) -> Source:
+def parquet_source(files: Sequence[File], choices: Choices) -> Source:
     """Folders named like label=0 are Hive partitions: columns that the files themselves lack."""
     texts = {file.name: dict(_PARTITION.findall(file.name)) for file in files}
     cells = [cell for partition in texts.values() for cell in partition.items()]
@@ -43,7 +43,7 @@ def parquet_source(files: Sequence[File]) -> Source:
     def open_shard(file: File) -> Shard:
         return ParquetShard(file, {unquote(key): value(key, text) for key, text in texts[file.name].items()})
 
-    return ShardSource(open_shard, files)
+    return ShardSource(open_shard, files, choices)
 
 
 class ParquetShard(Shard):
@@ -87,19 +87,18 @@ class ParquetShard(Shard):
     def metadata(self) -> dict[str, Any]:
         return class_metadata(self._features)
 
-    def fields(self) -> Schema:
+    def fields(self, choices: Choices) -> Mapping[str, Field | None]:
+        wanted = [name for name in self._names if name in (choices.wanted or self._names)]
         with self._opened(small_reads=True) as parquet:
-            groups = (
-                self._batches(parquet, n, self._names, _ROWS_TO_SAMPLE) for n in range(len(self._sizes))
-            )
+            groups = (self._batches(parquet, n, wanted, _ROWS_TO_SAMPLE) for n in range(len(self._sizes)))
             empty = self._with_partition(pa.Table.from_batches([], parquet.schema_arrow))
             sample = next((batch for group in groups for batch in group), empty)
-            fields = arrow_fields(sample, self._features)
+            fields = arrow_fields(sample.select(wanted), self._features)
             for name, field in fields.items():
                 is_list = isinstance(field, Array) and field.shape and None not in field.shape
                 if is_list and not hasattr(sample.column(name).type, "list_size"):
                     fields[name] = _checked_against_counts(field, name, parquet.metadata)  # type: ignore[arg-type]
-        return fields
+        return dict.fromkeys(self._names) | fields
 
     def check(self, schema: Schema, all_fields: bool) -> None:
         check_fields(self._names, schema, all_fields)

@@ -5,22 +5,23 @@ from __future__ import annotations
 import errno
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from tensoryard.errors import CorruptError, Error, MismatchError, SchemaError
-from tensoryard.fields import Schema, in_context
+from tensoryard.fields import Field, Schema, in_context
 from tensoryard.packing.sources._infer import infer_schema, readable
+from tensoryard.packing.sources._remarks import doubt
 from tensoryard.packing.sources._sink import Sink
-from tensoryard.packing.sources._source import Source, piece_bytes_for, spread
-from tensoryard.packing.sources._values import SCHEMA_ARGUMENT
+from tensoryard.packing.sources._source import Choices, Source, piece_bytes_for, spread
 from tensoryard.runtime import for_each
 from tensoryard.storage import File
 
 _SHARDS_TO_SAMPLE = 16
 _REMOTE_OPENS_AT_ONCE = 16
+_MANY_FIELDS = 50
 
 
 class CutError(CorruptError):
@@ -52,17 +53,18 @@ class Shard(ABC):
         self.file, self.name = file, file.name
 
     @abstractmethod
-    def fields(self) -> Schema: ...
+    def fields(self, choices: Choices) -> Mapping[str, Field | None]:
+        """Their types. That of a field which is not wanted may be None."""
 
     def check(self, schema: Schema, all_fields: bool) -> None:  # noqa: B027
         """Raise if the file as a whole does not fit."""
 
     @abstractmethod
-    def spans(self, schema: Schema, piece_bytes: int) -> Iterable[range]:
+    def spans(self, schema: Schema, piece_bytes: int) -> Iterable[Any]:
         """The file cut into pieces of about that size, counted in any unit that `read` understands."""
 
     @abstractmethod
-    def read(self, span: range, sink: Sink, all_fields: bool) -> None:
+    def read(self, span: Any, sink: Sink, all_fields: bool) -> None:
         """With `all_fields`, a field that the sink's schema lacks is an error; without, it is left out."""
 
     def metadata(self) -> dict[str, Any]:
@@ -71,15 +73,21 @@ class Shard(ABC):
 
 class Piece(NamedTuple):
     shard: str
-    span: range | None  # None: the file is bad, and this piece reports that.
+    span: Any  # None: the file is bad, and this piece reports that.
 
 
 class ShardSource(Source):
     def __init__(
-        self, open_shard: Callable[[File], Shard], files: Sequence[File], all_files: Sequence[File] = ()
+        self,
+        open_shard: Callable[[File], Shard],
+        files: Sequence[File],
+        choices: Choices,
+        all_files: Sequence[File] = (),
     ) -> None:
         """`all_files` is for shards that each read more than their one of `files`."""
-        self.files = all_files or files
+        self.files, self.choices = all_files or files, choices
+        if choices.is_preview and len(files) > _SHARDS_TO_SAMPLE:
+            files, self.is_partial = [files[n] for n in spread(len(files), _SHARDS_TO_SAMPLE)], True
         at_once = _REMOTE_OPENS_AT_ONCE if files[0].storage.is_remote else 1
         opened = for_each(partial(_opened, open_shard), files, at_once)
         self._refused = {file.name: one for file, one in zip(files, opened) if isinstance(one, Exception)}
@@ -103,7 +111,17 @@ class ShardSource(Source):
     def infer_schema(self) -> Schema:
         shards = [shard for shard in self._shards.values() if shard.count != 0] or [*self._shards.values()]
         sample = [shards[number] for number in spread(len(shards), _SHARDS_TO_SAMPLE)]
-        return infer_schema(filter(None, readable(partial(_fields_of, shard) for shard in sample)))
+        schema = infer_schema(filter(None, readable(partial(_fields_of, s, self.choices) for s in sample)))
+        is_whole = not self.is_partial and not self.choices.wanted
+        if is_whole and len(schema) >= _MANY_FIELDS and (self.inputs or len(schema)) < len(schema):
+            doubt(
+                f"{sample[0].name} gives {self.inputs} records of {len(schema)} fields; if each field is a "
+                "sample, pass an iterable of the samples, and else choose fields with fields="
+            )
+        return schema
+
+    def describe(self) -> dict[str, Any]:
+        return {"files": [file.name for file in self.files]}
 
     def pieces(self, schema: Schema) -> Iterator[Piece]:
         refused = [*self._refused, *(name for name in self._shards if self._misfit(name, schema))]
@@ -145,18 +163,16 @@ def _opened(open_shard: Callable[[File], Shard], file: File) -> Shard | Exceptio
         return in_context(error, file.name)
 
 
-def _fields_of(shard: Shard) -> Schema:
+def _fields_of(shard: Shard, choices: Choices) -> Mapping[str, Any]:
     try:
-        return shard.fields()
+        return shard.fields(choices)
     except (CorruptError, SchemaError) as error:
         raise in_context(error, shard.name) from None
 
 
-def check_fields(present: Iterable[str], schema: Schema, all_fields: bool) -> None:
+def check_fields(present: Iterable[str], schema: Collection[str], all_fields: bool) -> None:
     present = list(present)
     if missing := [name for name in schema if name not in present]:
         raise SchemaError(f"field {missing[0]!r} is missing; its fields are {present}")
     if all_fields and (extra := [name for name in present if name not in schema]):
-        raise SchemaError(
-            f"field {extra[0]!r} is here and not in most others; choose fields with {SCHEMA_ARGUMENT}"
-        )
+        raise SchemaError(f"field {extra[0]!r} is here and not in most others; choose fields with fields=")

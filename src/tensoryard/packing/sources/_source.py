@@ -2,24 +2,50 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from tensoryard.errors import SchemaError
 from tensoryard.fields import Schema
 from tensoryard.format import PART_BYTES
+from tensoryard.packing.sources._remarks import LeftOut
 from tensoryard.packing.sources._sink import Sink
-from tensoryard.storage import File
+from tensoryard.storage import File, Location
 
 # Enough pieces to keep workers busy, unless that would make them tiny.
 WANTED_PIECES = 32
 FEWEST_IN_A_PIECE = 16
 PIECE_BYTES = PART_BYTES * 15 // 16  # The rest of the part is for offsets, labels and seek indexes.
 BATCH_BYTES = 4 << 20
+PREVIEW_INPUTS = 20_000  # Files or rows that a preview looks at.
 _SMALLEST_PIECE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user asked for, as far as it changes how a source is read."""
+
+    fields: Sequence[str] | None = None
+    wanted: Sequence[str] | None = None  # The fields that `fields` or else the schema names.
+    has_classes: bool = False  # The labels' numbers do not depend on the source.
+    has_map: bool = False
+    skips: bool = False
+    is_preview: bool = False
+    is_whole_folder: bool = False  # The path names a folder, and no glob has chosen among its files.
+
+    @property
+    def doubts_labels(self) -> bool:
+        return not self.has_classes and (self.wanted is None or "label" in self.wanted)
+
+
+NO_CHOICES = Choices()
 
 
 class Source(ABC):
@@ -29,9 +55,14 @@ class Source(ABC):
     source by a fork or pickled, and pieces pickled.
     """
 
+    format = ""  # For a preview.
+    is_partial = False  # For a preview, only some inputs were looked at.
+    choices = NO_CHOICES
+    needs_schema = True  # Whether `read` makes its values for the sink's schema, and for no other fields.
     files: Sequence[File] = ()  # What it reads, if it reads files.
     inputs: int | None = None  # How many, if that is known.
     all_fields = False  # Whether the schema was inferred, so that leaving a field out would be a loss.
+    has_ids = False  # Whether it also gives the hidden field of sample ids, to a sink that has it.
 
     can_resume = True
     seed: int | None = None  # Of its random numbers, if it draws any. A resumed pack sets the first run's.
@@ -47,6 +78,20 @@ class Source(ABC):
     @abstractmethod
     def read(self, piece: Any, sink: Sink) -> None: ...
 
+    def chosen_schema(self) -> Schema:
+        """The inferred types of the fields that the user wants."""
+        schema = self.infer_schema()
+        wanted = self.choices.wanted or list(schema)
+        if missing := [name for name in wanted if name not in schema]:
+            before = ", before map" if self.choices.has_map else ""
+            raise SchemaError(
+                f"the source has no field {missing[0]!r}; its fields{before} are {list(schema)}"
+            )
+        for name in schema if self.choices.fields else ():
+            if name not in wanted:
+                self.left_out.add(f"column {name!r}", "it is not in fields")
+        return {name: schema[name] for name in wanted}
+
     def first_pieces(self, schema: Schema) -> Iterable[Any]:
         """Pieces with the first inputs, for a look that does not use the source up."""
         return self.pieces(schema)
@@ -58,6 +103,14 @@ class Source(ABC):
     def metadata(self) -> dict[str, Any]:
         return {}
 
+    def describe(self) -> dict[str, Any]:
+        """What else a preview should tell of how the source was understood."""
+        return {}
+
+    @cached_property
+    def left_out(self) -> LeftOut:
+        return LeftOut()
+
     @property
     def is_fork_safe(self) -> bool:
         """Whether a forked child can read it."""
@@ -66,6 +119,19 @@ class Source(ABC):
     def needs_this_process(self, schema: Schema | None) -> bool:
         """Whether `infer_schema` (for None) or `read` must not run in a worker."""
         return schema is None
+
+
+class Described(ABC):
+    """A path and the options that say how to read it, as users give them. Subclasses are dataclasses."""
+
+    path: Location
+
+    @property
+    def location(self) -> str:
+        return os.path.expanduser(os.fsdecode(self.path))
+
+    @abstractmethod
+    def open(self, choices: Choices) -> Source: ...
 
 
 def fingerprint_of(files: Iterable[File]) -> dict[str, Any]:

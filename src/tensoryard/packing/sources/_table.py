@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from tensoryard.fields import Schema
+import numpy as np
+
+from tensoryard.fields import SAMPLE_IDS, Field, Image, Schema, naming
+from tensoryard.image import Encoding
+from tensoryard.packing.sources._shards import check_fields
 from tensoryard.packing.sources._sink import Sink
-from tensoryard.packing.sources._source import Source, ranges_by_count
+from tensoryard.packing.sources._source import Choices, Source, ranges_by_count
+from tensoryard.storage import Buffer
 from tensoryard.table import Table, reader_of
 
 
 class TableSource(Source):
-    """Copies stored cells, so that images stay the files they are."""
+    """Copies stored cells where it can, and else hands images on as the files they are."""
 
-    def __init__(self, table: Table) -> None:
-        self._table, self.inputs = table, len(table)
+    format = "a table"
+
+    def __init__(self, table: Table, choices: Choices) -> None:
+        self._table, self._schema, self.choices, self.inputs = table, table.schema, choices, len(table)
+        ids = table.ids
+        self._ids = np.empty(0, np.int64) if ids is None else ids.numpy()
+        # A table with ids is read in their order, so a view in another order cannot keep both.
+        self.has_ids = ids is not None and bool((np.diff(self._ids) >= 0).all())
+        if ids is not None and not self.has_ids:
+            self.left_out.add("sample id(s)", "to keep them, select the records in their order", len(ids))
 
     @property
     def is_fork_safe(self) -> bool:
-        return all(stored.storage.is_fork_safe for stored in reader_of(self._table).sources())
+        return not any(stored.storage.is_remote for stored in reader_of(self._table).sources())
 
     def fingerprint(self) -> Any:
         digest = reader_of(self._table).summary().digest
@@ -31,17 +45,53 @@ class TableSource(Source):
         return self._table.metadata
 
     def infer_schema(self) -> Schema:
-        return self._table.schema
+        return {
+            name: field.with_inferred_size(None) if field.size_inferred else field
+            for name, field in self._schema.items()
+        }
 
     def pieces(self, schema: Schema) -> Iterable[range]:
+        with naming("the table"):
+            check_fields([*self._schema, SAMPLE_IDS.name], schema, all_fields=False)
         return ranges_by_count(len(self._table))
 
     def read(self, piece: range, sink: Sink) -> None:
-        reader = reader_of(self._table)
-        is_copy = list(sink.schema.items()) == list(reader.schema.items())
         for index in piece:
-            place, record = f"item {index}", partial(self._table.__getitem__, index)
-            if is_copy:
-                sink.put_cells(place, partial(reader.records.read, index), record)
+            cells, record = (partial(make, index, sink.schema) for make in (self._cells, self._record))
+            sink.put_cells(f"item {index}", cells, record)
+
+    def _cells(self, index: int, schema: Schema) -> list[Buffer]:
+        stored, cells = reader_of(self._table).cells(index), list[Buffer]()
+        for name, field in schema.items():
+            if name in stored and _is_stored_as(field, self._schema[name], stored[name]):
+                cells += stored[name]
             else:
-                sink.put(place, record)
+                with naming(f"item {index}, field {name!r}"):
+                    cells += field.to_cells(self._value(index, name, stored, field))
+        return cells
+
+    def _record(self, index: int, schema: Schema) -> dict[str, Any]:
+        stored = reader_of(self._table).cells(index)
+        return {name: self._value(index, name, stored, field) for name, field in schema.items()}
+
+    def _value(self, index: int, name: str, stored: dict[str, list[memoryview]], wanted: Field) -> Any:
+        if name == SAMPLE_IDS.name:
+            return self._ids[index]
+        field, cells = self._schema[name], stored[name]
+        is_file = field.is_picture and len(cells) > 1 and _info(cells)[3] != Encoding.RAW
+        return bytes(cells[0]) if is_file and wanted.takes_files else field.from_cells(cells)
+
+
+def _info(cells: list[memoryview]) -> list[int]:
+    """An image's height, width, orientation and encoding."""
+    return np.frombuffer(cells[1], "<i4").tolist()
+
+
+def _is_stored_as(wanted: Field, field: Field, cells: list[memoryview]) -> bool:
+    """Whether a value of `field` is all that `wanted` asks, so that an image need not be encoded again."""
+    if wanted == field:
+        return True
+    if not isinstance(wanted, Image) or not isinstance(field, Image) or len(cells) != len(wanted.strips("")):
+        return False
+    is_alike = wanted == dataclasses.replace(field, size=None, max_side=wanted.max_side)
+    return is_alike and (wanted.max_side is None or max(_info(cells)[:2]) <= wanted.max_side)

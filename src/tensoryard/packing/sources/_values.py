@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from typing import Any
 
@@ -15,8 +16,17 @@ _SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
 
 def split_of(name: str) -> str | None:
     """The split that a name like train-00001, val_images or trainLabels speaks of."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
-    return next((_SPLITS[word.lower()] for word in words if word.lower() in _SPLITS), None)
+    return next((_SPLITS[word] for word in _words(name) if word in _SPLITS), None)
+
+
+def is_other_split(name: str, other: str) -> bool:
+    """As seg_train is to seg_test."""
+    rests = [[word for word in _words(one) if word not in _SPLITS] for one in (name, other)]
+    return split_of(other) not in (None, split_of(name)) and rests[0] == rests[1]
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
 
 
 def parsed_json(text: str | bytes) -> Any:
@@ -26,7 +36,17 @@ def parsed_json(text: str | bytes) -> Any:
         raise SchemaError(f"{text[:40]!r} is not JSON ({error})") from None
 
 
+def without_nan(value: Any) -> Any:
+    """JSON has no NaN or infinity. Python writes them all the same, and a Json field gets None for them."""
+    if isinstance(value, dict):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def null_error(name: str) -> SchemaError:
     return SchemaError(
-        f"field {name!r} is null; fill it in, or with {SCHEMA_ARGUMENT} leave it out or make it ty.Json()"
+        f"field {name!r} is null; fill it in, leave it out with fields=, or make it ty.Json() with "
+        + SCHEMA_ARGUMENT
     )

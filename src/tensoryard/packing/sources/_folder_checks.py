@@ -1,0 +1,125 @@
+"""The signs that the sub-folders of an image folder are not its classes."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+
+from tensoryard.packing.sources._classes import FEWEST_ROWS_TO_JUDGE, doubt_classes, doubt_shift
+from tensoryard.packing.sources._images import is_image_name
+from tensoryard.packing.sources._remarks import doubt, is_litter
+from tensoryard.packing.sources._values import is_other_split, split_of
+from tensoryard.storage import File, Storage, is_hidden, open_storage, walk
+
+_ROLE = re.compile(
+    r"(jpeg)?(images?|imgs?)|masks?|annotations?|labels?|targets?|segmentations?\w*|depths?|gt|ground_?truth",
+    re.IGNORECASE,
+)
+_MOST_ROLES = 8
+_IF_MEANT = "if the folders are the classes, name them with classes="
+
+
+def check_class_folders(files: Sequence[File], classes: Mapping[str, int], is_whole_folder: bool) -> None:
+    """Refuse a folder of splits, and warn of the first other sign. A glob is only warned of."""
+    storage, paths = files[0].storage, defaultdict(list)
+    for file in files:
+        name, _, path = file.name.partition("/")
+        paths[name].append(path)
+    root, some = storage.where(), list(classes)[:5]
+    if splits := _splits_among(classes):
+        train = min(splits, key=lambda name: split_of(name) != "train")
+        cause = f"the folders {splits} in {root} are splits, not classes; pack each, as in"
+        cause = f"{cause} {storage.where(train)!r}; {_IF_MEANT}"
+        if is_whole_folder and sum(any("/" in path for path in paths[name]) for name in splits) > 1:
+            raise ValueError(cause)
+        doubt(cause)
+    elif len(classes) == 1:
+        doubt(
+            f"{root} has only the class {some[0]!r}, so every label is 0; pack {storage.where(some[0])!r} "
+            "if the dataset starts there, or name all the classes with classes="
+        )
+    elif cause := _not_classes(paths):
+        doubt(
+            f"the folders {some} in {root} became classes, but {cause}. Pack one of them, as in "
+            f"{storage.where(some[0])!r}, or a list with a column for each file of a sample, such as image "
+            f"and mask; {_IF_MEANT}"
+        )
+    else:
+        doubt_classes(root, classes)
+    if is_whole_folder:
+        _doubt_missing_classes(storage, classes)
+
+
+def _splits_among(classes: Mapping[str, int]) -> list[str]:
+    """One class among many may well be called "train"."""
+    splits = [name for name in classes if split_of(name)]
+    return splits if len(set(map(split_of, splits))) > 1 and 2 * len(splits) >= len(classes) else []
+
+
+def _not_classes(paths: Mapping[str, list[str]]) -> str | None:
+    inner = Counter(
+        name for within in paths.values() for name in {p.partition("/")[0] for p in within if "/" in p}
+    )
+    shared = sorted(name for name, count in inner.items() if count > 1 and 2 * count > len(paths))
+    if len(shared) > 1:
+        return f"they have the same folders inside, {shared[:5]}"
+    if len(paths) <= _MOST_ROLES and _are_parallel(paths):
+        return "they seem to hold different files of the same samples"
+    if len(paths) >= FEWEST_ROWS_TO_JUDGE and all(len(within) == 1 for within in paths.values()):
+        stems = {name: posixpath.splitext(within[0])[0] for name, within in paths.items()}
+        if all(name == stem for name, stem in stems.items()) or len(set(stems.values())) == 1:
+            return "each holds one sample"
+    return None
+
+
+def _are_parallel(paths: Mapping[str, list[str]]) -> bool:
+    """Classes often repeat names such as 0.jpg, so equal names count only with a second sign."""
+    roles = [name for name in paths if any(map(_ROLE.fullmatch, [name, *re.split(r"[-_ ]", name)]))]
+    if any(re.fullmatch("(jpeg)?(images|imgs?)", name, re.IGNORECASE) for name in roles):
+        return True
+    first, *others = ({posixpath.splitext(path)[0] for path in within} for within in paths.values())
+    paired = all(10 * len(first & other) >= 9 * max(len(first), len(other)) for other in others)
+    endings = [{posixpath.splitext(path)[1].lower() for path in within} for within in paths.values()]
+    return paired and (any(map(_ROLE.fullmatch, paths)) or not set.intersection(*endings))
+
+
+def _doubt_missing_classes(storage: Storage, classes: Mapping[str, int]) -> None:
+    root = storage.where()
+    if empty := [name for name in _folders_in(storage) if name not in classes and _is_empty(storage, name)]:
+        return doubt(
+            f"the folders {empty[:5]} in {root} are empty, so they are no classes and get no labels; if "
+            "another split has them, name all the classes with classes="
+        )
+    parent, name = posixpath.split(root)
+    if split_of(name) and not parent.endswith("/"):
+        with suppress(OSError):  # Another user's folder may be closed to us.
+            above = open_storage(parent)
+            for other in (one for one in _folders_in(above) if is_other_split(name, one)):
+                beside = above.subfolder(other)
+                theirs = [one for one in _folders_in(beside) if one in classes or _has_images(beside, one)]
+                doubt_shift(root, classes, beside.where(), theirs)
+
+
+def _folders_in(storage: Storage) -> list[str]:
+    """The names that may be those of folders."""
+    with suppress(NotADirectoryError):
+        return sorted(name for name in storage.names() if not is_hidden(name) and not is_image_name(name))
+    return []
+
+
+def _is_empty(storage: Storage, name: str) -> bool:
+    """Only a disk has empty folders. One with a README is no class that lost its images."""
+    with suppress(OSError):
+        names = storage.subfolder(name).names() if storage.is_local else ["?"]
+        return all(is_hidden(one) or (is_litter(one) and "readme" not in one.lower()) for one in names)
+    return False
+
+
+def _has_images(storage: Storage, name: str) -> bool:
+    with suppress(NotADirectoryError):
+        return any(is_image_name(file.name) for file in islice(walk(storage.subfolder(name)), 100))
+    return False

@@ -1,0 +1,290 @@
+"""Datasets as their publishers lay them out: the right table, or a word about the wrong one."""
+
+import gzip
+import json
+import tarfile
+
+import numpy as np
+import pytest
+
+import tensoryard as ty
+from tests.packing.support import JPEGS, columns, mask_file, pack, quietly, samples, skipping, tar, write
+from tests.samples import encoded, images, picture
+
+MASK = [[0, 1], [2, 3]]
+
+
+def in_folders(*folders, names=("0.jpg", "1.jpg")):
+    return [f"{folder}/{name}" for folder in folders for name in names]
+
+
+def warned(match, source, schema=None, **options):
+    with pytest.warns(UserWarning, match=match):
+        return pack(source, schema, **options)
+
+
+@pytest.fixture
+def parquet(tmp_path):
+    pq = pytest.importorskip("pyarrow.parquet")
+    import pyarrow as pa
+
+    def parquet(name, **content):
+        pq.write_table(pa.table({key: pa.array(*given) for key, given in content.items()}), tmp_path / name)
+        return tmp_path / name
+
+    return parquet
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        in_folders("cat", "dog"),
+        in_folders("bus", "car", "train"),
+        in_folders("with_mask", "without_mask"),
+        in_folders("n01/images", "n02/images"),
+        in_folders(*range(10)),
+        in_folders(*"01ABC"),
+        [f"n{n}/n{n}_name.jpg" for n in range(10, 30)],
+        ["a.jpg", "b.jpg"],
+    ],
+)
+def test_a_plain_folder_gets_no_warning(tmp_path, names):
+    write(tmp_path, {"README.md": "x", "LICENSE": "x", ".DS_Store": "x", "notes/readme.txt": "x"})
+    write(tmp_path, {"Thumbs.db": "x", "download.sh": "x"})
+    assert len(quietly(write(tmp_path, names))) == len(names)
+    ty.pack(tmp_path, tmp_path / "table", workers=0)
+    assert len(quietly(tmp_path)) == len(names)
+
+
+def test_ordinary_shards_get_no_warning(tmp_path):
+    for n in range(2):
+        tar(tmp_path / f"shard-{n:06d}.tar", {"README.md": b"x", **samples([2 * n, 2 * n + 1])})
+    assert len(quietly(write(tmp_path, {"README.md": "x", "sizes.json": "{}", "_SUCCESS": ""}))) == 4
+
+
+def test_splits_are_not_classes(tmp_path):
+    write(tmp_path, in_folders(*(f"{s}/{c}" for s in ("train", "val", "test") for c in ("cat", "dog"))))
+    with pytest.raises(ValueError, match=f"splits, not classes.*{tmp_path}/train"):
+        pack(tmp_path)
+    assert quietly(tmp_path / "train").metadata == {"classes": ["cat", "dog"]}
+    assert len(quietly(tmp_path, classes=["train", "val", "test"])) == 12
+    assert len(warned("splits, not classes", tmp_path / "*/*/*.jpg")) == 12
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (in_folders("Pets/cat", "Pets/dog"), "only the class 'Pets'.*/Pets'"),
+        (in_folders("images", "masks"), "same samples.*image and mask"),
+        (["photos/a.jpg", "photos/b.jpg", "truth/a.png", "truth/b.png"], "same samples"),
+        (
+            in_folders("2019/cat", "2019/dog", "2020/cat", "2020/dog"),
+            r"same folders inside, \['cat', 'dog'\]",
+        ),
+        ([f"case{n}/scan.jpg" for n in range(9)], "each holds one sample"),
+        (in_folders("seg_train", "seg_test"), "splits, not classes"),
+    ],
+)
+def test_folders_that_are_not_classes(tmp_path, names, cause):
+    table = warned(cause, write(tmp_path, names))
+    assert len(quietly(tmp_path, classes=table.metadata["classes"])) == len(names)
+    assert len(quietly(tmp_path, fields=["image"])) == len(names)
+
+
+@pytest.mark.parametrize("has_empty_folder", [False, True])
+def test_labels_that_shift_between_folders(tmp_path, has_empty_folder):
+    write(tmp_path, in_folders("train/cat", "train/dog", "train/eel", "val/cat", "val/eel", names=["0.jpg"]))
+    if has_empty_folder:
+        (tmp_path / "val/dog").mkdir()
+    train = quietly(tmp_path / "train")
+    assert columns(warned(r"\['dog'\].*classes=", tmp_path / "val"))["label"] == [0, 1]
+    for classes in train, ["cat", "dog", "eel"]:
+        val = quietly(tmp_path / "val", classes=classes)
+        assert columns(val)["label"] == [0, 2] and val.metadata == train.metadata
+    assert columns(quietly(tmp_path / "val", {"label": ty.Text()})) == {"label": ["cat", "eel"]}
+
+
+def test_labels_that_shift_between_lists(tmp_path):
+    write(write(tmp_path, ["0.jpg"]), {"train.csv": "0.jpg,cat\n0.jpg,dog\n0.jpg,eel\n"})
+    write(tmp_path, {"val.csv": "0.jpg,cat\n0.jpg,eel\n", "test.csv": "image\n0.jpg\n"})
+    train = quietly(tmp_path / "train.csv")
+    warned("'eel' is label 1 here and 2 there.*classes=", tmp_path / "val.csv")
+    assert columns(quietly(tmp_path / "val.csv", classes=train))["label"] == [0, 2]
+
+
+@pytest.mark.parametrize("numbers", [range(12), range(1, 4)])
+def test_numbers_that_get_other_numbers(tmp_path, numbers):
+    write(tmp_path, in_folders(*numbers))
+    warned("gets the label .*classes=", tmp_path)
+    packed = columns(quietly(tmp_path, classes=range(12)))
+    assert packed["label"] == [int(path.partition("/")[0]) for path in packed["path"]]
+
+
+def test_pictures_that_conversion_leaves_blank(tmp_path):
+    warned("16 bits.*black", write(tmp_path / "a", {"0.png": mask_file(MASK, "I;16")}))
+    strokes = np.dstack([np.zeros((2, 2, 3)), MASK]).astype(np.uint8)
+    warned("only in its transparency", write(tmp_path / "b", {"0.png": encoded(strokes, "PNG")}))
+    bright = mask_file(np.multiply(MASK, 20_000), "I;16")
+    assert len(quietly(write(tmp_path / "c", {"0.png": mask_file(MASK), "1.png": bright}))) == 2
+
+
+def test_captions_beside_images(tmp_path):
+    write(
+        write(tmp_path, ["0.jpg", "1.jpg"]), {"0.txt": "\ufeffa cat\r\n", "1.txt": "un café", "0.xml": "<a/>"}
+    )
+    warned(r"2 .txt caption.*fields=\['image', 'caption'\].*; 1 .xml file", tmp_path)
+    expected = {"image": JPEGS[:2], "caption": ["a cat", "un café"]}
+    assert columns(quietly(tmp_path, fields=["image", "caption"])) == expected
+    (tmp_path / "1.txt").unlink()
+    with pytest.raises(FileNotFoundError, match="^1.jpg: there is no caption 1.txt"):
+        pack(tmp_path, fields=["image", "caption"])
+
+
+@pytest.mark.parametrize("name", ["metadata.jsonl", "metadata.csv"])
+@pytest.mark.parametrize("level", ["", "a/"])
+def test_hugging_faces_metadata(tmp_path, name, level):
+    folder = "" if level else "a/"
+    rows = [{"file_name": f"{folder}{n}.jpg", "text": f"photo {n}", "label": "yx"[n]} for n in (1, 0)]
+    as_csv = "file_name,text,label\n" + "".join(",".join(row.values()) + "\n" for row in rows)
+    content = as_csv if name.endswith("csv") else "\n".join(map(json.dumps, rows))
+    write(write(tmp_path, ["a/0.jpg", "a/1.jpg"]), {level + name: content})
+    warned(f"1 {name} file.*fields=", tmp_path, classes=["a"])
+    table = quietly(tmp_path, fields=["image", "text", "label"])
+    assert columns(table) == {"image": JPEGS[:2], "text": ["photo 0", "photo 1"], "label": [1, 0]}
+    assert table.metadata == {"classes": ["x", "y"]}
+    assert columns(quietly(tmp_path / level / name))["text"] == ["photo 1", "photo 0"]
+    with pytest.raises(ty.SchemaError, match="^a/2.jpg: in the metadata it has no row"):
+        pack(write(tmp_path, ["a/2.jpg"]), fields=["image", "text"])
+
+
+def test_members_and_columns_that_are_left_out(tmp_path, parquet):
+    warned(
+        "1 tar member.*such as labels", tar(tmp_path / "a.tar", {"labels": b"1", **samples([0])}), workers=2
+    )
+    ty.pack([{"x": 1}], tmp_path / "table", workers=0)
+    with pytest.warns(UserWarning, match="column 'y'"):
+        ty.pack(parquet("a.parquet", x=[[2]], y=[[3]]), tmp_path / "table", mode="append", workers=0)
+
+
+def test_tars_that_are_not_webdataset(tmp_path):
+    pets = {f"{name}.{n}.jpg": JPEGS[0] for name in ("cat", "dog") for n in range(50)}
+    warned("records of 50 .jpg fields.*extract it", tar(tmp_path / "a.tar", pets))
+    inner = tar(tmp_path / "inner.tar", samples([0])).read_bytes()
+    warned("holds archives.*extract", tar(tmp_path / "b.tar", {"n01.tar": inner, "n02.tar": inner}))
+    np.savez(tmp_path / "c.npz", **{f"sample{n}": np.zeros((4, 4)) for n in range(100)})
+    warned("4 records of 100 fields", tmp_path / "c.npz")
+
+
+def test_splits_by_other_names(tmp_path, parquet):
+    for stem in "train", "eval":
+        parquet(f"{stem}-00000-of-00001.parquet", x=[[1]])
+    assert len(warned("different stems.*eval-00000.*glob", tmp_path)) == len(quietly(tmp_path / "**")) == 2
+
+
+def listed(tmp_path, heading, cells):
+    rows = "".join(f"0.jpg,{cell}\n" for cell in cells)
+    return write(tmp_path, {"0.jpg": JPEGS[0], "a.csv": f"image,{heading}\n{rows}"}) / "a.csv"
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [
+        ("transcription", ["hello", "world"]),
+        ("said", ["the quick brown fox", "over a lazy dog"]),
+        ("plate", [f"AB{n}" for n in range(10)]),
+    ],
+)
+def test_a_lone_column_of_free_text_is_text(tmp_path, heading, cells):
+    table = quietly(listed(tmp_path, heading, cells))
+    assert columns(table)[heading] == cells and table.metadata == {}
+    assert columns(quietly(tmp_path / "a.csv", {"label": ty.Text()})) == {"label": cells}
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        (["16 0", "7", "7 1 2"], "'16 0' looks like several labels"),
+        (["haze", "road", "haze road"], "several labels"),
+        ([f"AB{n}" for n in range(10)], "10 classes for 10 rows"),
+        (["cat", "cat"], "every label is 0"),
+    ],
+)
+def test_labels_that_are_no_classes(tmp_path, cells, cause):
+    warned(cause, listed(tmp_path, "label", cells))
+
+
+@pytest.mark.parametrize("odd", ["n/a", "twelve"])
+def test_a_word_among_numbers_in_json_lines_is_a_bad_input(tmp_path, odd):
+    rows = [{"image": "0.jpg", "label": 0, "age": age} for age in (1, 2, odd, 4)]
+    path = write(tmp_path, {"0.jpg": JPEGS[0], "a.jsonl": "\n".join(map(json.dumps, rows))}) / "a.jsonl"
+    with pytest.raises(ty.SchemaError, match="^a.jsonl, line 3: field 'age'"):
+        pack(path)
+    assert skipping(path)[0]["age"] == [1, 2, 4]
+
+
+def test_repacking_keeps_files(tmp_path):
+    files = [encoded(picture(48, 64), orientation=6), JPEGS[0], encoded(picture(8, 8), "PNG")]
+    table = ty.pack(
+        [{"image": file, "n": 1} for file in files], None, {"image": ty.Image(), "n": ty.Array("int64")}
+    )
+    assert columns(pack(table, {"n": ty.Array("int8"), "image": ty.Image()}))["image"] == files
+    assert columns(pack(table, fields=["n", "image"])) == {"n": [1] * 3, "image": files}
+    assert columns(pack(table, map=lambda record: {"picture": record["image"]})) == {"picture": files}
+    small = pack(table, {"image": ty.Image(max_side=32), "n": ty.Array("int64")})
+    first, *others = columns(small)["image"]
+    assert first.startswith(b"\xff\xd8") and small[0]["image"].shape == (3, 32, 24) and others == files[1:]
+    assert pack(images([picture()]), {"image": ty.Image(max_side=32)})[0]["image"].shape == (3, 24, 32)
+
+
+def test_repacking_keeps_sample_ids(tmp_path):
+    writer = ty.RankWriter(tmp_path / "a", {"x": ty.Array("int64")})
+    writer.put_batch({"x": [70, 30, 50]}, ids=[7, 3, 5])
+    gathered = writer.gather()
+    ty.pack(tmp_path / "a", tmp_path / "b", workers=0)
+    assert ty.open(tmp_path / "b").ids.tolist() == [3, 5, 7] and columns(ty.open(tmp_path / "b")) == columns(
+        gathered
+    )
+    assert pack(gathered, map=lambda record: record if record["x"] != 50 else None).ids.tolist() == [3, 7]
+    assert columns(warned("2 sample id", gathered.select([2, 0]))) == {"x": [70, 30]}
+
+
+def test_shards_that_mix_image_formats(tmp_path):
+    png = encoded(picture(16, 16), "PNG")
+    tar(tmp_path / "0.tar", {**samples([0, 1]), "x.png": png, "x.cls": b"2"})
+    tar(tmp_path / "1.tar", {"y.png": png, "y.cls": b"3"})
+    assert columns(quietly(tmp_path)) == {"jpg": [*JPEGS[:2], png, png], "cls": [0, 1, 2, 3]}
+
+
+def test_nan_and_nulls(tmp_path, parquet):
+    shard = tar(tmp_path / "a.tar", {"0.json": b'{"score": NaN, "box": [Infinity, 1]}'})
+    assert columns(pack(shard)) == {"json": [{"score": None, "box": [None, 1]}]}
+    path = parquet("a.parquet", x=[[1, 2]], note=[[None, None], "string"], meta=[[{"a": np.nan}, {"a": 1.0}]])
+    assert columns(pack(path)) == {"x": [1, 2], "note": [None, None], "meta": [{"a": None}, {"a": 1.0}]}
+
+
+def test_a_list_in_a_txt_file(tmp_path):
+    write(write(tmp_path, ["a.jpg", "my cat.jpg"]), {"val.txt": "a.jpg 4\nmy cat.jpg 0\n"})
+    assert columns(quietly(tmp_path / "val.txt")) == {
+        "image": JPEGS[:2],
+        "label": [4, 0],
+        "path": ["a.jpg", "my cat.jpg"],
+    }
+
+
+@pytest.mark.parametrize(("name", "step"), [("a.zip", "extract it"), ("instances.json", "iterable.*COCO")])
+def test_other_files_get_the_next_step(tmp_path, name, step):
+    with pytest.raises(ValueError, match=f"^{name}: .*{step}"):
+        pack(write(tmp_path, {name: "{}"}) / name)
+
+
+def test_a_huge_member_is_refused_before_it_is_read(tmp_path, monkeypatch):
+    header = tarfile.TarInfo("0.jpg")
+    header.size = 1 << 30
+    path = write(tmp_path, {"a.tar.gz": gzip.compress(header.tobuf() + bytes(1 << 20))}) / "a.tar.gz"
+    with pytest.raises(ty.SchemaError, match="^a.tar.gz: sample '0': with 0.jpg .*512 MiB"):
+        pack(path)  # Reading on would find it cut.
+    monkeypatch.setattr("tensoryard.packing.sources._tar.MOST_SAMPLE_BYTES", 5000)
+    packed, (skipped,) = skipping(
+        tar(tmp_path / "b.tar", {"x.jpg": bytes(6000), "x.cls": b"9", **samples([1])})
+    )
+    assert packed["cls"] == [1] and skipped.startswith("b.tar, sample 'x'")

@@ -1,0 +1,205 @@
+"""`fields`, `classes`, `map`, `metadata`, `progress` and `sources.List`, from Python and the command line."""
+
+import json
+import os
+import random
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import tensoryard as ty
+from tensoryard import sources
+from tensoryard.cli import main
+from tests.packing.support import JPEGS, columns, pack, quietly, samples, tar, write
+
+TEXTS = [{"id": n, "text": "word " * (n % 5)} for n in range(100)]
+
+
+def run(*arguments, code=0):
+    result = CliRunner().invoke(main, ["pack", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def tokenise(record):
+    return {"tokens": [len(word) for word in record["text"].split()]} if record["text"] else None
+
+
+def test_fields_choose_and_order_columns(tmp_path):
+    np.savez(tmp_path / "a.npz", x=[1, 2], odd=np.ones(3), y=[3, 4])
+    records = [{"x": 1, "odd": object(), "y": 3}, {"x": 2, "y": 4}]
+    for source in tmp_path / "a.npz", records, iter(records), pack(records, fields=["x", "y"]):
+        assert list(columns(quietly(source, fields=["y", "x"])).items()) == [("y", [3, 4]), ("x", [1, 2])]
+    table = pack(tmp_path / "a.npz", {"x": ty.Array("int8")}, fields=["y", "x"])
+    assert table.schema == {"y": ty.Array("int64"), "x": ty.Array("int8")}
+    assert columns(pack([(1.5, 7)], fields="label")) == {"label": [7]}
+    shard = tar(tmp_path / "a.tar", samples([3]))
+    assert columns(pack(shard, fields=["__key__", "cls"])) == {"__key__": ["0003"], "cls": [3]}
+    with pytest.raises(ty.SchemaError, match=r"no field 'label'; its fields are \['jpg', 'cls'\]"):
+        pack(shard, fields=["label"])
+
+
+def test_classes_number_the_labels_of_any_source(tmp_path):
+    shard = tar(tmp_path / "a.tar", {"0.cls": b"eel", "1.cls": b"cat"})
+    named = pack([{"label": 1}, {"label": 0}], metadata={"classes": ["cat", "eel"]})
+    for source in shard, named, [(0.5, "eel"), (0.5, "cat")], iter([{"label": 2}, {"label": 0}]):
+        table = pack(source, classes=["cat", "dog", "eel"], workers=1)
+        assert list(columns(table).values())[-1] == [2, 0] and table.metadata["classes"] == [
+            "cat",
+            "dog",
+            "eel",
+        ]
+    made = pack(["eel"], map=lambda name: {"label": [name, "cat"]}, classes=["cat", "eel"])
+    assert columns(made) == {"label": [[1, 0]]}
+
+
+def test_an_unknown_class_is_a_bad_input(tmp_path):
+    write(tmp_path, ["cat/a.jpg", "dog/a.jpg"])
+    with pytest.raises(ty.SchemaError, match="^cat/a.jpg: the label 'cat' is not among"):
+        pack(tmp_path, classes=["ant", "dog"])
+    with pytest.warns(UserWarning, match="1 input was left out"):
+        assert columns(pack(tmp_path, classes=["dog"], on_error="skip"))["label"] == [0]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"classes": ["a", "a"]}, ValueError, "'a' 2 times"),
+        ({"classes": "a,b"}, TypeError, "list of names"),
+        ({"classes": ["a"]}, ty.SchemaError, "numbers the field 'label'"),
+        ({"fields": []}, ValueError, "fields is empty"),
+        ({"fields": ["id"], "schema": {"text": ty.Text()}}, ty.SchemaError, "fields leaves them out"),
+        ({"map": "lower"}, TypeError, "function of one record"),
+        ({"map": lambda record: None}, ty.SchemaError, "dropped all"),
+        ({"metadata": {"a": object()}}, ty.SchemaError, "metadata"),
+    ],
+)
+def test_bad_options_are_named(options, error, cause):
+    with pytest.raises(error, match=cause):
+        pack(TEXTS, **options)
+
+
+def test_map_runs_on_the_workers_and_may_drop(tmp_path, small_pieces):
+    path = write(tmp_path, {"a.jsonl": "\n".join(map(json.dumps, TEXTS))}) / "a.jsonl"
+    expected = {"tokens": [[4] * (n % 5) for n in range(100) if n % 5]}
+    for source in path, TEXTS, iter(TEXTS), pack(TEXTS):
+        assert columns(pack(source, map=tokenise, workers=2)) == expected
+    narrow = {"tokens": ty.Array("uint16", (None,))}
+    assert pack(path, narrow, map=tokenise, fields=["text"]).schema == narrow
+    for source in path, iter(TEXTS):
+        assert os.getpid() not in columns(pack(source, map=lambda _: os.getpid(), workers=1))["data"]
+
+
+def test_a_random_map_does_not_depend_on_the_workers():
+    one, other = (columns(pack(pack(TEXTS), map=lambda _: random.random(), workers=n)) for n in (0, 2))
+    assert one == other and len(set(one["data"])) == 100
+
+
+def test_map_gets_images_as_files_and_they_stay_so(tmp_path):
+    write(tmp_path, ["cat/a.jpg", "dog/a.jpg"])
+    table = pack(tmp_path, map=lambda record: {**record, "size": len(record["image"])})
+    assert columns(table)["image"] == JPEGS[:2] and columns(table)["size"] == [len(f) for f in JPEGS[:2]]
+    assert table.schema["image"] == ty.Image(size=(16, 16)) and table.metadata == {"classes": ["cat", "dog"]}
+
+
+def test_an_error_in_map_is_a_bad_input():
+    with pytest.warns(UserWarning, match="item 0: ZeroDivisionError"):
+        assert len(pack(TEXTS, map=lambda record: 1 / record["id"], on_error="skip")) == 99
+    assert len(pack(iter(range(500)), map=lambda n: n if n > 400 else None)) == 99
+
+
+def test_a_resume_notices_another_function(tmp_path):
+    def times(factor, stop_at=None):
+        def function(record):
+            if record["id"] == stop_at:
+                raise KeyboardInterrupt
+            return {"x": factor * (record["id"] + 1)}
+
+        return ty.pack(pack(TEXTS), tmp_path, workers=0, mode="resume", map=function)
+
+    with pytest.raises(KeyboardInterrupt):
+        times(2, stop_at=90)
+    with pytest.raises(ty.MismatchError, match="item 0 of the source is not what it was"):
+        times(3)
+    assert columns(times(2)) == columns(times(2)) == {"x": list(range(2, 202, 2))}
+    with pytest.raises(FileExistsError):
+        times(3)
+
+
+def test_metadata_and_progress(capsys):
+    seen = []
+    table = pack(
+        TEXTS, map=tokenise, metadata={"tokenizer": "gpt2"}, progress=lambda *both: seen.append(both)
+    )
+    assert table.metadata == {"tokenizer": "gpt2"} and (seen[0], seen[-1]) == ((0, 100), (100, 100))
+    assert capsys.readouterr().err == ""
+    pack(TEXTS, progress=True)
+    assert "#] 100/100" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "image", "label"),
+    [
+        ("a.txt", "1.jpg 7\n0.jpg 3\n", 0, 1),
+        ("a.txt", "7\t1\t0\n3\t0\t1\n", 1, 0),
+        ("a.csv", "Title\nx,y,label,z\n0,1,a,7\n1,0,b,3\n", "y", "z"),
+        ("a.csv", "x,y,label,z\n0,1,a,7\n1,0,b,3\n", 1, -1),
+        ("a.jsonl", '{"x": 0, "y": 1, "z": 7}\n{"x": 1, "y": 0, "z": 3}', "y", 2),
+    ],
+)
+def test_a_list_as_the_user_describes_it(tmp_path, name, text, image, label):
+    write(write(tmp_path, ["b/c/d/0.jpg", "b/c/d/1.jpg", "0.jpg", "1.jpg"]), {name: text})
+    packed = columns(quietly(sources.List(tmp_path / name, image=image, label=label, root="b/c/d")))
+    assert (packed["image"], packed["label"]) == (JPEGS[1::-1], [7, 3])
+
+
+def test_a_wrong_description_of_a_list_is_named(tmp_path):
+    path = write(tmp_path, {"0.jpg": JPEGS[0], "a.csv": "file,kind\n0.jpg,a\n"}) / "a.csv"
+    for options, error, cause in [
+        ({"image": "photo"}, ty.SchemaError, "no column 'photo'"),
+        ({"label": 2}, ty.SchemaError, r"no column 2; its columns are \['file', 'kind'\]"),
+        ({"root": "elsewhere"}, FileNotFoundError, "such as '0.jpg', is in .*elsewhere"),
+        ({"image": "kind"}, FileNotFoundError, "such as 'a'"),
+    ]:
+        with pytest.raises(error, match=cause):
+            pack(sources.List(path, **options))
+
+
+def test_the_command_line_has_the_same_options(tmp_path):
+    write(
+        tmp_path, {"x/y/0.jpg": JPEGS[0], "a.txt": "0.jpg eel 5\n", "names.txt": "cat\r\nbig dog\r\neel\r\n"}
+    )
+    for number, classes in enumerate(["cat,big dog,eel", tmp_path / "names.txt", tmp_path / "0"]):
+        flags = ["--image", 0, "--label", 1, "--root", "x/y", "--fields", "label,image", "--workers", 0]
+        run(
+            tmp_path / "a.txt", tmp_path / str(number), *flags, "--classes", classes, "--metadata", '{"a": 1}'
+        )
+        table = ty.open(tmp_path / str(number))
+        assert columns(table) == {"label": [2], "image": JPEGS[:1]}
+        assert table.metadata == {"classes": ["cat", "big dog", "eel"], "a": 1}
+    assert "no JSON object" in run(tmp_path, tmp_path / "b", "--metadata", "a=1", code=2).stderr
+    assert "Missing argument 'DST'" in run(tmp_path, code=2).stderr
+
+
+def test_a_dry_run_tells_how_the_source_is_understood(tmp_path):
+    root = write(
+        tmp_path / "pets", {"1/a.jpg": JPEGS[0], "1/a.txt": "x", "2/a.jpg": JPEGS[1], "2/b.jpg": "?"}
+    )
+    facts = json.loads(run(root, tmp_path / "table", "--dry-run", "--json").stdout)
+    assert (facts["format"], facts["inputs"], facts["classes"]) == ("images", 3, ["1", "2"])
+    assert facts["fields"] == {"image": "Image()", "label": "Array('int64')", "path": "Text()"}
+    assert facts["records"]["2/a.jpg"] == {"image": "16 x 16 pixels", "label": 1, "path": "2/a.jpg"}
+    assert [entry[:9] for entry in facts["left out"]] == ["1 .txt ca", "2/b.jpg, "]
+    assert "'1' gets the label 0" in facts["warnings"][0] and os.listdir(tmp_path) == ["pets"]
+    assert "format: images" in run(root, "--dry-run").stdout
+
+
+def test_a_dry_run_looks_only_at_a_part_of_a_large_source(tmp_path, monkeypatch):
+    for module in "_paths", "_lists":
+        monkeypatch.setattr(f"tensoryard.packing.sources.{module}.PREVIEW_INPUTS", 10)
+    write(tmp_path, [f"images/{name}/{n}.jpg" for name in "abc" for n in range(12)])
+    write(tmp_path, {"a.csv": "a/0.jpg,x\nb/0.jpg,y\n" * 150 + '"'})
+    for source, classes in ("images", ["a", "b", "c"]), ("a.csv", ["x", "y"]):
+        facts = json.loads(run(tmp_path / source, "--dry-run", "--json").stdout)
+        assert facts["classes"] == classes and "only a part" in facts["inputs"]

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.format import RESERVED_PREFIX, DType, Output, Spans
-from tensoryard.image import Column
+from tensoryard.image import Canvas, Column
 from tensoryard.storage import Buffer
 
 
@@ -150,3 +150,7 @@ class LazyColumn:
     def stored(self, output: Output) -> Column:
         """As `decode`, except that files stay the bytes that they were stored as."""
         return self.decode(output)
+
+    def canvas(self) -> Canvas:
+        """The values as images, for transforms to record their changes on."""
+        return Canvas(self.decode(Output()), None, self.ids)

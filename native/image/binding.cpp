@@ -14,14 +14,17 @@
 #include "checks.h"
 #include "jpeg/decoder.h"
 #include "kernels.h"
+#include "mix.h"
 #include "render.h"
 
 namespace tensoryard {
 namespace {
 
 using LookupArray = nb::ndarray<const uint8_t, nb::shape<3, 256, -1>, nb::c_contig, nb::device::cpu>;
+using StatisticsArray = nb::ndarray<const float, nb::shape<2, 3>, nb::c_contig, nb::device::cpu>;
 using RecordArray = Vector<const uint8_t>;  // The bytes of a structured array.
-using ColumnArrays = std::tuple<std::vector<RecordArray>, RecordArray, std::optional<LookupArray>>;
+using ColumnArrays = std::tuple<std::vector<RecordArray>, RecordArray, std::optional<LookupArray>, int64_t,
+                                std::optional<StatisticsArray>>;
 using Failures = std::vector<std::pair<size_t, std::string>>;
 
 // Holds a 12-megapixel photo. Pages that no image has needed are never touched, and cost nothing.
@@ -47,7 +50,7 @@ std::span<const Record> records(const RecordArray& bytes) {
 class Column {
  public:
   Column(const ColumnArrays& arrays, size_t sources) {
-    const auto& [steps, targets, table] = arrays;
+    const auto& [steps, targets, table, type, statistics] = arrays;
     targets_ = records<image::Target>(targets);
     views_ = targets_.size() / sources;
     image::require(views_ * sources == targets_.size(), "each source must have as many targets");
@@ -56,7 +59,8 @@ class Column {
       image::require(steps_.back().size() == targets_.size(), "a step must have one row per job");
     }
     if (!table) return;
-    lookup_ = {table->data(), static_cast<int64_t>(table->shape(2))};
+    lookup_ = {table->data(), static_cast<int64_t>(table->shape(2)), image::NumberType{type},
+               statistics ? statistics->data() : nullptr};
     image::require(std::has_single_bit(table->shape(2)) && lookup_.item_size <= 8,
                    "lookup items must have 1, 2, 4 or 8 bytes");
   }
@@ -79,7 +83,9 @@ class Column {
   image::Lookup lookup_;
 };
 
-Failures render(const RecordArray& source_bytes, const std::vector<ColumnArrays>& column_arrays) {
+// The sources are RGB images, or masks if `mask_item_size` is not 0.
+Failures render(const RecordArray& source_bytes, const std::vector<ColumnArrays>& column_arrays,
+                int64_t mask_item_size) {
   const auto sources = records<image::Source>(source_bytes);
   if (sources.empty()) return {};
   const GilReleased released;
@@ -93,7 +99,11 @@ Failures render(const RecordArray& source_bytes, const std::vector<ColumnArrays>
       image::Scratch& scratch = cleared_scratch();
       jobs.clear();
       for (const Column& column : columns) column.add_jobs(i, jobs, scratch);
-      image::render(sources[i], jobs, scratch);
+      if (mask_item_size == 0) {
+        image::render(sources[i], jobs, scratch);
+      } else {
+        image::render_mask(sources[i], jobs, mask_item_size, scratch);
+      }
     } catch (const std::invalid_argument& error) {
       failures.emplace_back(i, error.what());
     } catch (const std::bad_alloc&) {
@@ -102,6 +112,20 @@ Failures render(const RecordArray& source_bytes, const std::vector<ColumnArrays>
   }
   cleared_scratch();
   return failures;
+}
+
+// `images` is the bytes of (B, planes, H, W) pixels, and the other arrays have a row for each pair.
+void mix_pairs(const nb::ndarray<uint8_t, nb::ndim<5>, nb::c_contig, nb::device::cpu>& images, int64_t type,
+               const Vector<const double>& weights, const RecordArray& box_bytes) {
+  const auto boxes = records<image::Rect>(box_bytes);
+  image::require(weights.size() == images.shape(0) / 2 && boxes.size() == weights.size(),
+                 "each pair needs one weight and one box");
+  const int64_t* const shape = images.shape_ptr();
+  const image::BatchLayout layout{shape[1], {shape[3], shape[2]}, shape[4], image::NumberType{type}};
+  for (size_t pair = 0; pair < boxes.size(); ++pair) {
+    uint8_t* const first = images.data() + 2 * pair * layout.image_bytes();
+    image::mix_pair(first, first + layout.image_bytes(), layout, weights(pair), boxes[pair]);
+  }
 }
 
 std::optional<nb::bytes> scan_jpeg(const Vector<const uint8_t>& file) {
@@ -142,6 +166,7 @@ std::vector<nb::bytes> decode_planes(const Vector<const uint8_t>& file, const Ve
 
 static void bind_images(nb::module_ module) {
   module.def("render", &render);
+  module.def("mix_pairs", &mix_pairs, nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
   module.def("scan_jpeg", &scan_jpeg);
   module.def("kernel_counts", &image::kernel_counts);
   module.def("force_portable", &image::force_portable);

@@ -55,31 +55,6 @@ TENSORYARD_AVX2 void mirror_avx2(const uint8_t* first, int64_t stride, const Sur
 }
 #endif
 
-template <typename Item>
-void look_up_items(const uint8_t* pixels, int64_t count, const uint8_t* table, uint8_t* out) {
-  const auto item = [&](int channel, size_t level) {
-    Item found;
-    std::memcpy(&found, table + (channel * 256 + level) * sizeof found, sizeof found);
-    return found;
-  };
-  // Stores are the limit, so small items are joined into little-endian words first.
-  constexpr int kPerWord = sizeof(uint64_t) / sizeof(Item);
-  int64_t i = 0;
-  for (; i + kPerWord * kRgb <= count * kRgb; i += kPerWord * kRgb) {
-    for (int start = 0; start < kPerWord * kRgb; start += kPerWord) {
-      uint64_t word = 0;
-      for (int k = 0; k < kPerWord; ++k) {
-        word |= uint64_t{item((start + k) % kRgb, pixels[i + start + k])} << k * 8 * sizeof(Item);
-      }
-      std::memcpy(out + (i + start) * sizeof(Item), &word, sizeof word);
-    }
-  }
-  for (; i < count * kRgb; ++i) {
-    const Item last = item(i % kRgb, pixels[i]);
-    std::memcpy(out + i * sizeof last, &last, sizeof last);
-  }
-}
-
 }  // namespace
 
 Colour colour_of(const Step& step) {
@@ -104,19 +79,6 @@ void copy_pixels(const uint8_t* first, int64_t step, int64_t stride, const Surfa
   if (step == -kRgb && out.width > kMirrorGroup && use_avx2()) return mirror_avx2(first, stride, out);
 #endif
   copy_strided(first, step, stride, out);
-}
-
-void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t* out) {
-  switch (lookup.item_size) {
-    case 1:
-      return look_up_items<uint8_t>(pixels, count, lookup.table, out);
-    case 2:
-      return look_up_items<uint16_t>(pixels, count, lookup.table, out);
-    case 4:
-      return look_up_items<uint32_t>(pixels, count, lookup.table, out);
-    default:
-      return look_up_items<uint64_t>(pixels, count, lookup.table, out);
-  }
 }
 
 }  // namespace tensoryard::image

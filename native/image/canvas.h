@@ -16,6 +16,4 @@ void fill(const Surface& surface, Colour colour);
 // Pixel (x, y) of `out` is the one at first + x * step + y * stride. Either distance may be negative.
 void copy_pixels(const uint8_t* first, int64_t step, int64_t stride, const Surface& out);
 
-void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t* out);
-
 }  // namespace tensoryard::image

@@ -11,6 +11,8 @@ inline void require(bool condition, const char* complaint) {
   if (!condition) throw std::invalid_argument(complaint);
 }
 
+bool is_inside(const Rect& rect, Size size);
+
 // Each throws std::invalid_argument.
 void check_source(const Source& source, int64_t pixel_bytes);
 void check_job(const Job& job, Size upright);

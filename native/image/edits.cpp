@@ -1,81 +1,160 @@
-// The colour edits compute in float32 and truncate where torchvision does on uint8 tensors.
+// The jitter computes in float32 and truncates where torchvision does on uint8 tensors. The rest is Pillow's.
 #include "edits.h"
 
-#include <algorithm>
+#include <array>
 #include <cmath>
+#include <numeric>
 
-#include "canvas.h"
-#include "kernels.h"
+#include "pixel_loops.h"
 
 namespace tensoryard::image {
 namespace {
 
-int grey_of(const uint8_t* pixel) { return 0.2989f * pixel[0] + 0.587f * pixel[1] + 0.114f * pixel[2]; }
-
-uint8_t blend(float level, float other, float factor) {
-  return std::clamp(static_cast<int>(factor * level + (1 - factor) * other), 0, 255);
+template <typename Int>
+Int grey_of(const Int& r, const Int& g, const Int& b) {
+  return truncated(0.2989f * to_float(r) + 0.587f * to_float(g) + 0.114f * to_float(b));
 }
 
-void blend_with_level(uint8_t* pixels, int64_t count, float other, float factor) {
-  for (int64_t i = 0; i < count * kRgb; ++i) pixels[i] = blend(pixels[i], other, factor);
+void blend_with_level(const Surface& canvas, float other, float factor) {
+  const float added = (1 - factor) * other;
+  change_levels(canvas, [=](auto& level) { level = truncated(factor * to_float(level) + added); });
 }
 
-float mean_grey(const uint8_t* pixels, int64_t count) {
-  int64_t sum = 0;
-  for (int64_t i = 0; i < count; ++i) sum += grey_of(pixels + i * kRgb);
-  return static_cast<double>(sum) / count;
-}
-
-void saturate(uint8_t* pixels, int64_t count, float factor) {
-  for (int64_t i = 0; i < count; ++i) {
-    uint8_t* pixel = pixels + i * kRgb;
-    const float grey = grey_of(pixel);
-    for (int c = 0; c < kRgb; ++c) pixel[c] = blend(pixel[c], grey, factor);
+float mean_grey(const Surface& canvas) {
+  constexpr int64_t kRun = 1 << 20;  // Pixels whose sum fits 32 bits.
+  const int64_t count = canvas.width * canvas.height;
+  int64_t total = 0;
+  for (int64_t start = 0; start < count; start += kRun) {
+    const Surface run{canvas.data + start * kRgb, std::min(kRun, count - start), 1, 0};
+    total += sum_over_pixels(run, [](auto& r, auto& g, auto& b) { r = grey_of(r, g, b); });
   }
+  return static_cast<double>(total) / count;
+}
+
+void saturate(const Surface& canvas, float factor) {
+  change_pixels(canvas, [=](auto& r, auto& g, auto& b) {
+    const auto added = (1 - factor) * to_float(grey_of(r, g, b));
+    r = truncated(factor * to_float(r) + added);
+    g = truncated(factor * to_float(g) + added);
+    b = truncated(factor * to_float(b) + added);
+  });
 }
 
 // Turning the hue keeps a pixel's highest and lowest level. Hue is measured here in sixths of a turn times
 // their difference, in fixed point, which needs no division.
-void turn_hue(uint8_t* pixels, int64_t count, float turns) {
+void turn_hue(const Surface& canvas, float turns) {
   constexpr int kBits = 16;
   const int sixths = std::lround((turns - std::floor(turns)) * (6 << kBits));
-  for (int64_t i = 0; i < count; ++i) {
-    uint8_t* pixel = pixels + i * kRgb;
-    const int r = pixel[0], g = pixel[1], b = pixel[2];
-    const int high = std::max(r, std::max(g, b)), range = high - std::min(r, std::min(g, b));
-    const int before = high == r ? g - b : high == g ? 2 * range + b - r : 4 * range + r - g;
-    const int sixth = range << kBits, turned = (before << kBits) + sixths * range;
-    const int hue = turned - (turned >= 6 * sixth ? 6 * sixth : 0);
-    for (int c = 0; c < kRgb; ++c) {
-      // A channel is highest within a sixth of its own hue, and falls to the lowest over the next sixth.
-      const int away = std::abs(hue - 2 * c * sixth);
-      const int distance = std::min(away, std::abs(away - 6 * sixth));
-      const int level = (high << kBits) - std::min(std::max(distance - sixth, 0), sixth);
+  change_pixels(canvas, [=]<typename Int>(Int& r, Int& g, Int& b) {
+    const Int high = higher(r, higher(g, b)), range = high - lower(r, lower(g, b));
+    const Int before = high == r ? g - b : high == g ? 2 * range + b - r : 4 * range + r - g;
+    const Int sixth = range << kBits, third = sixth + sixth, half = third + sixth;
+    const Int turned = (before << kBits) + sixths * range;
+    const Int hue = turned - (turned >= half + half ? half + half : 0);
+    // A channel is lowest within a sixth of the hue opposite its own, and rises to the highest over the next.
+    const auto level = [&](const Int& from_own_hue) {
+      const Int from_opposite = magnitude(magnitude(from_own_hue) - half);
+      const Int fixed = (high << kBits) - lower(higher(third - from_opposite, Int{}), sixth);
       // torchvision returns from 0..1 to bytes by multiplying with 255.999.
-      pixel[c] = static_cast<int>(level * (255.999f / 255 / (1 << kBits)));
-    }
+      return truncated(to_float(fixed) * (255.999f / 255 / (1 << kBits)));
+    };
+    r = level(hue), g = level(hue - third), b = level(hue - third - third);
+  });
+}
+
+// Pillow's grey, which is rounded.
+void make_grey(const Surface& canvas) {
+  change_pixels(canvas, [](auto& r, auto& g, auto& b) {
+    r = g = b = (19595 * r + 38470 * g + 7471 * b + 0x8000) >> 16;
+  });
+}
+
+using Histogram = std::array<int32_t, 256>;
+using Levels = std::array<uint8_t, 256>;
+
+Levels unchanged_levels() {
+  Levels levels;
+  std::iota(levels.begin(), levels.end(), 0);
+  return levels;
+}
+
+// Neighbours are often equal, so they are counted apart and need not wait for each other.
+std::array<Histogram, kRgb> histograms_of(const uint8_t* pixels, int64_t count) {
+  constexpr int kCounters = 4 * kRgb;
+  Histogram counters[kCounters] = {};
+  int64_t i = 0;
+  for (; i + kCounters <= count * kRgb; i += kCounters) {
+    for (int k = 0; k < kCounters; ++k) ++counters[k][pixels[i + k]];
+  }
+  for (; i < count * kRgb; ++i) ++counters[i % kRgb][pixels[i]];
+  std::array<Histogram, kRgb> histograms{};
+  for (int k = 0; k < kCounters; ++k) {
+    for (int level = 0; level < 256; ++level) histograms[k % kRgb][level] += counters[k][level];
+  }
+  return histograms;
+}
+
+// The tables of Pillow's ImageOps.autocontrast and ImageOps.equalize.
+Levels spread_levels(Edit edit, const Histogram& histogram, int64_t count) {
+  int low = 0, high = 255;
+  while (histogram[low] == 0) ++low;
+  while (histogram[high] == 0) --high;
+  Levels levels = unchanged_levels();
+  if (edit == Edit::kAutocontrast && low < high) {
+    const double scale = 255.0 / (high - low);
+    for (int i = 0; i < 256; ++i) levels[i] = std::clamp(static_cast<int>(i * scale - low * scale), 0, 255);
+  }
+  if (const int64_t step = (count - histogram[high]) / 255; edit == Edit::kEqualize && step > 0) {
+    for (int64_t i = 0, below = step / 2; i < 256; below += histogram[i++])
+      levels[i] = std::min<int64_t>(below / step, 255);
+  }
+  return levels;
+}
+
+void spread(Edit edit, const Surface& canvas) {
+  uint8_t* const pixels = canvas.data;
+  const int64_t count = canvas.width * canvas.height;
+  const auto histograms = histograms_of(pixels, count);
+  Levels levels[kRgb];
+  for (int c = 0; c < kRgb; ++c) levels[c] = spread_levels(edit, histograms[c], count);
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count * kRgb; i += kRgb) {
+    for (int c = 0; c < kRgb; ++c) pixels[i + c] = levels[c][pixels[i + c]];
   }
 }
 
 }  // namespace
 
-void apply(const Step& step, const Surface& canvas) {
-  if (step.kind == StepKind::kErase) return fill(canvas.part(step.rect), colour_of(step));
-  if (step.kind != StepKind::kEdit) return;
-  uint8_t* const pixels = canvas.data;
-  const int64_t count = canvas.width * canvas.height;
-  const float amount = step.values[0];
-  switch (Edit{step.mode}) {
-    case Edit::kNone:
-      return;
+void edit_colours(Edit edit, double amount, const Surface& canvas) {
+  switch (edit) {
     case Edit::kBrightness:
-      return run_vectorised([=] { blend_with_level(pixels, count, 0, amount); });
+      return blend_with_level(canvas, 0, amount);
     case Edit::kContrast:
-      return run_vectorised([=] { blend_with_level(pixels, count, mean_grey(pixels, count), amount); });
+      return blend_with_level(canvas, mean_grey(canvas), amount);
     case Edit::kSaturation:
-      return run_vectorised([=] { saturate(pixels, count, amount); });
+      return saturate(canvas, amount);
     case Edit::kHue:
-      return run_vectorised([=] { turn_hue(pixels, count, amount); });
+      return turn_hue(canvas, amount);
+    case Edit::kGrey:
+      return make_grey(canvas);
+    case Edit::kInvert:
+      return change_levels(canvas, [](auto& level) { level = 255 - level; });
+    case Edit::kAutocontrast:
+    case Edit::kEqualize:
+      return spread(edit, canvas);
+    case Edit::kSolarize:
+      return change_levels(canvas, [threshold = static_cast<int>(std::ceil(amount))](auto& level) {
+        level = level < threshold ? level : 255 - level;
+      });
+    case Edit::kSolarizeAdd:
+      return change_levels(canvas, [added = static_cast<int>(amount)](auto& level) {
+        level = level < 128 ? level + added : level;
+      });
+    case Edit::kPosterize:
+      return change_levels(canvas, [kept = 0xFF00 >> std::clamp(static_cast<int>(amount), 0, 8)](
+                                       auto& level) { level &= kept; });
+    default:
+      return;
   }
 }
 

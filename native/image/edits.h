@@ -1,4 +1,4 @@
-// Erasing and colour jitter.
+// Changes of colour that need no neighbouring pixel.
 #pragma once
 
 #include "picture.h"
@@ -6,6 +6,6 @@
 namespace tensoryard::image {
 
 // The rows of `canvas` follow each other without padding.
-void apply(const Step& step, const Surface& canvas);
+void edit_colours(Edit edit, double amount, const Surface& canvas);
 
 }  // namespace tensoryard::image

@@ -2,12 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 namespace tensoryard::image {
 namespace {
 
 // Up to this factor an output has so few inputs that coarse weights change it by a fraction of a level.
 constexpr double kMaxCoarseScale = 4;
+
+// std::floor is a call on CPUs that may lack SSE4.
+int64_t rounded_down(double value) {
+  const auto whole = static_cast<int64_t>(value);
+  return whole - (value < whole);
+}
 
 struct Range {
   int64_t begin, end;
@@ -37,7 +44,7 @@ Filter make_filter(int64_t outputs, bool coarse, RangeOf range_of, Weigh weigh, 
     for (int64_t k = 1; k < taps; ++k) shares[k] += shares[k - 1];
     const double unit = (1 << bits) / shares[taps - 1];
     for (int64_t k = 0, given = 0; k < taps; ++k) {
-      const auto due = static_cast<int64_t>(shares[k] * unit + 0.5);
+      const auto due = rounded_down(shares[k] * unit + 0.5);
       weights[i * taps + k] = (due - given) << (kWeightBits - bits);
       given = due;
     }
@@ -45,11 +52,26 @@ Filter make_filter(int64_t outputs, bool coarse, RangeOf range_of, Weigh weigh, 
   return {outputs, taps, begin, end, first, weights, coarse};
 }
 
-}  // namespace
+// The shapes of the filters, at a distance from their centre where the inputs are `unit` apart.
+double triangle(double distance, double unit) { return std::max(unit - distance, 0.0); }
 
-Filter triangle_filter(const Axis& axis, Scratch& scratch) {
+double cubic(double distance, double unit) {
+  const double x = distance * (1 / unit);
+  return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? -0.5 * (((x - 5) * x + 8) * x - 4) : 0;
+}
+
+double lanczos(double distance, double unit) {
+  const double angle = distance / unit * (std::numbers::pi / 3);
+  if (angle >= std::numbers::pi) return 0;
+  if (angle < 1e-9) return 1;
+  const double sine = std::sin(angle);  // That of three times the angle follows from it.
+  return sine * sine * (3 - 4 * sine * sine) / (3 * angle * angle);
+}
+
+template <double (*kShape)(double, double), int kLobes>
+Filter shaped_filter(const Axis& axis, Scratch& scratch) {
   const double scale = static_cast<double>(axis.box_length) / axis.resized;
-  const double radius = std::max(scale, 1.0);
+  const double unit = std::max(scale, 1.0), radius = kLobes * unit;
   const auto centre_of = [&](int64_t i) {  // Input j of the box has its centre at j + 0.5.
     return (axis.window_start + (axis.reversed ? axis.window_length - 1 - i : i) + 0.5) * scale;
   };
@@ -62,9 +84,18 @@ Filter triangle_filter(const Axis& axis, Scratch& scratch) {
   };
   const auto weigh = [&](int64_t i, int64_t first, int64_t taps, double* shares) {
     const double offset = first - axis.box_start + 0.5 - centre_of(i);
-    for (int64_t k = 0; k < taps; ++k) shares[k] = std::max(radius - std::abs(offset + k), 0.0);
+    for (int64_t k = 0; k < taps; ++k) shares[k] = kShape(std::abs(offset + k), unit);
   };
-  return make_filter(axis.window_length, scale <= kMaxCoarseScale, range_of, weigh, scratch);
+  return make_filter(axis.window_length, kLobes == 1 && scale <= kMaxCoarseScale, range_of, weigh, scratch);
+}
+
+}  // namespace
+
+Filter resize_filter(const Axis& axis, Interpolation interpolation, Scratch& scratch) {
+  if (!axis.scaled() || interpolation == Interpolation::kBilinear)
+    return shaped_filter<triangle, 1>(axis, scratch);
+  if (interpolation == Interpolation::kBicubic) return shaped_filter<cubic, 2>(axis, scratch);
+  return shaped_filter<lanczos, 3>(axis, scratch);
 }
 
 Filter fold_upsampling(const Filter& full, int64_t full_length, Scratch& scratch) {

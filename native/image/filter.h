@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "job.h"
 #include "scratch.h"
 
 namespace tensoryard::image {
@@ -22,17 +23,18 @@ constexpr int kWeightBits = 14;
 constexpr int kCoarseWeightBits = 8;
 
 // Output i is the sum over k < taps of weights[i * taps + k] * input[first[i] + k]. The weights of an output
-// are not negative and add up to exactly 1 << kWeightBits, and its inputs lie in [begin, end).
+// add up to exactly 1 << kWeightBits, and its inputs lie in [begin, end).
 struct Filter {
   int64_t outputs, taps;
   int64_t begin, end;
   int32_t* first;
   int16_t* weights;
-  bool coarse;  // Weights use only their top kCoarseWeightBits, so that vectors can multiply bytes.
+  bool coarse;  // Weights are not negative and use only kCoarseWeightBits, so vectors can multiply bytes.
 };
 
-// Pillow's BILINEAR: a triangle, widened when shrinking so that every input counts, and cut off at the box.
-Filter triangle_filter(const Axis& axis, Scratch& scratch);
+// Pillow's filters, but for the nearest: widened when shrinking so that every input counts, and cut off at
+// the box.
+Filter resize_filter(const Axis& axis, Interpolation interpolation, Scratch& scratch);
 
 // Upsampling makes sample x of `full_length` from 3/4 of the stored sample x / 2, and 1/4 of this one.
 inline int64_t next_nearest(int64_t x, int64_t full_length) {

@@ -22,7 +22,7 @@ struct Rect {
   bool empty() const { return width == 0 || height == 0; }
 };
 
-// kRaw is rows of pixels without padding. kOther is any other file that Pillow reads.
+// kRaw is rows of pixels without padding. Of the other files, the kernels read PNGs.
 enum class Encoding : int64_t { kRaw = 0, kJpeg = 1, kOther = 2 };
 
 struct Source {
@@ -38,16 +38,39 @@ struct Source {
 
 enum class StepKind : int32_t {
   kSkip = 0,
-  kCrop,    // Cut out `rect`, which lies inside the image.
-  kPad,     // The same, but `rect` may reach outside, where the colour is `fill`.
-  kResize,  // To the size of `rect`.
-  kMirror,  // Swap left and right.
-  kErase,   // Set `rect`, which lies inside the image, to `fill`.
-  kEdit,    // Change the colours: `mode` is an Edit, and values[0] its amount.
+  kCrop,        // Cut out `rect`, which lies inside the image.
+  kPad,         // The same, but `rect` may reach outside. `mode` is a Padding, and `fill` its constant.
+  kResize,      // To the size of `rect`. `mode` is an Interpolation.
+  kMirror,      // Swap left and right.
+  kUpsideDown,  // Swap top and bottom.
+  kWarp,        // Like kResize, by the matrix in `values` from new to old positions, with `fill` outside.
+  kErase,       // Set `rect`, which lies inside the image, to `fill`.
+  kEdit,        // `mode` is an Edit, and values[0] its amount.
+  kBlur,        // By a Gaussian with the sigmas values[0] and values[1], cut off at the size of `rect`.
+  // These two come last, after the lookup.
+  kEraseOutput,  // Like kErase.
+  kNoise,        // Set `rect` to standard normal noise. values[0] is the seed.
 };
 
-// These are torchvision's, on uint8. The amount is a factor, or for kHue a shift in turns.
-enum class Edit : int32_t { kNone = 0, kBrightness, kContrast, kSaturation, kHue };
+enum class Padding : int32_t { kConstant = 0, kEdge, kReflect, kSymmetric };
+enum class Interpolation : int32_t { kNearest = 0, kBilinear, kBicubic, kLanczos };  // Pillow's.
+
+enum class Edit : int32_t {
+  kNone = 0,
+  kBrightness,  // The amount of these three is a factor.
+  kContrast,
+  kSaturation,
+  kHue,   // A shift in turns.
+  kGrey,  // These four have no amount.
+  kInvert,
+  kAutocontrast,
+  kEqualize,
+  kSolarize,     // Levels from the amount up are inverted.
+  kSolarizeAdd,  // The amount is added to levels below 128.
+  kPosterize,    // The number of bits to keep.
+  kSharpness,    // A factor.
+  kBoxBlur,      // The sigma of Pillow's blur.
+};
 
 struct Step {
   StepKind kind;
@@ -56,17 +79,25 @@ struct Step {
   double values[6];
   double fill[3];
 
-  bool moves_pixels() const { return kind >= StepKind::kCrop && kind <= StepKind::kMirror; }
+  bool moves_pixels() const { return kind >= StepKind::kCrop && kind <= StepKind::kWarp; }
+  bool follows_lookup() const { return kind >= StepKind::kEraseOutput; }
+  bool is(Edit edit) const { return kind == StepKind::kEdit && Edit{mode} == edit; }
 };
+
+enum class NumberType : int64_t { kOther = 0, kUint8, kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 // The bytes to write for each channel and level: an array of shape (3, 256, item_size).
 struct Lookup {
   const uint8_t* table = nullptr;  // Without one, the levels themselves are written.
   int64_t item_size = 1;           // 1, 2, 4 or 8.
+  NumberType type = NumberType::kOther;
+  // Three means and three deviations, if the table is (level / 255 - mean) / deviation in float32. Vectors
+  // compute that faster than they could look it up.
+  const float* statistics = nullptr;
 };
 
 struct Target {
-  int64_t address;  // Of height * width * 3 items, channels last.
+  int64_t address;  // Of height * width * 3 items, channels last; or a mask's height * width.
   Size size;        // The steps must end at this size.
 };
 

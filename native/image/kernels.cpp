@@ -7,8 +7,13 @@ namespace tensoryard::image {
 namespace {
 
 // In the order of Kernel.
-constexpr const char* kNames[] = {"seek-index decode (AVX2)", "libjpeg-turbo cropped decode", "resize (AVX2)",
-                                  "resize (portable)", "copy without resizing"};
+constexpr const char* kNames[] = {"seek-index decode (AVX2)",
+                                  "libjpeg-turbo cropped decode",
+                                  "resize (AVX2)",
+                                  "resize (portable)",
+                                  "copy without resizing",
+                                  "libpng decode",
+                                  "mask"};
 
 std::atomic<int64_t> runs[std::size(kNames)];
 std::atomic<bool> portable_only;

@@ -11,7 +11,7 @@
 
 namespace tensoryard::image {
 
-enum class Kernel { kIndexedDecode, kLibjpegDecode, kResizeAvx2, kResizePortable, kCopy };
+enum class Kernel { kIndexedDecode, kLibjpegDecode, kResizeAvx2, kResizePortable, kCopy, kPngDecode, kMask };
 
 void count_run(Kernel kernel);
 std::map<std::string, int64_t> kernel_counts();

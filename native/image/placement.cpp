@@ -55,6 +55,12 @@ Placement::Placement(Size stored, int64_t orientation, Steps& steps, Scratch& sc
   }
 }
 
+bool Placement::can_start_with(const Step& step) {
+  if (step.kind == StepKind::kPad) return Padding{step.mode} == Padding::kConstant;
+  if (step.kind == StepKind::kResize) return Interpolation{step.mode} != Interpolation::kNearest;
+  return step.moves_pixels() && step.kind != StepKind::kWarp;
+}
+
 bool Placement::fold(const Step& step) {
   switch (step.kind) {
     case StepKind::kSkip:
@@ -63,12 +69,14 @@ bool Placement::fold(const Step& step) {
       crop(step.rect);
       return true;
     case StepKind::kPad:
+      if (!can_start_with(step)) return false;
       if (padded_ && fill_ != colour_of(step)) return false;
       padded_ = true, fill_ = colour_of(step);
       crop(step.rect);
       return true;
     case StepKind::kResize:
-      if (resized_ || padded_) return false;
+      if (resized_ || padded_ || !can_start_with(step)) return false;
+      interpolation_ = Interpolation{step.mode};
       resized_ = true, canvas_ = step.rect.size();
       pasted_ = {0, 0, canvas_.width, canvas_.height};
       resize_axis(x_, canvas_.width);
@@ -77,6 +85,10 @@ bool Placement::fold(const Step& step) {
     case StepKind::kMirror:
       x_.reversed = !x_.reversed;
       pasted_.left = canvas_.width - pasted_.left - pasted_.width;
+      return true;
+    case StepKind::kUpsideDown:
+      y_.reversed = !y_.reversed;
+      pasted_.top = canvas_.height - pasted_.top - pasted_.height;
       return true;
     default:
       return false;
@@ -99,7 +111,7 @@ void Placement::turn(int64_t exif) {
 }
 
 Filters Placement::make_filters(Scratch& scratch) const {
-  return {triangle_filter(x_, scratch), triangle_filter(y_, scratch)};
+  return {resize_filter(x_, interpolation_, scratch), resize_filter(y_, interpolation_, scratch)};
 }
 
 void Placement::draw(Picture picture, const Surface& canvas, Scratch& scratch) const {

@@ -12,6 +12,8 @@ class Placement {
   // Takes from the front of `steps` all that fold together, for an image of this size and EXIF orientation.
   Placement(Size stored, int64_t orientation, Steps& steps, Scratch& scratch);
 
+  static bool can_start_with(const Step& step);
+
   Size size() const { return canvas_; }
   const Rect& region() const { return region_; }  // The stored pixels that draw() reads. May be empty.
   bool scaled() const { return x_.scaled() || y_.scaled(); }
@@ -31,6 +33,7 @@ class Placement {
   Axis x_, y_;  // Of the upright image while steps are folded, and of the stored one after turn().
   Rect pasted_;
   Colour fill_{};
+  Interpolation interpolation_ = Interpolation::kBilinear;
   bool resized_ = false, padded_ = false, transposed_ = false;
   Filters filters_{};  // If scaled().
   Rect region_{};

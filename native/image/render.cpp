@@ -2,13 +2,18 @@
 
 #include <algorithm>
 
+#include "blur.h"
 #include "checks.h"
 #include "edits.h"
 #include "jpeg/decoder.h"
 #include "jpeg/index.h"
 #include "jpeg/libjpeg.h"
 #include "kernels.h"
+#include "nearest.h"
+#include "output.h"
 #include "placement.h"
+#include "png_file.h"
+#include "warp.h"
 
 namespace tensoryard::image {
 namespace {
@@ -33,6 +38,8 @@ Picture decode(const Source& source, const Rect& region, bool needs_slack, Scrat
     count_run(Kernel::kLibjpegDecode);
     return jpeg::decode_with_libjpeg(data, source.stored(), region, scratch);
   }
+  if (source.encoding == Encoding::kOther)
+    return decode_png(data, source.stored(), region.top + region.height, scratch);
   const Plane raw{data.data(), 0, 0, source.width * kRgb, kRgb};
   const uint8_t* end = raw.at(region.left + region.width, region.top + region.height - 1);
   if (!needs_slack || data.data() + data.size() - end >= kPlaneSlack) return {Layout::kInterleavedRgb, {raw}};
@@ -41,45 +48,83 @@ Picture decode(const Source& source, const Rect& region, bool needs_slack, Scrat
   return {Layout::kInterleavedRgb, {{copy.data, region.left, region.top, copy.stride, kRgb}}};
 }
 
+// Whether a step writes a new canvas. The others change the one that there is.
+bool makes_canvas(const Step& step) {
+  return step.moves_pixels() || step.kind == StepKind::kBlur || step.is(Edit::kSharpness) ||
+         step.is(Edit::kBoxBlur);
+}
+
+void draw_nearest(const Surface& source, const Step& step, const Surface& out) {
+  const Grid<Colour> grid{source.data, source.size()};
+  auto* const pixels = reinterpret_cast<Colour*>(out.data);
+  if (!Selection::can_fold(step)) return warp_nearest(grid, step, colour_of(step), pixels);
+  Selection selection(source.size());
+  selection.fold(step);
+  selection.draw(grid, colour_of(step), pixels);
+}
+
+// For a step that makes a canvas, and that no Placement takes.
+void draw_step(const Surface& source, const Step& step, const Surface& out, Scratch& scratch) {
+  const double* const values = step.values;
+  if (step.kind == StepKind::kBlur) return blur(source, values[0], values[1], step.rect.size(), out, scratch);
+  if (step.is(Edit::kBoxBlur)) return box_blur(source, values[0], out, scratch);
+  if (step.is(Edit::kSharpness)) return sharpen(source, values[0], out);
+  const bool smooth = step.kind == StepKind::kWarp && Interpolation{step.mode} != Interpolation::kNearest;
+  smooth ? warp(source, step, out, scratch) : draw_nearest(source, step, out);
+}
+
 // One job on its way from the decoded picture to its target.
 class Run {
  public:
   Run(const Source& source, const Job& job, Scratch& scratch)
-      : job_(job), steps_(job.steps), first_(source.stored(), source.orientation, steps_, scratch) {}
+      : job_(job),
+        steps_(job.steps.begin(), std::ranges::find_if(job.steps, &Step::follows_lookup)),
+        after_lookup_(job.steps.subspan(steps_.size())),
+        first_(source.stored(), source.orientation, steps_, scratch) {}
 
   const Placement& first() const { return first_; }
 
   void finish(const Picture& picture, Scratch& scratch) {
     const Scratch::Loan loan(scratch);
-    Surface canvas = draw(first_, picture, scratch);
-    while (!steps_.empty()) {
-      if (steps_.front().moves_pixels()) {
-        const Placement placement(canvas.size(), 1, steps_, scratch);
-        canvas = draw(placement, canvas.picture(), scratch);
-      } else {
-        apply(steps_.front(), canvas);
-        steps_ = steps_.subspan(1);
-      }
-    }
-    if (job_.lookup.table) look_up(canvas.data, canvas.width * canvas.height, job_.lookup, out());
+    canvas_ = new_canvas(first_.size(), scratch);
+    first_.draw(picture, canvas_, scratch);
+    while (!steps_.empty()) advance(scratch);
+    if (!job_.lookup.table) return;
+    look_up(canvas_.data, canvas_.width * canvas_.height, job_.lookup, out());
+    for (const Step& step : after_lookup_) erase_output(step, job_);
   }
 
  private:
   uint8_t* out() const { return reinterpret_cast<uint8_t*>(job_.target.address); }
 
+  void advance(Scratch& scratch) {
+    const Step& step = steps_.front();
+    const Surface before = canvas_;
+    if (Placement::can_start_with(step)) {
+      const Placement placement(before.size(), 1, steps_, scratch);
+      canvas_ = new_canvas(placement.size(), scratch);
+      return placement.draw(before.picture(), canvas_, scratch);
+    }
+    steps_ = steps_.subspan(1);
+    if (step.kind == StepKind::kErase) return fill(canvas_.part(step.rect), colour_of(step));
+    if (step.kind == StepKind::kSkip) return;
+    if (!makes_canvas(step)) return edit_colours(Edit{step.mode}, step.values[0], canvas_);
+    canvas_ = new_canvas(step.moves_pixels() ? step.rect.size() : before.size(), scratch);
+    draw_step(before, step, canvas_, scratch);
+  }
+
   // The last canvas of a job without a lookup is the target itself.
-  Surface draw(const Placement& placement, const Picture& picture, Scratch& scratch) const {
-    const auto [width, height] = placement.size();
-    const bool in_target = !job_.lookup.table && std::ranges::none_of(steps_, &Step::moves_pixels);
-    const Surface canvas =
-        in_target ? Surface{out(), width, height, width * kRgb} : new_surface({width, height}, scratch);
-    placement.draw(picture, canvas, scratch);
-    return canvas;
+  Surface new_canvas(Size size, Scratch& scratch) const {
+    check_pixel_count(size);
+    if (job_.lookup.table || std::ranges::any_of(steps_, makes_canvas)) return new_surface(size, scratch);
+    return {out(), size.width, size.height, size.width * kRgb};
   }
 
   const Job& job_;
-  Steps steps_;  // Those still to do.
+  Steps steps_;  // Those still to do before the lookup.
+  Steps after_lookup_;
   Placement first_;
+  Surface canvas_{};
 };
 
 }  // namespace

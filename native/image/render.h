@@ -1,4 +1,4 @@
-// The two entry points of the image code. Both throw std::invalid_argument for bad input.
+// The entry points of the image code. They throw std::invalid_argument for bad input.
 #pragma once
 
 #include <optional>
@@ -16,5 +16,8 @@ std::optional<std::vector<uint8_t>> scan_jpeg(Bytes file, Scratch& scratch);
 // Runs all the jobs of one image, which is decoded once. Addresses are trusted. Numbers, and the stored
 // bytes, are not.
 void render(const Source& source, std::span<const Job> jobs, Scratch& scratch);
+
+// The same for a mask: a PNG of numbers, or raw ones. Raw and written numbers have `item_size` bytes.
+void render_mask(const Source& source, std::span<const Job> jobs, int64_t item_size, Scratch& scratch);
 
 }  // namespace tensoryard::image

@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kHalfWeight = 1 << (kWeightBits - 1);
 
+uint8_t level_of(int32_t sum) { return std::clamp(sum >> kWeightBits, 0, 255); }
+
 // Output row y of the vertical pass, for `size` bytes from column `left` on.
 void filter_vertically(const Plane& plane, int64_t left, int64_t size, const Filter& filter, int64_t y,
                        int32_t* __restrict sums, uint8_t* __restrict out) {
@@ -18,7 +20,7 @@ void filter_vertically(const Plane& plane, int64_t left, int64_t size, const Fil
     const int16_t weight = filter.weights[y * filter.taps + k];
     for (int64_t x = 0; x < size; ++x) sums[x] += weight * row[x];
   }
-  for (int64_t x = 0; x < size; ++x) out[x] = sums[x] >> kWeightBits;
+  for (int64_t x = 0; x < size; ++x) out[x] = level_of(sums[x]);
 }
 
 // Fills `kChannels` neighbouring channels of a row of three-byte pixels.
@@ -31,7 +33,7 @@ void filter_horizontally(const uint8_t* row, const Filter filter, uint8_t* out) 
       const int weight = filter.weights[x * filter.taps + k];
       for (int c = 0; c < kChannels; ++c) sums[c] += weight * inputs[k * kChannels + c];
     }
-    for (int c = 0; c < kChannels; ++c) out[x * kRgb + c] = (sums[c] + kHalfWeight) >> kWeightBits;
+    for (int c = 0; c < kChannels; ++c) out[x * kRgb + c] = level_of(sums[c] + kHalfWeight);
   }
 }
 

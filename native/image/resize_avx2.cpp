@@ -44,7 +44,7 @@ PairedFilter pair_up(const Filter& filter, int64_t step, Scratch& scratch) {
     const int16_t* weights = filter.weights + i * taps;
     outputs[i] = {(filter.first[i] - filter.begin) * step, step};
     for (int64_t k = 0; k < taps; k += 2) {
-      const uint32_t a = weights[k], b = k + 1 < taps ? weights[k + 1] : 0;
+      const uint32_t a = uint16_t(weights[k]), b = k + 1 < taps ? uint16_t(weights[k + 1]) : 0;
       factors[i * pairs + k / 2] = filter.coarse ? coarse_pair(a, b) : a | b << 16;
       if (filter.coarse && (a | b) == 1 << kWeightBits && a != b) {
         // A weight of one does not fit a byte: read that input twice, at one half each.

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tensoryard._native import images
@@ -11,3 +12,8 @@ def kernels(request):
     images.force_portable(request.param == "portable")
     yield request.param
     images.force_portable(False)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

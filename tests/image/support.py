@@ -11,7 +11,7 @@ import PIL.Image
 import pytest
 
 from tensoryard._native import images
-from tensoryard.image import Encoding, scan_jpeg
+from tensoryard.image import Canvas, Encoding, ImageBatch, Interpolation, scan_jpeg
 from tensoryard.image._steps import SOURCE, STEP, TARGET, StepKind
 from tests.samples import encoded, picture
 from tests.support import require
@@ -90,7 +90,7 @@ def step(kind, rect=(0, 0, 0, 0), mode=0, values=(0,), fill=0):
 
 
 def steps_for(crop):
-    resize = step(StepKind.RESIZE, (0, 0, *crop.resized))
+    resize = step(StepKind.RESIZE, (0, 0, *crop.resized), Interpolation.BILINEAR)
     flip = step(StepKind.MIRROR if crop.flip else StepKind.SKIP)
     return [step(StepKind.CROP, crop.box), resize, step(StepKind.CROP, crop.window), flip]
 
@@ -108,8 +108,8 @@ def record_of(source, orientation=1, stored=None, encoding=None, **fields):
 def render(records, steps, outs, table=None):
     """Runs the steps into the (H, W, 3) arrays `outs`, and returns the failures."""
     targets = np.array([(out.ctypes.data, out.shape[1::-1]) for out in outs], TARGET)
-    column = [each.view(np.uint8) for each in steps], targets.view(np.uint8), table
-    return images.render(records.view(np.uint8), [column])
+    column = [each.view(np.uint8) for each in steps], targets.view(np.uint8), table, 0, None
+    return images.render(records.view(np.uint8), [column], 0)
 
 
 def by_kernels(source, crop, *, then=(), canvas=None, lookup=None, **fields):
@@ -128,6 +128,38 @@ def by_kernels(source, crop, *, then=(), canvas=None, lookup=None, **fields):
     if failures:
         raise Refused(failures[0][1])
     return out
+
+
+def batch_of(*sources):
+    records = np.concatenate([record_of(source) for source in sources])
+    index = records["index"], records["index_size"]
+    return ImageBatch(records["data"], records["data_size"], records["info"], sources, index)
+
+
+def canvas_of(*sources, views=1):
+    """Of `Source`s, or of (H, W, 3) arrays."""
+    sources = [each if isinstance(each, Source) else Source.raw(each) for each in sources]
+    return Canvas(batch_of(*sources), None, np.arange(len(sources)), views)
+
+
+def after(source, method, *arguments, **options):
+    """The (H, W, 3) result of one step of a canvas."""
+    canvas = canvas_of(source)
+    getattr(canvas, method)(*arguments, **options)
+    return canvas.finish()[0].permute(1, 2, 0).numpy()
+
+
+def largest_difference(ours, theirs):
+    return abs(np.asarray(ours, float) - np.asarray(theirs)).max()
+
+
+def random_matrix(rng, size):
+    """Turns, shears, scales and shifts about the centre; or only some of these."""
+    angle, shear, shift = rng.uniform(-1, 1, 3) * (np.pi, 0.5, 0.3) * rng.integers(2, size=3)
+    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    linear = rng.choice([1, rng.uniform(0.5, 2)]) * turn @ [[1, shear], [0, 1]]
+    centre = np.array(size) / 2
+    return np.c_[linear, centre - linear @ centre + shift * centre].ravel()
 
 
 def psnr(ours, reference):

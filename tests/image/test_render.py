@@ -33,11 +33,6 @@ from tests.samples import encoded, picture
 from tests.support import memory_mb
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def random_source(rng):
     return Source.raw(noise(rng, *rng.integers(1, rng.choice([12, 200]), 2)))
 
@@ -93,7 +88,7 @@ def test_portable_and_avx2_kernels_give_the_same_bytes(rng):
     for _ in range(300):
         source = random_source(rng)
         crop = Crop.random(rng, source.image.size, scaled=True)
-        edits = [edit(kind, rng.uniform(0, 2)) for kind in Edit]
+        edits = [edit(kind, rng.uniform(0, 2)) for kind in rng.choice(list(Edit), 4)]
         before, fast = kernel_counts(), by_kernels(source, crop, then=edits)
         images.force_portable(True)
         try:

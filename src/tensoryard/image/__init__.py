@@ -4,7 +4,7 @@ A `Canvas` records steps for an `ImageBatch`. Its `Geometry` is a value that oth
 """
 
 from tensoryard.image._batch import Column, ImageBatch, Lookup, UnreadableSample, kernel_counts
-from tensoryard.image._canvas import Canvas
+from tensoryard.image._canvas import Canvas, finish_together
 from tensoryard.image._files import (
     EXTENSIONS,
     MAX_PIXELS,
@@ -20,4 +20,7 @@ from tensoryard.image._files import (
     shrunk,
     upright,
 )
-from tensoryard.image._steps import Edit, Encoding, Geometry
+from tensoryard.image._geometry import Geometry
+from tensoryard.image._masks import StoredMask, encode_mask
+from tensoryard.image._pairs import mix_pairs
+from tensoryard.image._steps import Edit, Encoding, Interpolation, Padding

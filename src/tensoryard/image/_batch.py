@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import io
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from tensoryard._native import images, memory
 from tensoryard.errors import CorruptError, DecodeError
 from tensoryard.format import UINT8, DType, address_of, bytes_of, dtype_of, host_array
 from tensoryard.image._files import MAX_PIXELS, identify, rgb_of
-from tensoryard.image._steps import SOURCE, TARGET, Encoding, Step
+from tensoryard.image._steps import NUMBER_TYPES, SOURCE, TARGET, Encoding, Step
 
 Column = torch.Tensor | list[Any]
 Allocate = Callable[[int], np.ndarray]  # From a number of bytes to a uint8 array.
@@ -41,15 +41,35 @@ class UnreadableSample(DecodeError):
 
 
 class Lookup:
-    """What to write for each channel and level, from a (3, 256) tensor of the output's dtype."""
+    """What to write for each channel and level, from a (3, 256) tensor of the output's dtype.
 
-    def __init__(self, table: torch.Tensor) -> None:
+    If the table is (level / 255 - mean) / std, give those too: the kernels compute that faster.
+    """
+
+    def __init__(self, table: torch.Tensor, mean: Any = 0, std: Any = 1) -> None:
         self.dtype = dtype_of(table.dtype)
-        self.table = np.frombuffer(bytes_of(host_array(table)), np.uint8).reshape(3, 256, -1)
+        number_type = NUMBER_TYPES.get(table.dtype, 0)
+        self.is_float = number_type != 0 and table.is_floating_point()  # Of a kind that the kernels write.
+        statistics = np.empty((2, 3, 1), np.float32)
+        statistics[0], statistics[1] = np.reshape(mean, (-1, 1)), np.reshape(std, (-1, 1))
+        computed = torch.from_numpy((np.arange(256, dtype=np.float32) / 255 - statistics[0]) / statistics[1])
+        exact = self.is_float and torch.equal(computed.to(table.dtype), table)
+        items = np.frombuffer(bytes_of(host_array(table)), np.uint8).reshape(3, 256, -1)
+        self.arguments = items, number_type, statistics[..., 0] if exact else None
+
+
+class Program(NamedTuple):
+    """How to make one column from a batch. It has `views` rows for each image, one after the other."""
+
+    steps: Sequence[Step]
+    sizes: np.ndarray  # Each result's (width, height).
+    size: tuple[int, int] | None  # (height, width), if the results are to be stacked.
+    lookup: Lookup | None = None
+    views: int = 1
 
 
 class ImageBatch:
-    """Stored images. `info` has rows of height, width, EXIF orientation and `Encoding`.
+    """Stored RGB images, or masks. `info` has rows of height, width, EXIF orientation and `Encoding`.
 
     `index` is the addresses and sizes of their seek indexes, and `owners` keeps all addresses valid.
     """
@@ -57,6 +77,7 @@ class ImageBatch:
     def __init__(
         self, addresses: np.ndarray, sizes: Any, info: Any, owners: Any, index: tuple[Any, Any] = (0, 0)
     ) -> None:
+        self.mask_dtype: DType | None = None
         self.owners, self.sources = owners, np.empty(len(addresses), SOURCE)
         self.sources["data"], self.sources["data_size"], self.sources["info"] = addresses, sizes, info
         self.sources["index"], self.sources["index_size"] = index
@@ -67,72 +88,104 @@ class ImageBatch:
         self.sizes = np.where(orientation[:, None] >= 5, stored, stored[:, ::-1])  # Upright (width, height).
 
     @classmethod
-    def of_pixels(cls, arrays: Sequence[np.ndarray]) -> ImageBatch:
-        """From arrays of uint8 (H, W, 3)."""
+    def of_masks(
+        cls, addresses: np.ndarray, sizes: Any, shapes: Any, owners: Any, dtype: DType
+    ) -> ImageBatch:
+        """From what `encode_mask` gave. `shapes` has rows of (height, width)."""
+        info = np.empty((len(addresses), 4), np.int64)
+        info[:, :2], info[:, 2:] = shapes, (1, Encoding.OTHER)
+        batch = cls(addresses, sizes, info, owners)
+        batch.mask_dtype = dtype
+        return batch
+
+    @classmethod
+    def of_pixels(cls, arrays: Sequence[np.ndarray], mask_dtype: DType | None = None) -> ImageBatch:
+        """From arrays of uint8 (H, W, 3), or from masks of (H, W)."""
         arrays = [np.ascontiguousarray(array) for array in arrays]
         addresses = np.array([address_of(array) for array in arrays], np.int64)
         info = np.array([(*array.shape[:2], 1, Encoding.RAW) for array in arrays]).reshape(-1, 4)
-        return cls(addresses, [array.nbytes for array in arrays], info, arrays)
+        batch = cls(addresses, [array.nbytes for array in arrays], info, arrays)
+        batch.mask_dtype = mask_dtype
+        return batch
 
     def __len__(self) -> int:
         return len(self.sources)
 
     def __getitem__(self, rows: slice) -> ImageBatch:
-        part = copy.copy(self)
-        part.sources, part.sizes = self.sources[rows], self.sizes[rows]
+        part = object.__new__(ImageBatch)
+        vars(part).update(vars(self), sources=self.sources[rows], sizes=self.sizes[rows])
         return part
 
     def render(self, size: tuple[int, int] | None, allocate: Allocate | None = None) -> Column:
-        """The whole images: one (B, 3, H, W) tensor if all are of `size`, and else a list."""
-        return self.run([], None, self.sizes, size, allocate)
+        """The whole images, as (3, H, W), or masks, as (H, W): stacked if all are of `size`, else a list."""
+        return self.run([Program([], self.sizes, size)], allocate)[0]
 
-    def run(
-        self,
-        steps: Sequence[Step],
-        lookup: Lookup | None,
-        sizes: np.ndarray,
-        size: tuple[int, int] | None,
-        allocate: Allocate | None,
-    ) -> Column:
-        """Run steps that end at `sizes`, on this thread and without the GIL."""
-        column, targets = _new_column(sizes, size, lookup.dtype if lookup else UINT8, allocate)
-
-        def render(sources: np.ndarray, rows: slice) -> list[tuple[int, str]]:
-            programs = [step.rows[rows].view(np.uint8) for step in steps]
-            jobs = programs, targets[rows].view(np.uint8), lookup and lookup.table
-            return images.render(sources.view(np.uint8), [jobs])
-
-        for row, cause in render(self.sources, slice(None)):
-            if size and (sizes[row] != size[::-1]).any():
-                raise CorruptError(f"a stored image does not have the size {size} that the schema promises")
-            if self.sources["info"][row, 3] != Encoding.OTHER:
+    def run(self, programs: Sequence[Program], allocate: Allocate | None = None) -> list[Column]:
+        """Make the columns on this thread, without the GIL, decoding each image once."""
+        jobs = [_Jobs.of(program, self.mask_dtype, allocate) for program in programs]
+        mask_item_size = self.mask_dtype.itemsize if self.mask_dtype else 0
+        failures = images.render(
+            self.sources.view(np.uint8), [each.arguments() for each in jobs], mask_item_size
+        )
+        if failures:
+            _check_promised_sizes(programs)
+        for row, cause in failures:
+            if self.sources["info"][row, 3] != Encoding.OTHER or self.mask_dtype:
                 raise UnreadableSample(row, cause)
-            decoded = self._decoded_by_pillow(row)  # One by one, since each is held at its full size.
-            for _, cause in render(decoded.sources, slice(row, row + 1)):
-                raise UnreadableSample(row, cause)
-        return column
+            self._run_with_pillow(row, jobs)  # One by one, since each is held at its full size.
+        return [each.column for each in jobs]
 
-    def _decoded_by_pillow(self, row: int) -> ImageBatch:
-        source = self.sources[row]
+    def _run_with_pillow(self, row: int, jobs: Sequence[_Jobs]) -> None:
+        source = self.sources[row : row + 1].copy()
+        file = io.BytesIO(memory.view(source["data"].item(), source["data_size"].item()))
         try:
-            pixels = rgb_of(identify(io.BytesIO(memory.view(int(source["data"]), int(source["data_size"])))))
+            pixels = rgb_of(identify(file))
         except DecodeError as error:
             raise UnreadableSample(row, str(error)) from None
         _pillow_counts["Pillow decode"] += 1
-        info = *source["info"][:3], Encoding.RAW
-        return ImageBatch(np.array([address_of(pixels)]), pixels.size, info, pixels)
+        source["data"], source["data_size"] = address_of(pixels), pixels.size
+        source["info"][0, 3] = Encoding.RAW
+        for _, cause in images.render(source.view(np.uint8), [each.arguments(row) for each in jobs], 0):
+            raise UnreadableSample(row, cause)
 
 
-def _new_column(
-    sizes: np.ndarray, size: tuple[int, int] | None, dtype: DType, allocate: Allocate | None
-) -> tuple[Column, np.ndarray]:
-    """Memory for the results, and a TARGET for each."""
-    targets = np.empty(len(sizes), TARGET)
-    if size is None:
-        arrays = [np.empty((height, width, 3), dtype.carrier) for width, height in sizes.tolist()]
-        targets["address"], targets["size"] = [address_of(array) for array in arrays], sizes
-        return [dtype.tensor(array.transpose(2, 0, 1)) for array in arrays], targets
-    each = math.prod(size) * 3 * dtype.itemsize
-    block = allocate(len(sizes) * each) if allocate else np.empty(len(sizes) * each, np.uint8)
-    targets["address"], targets["size"] = address_of(block) + np.arange(0, block.size, each), size[::-1]
-    return dtype.tensor(block.view(dtype.carrier).reshape(-1, *size, 3).transpose(0, 3, 1, 2)), targets
+@dataclass
+class _Jobs:
+    """A program with the memory that it fills."""
+
+    program: Program
+    targets: np.ndarray
+    column: Column
+
+    @classmethod
+    def of(cls, program: Program, mask_dtype: DType | None, allocate: Allocate | None) -> _Jobs:
+        dtype = mask_dtype or (program.lookup.dtype if program.lookup else UINT8)
+        pixel = () if mask_dtype else (3,)
+        targets = np.empty(len(program.sizes), TARGET)
+        if program.size is None:
+            arrays = [
+                np.empty((height, width, *pixel), dtype.carrier) for width, height in program.sizes.tolist()
+            ]
+            targets["address"], targets["size"] = [address_of(array) for array in arrays], program.sizes
+            return cls(program, targets, [dtype.tensor(a.transpose(2, 0, 1) if pixel else a) for a in arrays])
+        each = math.prod(program.size + pixel) * dtype.itemsize
+        block = allocate(len(targets) * each) if allocate else np.empty(len(targets) * each, np.uint8)
+        start = address_of(block)
+        targets["address"], targets["size"] = np.arange(start, start + block.size, each), program.size[::-1]
+        stack = block.view(dtype.carrier).reshape(-1, *program.size, *pixel)
+        return cls(program, targets, dtype.tensor(stack.transpose(0, 3, 1, 2) if pixel else stack))
+
+    def arguments(self, only_image: int | None = None) -> tuple[Any, ...]:
+        """A column as the native `render` takes it."""
+        lookup, views = self.program.lookup, self.program.views
+        rows = slice(None) if only_image is None else slice(only_image * views, (only_image + 1) * views)
+        steps = [step.rows[rows].view(np.uint8) for step in self.program.steps]
+        return steps, self.targets[rows].view(np.uint8), *(lookup.arguments if lookup else (None, 0, None))
+
+
+def _check_promised_sizes(programs: Sequence[Program]) -> None:
+    for program in programs:
+        if program.size and (program.sizes != program.size[::-1]).any():
+            raise CorruptError(
+                f"a stored image does not have the size {program.size} that the schema promises"
+            )

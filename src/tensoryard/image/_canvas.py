@@ -2,122 +2,263 @@
 
 from __future__ import annotations
 
-import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from tensoryard.image._batch import Allocate, Column, ImageBatch, Lookup
+from tensoryard.format import dtype_of
+from tensoryard.image._batch import Allocate, Column, ImageBatch, Lookup, Program
 from tensoryard.image._files import MAX_PIXELS
-from tensoryard.image._steps import STEP, Geometry, Step, StepKind
+from tensoryard.image._geometry import Geometry
+from tensoryard.image._steps import STEP, Interpolation, Padding, Step, StepKind
 from tensoryard.image._tensors import checked_tensors, run_with_torch
 
 
 class Canvas:
-    """A batch of images with pending steps.
+    """A batch of images with pending steps. It has `views` rows for each image, one after the other.
 
-    Sizes and corners are rows of (x, y). Every argument is one value for all images, or one for each. The
-    native kernels run the steps on uint8 RGB, and torch runs them on any other (..., H, W) tensors.
+    Sizes and corners are rows of (x, y). Every argument is one value for all rows, or one for each. A fill is
+    a number, or one for each of three channels. The native kernels run the steps on uint8 RGB and on masks,
+    and torch runs them on any other (..., H, W) tensors.
     """
 
-    def __init__(self, source: ImageBatch | Column, size: tuple[int, int] | None, ids: np.ndarray) -> None:
+    def __init__(
+        self, source: ImageBatch | Column, size: tuple[int, int] | None, ids: np.ndarray, views: int = 1
+    ) -> None:
         self.size = size  # (height, width), if that is the same whatever the batch.
-        self.ids = ids
         if isinstance(source, torch.Tensor):
             self.size = source.shape[-2], source.shape[-1]
         self._source = source if isinstance(source, ImageBatch) else checked_tensors(source, ids)
         if isinstance(self._source, ImageBatch):
-            self.sizes = self._source.sizes
+            sizes = self._source.sizes
         else:
-            self.sizes = np.array([(tensor.shape[-1], tensor.shape[-2]) for tensor in self._source])
+            sizes = np.array([(tensor.shape[-1], tensor.shape[-2]) for tensor in self._source])
+        self._views = views
+        self.ids, self.sizes = (ids, sizes) if views == 1 else (ids.repeat(views), sizes.repeat(views, 0))
         self._first_sizes = self.sizes
+        self._active: np.ndarray | None = None
         self._native_steps: list[Step] = []
         self._lookup: Lookup | None = None
         self._torch_steps: list[Step] = []
 
-    def __getitem__(self, rows: slice) -> Canvas:
-        part = copy.copy(self)
-        part._source, part.ids = self._source[rows], self.ids[rows]
+    def __getitem__(self, images: slice) -> Canvas:
+        """An independent canvas of these neighbouring images, with all their views."""
+        start, stop, _ = images.indices(len(self._source))
+        rows = slice(start * self._views, stop * self._views)
+        part = object.__new__(Canvas)
+        vars(part).update(vars(self))
+        part._source, part.ids = self._source[start:stop], self.ids[rows]
         part.sizes, part._first_sizes = self.sizes[rows], self._first_sizes[rows]
-        part._native_steps = [Step(step.kind, step.rows[rows]) for step in self._native_steps]
-        part._torch_steps = [Step(step.kind, step.rows[rows]) for step in self._torch_steps]
+        part._native_steps = [Step(kind, steps[rows]) for kind, steps in self._native_steps]
+        part._torch_steps = [Step(kind, steps[rows]) for kind, steps in self._torch_steps]
         return part
 
     @property
     def is_rgb(self) -> bool:
         """Whether the images are uint8 with three channels, as colour edits need."""
-        return isinstance(self._source, ImageBatch) and self._lookup is None
+        return isinstance(self._source, ImageBatch) and not self._source.mask_dtype and not self._lookup
 
     @property
     def geometry(self) -> Geometry:
-        steps = [step for step in self._native_steps + self._torch_steps if step.kind < StepKind.ERASE]
+        steps = [step for step in self._native_steps + self._torch_steps if step.moves_pixels]
         return Geometry(self._first_sizes, self.sizes, self.size, tuple(steps))
 
     @property
     def mirrored(self) -> np.ndarray:
-        """Which images have had left and right swapped."""
+        """Which rows have had left and right swapped."""
         mirrored = np.zeros(len(self.ids), np.bool_)
         for step in self.geometry.steps:
             mirrored ^= step.rows["kind"] == StepKind.MIRROR
         return mirrored
 
-    def crop(self, corners: Any, sizes: Any, fill: Any = None) -> None:
-        """Cut out rectangles. With `fill`, a number or one for each channel, they may reach outside."""
-        if fill is None:
-            self._reshape(StepKind.CROP, sizes, corner=corners)
+    @property
+    def active(self) -> np.ndarray:
+        """Which rows the next step applies to."""
+        return np.ones(len(self.ids), np.bool_) if self._active is None else self._active
+
+    @contextmanager
+    def only(self, which: np.ndarray) -> Iterator[None]:
+        """Apply the steps inside to these rows alone."""
+        size = self.size
+        with self._narrowed(which):
+            yield
+        if self.size != size:
+            self.size = None
+
+    def branch(self, choices: np.ndarray, branches: Sequence[Callable[[], Any]]) -> None:
+        """Give row i the steps that `branches[choices[i]]` records."""
+        size, endings = self.size, set()
+        for number, record in enumerate(branches):
+            self.size = size
+            with self._narrowed(choices == number):
+                record()
+            endings.add(self.size)
+        self.size = endings.pop() if len(endings) == 1 else None
+
+    @contextmanager
+    def _narrowed(self, which: np.ndarray) -> Iterator[None]:
+        outer = self._active
+        self._active = which if outer is None else outer & which
+        try:
+            yield
+        finally:
+            self._active = outer
+
+    def crop(self, corners: Any, sizes: Any, fill: Any = None, padding: Padding = Padding.CONSTANT) -> None:
+        """Cut out rectangles. With a `fill` or another `padding` they may reach outside."""
+        if fill is None and padding == Padding.CONSTANT:
+            self._move(StepKind.CROP, sizes, corner=corners)
         else:
-            self._reshape(StepKind.PAD, sizes, corner=corners, fill=fill)
+            self._move(StepKind.PAD, sizes, corner=corners, mode=padding, fill=0 if fill is None else fill)
 
-    def resize(self, sizes: Any) -> None:
-        self._reshape(StepKind.RESIZE, sizes)
+    def resize(self, sizes: Any, interpolation: Any = Interpolation.BILINEAR) -> None:
+        self._move(StepKind.RESIZE, sizes, mode=interpolation)
 
-    def flip(self, which: np.ndarray) -> None:
-        self._record(StepKind.MIRROR, size=self.sizes)["kind"] *= which
+    def flip(self, which: np.ndarray, vertical: bool = False) -> None:
+        self._record(StepKind.UPSIDE_DOWN if vertical else StepKind.MIRROR, size=self.sizes)["kind"] *= which
 
-    def erase(self, rects: np.ndarray, fill: Any = 0) -> None:
-        """Fill rectangles of (left, top, width, height), which lie inside the images."""
-        self._record(StepKind.ERASE, corner=rects[..., :2], size=rects[..., 2:], fill=fill)
+    def warp(
+        self, matrices: Any, sizes: Any = None, interpolation: Any = Interpolation.NEAREST, fill: Any = 0
+    ) -> None:
+        """Pillow's affine transform: (x, y) shows what was at (ax + by + c, dx + ey + f)."""
+        if sizes is None:
+            self._record(StepKind.WARP, size=self.sizes, values=matrices, mode=interpolation, fill=fill)
+        else:
+            self._move(StepKind.WARP, sizes, values=matrices, mode=interpolation, fill=fill)
+
+    def follow(self, geometry: Geometry, fill: Any = 0, nearest: bool | None = None) -> None:
+        """Take the steps of another canvas. By default only masks and integer tensors take the nearest."""
+        for row in np.flatnonzero((self.sizes != geometry.before).any(1)):
+            (width, height), (other_width, other_height) = self.sizes[row], geometry.before[row]
+            raise ValueError(
+                f"record {self.ids[row]} is {width} x {height} here, but the image whose geometry it follows "
+                f"is {other_width} x {other_height}; both must have the same upright size"
+            )
+        tensors = self._source if isinstance(self._source, list) else []
+        if nearest is None:
+            nearest = bool(tensors) and not any(t.is_floating_point() or t.is_complex() for t in tensors)
+        if nearest and not self._torch_steps and {(t.ndim, t.is_cpu) for t in tensors} == {(2, True)}:
+            self._read_as_masks(tensors)
+        for kind, rows in geometry.steps:
+            rows = rows.copy()
+            rows["fill"] = fill
+            if nearest and kind in (StepKind.RESIZE, StepKind.WARP):
+                rows["mode"] = Interpolation.NEAREST
+            self._append(Step(kind, rows))
+        if geometry.steps:
+            self.sizes, self.size = geometry.after, geometry.size
+
+    def _read_as_masks(self, tensors: list[torch.Tensor]) -> None:
+        if len({tensor.dtype for tensor in tensors}) == 1 and not tensors[0].is_floating_point():
+            self._source = ImageBatch.of_pixels([t.numpy() for t in tensors], dtype_of(tensors[0].dtype))
+
+    def erase(self, rects: np.ndarray, fill: Any = 0, seeds: np.ndarray | None = None) -> None:
+        """Fill rectangles of (left, top, width, height), which lie inside the images.
+
+        With `seeds`, which are any numbers, floating-point images get standard normal noise there.
+        """
+        kind = (
+            StepKind.NOISE if seeds is not None else StepKind.ERASE_OUTPUT if self._lookup else StepKind.ERASE
+        )
+        rows = self._record(kind, corner=rects[..., :2], size=rects[..., 2:], fill=fill)
+        if seeds is not None:
+            rows["values"][:, 0] = seeds
 
     def edit(self, kind: Any, amount: Any = 0) -> None:
         """Change the colours by an `Edit`."""
+        self._require_rgb()
+        self._record(StepKind.EDIT, mode=kind)["values"][:, 0] = amount
+
+    def blur(self, sigmas: np.ndarray, kernel_size: Any) -> None:
+        """torchvision's Gaussian blur, with one sigma for each row, or two."""
+        self._require_rgb()
+        self._record(StepKind.BLUR, size=kernel_size)["values"][:, :2] = (
+            sigmas if sigmas.ndim == 2 else sigmas[:, None]
+        )
+
+    def look_up(self, lookup: Lookup) -> None:
+        """Replace each level as the images are written out. Of later steps, only erasing is native."""
+        self._require_rgb()
+        if self._active is not None:
+            raise ValueError("Normalize changes the dtype, so it cannot apply to some samples only")
+        self._lookup = lookup
+
+    def _require_rgb(self) -> None:
         if not self.is_rgb:
             raise ValueError(
                 "colour transforms need uint8 images of shape (3, H, W); put them before Normalize"
             )
-        self._record(StepKind.EDIT, mode=kind)["values"][:, 0] = amount
 
-    def look_up(self, lookup: Lookup) -> None:
-        """Replace each level of these RGB images, as they are written out."""
-        assert self.is_rgb
-        self._lookup = lookup
-
-    def _reshape(self, kind: StepKind, sizes: Any, **fields: Any) -> None:
-        self.sizes = self._record(kind, size=sizes, **fields)["size"]
-        self.size = None if isinstance(sizes, np.ndarray) else (sizes[1], sizes[0])
+    def _move(self, kind: StepKind, sizes: Any, **fields: Any) -> None:
+        after = self._record(kind, size=sizes, **fields)["size"]
+        if self._active is not None:
+            np.copyto(after, self.sizes, where=~self._active[:, None])
+        self.sizes = after
+        self.size = None if isinstance(sizes, np.ndarray) else (int(sizes[1]), int(sizes[0]))
 
     def _record(self, kind: StepKind, **fields: Any) -> np.ndarray:
         rows = np.zeros(len(self.ids), STEP)
-        rows["kind"] = kind
+        rows["kind"] = int(kind) if self._active is None else self._active * int(kind)
         for name, value in fields.items():
             rows[name] = value
-        (self._native_steps if self.is_rgb else self._torch_steps).append(Step(kind, rows))
+        self._append(Step(kind, rows))
         return rows
+
+    def _append(self, step: Step) -> None:
+        fused = not self._lookup or (self._lookup.is_float and step.kind >= StepKind.ERASE_OUTPUT)
+        if not isinstance(self._source, ImageBatch) or self._torch_steps or not fused:
+            self._torch_steps.append(step)
+            return
+        if self._source.mask_dtype and step.kind in (StepKind.PAD, StepKind.WARP, StepKind.ERASE):
+            _check_fits(step.rows["fill"], self._source.mask_dtype.carrier)
+        self._native_steps.append(step)
 
     def finish(self, allocate: Allocate | None = None) -> Column:
         """Compute the images: stacked, in memory from `allocate`, if their size is fixed, and else a list."""
+        return finish_together([self], allocate)[0]
+
+    def _program(self) -> Program:
+        """The native part of the work."""
+        if not self._torch_steps:
+            return Program(self._native_steps, self.sizes, self.size, self._lookup, self._views)
+        sizes = [self._first_sizes] + [step.rows["size"] for step in self._native_steps if step.moves_pixels]
+        return Program(self._native_steps, sizes[-1], None, self._lookup, self._views)
+
+    def _check_pixel_counts(self) -> None:
         if self.size is None or self.size[0] * self.size[1] > MAX_PIXELS:
-            for row in np.flatnonzero(self.sizes.prod(1) > MAX_PIXELS):
+            for row in np.flatnonzero(self.sizes.prod(1, np.float64) > MAX_PIXELS):
                 width, height = self.sizes[row]
                 raise ValueError(
                     f"record {self.ids[row]} would be {width} x {height}, over {MAX_PIXELS:,} pixels"
                 )
-        column: Column | ImageBatch = self._source
-        if isinstance(column, ImageBatch):
-            moves = [step.rows["size"] for step in self._native_steps if step.kind < StepKind.ERASE]
-            sizes, size = moves[-1] if moves else self._first_sizes, None if self._torch_steps else self.size
-            column = column.run(self._native_steps, self._lookup, sizes, size, allocate)
-            if not self._torch_steps:
-                return column
-        tensors = [run_with_torch(image, self._torch_steps, row) for row, image in enumerate(column)]
+
+    def _finish_with_torch(self, images: Sequence[torch.Tensor]) -> Column:
+        tensors = [run_with_torch(image, self._torch_steps, row) for row, image in enumerate(images)]
         return torch.stack(tensors) if self.size else tensors
+
+
+def finish_together(canvases: Sequence[Canvas], allocate: Allocate | None = None) -> list[Column]:
+    """Finish each canvas. Those of the same stored images share one decode of each."""
+    columns: dict[int, Column] = {}
+    groups: dict[bytes, tuple[ImageBatch, list[int]]] = {}
+    for number, canvas in enumerate(canvases):
+        canvas._check_pixel_counts()
+        source = canvas._source
+        if isinstance(source, ImageBatch):
+            groups.setdefault(source.sources.tobytes(), (source, []))[1].append(number)
+        else:
+            columns[number] = canvas._finish_with_torch([t for t in source for _ in range(canvas._views)])
+    for source, numbers in groups.values():
+        for number, column in zip(numbers, source.run([canvases[n]._program() for n in numbers], allocate)):
+            canvas = canvases[number]
+            columns[number] = canvas._finish_with_torch(list(column)) if canvas._torch_steps else column
+    return [columns[number] for number in range(len(canvases))]
+
+
+def _check_fits(fills: np.ndarray, dtype: np.dtype) -> None:
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    for fill in fills[~((fills >= low) & (fills <= high) & (fills % 1 == 0))]:
+        raise ValueError(f"fill={fill:g} is not a number that a mask of {dtype} can hold")

@@ -23,7 +23,7 @@ EXTENSIONS = frozenset(
 )
 # Not all that Pillow knows: some of its other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
-_ORIENTATION_TAG = 0x0112
+_BITS_TAG, _ORIENTATION_TAG = 0x0102, 0x0112
 
 
 def check_pixel_count(width: int, height: int) -> None:
@@ -51,7 +51,7 @@ def scan_jpeg(data: bytes) -> bytes | None:
 
 
 @contextmanager
-def _decoding() -> Iterator[None]:
+def decoding() -> Iterator[None]:
     try:
         yield
     except (SchemaError, DecodeError, MemoryError):
@@ -71,7 +71,7 @@ def identify(file: BinaryIO) -> PIL.Image.Image:
         reader, accepts = PIL.Image.OPEN.get(name, (None, None))
         if reader and accepts and accepts(start) is True:
             file.seek(0)
-            with _decoding():
+            with decoding():
                 image = reader(file, "")
             check_pixel_count(*image.size)
             return image
@@ -89,18 +89,19 @@ def orientation_of(image: PIL.Image.Image) -> int:
 def check_ending(data: bytes) -> None:
     """Refuse a cut PNG even in a program that has told Pillow to fill in what is missing."""
     if PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
-        with _decoding():
+        with decoding():
             identify(io.BytesIO(data)).verify()
 
 
 def rgb_of(image: PIL.Image.Image) -> np.ndarray:
     """Decode to uint8 (H, W, 3), as stored: not yet upright."""
     check_pixel_count(*image.size)
-    with _decoding():
+    with decoding():
         image.load()
         # Pillow's own conversion clips 16-bit grey to white.
         if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-            return rgb_of_array(np.asarray(image).astype(np.uint16))
+            bits = getattr(image, "tag_v2", {}).get(_BITS_TAG, [16])[0]  # A TIFF may have 12.
+            return rgb_of_array(np.asarray(image).astype(np.uint16) << (16 - bits))
         if image.mode in ("I", "F"):
             raise SchemaError(
                 "32-bit pixels have no agreed range; scale them to 8 bits, or use an Array field"
@@ -131,7 +132,7 @@ def rgb_of_array(value: np.ndarray | torch.Tensor) -> np.ndarray:
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    turned = pixels.transpose(1, 0, 2) if orientation >= 5 else pixels
+    turned = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
     down = -1 if orientation in (3, 4, 7, 8) else 1
     across = -1 if orientation in (2, 3, 6, 7) else 1
     return np.ascontiguousarray(turned[::down, ::across])

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 SOURCE = np.dtype(
     [("data", "i8"), ("data_size", "i8"), ("index", "i8"), ("index_size", "i8"), ("info", "i8", 4)]
@@ -22,6 +22,7 @@ STEP = np.dtype(
     ]
 )
 TARGET = np.dtype([("address", "i8"), ("size", "i8", 2)])
+NUMBER_TYPES = {torch.uint8: 1, torch.float16: 2, torch.bfloat16: 3, torch.float32: 4, torch.float64: 5}
 
 
 class Encoding(IntEnum):
@@ -36,32 +37,59 @@ class StepKind(IntEnum):
     PAD = 2
     RESIZE = 3
     MIRROR = 4
-    ERASE = 5
-    EDIT = 6
+    UPSIDE_DOWN = 5
+    WARP = 6
+    ERASE = 7
+    EDIT = 8
+    BLUR = 9
+    ERASE_OUTPUT = 10
+    NOISE = 11
+
+
+class Padding(IntEnum):
+    """NumPy's modes of the same names."""
+
+    CONSTANT = 0
+    EDGE = 1
+    REFLECT = 2
+    SYMMETRIC = 3
+
+
+class Interpolation(IntEnum):
+    """Pillow's filters of the same names."""
+
+    NEAREST = 0
+    BILINEAR = 1
+    BICUBIC = 2
+    LANCZOS = 3
 
 
 class Edit(IntEnum):
-    """A change of colours. Its amount is a factor, or for HUE a shift in turns."""
+    """A change of colours, and what its amount means."""
 
     NONE = 0
-    BRIGHTNESS = 1
+    BRIGHTNESS = 1  # A factor, as for the next two.
     CONTRAST = 2
     SATURATION = 3
-    HUE = 4
+    HUE = 4  # A shift in turns.
+    GREY = 5  # No amount, as for the next three.
+    INVERT = 6
+    AUTOCONTRAST = 7
+    EQUALIZE = 8
+    SOLARIZE = 9  # Levels from the amount up are inverted.
+    SOLARIZE_ADD = 10  # The amount is added to levels below 128.
+    POSTERIZE = 11  # The number of bits to keep.
+    SHARPNESS = 12  # A factor.
+    BOX_BLUR = 13  # The radius of Pillow's GaussianBlur, up to 64.
 
 
 class Step(NamedTuple):
     """One operation on a batch."""
 
     kind: StepKind
-    rows: np.ndarray  # A STEP for each image.
+    rows: np.ndarray  # A STEP for each image, of this kind or SKIP.
 
-
-@dataclass(frozen=True)
-class Geometry:
-    """All the steps that moved a batch's pixels, as a value that other columns can follow."""
-
-    before: np.ndarray  # Each image's (width, height)...
-    after: np.ndarray  # ...and what the steps made of it.
-    size: tuple[int, int] | None  # (height, width) after them, if that is the same whatever the batch.
-    steps: tuple[Step, ...]
+    @property
+    def moves_pixels(self) -> bool:
+        """If so, the "size" of every row is that of its image afterwards."""
+        return self.kind <= StepKind.WARP

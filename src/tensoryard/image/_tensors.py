@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import PIL.Image
 import torch
 
-from tensoryard.image._batch import Column, ImageBatch
-from tensoryard.image._steps import Step, StepKind
+from tensoryard.format import dtype_of
+from tensoryard.image._batch import Column, ImageBatch, Program
+from tensoryard.image._steps import Interpolation, Step, StepKind
 
 
 def checked_tensors(column: Column, ids: np.ndarray) -> ImageBatch | list[torch.Tensor]:
@@ -25,24 +27,41 @@ def checked_tensors(column: Column, ids: np.ndarray) -> ImageBatch | list[torch.
 
 def run_with_torch(image: torch.Tensor, steps: Sequence[Step], row: int) -> torch.Tensor:
     """A new tensor, with the steps of one row done to `image`."""
-    given = image
-    for step in (step.rows[row] for step in steps):
-        (left, top), (width, height) = step["corner"].tolist(), step["size"].tolist()
-        match step["kind"]:
-            case StepKind.CROP | StepKind.PAD:
-                inside = image[..., max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
-                image = image.new_empty((*image.shape[:-2], height, width)).copy_(_fill_of(step, image))
-                image[..., max(-top, 0) :, max(-left, 0) :][..., : inside.shape[-2], : inside.shape[-1]] = (
-                    inside
-                )
-            case StepKind.RESIZE if image.shape[-2:] != (height, width):
-                image = _resized(image, height, width)
-            case StepKind.MIRROR:
-                image = image.flip(-1)
-            case StepKind.ERASE:
-                image = image.clone()
-                image[..., top : top + height, left : left + width] = _fill_of(step, image)
-    return image.clone() if image is given else image
+    for step in steps:
+        image = _after(image, step.rows[row : row + 1])
+    return image.clone(memory_format=torch.contiguous_format)
+
+
+def _after(image: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+    step = rows[0]
+    (left, top), (width, height) = step["corner"].tolist(), step["size"].tolist()
+    rect = ..., slice(top, top + height), slice(left, left + width)
+    smooth = step["mode"] != Interpolation.NEAREST
+    match step["kind"]:
+        case StepKind.SKIP:
+            return image
+        case StepKind.CROP:
+            return image[rect]
+        case StepKind.MIRROR:
+            return image.flip(-1)
+        case StepKind.UPSIDE_DOWN:
+            return image.flip(-2)
+        case StepKind.RESIZE if image.shape[-2:] == (height, width):
+            return image
+        case StepKind.RESIZE if smooth:
+            return _blended(image, step, _resized)
+        case StepKind.PAD | StepKind.RESIZE | StepKind.WARP:
+            places = _places(image, rows)
+            warped = step["kind"] == StepKind.WARP and smooth
+            inside = _blended(image, step, _warped) if warped else image.flatten(-2)[..., places]
+            return torch.where(places < 0, _fill_of(step, image), inside)
+    image = image.clone()
+    if step["kind"] == StepKind.NOISE:
+        noise = np.random.default_rng(step["values"].view(np.uint64)).standard_normal(image[rect].shape)
+        image[rect] = torch.from_numpy(noise)
+    else:
+        image[rect] = _fill_of(step, image)
+    return image
 
 
 def _fill_of(step: np.void, image: torch.Tensor) -> torch.Tensor:
@@ -51,8 +70,50 @@ def _fill_of(step: np.void, image: torch.Tensor) -> torch.Tensor:
     return fill[0] if len(np.unique(step["fill"])) == 1 else fill.view(3, 1, 1)
 
 
-def _resized(image: torch.Tensor, height: int, width: int) -> torch.Tensor:
+def _places(image: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+    """Which pixel the native kernels would take for each new one, or -1 for the fill."""
+    height, width = image.shape[-2:]
+    rows = rows.copy()
+    rows["fill"] = -1
+    program = Program([Step(StepKind(rows["kind"][0]), rows)], rows["size"], None)
+    numbered = np.arange(height * width, dtype=np.int32).reshape(height, width)
+    return ImageBatch.of_pixels([numbered], dtype_of("int32")).run([program])[0][0].to(image.device)
+
+
+def _blended(
+    image: torch.Tensor, step: np.void, blend: Callable[[torch.Tensor, np.void], torch.Tensor]
+) -> torch.Tensor:
     planes = image.reshape(1, -1, *image.shape[-2:]).to(torch.promote_types(image.dtype, torch.float32))
-    planes = torch.nn.functional.interpolate(planes, (height, width), mode="bilinear", antialias=True)
-    planes = planes if image.is_floating_point() else planes.round()
-    return planes.reshape(*image.shape[:-2], height, width).to(image.dtype)
+    planes = blend(planes, step)
+    if not image.is_floating_point():
+        low, high = (
+            (0, 1)
+            if image.dtype == torch.bool
+            else (torch.iinfo(image.dtype).min, torch.iinfo(image.dtype).max)
+        )
+        planes = planes.round().clamp(low, high)
+    return planes.reshape(*image.shape[:-2], *planes.shape[-2:]).to(image.dtype)
+
+
+def _resized(planes: torch.Tensor, step: np.void) -> torch.Tensor:
+    width, height = step["size"].tolist()
+    mode = Interpolation(step["mode"])
+    if mode != Interpolation.LANCZOS:
+        return torch.nn.functional.interpolate(
+            planes, (height, width), mode=mode.name.lower(), antialias=True
+        )
+    pictures = [PIL.Image.fromarray(plane) for plane in planes[0].float().numpy(force=True)]
+    resized = [np.asarray(each.resize((width, height), PIL.Image.Resampling.LANCZOS)) for each in pictures]
+    return torch.from_numpy(np.stack(resized)).to(planes)
+
+
+def _warped(planes: torch.Tensor, step: np.void) -> torch.Tensor:
+    width, height = step["size"].tolist()
+    centres = np.stack(
+        [*np.meshgrid(np.arange(width) + 0.5, np.arange(height) + 0.5), np.ones((height, width))], 2
+    )
+    grid = centres @ step["values"].reshape(2, 3).T / (planes.shape[-1], planes.shape[-2]) * 2 - 1
+    mode = Interpolation(step["mode"]).name.lower()
+    return torch.nn.functional.grid_sample(
+        planes, torch.from_numpy(grid[None]).to(planes), mode, "border", False
+    )

@@ -1,0 +1,124 @@
+#include "png_file.h"
+
+#include <png.h>
+
+#include <algorithm>
+#include <csetjmp>
+#include <cstdio>
+#include <cstring>
+#include <string>
+
+#include "checks.h"
+#include "kernels.h"
+
+namespace tensoryard::image {
+namespace {
+
+class Reader {
+ public:
+  Reader(Bytes file, Size size) : rest_(file), size_(size) {
+    handles_.png = png_create_read_struct(PNG_LIBPNG_VER_STRING, this, fail, [](png_structp, const char*) {});
+    handles_.info = png_create_info_struct(png());
+    if (!handles_.info) throw std::bad_alloc();
+    guarded([&] {
+      png_set_read_fn(png(), this, read);
+      png_set_user_limits(png(), PNG_UINT_31_MAX, PNG_UINT_31_MAX);
+      png_set_keep_unknown_chunks(png(), PNG_HANDLE_CHUNK_NEVER, nullptr, -1);  // Profiles and text.
+      // The file was checked when it was stored, and its part has checksums.
+      png_set_crc_action(png(), PNG_CRC_QUIET_USE, PNG_CRC_QUIET_USE);
+#ifdef PNG_IGNORE_ADLER32
+      png_set_option(png(), PNG_IGNORE_ADLER32, PNG_OPTION_ON);
+#endif
+      png_read_info(png(), info());
+    });
+    require(size == Size{png_get_image_width(png(), info()), png_get_image_height(png(), info())},
+            "the PNG does not have the size that its record says");
+    check_pixel_count(size);
+    count_run(Kernel::kPngDecode);
+  }
+
+  int colour_type() const { return png_get_color_type(png(), info()); }
+  int bits() const { return png_get_bit_depth(png(), info()); }
+
+  // Rows without padding, and then kPlaneSlack. `convert` asks libpng for pixels of `pixel_bytes`.
+  template <typename Convert>
+  const uint8_t* read_rows(int64_t rows, int64_t pixel_bytes, Convert convert, Scratch& scratch) {
+    int passes = 1;
+    guarded([&] {
+      convert(png());
+      passes = png_set_interlace_handling(png());
+      png_read_update_info(png(), info());
+    });
+    const size_t stride = size_.width * pixel_bytes;
+    require(png_get_rowbytes(png(), info()) == stride, "the PNG has pixels of an unexpected kind");
+    if (passes > 1) rows = size_.height;
+    uint8_t* const pixels = scratch.take<uint8_t>(stride * rows + kPlaneSlack);
+    guarded([&] {
+      for (int64_t y = 0; y < passes * rows; ++y) png_read_row(png(), pixels + y % rows * stride, nullptr);
+    });
+    return pixels;
+  }
+
+ private:
+  struct Handles {
+    png_structp png = nullptr;
+    png_infop info = nullptr;
+    ~Handles() { png_destroy_read_struct(&png, &info, nullptr); }
+  };
+
+  png_structp png() const { return handles_.png; }
+  png_infop info() const { return handles_.info; }
+
+  // libpng leaves by longjmp, so `calls` must hold nothing that has a destructor.
+  template <typename Calls>
+  void guarded(Calls calls) {
+    if (setjmp(png_jmpbuf(png())))
+      throw std::invalid_argument(std::string("the PNG is damaged: ") + message_);
+    calls();
+  }
+
+  static void fail(png_structp png, const char* message) {
+    auto& reader = *static_cast<Reader*>(png_get_error_ptr(png));
+    std::snprintf(reader.message_, sizeof reader.message_, "%s", message);
+    png_longjmp(png, 1);
+  }
+
+  static void read(png_structp png, png_bytep out, size_t size) {
+    Bytes& rest = static_cast<Reader*>(png_get_io_ptr(png))->rest_;
+    if (size > rest.size()) png_error(png, "it is cut short");
+    std::copy_n(rest.data(), size, out);
+    rest = rest.subspan(size);
+  }
+
+  Bytes rest_;
+  Size size_;
+  Handles handles_;
+  char message_[128];
+};
+
+}  // namespace
+
+bool is_png(Bytes file) { return file.size() >= 8 && png_sig_cmp(file.data(), 0, 8) == 0; }
+
+Picture decode_png(Bytes file, Size size, int64_t rows, Scratch& scratch) {
+  const auto to_rgb = [](png_structp png) {
+    png_set_expand(png);
+    png_set_strip_16(png);
+    png_set_strip_alpha(png);
+    png_set_gray_to_rgb(png);
+  };
+  const uint8_t* pixels = Reader(file, size).read_rows(rows, kRgb, to_rgb, scratch);
+  return {Layout::kInterleavedRgb, {{pixels, 0, 0, size.width * kRgb, kRgb}}};
+}
+
+Numbers decode_png_numbers(Bytes file, Size size, int64_t rows, Scratch& scratch) {
+  Reader reader(file, size);
+  const int64_t item_size = reader.colour_type() == PNG_COLOR_TYPE_RGBA ? 4 : reader.bits() == 16 ? 2 : 1;
+  const auto to_numbers = [](png_structp png) {
+    png_set_packing(png);
+    png_set_swap(png);
+  };
+  return {reader.read_rows(rows, item_size, to_numbers, scratch), item_size};
+}
+
+}  // namespace tensoryard::image

@@ -1,0 +1,11 @@
+// Affine warps of RGB images, as Pillow's Image.transform makes them.
+#pragma once
+
+#include "picture.h"
+
+namespace tensoryard::image {
+
+// Bilinear or bicubic. A pixel whose centre falls outside the source gets the fill colour.
+void warp(const Surface& source, const Step& step, const Surface& out, Scratch& scratch);
+
+}  // namespace tensoryard::image

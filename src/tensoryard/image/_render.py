@@ -1,1 +1,0 @@
-from tensoryard.image._batch import kernel_counts  # noqa: F401  # OLD

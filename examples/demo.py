@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from prepare import prepare
+from speed import compare
 
 import tensoryard as ty
 
@@ -54,6 +55,9 @@ def main(out, source=None):
 
     print("\nTraining on 2 ranks")
     first = torchrun(2, tables, unbroken)
+    folder = source if source and Path(source).is_dir() else None
+    ours, peer = compare(ty.open(tables / "train"), folder)
+    print(f"  loading alone: {ours:,.0f} samples/s; a DataLoader: {peer:,.0f} samples/s")
 
     for ranks in (1, 3):
         print(f"\nEvaluating the same weights on {ranks} rank{'s' * (ranks > 1)}")

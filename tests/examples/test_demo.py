@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,3 +16,4 @@ def test_the_demo_trains_evaluates_and_resumes(tmp_path):
     demo = subprocess.run([sys.executable, DEMO, tmp_path / "out", photos], capture_output=True, text=True)
     assert demo.returncode == 0, demo.stdout + demo.stderr
     assert demo.stdout.count("OK: ") == 3 and "samples/s" in demo.stdout and " of 26)" in demo.stdout
+    assert re.search(r"loading alone: [1-9][\d,]* samples/s; a DataLoader: [1-9]", demo.stdout)

@@ -2,10 +2,12 @@
 
 from tensoryard.fields._array import Array, VaryingColumn
 from tensoryard.fields._field import Cells, Field, LazyColumn, Strip, in_context, naming
-from tensoryard.fields._image import Image, ImageColumn, checked_size
+from tensoryard.fields._image import Image, checked_size
+from tensoryard.fields._mask import Mask
 from tensoryard.fields._numbers import as_numpy, exactly_as
 from tensoryard.fields._plain import Bytes, Json, Text, plain_json
 from tensoryard.fields._ragged import Ragged
+from tensoryard.fields._rendered import ImageColumn
 from tensoryard.fields._schema import (
     SAMPLE_IDS,
     Schema,

@@ -15,11 +15,10 @@ import PIL.Image
 import torch
 
 from tensoryard.errors import DecodeError, SchemaError
-from tensoryard.fields._field import Field, LazyColumn, Strip, naming
-from tensoryard.format import RESERVED_PREFIX, UINT8, Output, Spans, address_of, dtype_of
+from tensoryard.fields._field import Field, Strip, naming
+from tensoryard.fields._rendered import Rendered
+from tensoryard.format import RESERVED_PREFIX, UINT8, Spans, dtype_of
 from tensoryard.image import (
-    Canvas,
-    Column,
     Encoding,
     ImageBatch,
     as_file,
@@ -52,7 +51,7 @@ class _Picture(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Image(Field):
+class Image(Rendered):
     """An image, which comes out as upright RGB uint8 of shape (3, H, W).
 
     By default files are kept byte for byte and pixels as raw pixels; `encode` stores every image as "jpeg"
@@ -68,7 +67,6 @@ class Image(Field):
     # `pack` found that all images have `size`. Nobody promised it, so another image only removes it.
     size_inferred: bool = dataclasses.field(default=False, compare=False, kw_only=True)
 
-    takes_files = True
     is_picture = True
 
     def __post_init__(self) -> None:
@@ -207,48 +205,16 @@ class Image(Field):
         data = as_file(pixels, "JPEG", quality=self.quality)
         return _Picture(data, height, width, 1, Encoding.JPEG, _scanned(data) or b"")
 
-    def from_cells(self, cells: Sequence[memoryview]) -> torch.Tensor:
-        arrays = [np.frombuffer(cell, np.uint8) for cell in cells]
-        spans = [Spans(np.array([address_of(array)]), array.size, arrays) for array in arrays]
-        return self._batch_of(spans).render(None)[0]
-
     def info(self, spans: Sequence[Spans], count: int) -> np.ndarray:
         """Rows of INFO, from the strips after the first. One plain tensor has none, and needs none."""
         if self._pixel_shape:
             return np.tile([*self._pixel_shape[:2], 1, Encoding.RAW], (count, 1))
         return spans[0].gather(np.empty((count, 4), np.int32))
 
-    def _batch_of(self, spans: Sequence[Spans]) -> ImageBatch:
+    def batch_of(self, spans: Sequence[Spans]) -> ImageBatch:
         data = spans[0]
         index = (0, 0) if self._pixel_shape else (spans[2].addresses, spans[2].sizes)
         return ImageBatch(data.addresses, data.sizes, self.info(spans[1:], len(data)), spans, index)
-
-    def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> ImageColumn:
-        return ImageColumn(self, spans, ids)
-
-
-class ImageColumn(LazyColumn):
-    _batch: ImageBatch | None = None
-
-    @property
-    def size(self) -> tuple[int, int] | None:
-        return self.field.size
-
-    @property
-    def batch(self) -> ImageBatch:
-        """Always the same object, since canvases of one batch share their decoding."""
-        if self._batch is None:
-            self._batch = self.field._batch_of(self.spans)
-        return self._batch
-
-    def decode(self, output: Output) -> Column:
-        return self.batch.render(self.size, output.allocate)
-
-    def stored(self, output: Output) -> Column:
-        return [bytes(view) for view in self.spans[0].views()]
-
-    def canvas(self) -> Canvas:
-        return Canvas(self.batch, self.size, self.ids)
 
 
 def _scanned(data: bytes) -> bytes | None:

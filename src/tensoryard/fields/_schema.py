@@ -10,6 +10,7 @@ from tensoryard.errors import Error, SchemaError
 from tensoryard.fields._array import Array
 from tensoryard.fields._field import Field, Strip
 from tensoryard.fields._image import Image
+from tensoryard.fields._mask import Mask
 from tensoryard.fields._plain import Bytes, Json, Text
 from tensoryard.format import INT64, RESERVED_PREFIX
 
@@ -18,7 +19,7 @@ Schema = dict[str, Field]
 # The hidden field of a gathered table that says which sample each record belongs to.
 SAMPLE_IDS = Strip(RESERVED_PREFIX + "ids", INT64, ())
 
-_TYPES: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Array, Image, Text, Bytes, Json)}
+_TYPES: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Array, Image, Mask, Text, Bytes, Json)}
 
 
 def checked_schema(schema: Mapping[str, Field]) -> Schema:

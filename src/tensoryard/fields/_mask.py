@@ -1,0 +1,74 @@
+"""The field type for segmentation masks."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensoryard.errors import SchemaError
+from tensoryard.fields._field import Strip, naming
+from tensoryard.fields._rendered import Rendered
+from tensoryard.format import INT64, RESERVED_PREFIX, UINT8, Spans, dtype_of
+from tensoryard.image import ImageBatch, encode_mask
+from tensoryard.storage import Buffer
+
+_DTYPES = ("uint8", "int8", "uint16", "int16", "int32", "int64")
+_COLOUR_STEPS = np.array([97, 57, 181])  # Odd, so that 256 classes get 256 colours, and 0 is black.
+
+
+@dataclass(frozen=True, init=False)
+class Mask(Rendered):
+    """Class numbers of shape (H, W), stored compressed, which come out as `dtype`.
+
+    It takes an integer array or tensor, or a palette, grey or 16-bit PNG as bytes, a path or a PIL image.
+    The numbers are kept: a palette's indices never become colours, and one that `dtype` cannot hold is an
+    error. Transforms resize a mask by nearest neighbour.
+
+    Example:
+        schema = {"image": ty.Image(), "mask": ty.Mask()}
+        transforms = {"image": [T.RandomResizedCrop(320)], "mask": [T.GeometryOf("image", fill=255)]}
+    """
+
+    dtype: torch.dtype
+    size = None  # Masks are stacked only by a transform that gives them one size.
+
+    def __init__(self, dtype: Any = "uint8") -> None:
+        if dtype_of(dtype).name not in _DTYPES:
+            raise SchemaError(f"a Mask's dtype is one of {', '.join(_DTYPES)}; got {dtype!r}")
+        object.__setattr__(self, "dtype", dtype_of(dtype).in_torch)
+
+    def __repr__(self) -> str:
+        return f"Mask({dtype_of(self.dtype).name!r})"
+
+    @property
+    def decoded_shape(self) -> tuple[None, None]:
+        return None, None
+
+    @property
+    def decoded_bytes(self) -> None:
+        return None
+
+    def options(self) -> dict[str, Any]:
+        return {"dtype": dtype_of(self.dtype).name}
+
+    def strips(self, name: str) -> list[Strip]:
+        return [Strip(name, UINT8, None), Strip(f"{RESERVED_PREFIX}shapes/{name}", INT64, (2,))]
+
+    def to_cells(self, value: Any) -> Sequence[Buffer]:
+        with naming(os.fsdecode(value)) if isinstance(value, str | os.PathLike) else nullcontext():
+            mask = encode_mask(value, dtype_of(self.dtype))
+        return mask.data, struct.pack("<2q", mask.height, mask.width)
+
+    def batch_of(self, spans: Sequence[Spans]) -> ImageBatch:
+        files, shapes = spans[0], spans[1].gather(np.empty((len(spans[0]), 2), np.int64))
+        return ImageBatch.of_masks(files.addresses, files.sizes, shapes, spans, dtype_of(self.dtype))
+
+    def picture_of(self, value: torch.Tensor) -> np.ndarray:
+        return (value.numpy()[..., None] * _COLOUR_STEPS).astype(np.uint8)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import click
@@ -10,13 +12,24 @@ import numpy as np
 
 from tensoryard.cli import _checkpoints
 from tensoryard.cli._terminal import json_option, progress_bar, report
-from tensoryard.errors import CorruptError
+from tensoryard.errors import CorruptError, Error
+from tensoryard.format import (
+    Manifest,
+    Unlisted,
+    file_size,
+    manifest_number,
+    read_manifest,
+    unlisted_parts,
+    verify_manifests,
+    verify_part,
+    warn_of_unlisted,
+)
 from tensoryard.format import clean as clean_storage
-from tensoryard.format import file_size, read_manifest, verify_manifests, verify_part
 from tensoryard.storage import Storage, open_storage
 from tensoryard.table import Reader, reader_of, table_of
 
 _MOST_RECORDS_SAMPLED = 10_000
+_MOST_PASSES = 50
 
 
 def _indexed_share(reader: Reader, name: str) -> float:
@@ -31,7 +44,7 @@ def _indexed_share(reader: Reader, name: str) -> float:
 def describe_table(storage: Storage, *, with_index: bool = True) -> dict[str, Any]:
     manifest = read_manifest(storage)
     table = table_of(storage, manifest)
-    pictures = [name for name, field in table.schema.items() if field.is_picture and with_index]
+    pictures = [name for name, kind in table.schema.items() if kind.is_picture and with_index]
     shares = {name: _indexed_share(reader_of(table), name) for name in pictures}
     return {
         "path": storage.where(),
@@ -39,7 +52,7 @@ def describe_table(storage: Storage, *, with_index: bool = True) -> dict[str, An
         "records": len(table),
         "parts": len(manifest.parts),
         "bytes": sum(map(file_size, manifest.parts)),
-        "schema": {name: repr(field) for name, field in table.schema.items()},
+        "schema": {name: repr(kind) for name, kind in table.schema.items()},
         **({"indexed_share": shares} if shares else {}),
         "metadata": table.metadata,
     }
@@ -51,39 +64,82 @@ def describe_table(storage: Storage, *, with_index: bool = True) -> dict[str, An
 def info(path: str, as_json: bool) -> None:
     """Describe a table or a checkpoint."""
     storage = open_storage(path)
-    report(_checkpoints.describe(storage) or describe_table(storage), as_json)
+    facts = _checkpoints.describe(storage)
+    if facts is None:
+        facts = describe_table(storage)
+        warn_of_unlisted(storage, unlisted := unlisted_parts(storage, read_manifest(storage)))
+        facts |= _unlisted_facts(unlisted)
+    report(facts, as_json)
+
+
+def _unlisted_facts(unlisted: Unlisted) -> dict[str, Any]:
+    return {"in_no_manifest": unlisted._asdict()} if unlisted.parts else {}
+
+
+@dataclass
+class _Findings:
+    folders: int = 0  # Those that were read to their end.
+    parts: int = 0
+    bytes: int = 0
+    damaged: list[str] = field(default_factory=list)
+    unlisted: Unlisted = field(default_factory=Unlisted)
+    changed: bool = False  # A job replaced or retired a folder while it was read.
+
+
+def _verify_once(root: Storage, progress: Callable[[int, int], None]) -> _Findings:
+    findings, states = _Findings(), list[tuple[Storage, Manifest]]()
+    for storage in _checkpoints.storages(root):
+        try:
+            states.append((storage, read_manifest(storage)))
+            unlisted = verify_manifests(storage)
+            findings.unlisted = unlisted if unlisted.parts else findings.unlisted
+        except CorruptError as error:
+            findings.damaged.append(str(error))
+    done, total = 0, sum(file_size(entry) for _, manifest in states for entry in manifest.parts)
+    for storage, manifest in reversed(states):  # The newest step is the last to be retired.
+        for entry in manifest.parts:
+            try:
+                verify_part(storage, entry)
+            except CorruptError as error:
+                if entry not in read_manifest(storage).parts:
+                    findings.changed = True
+                    break
+                findings.damaged.append(str(error))
+            progress(done := done + file_size(entry), total)
+        else:
+            findings.folders += manifest.kind is not None
+            findings.parts += len(manifest.parts)
+            findings.bytes += sum(map(file_size, manifest.parts))
+    return findings
 
 
 @click.command()
 @click.argument("path")
 @json_option
 def verify(path: str, as_json: bool) -> None:
-    """Read every byte of a table or a checkpoint, and name each damaged file."""
+    """Read every byte of a table or a checkpoint, and name each damaged file.
+
+    It also reports the parts of a table that no manifest names. What a running job replaces or retires
+    meanwhile is no damage.
+    """
     root = open_storage(path)
-    parts, damaged, committed = [], [], False
-    for storage in _checkpoints.storages(root):
-        try:
-            manifest = read_manifest(storage)
-            committed |= manifest.kind is not None
-            parts += [(storage, entry) for entry in manifest.parts]
-            verify_manifests(storage)
-        except CorruptError as error:
-            damaged.append(str(error))
-    if not committed and not damaged:
-        raise FileNotFoundError(errno.ENOENT, "No table or checkpoint has been committed here", root.where())
-    done, total = 0, sum(file_size(entry) for _, entry in parts)
     with progress_bar("Verifying", in_bytes=True) as progress:
-        for storage, entry in parts:
-            try:
-                verify_part(storage, entry)
-            except CorruptError as error:
-                damaged.append(str(error))
-            progress(done := done + file_size(entry), total)
-    facts = {"path": root.where(), "ok": not damaged, "parts": len(parts), "bytes": total, "damaged": damaged}
-    if as_json or not damaged:
-        report(facts, as_json)
-    if damaged:
-        raise CorruptError(". ".join(damaged))
+        for _ in range(_MOST_PASSES):
+            listed, found = sorted(root.names()), _verify_once(root, progress)
+            if found.folders or found.damaged:
+                break
+            if not found.changed and sorted(root.names()) == listed:
+                cause = "No table or checkpoint has been committed here"
+                raise FileNotFoundError(errno.ENOENT, cause, root.where())
+        else:
+            raise Error(
+                f"{root.where()} is replaced faster than it can be read; verify it when the job rests"
+            )
+    facts = {"path": root.where(), "ok": not found.damaged, "parts": found.parts, "bytes": found.bytes}
+    if as_json or not found.damaged:
+        report(facts | {"damaged": found.damaged} | _unlisted_facts(found.unlisted), as_json)
+    if found.damaged:
+        raise CorruptError(". ".join(found.damaged))
 
 
 @click.command()
@@ -94,17 +150,20 @@ def clean(path: str, dry_run: bool, as_json: bool) -> None:
     """Delete what killed writers and overwritten tables left behind.
 
     A writer that is still at work there fails at its next commit, and so may a reader of an overwritten
-    table. Files that are not tensoryard's are never touched.
+    table. Files that are not tensoryard's are never touched. `records` counts those in the deleted parts that
+    no manifest names: if the folder is a copy, look at it with --dry-run first. It works on a full disk.
     """
     root = open_storage(path)
     if not root.names():
         raise FileNotFoundError(errno.ENOENT, "No such folder, or an empty one", root.where())
-    sizes = {
-        storage.where(name): size
-        for storage in _checkpoints.storages(root)
-        for name, size in clean_storage(storage, dry_run=dry_run).items()
-    }
-    report(
-        {"path": root.where(), "dry_run": dry_run, "deleted": list(sizes), "bytes": sum(sizes.values())},
-        as_json,
-    )
+    head = read_manifest(root)
+    is_table = head.kind == "table" or (head.kind is None and len(_checkpoints.storages(root)) == 1)
+    records = {"records": unlisted_parts(root, head).records} if is_table else {}
+    deleted, emptied, freed = list[str](), 0, 0
+    for storage in _checkpoints.storages(root):
+        sizes = clean_storage(storage, dry_run=dry_run)
+        files = [storage.where(name) for name in sizes if not manifest_number(name)]
+        deleted += files
+        emptied, freed = emptied + len(sizes) - len(files), freed + sum(sizes.values())
+    facts = {"path": root.where(), "dry_run": dry_run, "deleted": deleted, **records}
+    report(facts | {"emptied_manifests": emptied, "bytes": freed}, as_json)

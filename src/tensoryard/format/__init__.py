@@ -2,16 +2,14 @@
 
 from tensoryard.format._blocks import Blocks
 from tensoryard.format._clean import clean, erase
+from tensoryard.format._commit import check_can_commit, commit
 from tensoryard.format._dtypes import INT64, UINT8, DType, bytes_of, dtype_of, dtype_of_code, host_array
 from tensoryard.format._manifest import (
     Change,
-    FencedError,
     Manifest,
-    commit,
     manifest_name,
     manifest_number,
     read_manifest,
-    verify_manifests,
 )
 from tensoryard.format._output import Output
 from tensoryard.format._part import (
@@ -49,3 +47,5 @@ from tensoryard.format._values import (
     same_value,
     to_tree,
 )
+from tensoryard.format._verify import Unlisted, unlisted_parts, verify_manifests, warn_of_unlisted
+from tensoryard.storage import FencedError

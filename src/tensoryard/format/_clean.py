@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import errno
 import re
+from collections.abc import Iterable
 from contextlib import suppress
-from itertools import takewhile
 
+from tensoryard.format._commit import FENCE_MARKER, commit
 from tensoryard.format._manifest import (
     Change,
     Manifest,
-    commit,
     manifest_name,
     manifest_number,
+    manifest_numbers,
     read_manifest,
 )
 from tensoryard.format._part import writer_of
-from tensoryard.storage import Storage
+from tensoryard.runtime import for_each
+from tensoryard.storage import FencedError, Storage
 
 _DRAFT = re.compile(r"\.[0-9a-f]{8}\.tmp$")
-_PACK_NOTE = re.compile(r"([0-9a-f]{32})-(plan|claim|piece-[0-9]+)\.json")  # What an unfinished pack keeps.
+# What an unfinished pack keeps, and fence markers.
+_NOTE = re.compile(rf"([0-9a-f]{{32}})(-(plan|claim|piece-[0-9]+)\.json|{FENCE_MARKER})")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_FILES_AT_ONCE = 8
 
 
 def _final_name(name: str) -> str:
@@ -26,59 +32,110 @@ def _final_name(name: str) -> str:
 
 
 def _writer(name: str) -> str | None:
-    note = _PACK_NOTE.fullmatch(_final_name(name))
+    note = _NOTE.fullmatch(_final_name(name))
     return note[1] if note else writer_of(_final_name(name))
 
 
-def _unused(names: list[str], head: Manifest) -> list[str]:
+def _is_manifest_draft(name: str) -> bool:
+    return name.endswith(".tmp") and manifest_number(_final_name(name)) is not None
+
+
+def unused_files(names: list[str], head: Manifest) -> list[str]:
     used = {part["name"] for part in head.parts}
-    return [
-        name
-        for name in names
-        if (_writer(name) and name not in used)
-        or (name != _final_name(name) and manifest_number(_final_name(name)))
-    ]
+    # Manifests, of which there may be very many, are passed over without a regular expression.
+    others = (name for name in names if name not in used and (name[:9] != "manifest-" or name[-4:] == ".tmp"))
+    return sorted(name for name in others if _writer(name) or _is_manifest_draft(name))
+
+
+def _unused_writers(names: list[str], head: Manifest) -> list[str]:
+    return sorted({writer for name in unused_files(names, head) if (writer := _writer(name))})
 
 
 def clean(storage: Storage, *, dry_run: bool = False) -> dict[str, int]:
-    """Delete our own files that the newest state does not use, and return their sizes by name.
+    """Delete our own files that the newest state does not use, and empty superseded manifests.
 
-    Their writers are fenced first, so one that is still alive fails at its commit instead of committing
-    parts that are gone.
+    It returns their sizes by name. Their writers are fenced first, so one that is still alive fails at its
+    commit instead of committing parts that are gone. It also works on a disk with no free byte.
     """
     names = storage.names()
     head = read_manifest(storage)
+    manifests = _filled_manifests(storage, names)
+    needed = {manifest_name(number) for number in (head.content_in, *(link.number for link in head.chain))}
+    superseded = {name: size for name, size in manifests.items() if name not in needed}
+    freed = dict(superseded)
+    if dry_run or not (superseded or unused_files(names, head)):
+        return freed | file_sizes(storage, unused_files(names, head))
 
     def fence(head: Manifest) -> Change:
-        writers = {_writer(name) for name in _unused(names, head)}
-        return Change(head.kind, head.content, head.parts, fence=[writer for writer in writers if writer])
+        return Change(head.kind, head.content, head.parts, fence=_unused_writers(names, head))
 
-    if not _unused(names, head):
-        return {}
-    if not dry_run:
+    try:
         head = commit(storage, head, fence)
-        _empty_superseded(storage, names)
+    except OSError as error:
+        if error.errno not in _NO_ROOM or not storage.is_local:
+            raise
+        markers = [writer + FENCE_MARKER for writer in _unused_writers(names, head)]
+        freed |= _delete_behind_markers(storage, markers, unused_files(names, head))
+        _empty(storage, superseded)
+        names += markers
+        try:
+            head = commit(storage, head, fence)
+        except OSError as again:
+            if again.errno not in _NO_ROOM:
+                raise
+            return freed  # The markers stay, and fence until a later clean-up has room.
+    _empty(storage, manifests)
+    return freed | _delete(storage, unused_files(names, head))
+
+
+def _delete_behind_markers(storage: Storage, markers: list[str], unused: list[str]) -> dict[str, int]:
+    """Delete those of `unused` that are still so, after a fence that takes no byte.
+
+    A commit makes its draft, looks for its writer's marker, and links the draft. So it sees the marker, or
+    loses its draft here, or is in the state that is read after that.
+    """
+    for marker in markers:
+        storage.write(marker, [], 0)
+    freed = _delete(storage, list(filter(_is_manifest_draft, storage.names())))
+    unused = unused_files(unused, read_manifest(storage))
+    return freed | _delete(storage, [name for name in unused if name not in markers])
+
+
+def _filled_manifests(storage: Storage, names: list[str]) -> dict[str, int]:
+    """Sizes by name, oldest first. They are emptied in that order, so the search ends at an empty one."""
     sizes = {}
-    for name in sorted(_unused(names, head)):
+    with suppress(FileNotFoundError):  # The folder is being erased.
+        for name in map(manifest_name, sorted(manifest_numbers(names), reverse=True)):
+            if not (size := storage.size(name)):
+                break
+            sizes[name] = size
+    return dict(reversed(sizes.items()))
+
+
+def _empty(storage: Storage, manifests: Iterable[str]) -> None:
+    # Deleting one would free its number, and let a stalled writer commit into the past.
+    with suppress(FencedError):  # Another clean-up is at work, and does the rest.
+        for name in manifests:
+            storage.write(name, [], 0)
+
+
+def file_sizes(storage: Storage, names: list[str]) -> dict[str, int]:
+    sizes = {}
+    for name in names:
         with suppress(FileNotFoundError):
             sizes[name] = storage.size(name)
-        if not dry_run:
-            storage.delete(name)
+    return {name: size for name, size in sizes.items() if not name.endswith(FENCE_MARKER)}
+
+
+def _delete(storage: Storage, names: list[str]) -> dict[str, int]:
+    sizes = file_sizes(storage, names)
+    for_each(storage.delete, names, _FILES_AT_ONCE)
     return sizes
-
-
-def _empty_superseded(storage: Storage, names: list[str]) -> None:
-    # Deleting one would free its number, and let a stalled writer commit into the past.
-    # They are emptied oldest first, so the search can stop at the newest that is empty already.
-    numbers = sorted(filter(None, map(manifest_number, names)), reverse=True)
-    for name in reversed(list(takewhile(storage.size, map(manifest_name, numbers)))):
-        storage.write(name, [], 0)
 
 
 def erase(storage: Storage) -> None:
     """Delete all our own files, readable or not. A kill leaves the newest state whole or gone."""
     names = storage.names()
-    for number in sorted(filter(None, map(manifest_number, names))):
+    for number in sorted(manifest_numbers(names)):
         storage.delete(manifest_name(number))
-    for name in _unused(names, Manifest()):
-        storage.delete(name)
+    for_each(storage.delete, unused_files(names, Manifest()), _FILES_AT_ONCE)

@@ -1,4 +1,4 @@
-"""Manifests: the numbered files that say which parts a folder holds, and the commit that adds one."""
+"""Manifests: the numbered files that say which parts a folder holds."""
 
 from __future__ import annotations
 
@@ -6,26 +6,31 @@ import errno
 import json
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
 from tensoryard.errors import CorruptError, Error, MismatchError
 from tensoryard.format._part import PartEntry, writer_of
-from tensoryard.storage import Storage
+from tensoryard.storage import Range, Storage
 
 FORMAT_VERSION = 1
-KNOWN_FEATURES: frozenset[str] = frozenset()
+KNOWN_FEATURES = frozenset({"content_in"})
+# Content up to this size is repeated in every manifest, so that readers without "content_in" can open it.
+REPEATED_CONTENT_BYTES = 64 << 10
 _PREFIX = "manifest-"
-_NAME = re.compile(_PREFIX + r"([0-9]{8,})\.json")
+_NAME_BETWEEN_SLASHES = re.compile("/" + _PREFIX + r"([0-9]{8,})\.json(?=/)")
 _SEAL = b'{"checksum":"%b",'
 _SEAL_BYTES = len(_SEAL % (b"0" * 16))
 
 
-class FencedError(Error):
-    """A clean-up deleted parts that a writer had not yet committed."""
+class ChainLink(NamedTuple):
+    number: int
+    parts: int  # How many that manifest lists itself.
+    seal: bytes  # Its first bytes, which hold its checksum.
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,8 @@ class Manifest:
     content: dict[str, Any] = field(default_factory=dict)
     parts: Sequence[PartEntry] = ()
     fenced: Sequence[str] = ()
-    # For this manifest and those it extends, oldest first: its number, and how many parts it lists itself.
-    chain: Sequence[tuple[int, int]] = ()
+    chain: Sequence[ChainLink] = ()  # Those that it extends, oldest first, and then itself.
+    content_in: int = 0  # The earlier manifest that holds the content, if this one does not.
 
     def expect(self, kind: str, storage: Storage) -> Manifest:
         if self.kind is None:
@@ -50,13 +55,19 @@ class Manifest:
             raise MismatchError(f"{storage.where()} holds a {self.kind}, not a {kind}; use another path")
         return self
 
+    def names_since(self, earlier: Manifest) -> set[str]:
+        """The names of the parts that were appended to `earlier`, or of all if its parts were replaced."""
+        count = len(earlier.parts)
+        appended = self.parts[count - 1 : count] == earlier.parts[count - 1 :]
+        return {part["name"] for part in (self.parts[count:] if appended else self.parts)}
+
 
 @dataclass(frozen=True)
 class Change:
     """What a commit does to the newest state."""
 
     kind: str | None
-    content: dict[str, Any]
+    content: dict[str, Any]  # In an append, pass the state's own object if nothing in it changes.
     parts: Sequence[PartEntry]
     append: bool = False  # Keep the parts that are there, before `parts`.
     fence: Sequence[str] = ()
@@ -66,18 +77,47 @@ def manifest_name(number: int) -> str:
     return f"{_PREFIX}{number:08d}.json"
 
 
+def manifest_numbers(names: Iterable[str]) -> list[int]:
+    """The numbers of the manifests among `names`. In one search, since each commit leaves one for ever."""
+    return list(filter(None, map(int, _NAME_BETWEEN_SLASHES.findall(f"/{'/'.join(names)}/"))))
+
+
 def manifest_number(name: str) -> int | None:
-    match = _NAME.fullmatch(name)
-    return int(match[1]) if match else None
+    return next(iter(manifest_numbers([name])), None)
 
 
-def _listed_numbers(storage: Storage) -> list[int]:
-    return [number for name in storage.names(_PREFIX) if (number := manifest_number(name))]
-
-
-def _seal(document: dict[str, Any]) -> bytes:
+def successor(head: Manifest, change: Change) -> tuple[Manifest, bytes]:
+    """The state after `change`, and the file that commits it."""
+    parts = [*head.parts, *change.parts] if change.append else list(change.parts)
+    chain = list(head.chain) if change.append else []
+    # Taking over the parts of short predecessors keeps the chain logarithmic, and so quick to open.
+    listed = len(change.parts)
+    while chain and chain[-1].parts <= 2 * max(listed, 1):
+        listed += chain.pop().parts
+    content_in = 0
+    if change.append and change.content is head.content:
+        is_large = head.content_in or len(json.dumps(head.content)) > REPEATED_CONTENT_BYTES
+        content_in = (head.content_in or head.number) if is_large else 0
+    number, fenced = head.number + 1, sorted({*head.fenced, *change.fence})
+    document = {
+        "version": FORMAT_VERSION,
+        "requires": ["content_in"] if content_in else [],
+        "number": number,
+        "commit": uuid.uuid4().hex,
+        "extends": chain[-1].number if chain else 0,
+        "fenced": fenced,
+        "kind": change.kind,
+        **({"content_in": content_in} if content_in else {"content": change.content}),
+        "parts": parts[len(parts) - listed :],
+    }
     rest = json.dumps(document, separators=(",", ":")).encode()[1:]
-    return _SEAL % xxh3_64_hexdigest(rest).encode() + rest
+    chain.append(ChainLink(number, listed, _seal_of(rest)))
+    state = Manifest(number, change.kind, change.content, parts, fenced, chain, content_in)
+    return state, chain[-1].seal + rest
+
+
+def _seal_of(rest: bytes) -> bytes:
+    return _SEAL % xxh3_64_hexdigest(rest).encode()
 
 
 def _damaged(storage: Storage, number: int, cause: str) -> CorruptError:
@@ -87,7 +127,7 @@ def _damaged(storage: Storage, number: int, cause: str) -> CorruptError:
 
 
 def _unseal(storage: Storage, number: int, data: bytes) -> dict[str, Any]:
-    if data[:_SEAL_BYTES] != _SEAL % xxh3_64_hexdigest(data[_SEAL_BYTES:]).encode():
+    if data[:_SEAL_BYTES] != _seal_of(data[_SEAL_BYTES:]):
         raise _damaged(storage, number, "is damaged: it fails its checksum")
     try:
         document: dict[str, Any] = json.loads(data)
@@ -103,6 +143,8 @@ def _unseal(storage: Storage, number: int, data: bytes) -> dict[str, Any]:
             )
         if document["number"] != number or not 0 <= document["extends"] < number:
             raise ValueError(f"it is number {document['number']} and extends {document['extends']}")
+        if "content" not in document and not 0 < document["content_in"] < number:
+            raise ValueError(f"its content is in {document['content_in']}")
         for part in document["parts"]:
             sizes_fit = part["header_size"] > 0 and part["data_size"] >= 0 and part["block_size"] > 0
             if writer_of(part["name"]) is None or not sizes_fit:
@@ -112,19 +154,6 @@ def _unseal(storage: Storage, number: int, data: bytes) -> dict[str, Any]:
     return document
 
 
-def _read_chain(storage: Storage, number: int, data: bytes) -> Manifest:
-    documents = [_unseal(storage, number, data)]
-    while earlier := documents[0]["extends"]:
-        data = _read_if_present(storage, earlier) or b""
-        if not data:
-            raise _damaged(storage, earlier, "is missing or empty, and a later manifest extends it")
-        documents.insert(0, _unseal(storage, earlier, data))
-    newest = documents[-1]
-    parts = [part for document in documents for part in document["parts"]]
-    chain = [(document["number"], len(document["parts"])) for document in documents]
-    return Manifest(number, newest["kind"], newest["content"], parts, newest["fenced"], chain)
-
-
 def _read_if_present(storage: Storage, number: int) -> bytes | None:
     try:
         return storage.read(manifest_name(number))
@@ -132,82 +161,86 @@ def _read_if_present(storage: Storage, number: int) -> bytes | None:
         return None
 
 
-def read_manifest(storage: Storage) -> Manifest:
-    """The newest committed state. Damage to it is an error, never a step back to an older one."""
-    number, data = max(_listed_numbers(storage), default=0), None
+def _read_earlier(storage: Storage, number: int) -> dict[str, Any]:
+    if not (data := _read_if_present(storage, number)):
+        raise _damaged(storage, number, "is missing or empty, and a later manifest extends it")
+    return _unseal(storage, number, data)
+
+
+def _known_chain(storage: Storage, number: int, known: Manifest) -> list[ChainLink]:
+    """The chain of `known` up to manifest `number`, if it has that one and the folder still does."""
+    chain = [link for link in known.chain if link.number <= number]
+    if chain and chain[-1].number == number:
+        with suppress(FileNotFoundError, EOFError):
+            seal = bytearray(_SEAL_BYTES)
+            storage.read_ranges([Range(manifest_name(number), 0, memoryview(seal))])
+            if seal == chain[-1].seal:
+                return chain
+    return []
+
+
+def _read_chain(storage: Storage, number: int, data: bytes, known: Manifest) -> Manifest:
+    newest = _unseal(storage, number, data)
+    documents, shared = [newest], list[ChainLink]()
+    while (earlier := documents[0]["extends"]) and not (shared := _known_chain(storage, earlier, known)):
+        documents.insert(0, _read_earlier(storage, earlier))
+    chain, parts = list(shared), list(known.parts[: sum(link.parts for link in shared)])
+    for document in documents:
+        chain.append(
+            ChainLink(document["number"], len(document["parts"]), _SEAL % document["checksum"].encode())
+        )
+        parts += document["parts"]
+    content, content_in = newest.get("content"), 0
+    if content is None:
+        content_in = newest["content_in"]
+        is_known = shared and content_in == (known.content_in or known.number)
+        content = known.content if is_known else _read_earlier(storage, content_in).get("content", {})
+    return Manifest(number, newest["kind"], content, parts, newest["fenced"], chain, content_in)
+
+
+def _newest_listed(storage: Storage) -> int:
+    return max(manifest_numbers(storage.names(_PREFIX)), default=0)
+
+
+def _newest_from(storage: Storage, number: int) -> int:
+    """Numbers have no gaps, so growing steps find the newest sooner than a listing would."""
+    step = 1
+    while step:
+        try:
+            storage.size(manifest_name(number + step))
+            number, step = number + step, 2 * step
+        except FileNotFoundError:
+            step //= 4
+    return number
+
+
+def read_manifest(storage: Storage, known: Manifest | None = None) -> Manifest:
+    """The newest committed state. Damage to it is an error, never a step back to an older one.
+
+    With a `known` earlier state, only what has been added since is read.
+    """
+    number, data = _newest_from(storage, known.number) if known else _newest_listed(storage), None
     while True:
         # A listing may lag behind, on network disks above all.
         while (later := _read_if_present(storage, number + 1)) is not None:
             number, data = number + 1, later
         if number == 0:
             return Manifest()
+        if data is None:
+            data = _read_if_present(storage, number)
+        if data is None and (listed := _newest_listed(storage)) != number:  # The folder is being erased.
+            number = listed
+            continue
         try:
-            return _read_chain(storage, number, data or _read_if_present(storage, number) or b"")
+            return _read_chain(storage, number, data or b"", known or Manifest())
         except CorruptError:
             # A clean-up may have emptied it under us, but then it has committed a later one first.
             if _read_if_present(storage, number + 1) is None:
                 raise
 
 
-def verify_manifests(storage: Storage) -> None:
-    """Check superseded manifests too, which no reader needs any more."""
-    for number in _listed_numbers(storage):
+def all_listed_parts(storage: Storage) -> Iterator[PartEntry]:
+    """The parts of every manifest that has not been emptied, superseded ones too."""
+    for number in manifest_numbers(storage.names(_PREFIX)):
         if data := _read_if_present(storage, number):
-            _unseal(storage, number, data)
-    read_manifest(storage)
-
-
-def _successor(head: Manifest, change: Change) -> tuple[Manifest, bytes]:
-    parts = [*head.parts, *change.parts] if change.append else list(change.parts)
-    chain = list(head.chain) if change.append else []
-    # Taking over the parts of short predecessors keeps the chain logarithmic, and so quick to open.
-    listed = len(change.parts)
-    while chain and chain[-1][1] <= 2 * max(listed, 1):
-        listed += chain.pop()[1]
-    number, fenced = head.number + 1, sorted({*head.fenced, *change.fence})
-    document = {
-        "version": FORMAT_VERSION,
-        "requires": [],
-        "number": number,
-        "commit": uuid.uuid4().hex,
-        "extends": chain[-1][0] if chain else 0,
-        "fenced": fenced,
-        "kind": change.kind,
-        "content": change.content,
-        "parts": parts[len(parts) - listed :],
-    }
-    return Manifest(number, change.kind, change.content, parts, fenced, [*chain, (number, listed)]), _seal(
-        document
-    )
-
-
-def commit(storage: Storage, head: Manifest, decide: Callable[[Manifest], Change]) -> Manifest:
-    """Atomically apply `decide(newest state)`, deciding anew whenever another writer comes first.
-
-    `head` is the newest state that the caller knows. After an exception of the storage's own the commit
-    may still have happened, so its parts must not be deleted.
-    """
-    while True:
-        change = decide(head)
-        if fenced := set(head.fenced):
-            kept = {part["name"] for part in head.parts}
-            if any(writer_of(part["name"]) in fenced and part["name"] not in kept for part in change.parts):
-                raise FencedError(
-                    f"{storage.where()} was cleaned while this writer had uncommitted parts there, and they "
-                    "are gone; write what came after the last commit again, with a new writer"
-                )
-        successor, data = _successor(head, change)
-        try:
-            storage.create(manifest_name(successor.number), data)
-            return successor
-        except OSError:
-            # The create may have worked and lost its reply: the commit id in the bytes tells whose it is.
-            found = _read_if_present(storage, successor.number)
-            if found is None:
-                raise
-            if found == data:
-                return successor
-        new = {part["name"] for part in change.parts} - {part["name"] for part in head.parts}
-        head = read_manifest(storage)
-        if new and new <= {part["name"] for part in head.parts}:
-            return head  # Ours after all: a clean-up emptied it before we could read it back.
+            yield from _unseal(storage, number, data)["parts"]

@@ -12,6 +12,7 @@ import re
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
+from pathlib import PosixPath, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,8 @@ _SCALARS: dict[type, Callable[[Any], Tree]] = {
     complex: lambda value: ["complex", _float(value.real), _float(value.imag)],
     torch.dtype: lambda value: ["dtype", str(value).removeprefix("torch.")],
     torch.device: lambda value: ["device", str(value)],
+    PosixPath: lambda value: ["Path", _str(str(value))],
+    PurePosixPath: lambda value: ["PurePath", _str(str(value))],
 }
 
 
@@ -206,6 +209,8 @@ class _Decoder:
                 return getattr(torch, name)
             case "device", [name]:
                 return torch.device(name)
+            case "Path" | "PurePath", [text]:
+                return (PosixPath if tag == "Path" else PurePosixPath)(self.value(text))
             case _, [*about, str(text)] if tag != "dtype":
                 return _join(tag, about, b64decode(text))
             case _, [*about, int(size)] if 0 <= size <= len(self.attached):

@@ -18,22 +18,31 @@ import numpy as np
 from tensoryard._native import memory
 from tensoryard.runtime import for_each
 from tensoryard.storage._direct import read_directly
-from tensoryard.storage._protocol import Buffer, FileInfo, NameTest, Range, Storage, pieces_of
+from tensoryard.storage._protocol import Buffer, FencedError, FileInfo, NameTest, Range, Storage, pieces_of
 
 # Half of Linux's default vm.max_map_count: the allocator and libraries need mappings too.
 MAX_MAPPINGS = 32768
 _WRITE_BUFFER_BYTES, _WRITE_BEHIND_BYTES = 256 << 10, 4 << 20
 _DIRECT_READS_AT_ONCE, _DIRECT_READ_BYTES = 8, 2 << 20
 
-_mapping_sizes: dict[int, int] = {}
+_NO_LINKS = (errno.ENOSYS, errno.EPERM, errno.EOPNOTSUPP)
+
+
+class _Mapping(weakref.ref[np.ndarray]):
+    """Leaves `_mappings` when its array goes. A weakref.finalize made on a thread can break Python's exit."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+_mappings: dict[_Mapping, int] = {}  # Their sizes.
 
 
 def _may_map(size: int) -> bool:
-    if len(_mapping_sizes) >= MAX_MAPPINGS:
+    if len(_mappings) >= MAX_MAPPINGS:
         return False
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     unlimited = address_space == resource.RLIM_INFINITY
-    return unlimited or sum(list(_mapping_sizes.values())) + size <= address_space // 8
+    return unlimited or sum(list(_mappings.values())) + size <= address_space // 8
 
 
 def _sync_folder(path: str) -> None:
@@ -67,14 +76,38 @@ def _write_behind(file: BinaryIO, chunks: Iterable[Buffer]) -> None:
             started = written
 
 
+def _draft_name(path: str) -> str:
+    return f"{path}.{uuid.uuid4().hex[:8]}.tmp"
+
+
+def _link(draft: str, path: str) -> None:
+    """Unlike a rename, a link fails if the name is taken, and it is atomic on network disks too."""
+    try:
+        os.link(draft, path)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        cause = (
+            f"This file system has no hard links ({error.strerror}), which commits need; write to a local "
+            "disk, NFS or Lustre, or for a mounted bucket to its s3:// URL"
+        )
+        raise OSError(errno.EOPNOTSUPP, cause, os.path.dirname(path)) from None
+
+
 @contextmanager
 def _draft_of(path: str, give_name: Callable[[str, str], None]) -> Iterator[str]:
     """The path for a file that then becomes `path`, atomically and durably, by `give_name(draft, path)`."""
     _make_folder(os.path.dirname(path))
-    draft = f"{path}.{uuid.uuid4().hex[:8]}.tmp"
+    draft = _draft_name(path)
     try:
         yield draft
-        give_name(draft, path)
+        try:
+            give_name(draft, path)
+        except FileNotFoundError:
+            raise FencedError(
+                f"{os.path.dirname(path)} was cleaned or removed while {os.path.basename(path)} was written "
+                "there; write what came after the last commit again, with a new writer"
+            ) from None
     except OSError as error:
         error.filename = error.filename or path
         raise
@@ -94,7 +127,7 @@ def _new_file(path: str, give_name: Callable[[str, str], None]) -> Iterator[Bina
 
 def create_zeroed(path: str, header: bytes, size: int) -> None:
     """Like `Storage.create`, of a file of `size` bytes that are zero after `header`, to be mapped."""
-    with _new_file(os.path.abspath(path), os.link) as file:
+    with _new_file(os.path.abspath(path), _link) as file:
         file.write(header)
         file.truncate(size)
         # A full disk must be an error now: under a mapping it would kill the process with SIGBUS.
@@ -177,8 +210,7 @@ class LocalFolder(Storage):
                 stacklevel=1,
             )
             return None
-        _mapping_sizes[id(mapping)] = size
-        weakref.finalize(mapping, _mapping_sizes.pop, id(mapping), None).atexit = False
+        _mappings[_Mapping(mapping, _mappings.pop)] = size
         return mapping
 
     def uncached(self) -> Storage:
@@ -188,10 +220,26 @@ class LocalFolder(Storage):
         with _new_file(self.where(name), os.replace) as file:
             _write_behind(file, chunks)
 
-    def create(self, name: str, data: bytes) -> None:
-        # Unlike a rename, a link fails if the name is taken, and it is atomic on network disks too.
-        with _new_file(self.where(name), os.link) as file:
+    def create(self, name: str, data: bytes, check: Callable[[], None] = lambda: None) -> None:
+        with _new_file(self.where(name), _link) as file:
             file.write(data)
+            check()
+
+    def check_create(self, name: str) -> None:
+        folder = self.path
+        while not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        first, second = (_draft_name(os.path.join(folder, name)) for _ in range(2))
+        try:
+            open(first, "xb").close()
+            _link(first, second)
+        except OSError as error:
+            if error.errno == errno.EOPNOTSUPP:  # The write itself reports all else, and more exactly.
+                raise
+        finally:
+            for path in first, second:
+                with suppress(OSError):
+                    os.unlink(path)
 
     def copy(self, name: str, source: Storage, source_name: str) -> None:
         with _draft_of(self.where(name), os.replace) as draft:

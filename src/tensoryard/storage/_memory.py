@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -54,7 +54,8 @@ class Memory(Storage):
             filled += len(chunk)
         self.files[name] = content
 
-    def create(self, name: str, data: bytes) -> None:
+    def create(self, name: str, data: bytes, check: Callable[[], None] = lambda: None) -> None:
+        check()
         content = np.frombuffer(data, np.uint8)
         if self.files.setdefault(name, content) is not content:
             raise FileExistsError(errno.EEXIST, "File exists", self.where(name))

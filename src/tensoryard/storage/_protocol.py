@@ -9,9 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensoryard.errors import Error
+
 Location = str | os.PathLike[str]
 Buffer = bytes | bytearray | memoryview
 NameTest = Callable[[str], bool]
+
+
+class FencedError(Error):
+    """A clean-up deleted files that a writer had not yet committed."""
 
 
 class Range(NamedTuple):
@@ -86,8 +92,14 @@ class Storage(ABC):
         """
 
     @abstractmethod
-    def create(self, name: str, data: bytes) -> None:
-        """Like `write`, but atomically fail with FileExistsError if the name is taken."""
+    def create(self, name: str, data: bytes, check: Callable[[], None] = lambda: None) -> None:
+        """Like `write`, but atomically fail with FileExistsError if the name is taken.
+
+        `check` is called just before the file appears, on a disk once its draft is there, and may raise.
+        """
+
+    def check_create(self, name: str) -> None:  # noqa: B027
+        """Raise OSError if `create` cannot work in this kind of place. Nothing is left behind."""
 
     @abstractmethod
     def copy(self, name: str, source: Storage, source_name: str) -> None:

@@ -7,35 +7,33 @@ import os
 import re
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from datetime import timedelta
-from functools import lru_cache
+from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensoryard.runtime import for_each
 from tensoryard.storage._protocol import Buffer, FileInfo, NameTest, Range, Storage, pieces_of
+from tensoryard.storage._s3_bucket import Bucket, bucket_for, has_botocore
+from tensoryard.storage._s3_errors import Remedy, UnreadableKey, failure_of, is_of_obstore
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
-    from obstore.store import ClientConfig, RetryConfig, S3Store
+    from obstore.store import S3Store
 
 Result = TypeVar("Result")
 
-# Until a server has answered, a failure is likely a wrong address, which should be reported in seconds.
-FIRST_RETRIES: RetryConfig = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
-# From then on, a job should outlive a restart of the server. The random pauses hardly grow at base 2.
-RETRIES: RetryConfig = {
-    "max_retries": 200,
-    "retry_timeout": timedelta(minutes=3),
-    "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10), "base": 4},
-}
+PAUSES = (0.1, 0.4, 1.6)  # Before each further try after a failure that obstore does not retry.
 READS_AT_ONCE = 64  # In a whole process.
 READ_BYTES = 4 << 20
 UPLOADS_AT_ONCE = 6  # For each file.
 UPLOAD_BYTES = 8 << 20
+_MOST_BYTES_KEPT = 128 << 20  # An upload up to this size is kept in memory, so that it can begin again.
+_QUICK_UPLOAD_BYTES = 256 << 10
 _MOST_UPLOADS = 10_000  # S3's limit on the pieces of one object.
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+_UNREADABLE = re.compile(r"(^|/)\.{0,2}/|(^|/)\.\.?$|[\x00-\x1f\x7f]")  # Keys that obstore refuses.
 
 _reading = threading.BoundedSemaphore(READS_AT_ONCE)
 _client_process: int | None = None
@@ -53,66 +51,8 @@ def _check_process() -> None:
     _client_process = os.getpid()
 
 
-class _Server:
-    """The clients of a bucket, which read the `AWS_*` variables `settings` by themselves."""
-
-    def __init__(self, bucket: str, settings: frozenset[tuple[str, str]]) -> None:
-        try:
-            from obstore.store import S3Store
-        except ImportError as error:
-            raise ImportError("s3:// paths need obstore: pip install obstore") from error
-        plain = any("ENDPOINT" in name and value.lower().startswith("http://") for name, value in settings)
-        # The default of 30 s for a whole request would fail a slow link that is making progress.
-        options: ClientConfig = {"allow_http": plain, "timeout": "10min", "read_timeout": "60s"}
-        self.client = S3Store(bucket, client_options=options, retry_config=FIRST_RETRIES)
-        self._patient_client = S3Store(bucket, client_options=options, retry_config=RETRIES)
-
-    def note_answer(self) -> None:
-        self.client = self._patient_client
-
-
-_server_for = lru_cache(maxsize=16)(_Server)  # Folders share connections.
-
-
 def _info(name: str, about: ObjectMeta) -> FileInfo:
     return FileInfo(name, about["size"], about["e_tag"] or about["last_modified"].isoformat())
-
-
-class _Transient(OSError):
-    """A failure that obstore does not retry: a listing or an error is cut short, or two creates clash."""
-
-
-def _with_retries(request: Callable[[], Result]) -> Result:
-    for pause in (0.1, 0.4, 1.6):
-        with suppress(_Transient):
-            return request()
-        time.sleep(pause)
-    return request()
-
-
-def _translated(error: Exception, bucket: str, where: str) -> Exception:
-    """obstore gives most failures one type, and tells them apart only in its message."""
-    text = str(error).partition("\n\nDebug source:")[0]
-    status = match[1] if (match := re.search(r"status code: (\d{3})", text)) else None
-    code = match[1] if (match := re.search(r"<Code>(\w+)</Code>", text)) else status
-    kind = type(error).__name__
-    if code == "NoSuchBucket":
-        cause = f"There is no bucket {bucket!r}; check its name and AWS_ENDPOINT_URL"
-        return FileNotFoundError(errno.ENOENT, cause, where)
-    if status in ("401", "403") or kind in ("PermissionDeniedError", "UnauthenticatedError"):
-        cause = f"S3 refused access ({code}); check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and their rights"
-        return PermissionError(errno.EACCES, cause, where)
-    if isinstance(error, FileNotFoundError) and code != "NoSuchUpload":
-        return FileNotFoundError(errno.ENOENT, "No such file", where)
-    if status == "409":
-        return _Transient(errno.EBUSY, f"S3 reports a conflict with another request ({code})", where)
-    if kind == "AlreadyExistsError":
-        return FileExistsError(errno.EEXIST, "File exists", where)
-    if status == "416":
-        return EOFError(where)
-    hint = "" if status else "; check the network, AWS_ENDPOINT_URL, AWS_REGION and AWS_ACCESS_KEY_ID"
-    failure = _Transient if "response body" in text else OSError
-    return failure(errno.EIO, f"S3 request failed ({' '.join(text.split())}){hint}", where)
 
 
 class S3Folder(Storage):
@@ -120,15 +60,15 @@ class S3Folder(Storage):
 
     def __init__(self, url: str) -> None:
         self.url = "s3://" + url[len("s3://") :].rstrip("/")
-        self._bucket, *folders = self.url[len("s3://") :].split("/")
-        if not _BUCKET.fullmatch(self._bucket):
+        self._bucket_name, *folders = self.url[len("s3://") :].split("/")
+        if not _BUCKET.fullmatch(self._bucket_name):
             raise ValueError(f"{url!r} names no valid bucket; write s3://BUCKET/PREFIX")
-        if {"", ".", ".."} & set(folders) or re.search(r"[\x00-\x1f\x7f]", url):
+        if _UNREADABLE.search(self.url[len("s3://") :]):
             raise ValueError(
                 f"{url!r} has '//', '.', '..' or a control character in its prefix; leave it out"
             )
         self._prefix = "".join(folder + "/" for folder in folders)
-        self._server: _Server | None = None
+        self._bucket: Bucket | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return S3Folder, (self.url,)  # Never the keys: each process has its own.
@@ -140,15 +80,25 @@ class S3Folder(Storage):
         return S3Folder(self.where(name))
 
     def names(self, prefix: str = "") -> list[str]:
-        """Files, and sub-prefixes without their slash."""
-        names = _with_retries(lambda: self._files_after(prefix[:-1])) if len(prefix) > 1 else None
+        names = self._files_after(prefix[:-1]) if len(prefix) > 1 else None
         if names is None:
-            names = _with_retries(self._all_names)
+            names = self._all_names()
         return [name for name in dict.fromkeys(names) if name and name.startswith(prefix)]
 
+    def _files_after(self, start: str) -> list[str] | None:
+        """A short cut to the manifests, which sort behind all parts. None if it meets a sub-prefix."""
+        names = []
+        for info in self._list(start):
+            if "/" in info.name:
+                return None
+            names.append(info.name)
+        return names
+
     def _all_names(self) -> list[str]:
-        with self._request() as client:
-            listing = client.list_with_delimiter(self._prefix or None)
+        try:
+            listing = self._request("", lambda client: client.list_with_delimiter(self._prefix or None))
+        except UnreadableKey as error:
+            return [info.name for info in self._list_readable(error, delimiter="/")]
         keys = [*listing["common_prefixes"], *(about["path"] for about in listing["objects"])]
         return [key[len(self._prefix) :] for key in keys]
 
@@ -157,39 +107,61 @@ class S3Folder(Storage):
 
     def _list(self, after: str = "") -> Iterator[FileInfo]:
         """Every file at any depth, by its relative key, or those that sort behind `after`."""
-        with self._request() as client:
-            for page in client.list(self._prefix or None, offset=self._prefix + after if after else None):
+        unbroken: list[Iterator[Any]] = []  # After a failure, a new listing goes on behind the last key.
+
+        def next_page(client: S3Store) -> Sequence[ObjectMeta]:
+            offset = self._prefix + after if after else None
+            pages = unbroken.pop() if unbroken else iter(client.list(self._prefix or None, offset=offset))
+            page = next(pages, ())
+            unbroken.append(pages)
+            return page
+
+        try:
+            while page := self._request("", next_page):
                 for about in page:
                     if key := about["path"][len(self._prefix) :]:  # Consoles mark a folder with a file.
+                        after = key
                         yield _info(key, about)
+        except UnreadableKey as error:
+            yield from self._list_readable(error, after)
 
-    def _files_after(self, start: str) -> list[str] | None:
-        """A short cut to the manifests, which sort behind all parts. None if it meets a sub-prefix."""
-        names = []
-        for key, *_ in self._list(start):
-            if "/" in key:
-                return None
-            names.append(key)
-        return names
+    def _list_readable(
+        self, error: UnreadableKey, after: str = "", delimiter: str = ""
+    ) -> Iterator[FileInfo]:
+        if not has_botocore():
+            raise error
+        unreadable = []
+        for info in self._connected().list_by_botocore(
+            self._prefix, after and self._prefix + after, delimiter
+        ):
+            if _UNREADABLE.search(key := info.name[len(self._prefix) :]):
+                unreadable.append(key)
+            elif key:
+                yield info._replace(name=key.removesuffix("/"))
+        if unreadable:
+            warnings.warn(
+                f"{len(unreadable)} of the keys under {self.url} are passed over, such as "
+                f"{unreadable[0]!r}; rename them without '//', '.', '..' or control characters",
+                stacklevel=1,
+            )
 
     def stat(self, name: str) -> FileInfo:
-        with self._request(name) as client:
-            return _info(name, client.head(self._prefix + name))
+        return _info(name, self._request(name, lambda client: client.head(self._prefix + name)))
 
     def read(self, name: str) -> bytes:
-        def get() -> bytes:
-            with self._request(name) as client:
-                return bytes(client.get(self._prefix + name).bytes())
-
-        return _with_retries(get)
+        return self._request(name, lambda client: bytes(client.get(self._prefix + name).bytes()))
 
     def read_ranges(self, ranges: Sequence[Range]) -> None:
         for_each(self._read_range, pieces_of(ranges, READ_BYTES), READS_AT_ONCE)
 
     def _read_range(self, request: Range) -> None:
         name, start, into = request
-        with self._request(name) as client, _reading:
-            found = memoryview(client.get_range(self._prefix + name, start=start, length=len(into)))
+        with _reading:
+            found = memoryview(
+                self._request(
+                    name, lambda s3: s3.get_range(self._prefix + name, start=start, length=len(into))
+                )
+            )
             if len(found) < len(into):
                 raise EOFError(self.where(name))
             into[:] = found
@@ -197,8 +169,15 @@ class S3Folder(Storage):
     def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
         # obstore may hold on to a piece after asking for the next, so it gets copies.
         views = (memoryview(chunk) for chunk in chunks)
-        pieces = (bytes(v[at : at + UPLOAD_BYTES]) for v in views for at in range(0, len(v), UPLOAD_BYTES))
-        with self._request(name) as client:
+        unsent = (bytes(v[at : at + UPLOAD_BYTES]) for v in views for at in range(0, len(v), UPLOAD_BYTES))
+        sent, can_repeat = list[bytes](), size <= _MOST_BYTES_KEPT
+
+        def keep(piece: bytes) -> bytes:
+            sent.append(piece)
+            return piece
+
+        def put(client: S3Store) -> None:
+            pieces = chain(sent.copy(), map(keep, unsent)) if can_repeat else unsent
             client.put(
                 self._prefix + name,
                 pieces if size > UPLOAD_BYTES else b"".join(pieces),
@@ -206,36 +185,48 @@ class S3Folder(Storage):
                 max_concurrency=UPLOADS_AT_ONCE,
             )
 
-    def create(self, name: str, data: bytes) -> None:
-        def put() -> None:
-            with self._request(name) as client:
-                client.put(self._prefix + name, data, mode="create")
+        self._request(name, put, upload_bytes=size, can_repeat=can_repeat)
 
-        _with_retries(put)
+    def create(self, name: str, data: bytes, check: Callable[[], None] = lambda: None) -> None:
+        check()
+        self._request(name, lambda client: client.put(self._prefix + name, data, mode="create"), len(data))
 
     def copy(self, name: str, source: Storage, source_name: str) -> None:
-        if not isinstance(source, S3Folder) or source._bucket != self._bucket:
+        if not isinstance(source, S3Folder) or source._bucket_name != self._bucket_name:
             raise OSError(errno.EXDEV, "S3 copies only within a bucket", source.where(source_name))
-        with self._request(name) as client:
-            client.copy(source._prefix + source_name, self._prefix + name)
+        source._request(source_name, lambda s3: s3.copy(source._prefix + source_name, self._prefix + name))
 
     def delete(self, name: str) -> None:
-        with suppress(FileNotFoundError), self._request(name) as client:
-            client.delete(self._prefix + name)
+        with suppress(FileNotFoundError):
+            self._request(name, lambda client: client.delete(self._prefix + name))
 
-    @contextmanager
-    def _request(self, name: str = "") -> Iterator[S3Store]:
-        """The client, whose failures inside become OSErrors."""
+    def _connected(self) -> Bucket:
         _check_process()
-        try:
-            if self._server is None:
-                settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-                self._server = _server_for(self._bucket, settings)
-            yield self._server.client
-            self._server.note_answer()
-        except Exception as error:
-            # Others come from the caller's chunks. A missing object is a built-in error without a number.
-            missing = isinstance(error, FileNotFoundError) and error.errno is None
-            if missing or "obstore" in type(error).__module__:
-                raise _translated(error, self._bucket, self.where(name)) from None
-            raise
+        if self._bucket is None:
+            settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+            self._bucket = bucket_for(self._bucket_name, settings)
+        return self._bucket
+
+    def _request(
+        self, name: str, call: Callable[[S3Store], Result], upload_bytes: int = 0, can_repeat: bool = True
+    ) -> Result:
+        """`call(client)`, again after a failure that has a remedy. obstore's errors become OSErrors."""
+        pauses = iter(PAUSES if can_repeat else ())
+        while True:
+            bucket = self._connected()
+            try:
+                result = call(bucket.client(uploading=upload_bytes > _QUICK_UPLOAD_BYTES))
+                bucket.has_answered = True
+                return result
+            except Exception as error:
+                if not is_of_obstore(error):
+                    raise
+                failure = failure_of(error, bucket.name, self.where(name))
+            if failure.remedy is Remedy.RENEW_KEYS:
+                self._bucket = None  # The program may have put new ones into the environment.
+                bucket.find_keys()
+            elif failure.remedy is Remedy.FIND_REGION:
+                bucket.find_region()
+            if failure.remedy is None or (pause := next(pauses, None)) is None:
+                raise failure.error
+            time.sleep(pause)

@@ -1,19 +1,31 @@
 """What a manifest says of a table, and the rules by which writers change it.
 
 A table's `content` holds "schema" and "metadata". That of a gathered table also holds "ranks", their number,
-with a "rank" in each part's entry, and "ids": true if every part has the strip SAMPLE_IDS.
+with a "rank" in each part's entry, and "ids": true if every part has the strip SAMPLE_IDS. One that is
+written in the mode "resume" holds "job", the id of the job that may add to it.
 """
 
 from __future__ import annotations
 
 import errno
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoryard.errors import CorruptError, MismatchError, SchemaError
-from tensoryard.fields import Schema, naming, plain_json, schema_difference, schema_from_json, schema_to_json
-from tensoryard.format import Change, FencedError, Manifest, PartEntry, commit, manifest_name, read_manifest
+from tensoryard.fields import Schema, naming, plain_json, schema_from_json, schema_to_json
+from tensoryard.format import (
+    Change,
+    FencedError,
+    Manifest,
+    PartEntry,
+    check_can_commit,
+    commit,
+    manifest_name,
+    read_manifest,
+)
 from tensoryard.storage import Storage
+from tensoryard.table._appending import append_difference, schema_with_parts
 
 KIND = "table"
 MODES = ("create", "append", "overwrite")
@@ -33,6 +45,11 @@ def checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         return plain_json(dict(metadata or {}))
 
 
+def _holds(whole: dict[str, Any], items: dict[str, Any]) -> bool:
+    """Compared as JSON, in which 1, 1.0 and True differ."""
+    return all(key in whole and json.dumps(whole[key]) == json.dumps(value) for key, value in items.items())
+
+
 class Destination:
     """One writer's commits to a table. The constructor refuses what the first commit would refuse."""
 
@@ -43,6 +60,7 @@ class Destination:
         self.head = read_manifest(storage)
         self.in_doubt = False  # A commit raised, but may have happened: its parts must stay.
         self.check_mode(self.head)
+        check_can_commit(storage)
 
     @property
     def appends(self) -> bool:
@@ -53,7 +71,7 @@ class Destination:
         head = head or self.head
         if self.mode != "append" or head.kind is None:
             return
-        if difference := schema_difference(stored_schema(self.storage, head), schema):
+        if difference := append_difference(stored_schema(self.storage, head), schema):
             raise MismatchError(
                 f"cannot append to {self.storage.where()}, whose schema differs: {difference}"
             )
@@ -66,22 +84,19 @@ class Destination:
         self, schema: Schema, parts: Sequence[PartEntry], metadata: dict[str, Any], **extra: Any
     ) -> None:
         """Commit `parts`, with `extra` in the content. Later commits append, whatever the mode was."""
-
         was_in_doubt = self.in_doubt
 
         def decide(head: Manifest) -> Change:
             self.in_doubt, new = was_in_doubt, parts  # Any attempt before this one was refused for certain.
             if head is not self.head:  # Another commit came first, perhaps our own failed one.
-                there = {part["name"] for part in head.parts}
+                there = head.names_since(self.head)
                 new = [part for part in parts if part["name"] not in there]
                 self.mode = "append" if len(new) < len(parts) else self.mode
             self.check_mode(head)
             self.check_schema(schema, extra.get("ids", False), head)
+            change = self._change(head, schema, new, metadata, extra)
             self.in_doubt = True
-            if self.mode != "append" or head.kind is None:
-                return Change(KIND, {"schema": schema_to_json(schema), "metadata": metadata, **extra}, new)
-            content = {**head.content, **extra, "metadata": {**head.content["metadata"], **metadata}}
-            return Change(KIND, content, new, append=True)
+            return change
 
         try:
             self.head = commit(self.storage, self.head, decide)
@@ -89,6 +104,26 @@ class Destination:
             self.in_doubt = was_in_doubt
             raise
         self.mode, self.in_doubt = "append", False
+
+    def _change(
+        self,
+        head: Manifest,
+        schema: Schema,
+        parts: Sequence[PartEntry],
+        metadata: dict[str, Any],
+        extra: dict[str, Any],
+    ) -> Change:
+        appends = self.mode == "append" and head.kind is not None
+        stored = stored_schema(self.storage, head) if appends else schema
+        joined = schema_with_parts(stored, schema, self.storage, parts)
+        if not appends:
+            return Change(KIND, {"schema": schema_to_json(joined), "metadata": metadata, **extra}, parts)
+        if schema_to_json(joined) != schema_to_json(stored):
+            extra = {**extra, "schema": schema_to_json(joined)}
+        content = head.content  # The same object tells the manifest that it need not hold it again.
+        if not (_holds(content, extra) and _holds(content["metadata"], metadata)):
+            content = {**content, **extra, "metadata": {**content["metadata"], **metadata}}
+        return Change(KIND, content, parts, append=True)
 
     def check_mode(self, head: Manifest) -> None:
         if head.kind is None:

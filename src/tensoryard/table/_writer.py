@@ -71,6 +71,7 @@ class TableWriter:
                 writer.spill()
                 self._destination.commit(self._schema, writer.parts[self._committed_parts :], self._metadata)
                 self._committed_parts, self._committed_records = len(writer.parts), writer.next_id
+                self._metadata = {}  # The table has it now.
 
     def close(self) -> Table:
         """Commit, and return the table as of that commit."""

@@ -15,6 +15,18 @@ class Seen(NamedTuple):
     reply_bytes: int
 
 
+class Answer(NamedTuple):
+    """A fault: the proxy answers by itself."""
+
+    status: int
+    body: bytes = b""
+    headers: tuple = ()
+
+
+def refusal(status, code):
+    return Answer(status, f"<Error><Code>{code}</Code><Message>No.</Message></Error>".encode())
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -30,16 +42,19 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         proxy = self.server
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.read_body(int(self.headers.get("Content-Length", 0)))
         with proxy.lock:
-            fault = proxy.fault(self.command, self.path)
+            fault = proxy.fault(self.command, self.path) or proxy.check(self.headers)
             proxy.waiting += 1
             proxy.most_waiting = max(proxy.most_waiting, proxy.waiting)
         time.sleep(proxy.delay)
         with proxy.lock:
             proxy.waiting -= 1
         if isinstance(fault, int):
-            return self.reply(fault, [("Content-Length", 0)], b"")
+            fault = Answer(fault)
+        if isinstance(fault, Answer):
+            data = b"" if self.command == "HEAD" else fault.body
+            return self.reply(fault.status, [("Content-Length", len(data)), *fault.headers], data)
         if fault != "drop":
             self.upstream.request(self.command, self.path, body, dict(self.headers))
             answer = self.upstream.getresponse()
@@ -58,6 +73,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
+    def read_body(self, size):
+        pieces = []
+        for start in range(0, size, 64 << 10):
+            pieces.append(self.rfile.read(min(size - start, 64 << 10)))
+            time.sleep(self.server.upload_delay)
+        return b"".join(pieces)
+
     def reply(self, status, headers, data):
         self.send_response_only(status)
         for name, value in headers:
@@ -67,7 +89,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(method, path)` gives None, a status to answer with, "drop", "short", "flip" or "lose reply"."""
+    """`fault(method, path)` gives None, a status, an Answer, "drop", "short", "flip" or "lose reply".
+
+    So does `check(headers)`. `upload_delay` is the seconds that each 64 kB of a request take.
+    """
 
     request_queue_size = 256
 
@@ -75,6 +100,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(address, _Handler)
         self.upstream_port, self.port = upstream_port, self.server_address[1]
         self.fault, self.delay = lambda method, path: None, 0
+        self.check, self.upload_delay = lambda headers: None, 0
         self.seen, self.waiting, self.most_waiting = [], 0, 0
         self.lock = threading.Lock()
 

@@ -119,7 +119,7 @@ def test_a_malformed_url_is_refused(url):
 
 
 def test_the_missing_package_is_named(bucket, monkeypatch):
-    _s3._server_for.cache_clear()
+    _s3.bucket_for.cache_clear()
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     with pytest.raises(ImportError, match="pip install obstore"):
         ty.open(bucket)

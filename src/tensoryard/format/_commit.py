@@ -1,0 +1,84 @@
+"""The commit that adds a manifest, and the fence that keeps it from naming deleted parts."""
+
+from __future__ import annotations
+
+import os
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from tensoryard.format._manifest import (
+    Change,
+    Manifest,
+    manifest_name,
+    read_manifest,
+    successor,
+)
+from tensoryard.format._part import writer_of
+from tensoryard.storage import FencedError, Storage
+
+FENCE_MARKER = "-fenced"  # After a writer's id: an empty file that fences it where no manifest has room.
+_LONGEST_PAUSE = 2.0
+_jitter = random.SystemRandom()  # Ranks seed the global generator alike, and its stream is theirs.
+
+
+def check_can_commit(storage: Storage) -> None:
+    """Raise now if the file system would refuse the commit at the end."""
+    storage.check_create(manifest_name(1))
+
+
+def commit(storage: Storage, head: Manifest, decide: Callable[[Manifest], Change]) -> Manifest:
+    """Atomically apply `decide(newest state)`, deciding anew whenever another writer comes first.
+
+    `head` is the newest state that the caller knows. After an exception of the storage's own the commit
+    may still have happened, so its parts must not be deleted.
+    """
+    races_lost = 0
+    while True:
+        start, change = time.monotonic(), decide(head)
+        new = {part["name"] for part in change.parts}
+        if not change.append:
+            new -= {part["name"] for part in head.parts}
+        writers = {writer for name in new if (writer := writer_of(name))}
+        if not writers.isdisjoint(head.fenced):
+            raise _fenced(storage)
+        state, data = successor(head, change)
+        try:
+            if _create(storage, manifest_name(state.number), data, writers):
+                return state
+        except FencedError:  # A clean-up deletes all drafts of manifests, also of writers that it spares.
+            _check_markers(storage, writers)
+            if not new.issubset(storage.names()):
+                raise _fenced(storage) from None
+        if races_lost > 1:  # Many ranks that flush at once would otherwise all try every number.
+            time.sleep(_jitter.uniform(0, min((time.monotonic() - start) * races_lost, _LONGEST_PAUSE)))
+        races_lost += 1
+        earlier, head = head, read_manifest(storage, head)
+        if new and new <= head.names_since(earlier):
+            return head  # Ours after all: a clean-up emptied it before we could read it back.
+
+
+def _create(storage: Storage, name: str, data: bytes, writers: set[str]) -> bool:
+    """Whether the manifest is ours, and not that of a writer that came first."""
+    try:
+        storage.create(name, data, partial(_check_markers, storage, writers))
+        return True
+    except OSError:
+        # The create may have worked and lost its reply: the commit id in the bytes tells whose it is.
+        with suppress(FileNotFoundError):
+            return storage.read(name) == data
+        raise
+
+
+def _check_markers(storage: Storage, writers: set[str]) -> None:
+    if storage.is_local and any(os.path.exists(storage.where(writer + FENCE_MARKER)) for writer in writers):
+        raise _fenced(storage)
+
+
+def _fenced(storage: Storage) -> FencedError:
+    return FencedError(
+        f"{storage.where()} was cleaned while this writer had uncommitted parts there, and they are gone; "
+        "write what came after the last commit again, with a new writer"
+    )

@@ -1,0 +1,67 @@
+"""Checking a folder's manifests, against their checksums and against the parts that lie beside them."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from tensoryard.errors import CorruptError
+from tensoryard.format._clean import file_sizes, unused_files
+from tensoryard.format._manifest import Manifest, all_listed_parts, read_manifest
+from tensoryard.format._part import CHECKSUMS, RESERVED_PREFIX, writer_of
+from tensoryard.format._safetensors import read_header
+from tensoryard.runtime import for_each
+from tensoryard.storage import Storage, file_in
+
+_HEADERS_AT_ONCE = 16
+
+
+class Unlisted(NamedTuple):
+    """Whole parts that no manifest names."""
+
+    parts: int = 0
+    records: int = 0
+    bytes: int = 0
+
+
+def unlisted_parts(storage: Storage, head: Manifest) -> Unlisted:
+    """They are a writer's that is at work or was killed, or the folder has lost its newest manifest."""
+    names = {name for name in unused_files(storage.names(), head) if writer_of(name)}
+    if names:
+        with suppress(CorruptError):  # `verify` reports it.
+            names -= {part["name"] for part in all_listed_parts(storage)}
+    sizes = file_sizes(storage, list(names))
+    records = for_each(partial(_records_in, storage), sizes, _HEADERS_AT_ONCE)
+    return Unlisted(len(sizes), sum(records), sum(sizes.values()))
+
+
+def _records_in(storage: Storage, name: str) -> int:
+    """A table's part has one offset more than records, and a row for each in a fixed strip."""
+    with suppress(CorruptError, FileNotFoundError, EOFError, IndexError):
+        tensors = read_header(file_in(storage, name)).tensors
+        offsets = [tensor for key, tensor in tensors.items() if key.startswith(RESERVED_PREFIX + "offsets/")]
+        strips = [tensor for key, tensor in tensors.items() if key != CHECKSUMS]
+        return offsets[0].shape[0] - 1 if offsets else strips[0].shape[0]
+    return 0
+
+
+def warn_of_unlisted(storage: Storage, unlisted: Unlisted) -> None:
+    if unlisted.parts:
+        warnings.warn(
+            f"{storage.where()} has {unlisted.records:,} records, in {unlisted.parts:,} of its parts, that "
+            "no manifest names. If it is a copy, its newest manifest is missing: copy it again. Otherwise "
+            "their writer is at work or was killed, and `tensoryard clean` deletes them",
+            stacklevel=3,
+        )
+
+
+def verify_manifests(storage: Storage) -> Unlisted:
+    """Check superseded manifests too, which no reader needs, and warn of a table's unlisted parts."""
+    for _ in all_listed_parts(storage):
+        pass
+    head = read_manifest(storage)
+    unlisted = unlisted_parts(storage, head) if head.kind == "table" else Unlisted()
+    warn_of_unlisted(storage, unlisted)
+    return unlisted

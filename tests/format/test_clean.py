@@ -1,0 +1,280 @@
+"""Clean-ups and commits on real disks: full ones, incomplete copies, mounts without links, and races."""
+
+import ctypes
+import errno
+import json
+import os
+import shutil
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import tensoryard as ty
+from tensoryard.format import _manifest, clean, erase, read_manifest
+from tensoryard.storage import LocalFolder, _local, open_storage
+from tests.cli.test_cli import facts, run
+from tests.launch import run_alone
+from tests.samples import numbers
+from tests.support import require
+from tests.table.test_writer import NUMBERS, column
+
+CONTENT_IN = Path(__file__).parent / "fixtures" / "table-v1-content-in"
+
+
+def stalled_writer(path):
+    """One that has written a part and not committed it."""
+    writer = ty.TableWriter(path, NUMBERS, mode="append")
+    writer.put_batch([np.arange(5_000)])
+    writer._parts.spill()
+    return writer
+
+
+def mount_a_small_disk(path):
+    """In a mount namespace of this process's own."""
+    libc, new_namespace, private_throughout = ctypes.CDLL(None), 0x20000, (1 << 18) | (1 << 14)
+    return (
+        libc.unshare(new_namespace) == 0
+        and libc.mount(None, b"/", None, private_throughout, None) == 0
+        and libc.mount(b"tmpfs", bytes(path), b"tmpfs", 0, b"size=1m") == 0
+    )
+
+
+def fill(path):
+    with suppress(OSError), open(path / "filler", "ab", buffering=0) as file:
+        while True:
+            file.write(bytes(512))
+    assert os.statvfs(path).f_bavail == 0
+
+
+def clean_and_save_on_a_full_disk(path):
+    if not mount_a_small_disk(path):
+        return False
+    numbers(3, path / "table")
+    stalled = stalled_writer(path / "table")
+    fill(path)
+    assert sum(clean(open_storage(path / "table")).values()) > 40_000
+    assert sorted(p.suffix for p in (path / "table").iterdir()) == [".json", ".json", ".safetensors"]
+    with pytest.raises(ty.Error, match="was cleaned"), stalled:
+        pass
+    assert column(ty.open(path / "table")) == [0, 1, 2]
+
+    (path / "filler").unlink()
+    ty.save({"x": torch.zeros(9)}, path / "state")
+    (path / "state" / f"{'0' * 32}-000000.safetensors").write_bytes(bytes(100_000))  # Of a killed save.
+    fill(path)
+    ty.save({"x": torch.ones(9)}, path / "state")
+    return bool(ty.load(path / "state")["x"].all())
+
+
+def test_a_disk_with_no_free_byte_is_cleaned(tmp_path):
+    require(run_alone(clean_and_save_on_a_full_disk, tmp_path) or os.getuid() != 0, "the right to mount")
+    if os.getuid() != 0:
+        pytest.skip("mounting a small disk takes root")
+
+
+@pytest.mark.parametrize("moment", ["before its draft", "before its link", "before the markers"])
+def test_the_fence_holds_without_room_for_a_manifest(tmp_path, monkeypatch, moment):
+    numbers(3, tmp_path)
+    stalled, create, link, write = (
+        stalled_writer(tmp_path),
+        LocalFolder.create,
+        _local._link,
+        LocalFolder.write,
+    )
+
+    def clean_without_room():
+        def no_room(*_):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(LocalFolder, "create", no_room)
+            return clean(open_storage(tmp_path))
+
+    def commit_first(*arguments):
+        monkeypatch.setattr(LocalFolder, "write", write)
+        with monkeypatch.context() as patch:
+            patch.setattr(LocalFolder, "create", create)
+            stalled.flush()
+        write(*arguments)
+
+    if moment == "before the markers":
+        monkeypatch.setattr(LocalFolder, "write", commit_first)
+        assert clean_without_room() == {} and len(stalled.close()) == 5_003
+    else:
+        if moment == "before its draft":
+            assert clean_without_room()
+        else:
+            monkeypatch.setattr(_local, "_link", lambda *paths: clean_without_room() and link(*paths))
+        with pytest.raises(ty.Error, match="was cleaned"), stalled:
+            pass
+        assert len(ty.open(tmp_path)) == 3
+    monkeypatch.undo()
+    ty.open(tmp_path).verify()
+    clean(open_storage(tmp_path))
+    assert not list(tmp_path.glob("*-fenced"))
+
+
+def test_a_writer_whose_draft_is_cleaned_gets_the_fences_error(tmp_path, monkeypatch):
+    numbers(3, tmp_path)
+    fsync = os.fsync
+
+    def clean_meanwhile(descriptor):
+        monkeypatch.setattr(os, "fsync", fsync)
+        clean(open_storage(tmp_path))
+
+    monkeypatch.setattr(os, "fsync", clean_meanwhile)
+    with (
+        pytest.raises(ty.Error, match="was cleaned.*new writer"),
+        ty.TableWriter(tmp_path, NUMBERS, "append") as w,
+    ):
+        w.put([3])
+    assert len(ty.open(tmp_path)) == 3
+
+
+def test_a_commit_that_only_loses_its_draft_is_made_again(tmp_path, monkeypatch):
+    link, lost = _local._link, []
+
+    def lose_the_first(draft, path):
+        if not lost:
+            lost.append(os.unlink(draft))
+        link(draft, path)
+
+    writer = stalled_writer(tmp_path)
+    monkeypatch.setattr(_local, "_link", lose_the_first)
+    assert len(writer.close()) == 5_000 and lost
+
+
+@pytest.mark.parametrize("field, values", [(ty.Array("int64"), range(999)), (ty.Text(), ["text"] * 999)])
+def test_a_copy_without_its_newest_manifest_is_reported(location, field, values):
+    with ty.TableWriter(location, {"x": field}) as writer:
+        writer.put([values[0]])
+        writer.flush()
+        writer.put_batch([values])
+    assert "in_no_manifest" not in facts("verify", location)
+    open_storage(location).delete("manifest-00000002.json")
+    with pytest.warns(UserWarning, match="999 records.*newest manifest is missing"):
+        ty.open(location).verify()
+    for command in "verify", "info":
+        assert facts(command, location)["in_no_manifest"]["records"] == 999
+    assert facts("clean", location, "--dry-run")["records"] == facts("clean", location)["records"] == 999
+
+
+def test_overwritten_parts_are_not_taken_for_lost_ones(tmp_path):
+    numbers(5, tmp_path)
+    ty.TableWriter(tmp_path, NUMBERS, "overwrite").close()
+    assert run("verify", tmp_path).stderr == ""
+    cleaned = facts("clean", tmp_path)
+    assert (len(cleaned["deleted"]), cleaned["records"], cleaned["emptied_manifests"]) == (1, 0, 1)
+
+
+def manifest_bytes(folder):
+    return sum(path.stat().st_size for path in folder.glob("manifest-*"))
+
+
+def test_large_metadata_is_stored_once_and_clean_frees_old_manifests(tmp_path):
+    metadata = {"words": list(range(20_000)), "flag": 1}
+    with ty.TableWriter(tmp_path, NUMBERS, metadata=metadata) as writer:
+        for number in range(10):
+            writer.put([number])
+            writer.flush()
+    ty.TableWriter(tmp_path, NUMBERS, "append", metadata=metadata).close()
+    once = len(json.dumps(metadata))
+    assert manifest_bytes(tmp_path) < 1.2 * once and ty.open(tmp_path).metadata == metadata
+    assert (
+        ty.TableWriter(tmp_path, NUMBERS, "append", metadata={"flag": True}).close().metadata["flag"] is True
+    )
+    assert sum(clean(open_storage(tmp_path)).values()) > once / 2 and manifest_bytes(tmp_path) < once
+    table = ty.open(tmp_path)
+    assert column(table) == list(range(10)) and table.metadata["words"] == metadata["words"]
+    assert clean(open_storage(tmp_path)) == {}
+
+
+def test_a_stored_table_whose_content_is_in_an_earlier_manifest_opens(tmp_path):
+    table = ty.open(CONTENT_IN)
+    assert (column(table), table.metadata) == ([0, 1, 2], {"classes": ["a", "b"]})
+    shutil.copytree(CONTENT_IN, tmp_path / "copy")
+    (tmp_path / "copy" / "manifest-00000001.json").unlink()
+    with pytest.raises(ty.CorruptError, match="manifest-00000001.json is missing"):
+        ty.open(tmp_path / "copy")
+
+
+def test_reading_on_from_a_known_state_gives_what_reading_afresh_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(_manifest, "REPEATED_CONTENT_BYTES", 0)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    storage, rng = open_storage(tmp_path), np.random.default_rng(0)
+    states = [read_manifest(storage)]
+    for step in range(60):
+        action = rng.choice(["append", "overwrite", clean, erase], p=[0.85, 0.05, 0.05, 0.05])
+        if callable(action):
+            action(storage)
+        else:
+            with ty.TableWriter(tmp_path, NUMBERS, action, metadata={"n": step // 20}) as writer:
+                writer.put([step])
+        states.append(read_manifest(storage))
+        assert all(read_manifest(storage, known) == states[-1] for known in states[-12:])
+
+
+def test_a_mount_without_hard_links_is_refused_at_the_start(tmp_path, monkeypatch):
+    def link(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(os, "link", link)
+    for begin in (
+        lambda: ty.TableWriter(tmp_path / "a" / "b", NUMBERS),
+        lambda: ty.RankWriter(tmp_path, NUMBERS),
+        lambda: ty.pack([{"x": 1}], tmp_path, workers=0),
+    ):
+        with pytest.raises(OSError, match="no hard links.*s3://"):
+            begin()
+    assert not list(tmp_path.iterdir())
+
+
+def exit_while_a_thread_maps(path):
+    storage, ran, kept = open_storage(path), [], []
+    storage.write("file", [b"x"], 1)
+    owners = [threading.Event() for _ in range(20_000)]
+    for owner in owners:
+        weakref.finalize(owner, int).atexit = False
+    for _ in range(20):
+        weakref.finalize(storage, ran.append, 1)
+
+    def keep_mapping():
+        while len(kept) < 30_000:
+            kept.append(storage.map("file"))
+
+    sys.setswitchinterval(1e-6)
+    threading.Thread(target=keep_mapping, daemon=True).start()
+    weakref.finalize._exitfunc()
+    return len(ran)
+
+
+def test_the_users_finalizers_run_at_exit_while_threads_map_parts(tmp_path):
+    assert run_alone(exit_while_a_thread_maps, tmp_path) == 20
+
+
+@pytest.mark.parametrize("save", ["replace", "retire"])
+def test_verify_looks_again_when_a_job_moves_on(tmp_path, monkeypatch, save):
+    checkpoints, steps, size = ty.Checkpoints(tmp_path, keep=1), iter(range(9)), LocalFolder.size
+
+    def step():
+        if save == "replace":
+            return ty.save({"x": torch.ones(9)}, tmp_path)
+        checkpoints.save(next(steps), {"x": torch.ones(9)})
+        checkpoints.wait()
+
+    def step_meanwhile(storage, name):
+        if name.endswith(".safetensors"):
+            monkeypatch.setattr(LocalFolder, "size", size)
+            step()
+        return size(storage, name)
+
+    step()
+    monkeypatch.setattr(LocalFolder, "size", step_meanwhile)
+    found = facts("verify", tmp_path)
+    assert found["ok"] and found["parts"] > 0 and LocalFolder.size is size

@@ -1,0 +1,172 @@
+"""What real buckets do beyond the basics: profiles, expiring keys, regions, slow links, odd keys."""
+
+import json
+import os
+import re
+import shlex
+from datetime import datetime, timedelta, timezone
+
+import numpy as np
+import pytest
+
+import tensoryard as ty
+from tensoryard.storage import Range, _s3, _s3_bucket, open_storage
+from tests.storage.s3.proxy import Answer, refusal
+from tests.storage.s3.server import BUCKET, KEY
+from tests.storage.s3.test_faults import once_for_each
+from tests.support import require
+
+
+@pytest.fixture
+def aws_folder(proxy, tmp_path, monkeypatch):
+    """Keys come from the files `config` and `credentials` in it, and from nowhere else."""
+    require(_s3_bucket.has_botocore(), "pip install boto3")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_PROFILE", "job")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    return tmp_path
+
+
+def signed_with(headers):
+    """The access key and the region of a request."""
+    return re.search(
+        r"Credential=(\w+)/\d+/([\w-]+)/", headers.get("Authorization", "Credential=no/0/no/")
+    ).groups()
+
+
+def expire_all_but_the_servers_key(proxy):
+    proxy.check = lambda headers: None if signed_with(headers)[0] == KEY else refusal(400, "ExpiredToken")
+
+
+def keys_file(key):
+    return f"[job]\naws_access_key_id = {key}\naws_secret_access_key = {KEY}\n"
+
+
+def round_trip(storage):
+    storage.write("file", [b"data"], 4)
+    return storage.read("file") == b"data"
+
+
+def test_a_profile_gives_keys_region_and_endpoint(location, proxy, aws_folder, monkeypatch):
+    (aws_folder / "credentials").write_text(keys_file(KEY))
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    (aws_folder / "config").write_text(f"[profile job]\nregion = eu-north-1\nendpoint_url = {endpoint}\n")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    bucket = _s3_bucket.Bucket(BUCKET, frozenset())
+    assert bucket.client().config["endpoint"] == endpoint  # Before any request could go elsewhere.
+    signatures = set()
+    proxy.check = lambda headers: signatures.add(signed_with(headers))
+    assert round_trip(open_storage(location)) and signatures == {(KEY, "eu-north-1")}
+
+
+def test_keys_are_refreshed_before_they_expire(location, proxy, aws_folder):
+    def issue(key, minutes):
+        end = datetime.now(timezone.utc) + timedelta(minutes=minutes)
+        keys = {"Version": 1, "AccessKeyId": key, "SecretAccessKey": KEY, "Expiration": end.isoformat()}
+        (aws_folder / "issued").write_text(json.dumps(keys))
+
+    command = shlex.join(["cat", str(aws_folder / "issued")])
+    (aws_folder / "config").write_text(f"[profile job]\ncredential_process = {command}\n")
+    storage, used = open_storage(location), []
+    proxy.check = lambda headers: used.append(signed_with(headers)[0]) or 404
+    for key, minutes in ("first", 1), ("second", 600), ("third", 600):
+        issue(key, minutes)
+        with pytest.raises(FileNotFoundError):
+            storage.read("file")
+    assert used == ["first", "second", "second"]
+
+
+@pytest.mark.parametrize("use", [round_trip, lambda storage: storage.size("file") == 4])
+def test_expired_keys_are_named_and_read_again(location, proxy, aws_folder, use):
+    (aws_folder / "credentials").write_text(keys_file(KEY))
+    assert round_trip(open_storage(location))
+    _s3_bucket.bucket_for.cache_clear()
+    (aws_folder / "credentials").write_text(keys_file("old"))
+    expire_all_but_the_servers_key(proxy)
+    storage = open_storage(location)
+    with pytest.raises(PermissionError, match="have expired.*log in again"):
+        storage.read("file")
+    (aws_folder / "credentials").write_text(keys_file(KEY))
+    assert use(storage)
+
+
+def test_new_keys_in_the_environment_reach_an_open_folder(location, proxy, monkeypatch):
+    expire_all_but_the_servers_key(proxy)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "old")
+    storage = open_storage(location)
+    with pytest.raises(PermissionError, match="have expired"):
+        storage.names()
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+    assert round_trip(storage)
+
+
+def test_a_profile_that_cannot_be_used_is_named(location, proxy, aws_folder, monkeypatch):
+    with pytest.raises(PermissionError, match=r"profile \(job\) could not be found"):
+        ty.open(location)
+    monkeypatch.setattr(_s3_bucket, "has_botocore", lambda: False)
+    with pytest.raises(ImportError, match="AWS_PROFILE is 'job'.*pip install boto3"):
+        ty.open(location)
+    assert not proxy.seen
+
+
+@pytest.mark.parametrize("size", [10, 9 << 20])
+def test_a_request_timeout_is_retried(location, proxy, size):
+    data, storage = np.random.default_rng(0).bytes(size), open_storage(location)
+    faults = [refusal(400, "RequestTimeout")]
+    proxy.fault = lambda method, path: faults.pop() if method == "PUT" and faults else None
+    storage.write("file", iter([data[:5], data[5:]]), size)
+    proxy.fault, found = once_for_each(refusal(400, "RequestTimeout")), bytearray(10)
+    storage.read_ranges([Range("file", 0, memoryview(found))])
+    assert not faults and found == data[:10] and storage.read("file") == data
+
+
+def test_a_slow_upload_is_not_cut(location, proxy, monkeypatch):
+    monkeypatch.setattr(_s3_bucket, "SILENCE", timedelta(seconds=0.1))
+    proxy.upload_delay, puts = 0.05, []
+    proxy.fault = lambda method, path: puts.append(method)
+    open_storage(location).write("file", [bytes(512 << 10)], 512 << 10)
+    assert puts == ["PUT"]
+
+
+@pytest.mark.parametrize(
+    "answer", [refusal(301, "PermanentRedirect"), refusal(400, "AuthorizationHeaderMalformed")]
+)
+def test_a_redirect_to_the_buckets_region_is_followed(location, proxy, answer):
+    def serve_only(region, named):
+        redirect = answer._replace(headers=[("x-amz-bucket-region", region)] if named else [])
+        proxy.check = lambda headers: None if signed_with(headers)[1] == region else redirect
+
+    serve_only("eu-west-2", named=False)
+    with pytest.raises(OSError, match="another region; set AWS_REGION"):
+        open_storage(location).names()
+    serve_only("eu-west-2", named=True)
+    assert round_trip(open_storage(location))
+
+
+def test_a_key_with_two_slashes_is_passed_over_or_named(bucket, proxy, monkeypatch):
+    require(_s3_bucket.has_botocore(), "pip install boto3")
+    prefix = bucket.rpartition("/")[2]
+    contents = "".join(
+        f"<Contents><Key>{prefix}/{key}</Key><Size>1</Size><ETag>x</ETag>"
+        "<LastModified>2024-01-01T00:00:00.000Z</LastModified></Contents>"
+        for key in ("a.jpg", "b//c.jpg", "d/e.jpg")
+    )
+    listing = f"<ListBucketResult><IsTruncated>false</IsTruncated>{contents}</ListBucketResult>"
+    proxy.fault = lambda method, path: Answer(200, listing.encode())
+    with pytest.warns(UserWarning, match="1 of the keys.*'b//c.jpg'"):
+        assert [info.name for info in open_storage(bucket).walk()] == ["a.jpg", "d/e.jpg"]
+    monkeypatch.setattr(_s3, "has_botocore", lambda: False)
+    with pytest.raises(OSError, match="b//c.jpg.*rename it"):
+        list(open_storage(bucket).walk())
+
+
+@pytest.mark.parametrize("for_one_key", [False, True])
+def test_a_denied_delete_is_a_permission_error(bucket, proxy, for_one_key):
+    error = f"<Key>{bucket.rpartition('/')[2]}/file</Key><Code>AccessDenied</Code><Message>No.</Message>"
+    of_one_key = Answer(200, f"<DeleteResult><Error>{error}</Error></DeleteResult>".encode())
+    proxy.fault = lambda method, path: of_one_key if for_one_key else refusal(403, "AccessDenied")
+    with pytest.raises(PermissionError, match="refused to delete.*rights"):
+        open_storage(bucket).delete("file")

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import tensoryard as ty
 from tensoryard.ranks import Agreement
+from tensoryard.runtime import for_each
 from tests.launch import run_ranks
 
 on_each_backend = pytest.mark.parametrize("place", ["folder", "redis", "TCPStore"], indirect=True)
@@ -183,6 +184,26 @@ def test_the_adapter_answers_as_a_torch_store_does(store):
                 for old, new in [("x", "y"), ("", "y"), ("", "z"), ("y", "z")]
             ),
             *(outer.multi_get(["a", "c"]), outer.delete_key("a"), outer.delete_key("a"), outer.num_keys()),
+            *(outer.has_extended_api(), outer.multi_set(["d", "e"], ["1", "2"]), outer.multi_get(["e", "d"])),
         ]
 
     assert answers(store.as_torch()) == answers(dist.HashStore())
+
+
+def test_the_adapters_timeout_is_ours_and_torchs(store):
+    with pytest.raises(dist.DistStoreError, match="nobody set") as caught:
+        dist.PrefixStore("p", store.as_torch()).wait(["absent"], timedelta(milliseconds=1))
+    assert isinstance(caught.value, ty.StoreTimeout)
+
+
+def test_torchs_barrier_waits_for_a_rank_that_is_later_than_its_first_slice(tmp_path):
+    def arrive(rank):
+        time.sleep(0.3 * rank)
+        store = dist.PrefixStore("p", ty.connect(tmp_path).as_torch())
+        # What TORCH_DIST_INIT_BARRIER=1 runs, with slices of 50 ms in place of 10 s.
+        dist.distributed_c10d._store_based_barrier(
+            rank, store, "group", 2, timedelta(seconds=60), timedelta(milliseconds=50)
+        )
+        return store.add("store_based_barrier_key:group", 0)
+
+    assert for_each(arrive, range(2), 2) == [2, 2]

@@ -8,6 +8,7 @@ compete for the verdict's key, so all ranks see the same outcome. The last to re
 from __future__ import annotations
 
 import copy
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,7 +18,7 @@ import torch.distributed as dist
 
 from tensoryard.errors import CorruptError, MismatchError, PeerError
 from tensoryard.format import decode, encode
-from tensoryard.ranks._mailbox import mailbox_of
+from tensoryard.ranks._mailbox import Mailbox
 from tensoryard.runtime import polls
 
 TIMEOUT = 600.0
@@ -65,7 +66,7 @@ class Agreement:
         if self.size > 1:
             group = group or dist.distributed_c10d._get_default_group()
             self.timeout = _timeout_of(group) if timeout is None else timeout
-            self.mailbox = mailbox_of(group)
+            self.mailbox = Mailbox(group, self.timeout)
             self._operation = str(next(self.mailbox.operations))
             self._global_ranks = dist.get_process_group_ranks(group)
 
@@ -91,7 +92,7 @@ class Agreement:
             self._linger(patient=isinstance(error, Exception) and not self._timed_out)
 
     def again(self) -> Agreement:
-        """The next try after a failure. Ranks that do not make it stay in step with those that do."""
+        """The next call or try. Ranks that do not make it stay in step with those that do."""
         retry = copy.copy(self)
         retry._operation += "+"
         retry._step, retry._failed, retry._timed_out = 0, self._final_failure is not None, False
@@ -196,11 +197,9 @@ class Agreement:
             return function([value])[0] if deal else function([value])
         if self._failed:
             raise PeerError(self._final_failure or f"{self.what} has already failed")
-        if not self.mailbox.join(self.timeout):
-            self._failed = self._timed_out = True
-            self.mailbox.once_joined(partial(self._announce, self._silence([0])))
-            raise PeerError(self._silence([0]))
+        self.mailbox.patience = self.timeout
         try:
+            self._join()
             message = (self.what, None if self.rank == root else value)
             self.mailbox.post(self.key("from", self.rank), encode(message))
             if self.rank == root and (values := self._collect(value)) is not None:
@@ -216,11 +215,19 @@ class Agreement:
         self._leave_step()
         return result
 
+    def _join(self) -> None:
+        if not self.mailbox.join(self.timeout):
+            self._failed = self._timed_out = True
+            self.mailbox.once_joined(partial(self._announce, self._silence([0])))
+            raise PeerError(self._silence([0]))
+
     def _polls(self, timeout: float) -> Iterator[None]:
         seen, progress = -1, 0
         while progress != seen:
+            deadline = time.monotonic() + timeout
             for _ in polls(timeout):
-                self.mailbox.answer_ranks()
+                self.mailbox.patience = deadline - time.monotonic()  # The store may freeze in mid-wait.
+                self.mailbox.shake_hands()
                 yield
             seen, progress = progress, self.mailbox.counted(self.key("progress"))
 

@@ -7,141 +7,152 @@ import math
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from tensoryard.errors import PeerError
 from tensoryard.runtime import polls, start_thread
-from tensoryard.store import Blobs, is_tcp
+from tensoryard.store import Blobs, NoAnswer, is_tcp
 
-_mailboxes: weakref.WeakKeyDictionary[Any, Mailbox] = weakref.WeakKeyDictionary()
-
-
-def mailbox_of(group: dist.ProcessGroup) -> Mailbox:
-    if group not in _mailboxes:
-        with _reachable():
-            _mailboxes[group] = Mailbox(group)
-    return _mailboxes[group]
+Result = TypeVar("Result")
 
 
-class Mailbox:
-    """torchrun may keep its store when it restarts a job, with the messages of the ranks that it killed.
+class _Session:
+    """What the operations of one group share: a connection to its store, and a prefix for their keys.
 
-    So keys carry a name that rank 0 makes up. Each other rank asks for it once, with a fresh token, which
-    no dead rank 0 can have answered. A thread sees this handshake through, so that a rank that fails need
-    not wait for one that is busy. A note left without it could not be told from one of the last attempt.
+    torchrun may keep its store when it restarts a job, with the messages of the ranks that it killed. So keys
+    carry a prefix that rank 0 makes up. Each other rank asks for it once, with a fresh token, which no dead
+    rank 0 can have answered. A thread sees this handshake through, so that a rank that fails need not wait
+    for one that is busy. A note left without it could not be told from one of the last attempt.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._blobs = Blobs(dist.distributed_c10d._get_process_group_store(group))
-        self.store = self._blobs.store
-        self.operations = itertools.count()
-        self.hosts_store = dist.get_rank() == 0 and is_tcp(self.store)
-        self._token, self._lock = uuid.uuid4().hex, threading.RLock()
-        self.prefix = ""
-        self._postponed: list[Callable[[], None]] = []
-        self._unanswered: dict[int, bytes] = {}  # On rank 0, the token last answered for each that may ask.
-        if rank := dist.get_rank(group):
-            self._question = f"tensoryard/hello/{rank}"
-            self.store.set(self._question, self._token)
-        else:
-            self.prefix = f"tensoryard/{self._token}/"
-            self._unanswered = dict.fromkeys(range(1, dist.get_world_size(group)), b"")
-        if threading.main_thread().is_alive():
-            start_thread(partial(_shake_hands, weakref.ref(self)), "handshake")
+        store = dist.distributed_c10d._get_process_group_store(group)
+        self.blobs, self.operations = Blobs(store), itertools.count()
+        self.hosts_store = dist.get_rank() == 0 and is_tcp(store)
+        self.postponed: list[Callable[[], None]] = []  # Until the prefix is known.
+        self._rank, self._token, self._has_asked = dist.get_rank(group), uuid.uuid4().hex, False
+        self.prefix = "" if self._rank else f"tensoryard/{self._token}/"
+        # On rank 0, the ranks that may not know the prefix yet, each with the token last answered.
+        self._askers = {} if self._rank else dict.fromkeys(range(1, dist.get_world_size(group)), b"")
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether this rank's share of the handshake is done."""
+        return bool(self.prefix) and not self._askers
+
+    def shake_hands(self) -> None:
+        """Take the handshake further without waiting. It runs on the store's thread."""
+        if not self.prefix:
+            self._ask()
+        for rank, answered in list(self._askers.items()):
+            if answered and not self.blobs.store.check([f"tensoryard/welcome/{answered.decode()}"]):
+                del self._askers[rank]
+            elif (token := self.blobs.head(f"tensoryard/hello/{rank}")) and token != answered:
+                self.blobs.store.set(f"tensoryard/welcome/{token.decode()}", self.prefix)
+                self._askers[rank] = token
+
+    def _ask(self) -> None:
+        question, answer = f"tensoryard/hello/{self._rank}", f"tensoryard/welcome/{self._token}"
+        if not self._has_asked:
+            self.blobs.store.set(question, self._token)
+            self._has_asked = True
+        if prefix := self.blobs.head(answer):
+            self.blobs.store.delete_key(question)
+            self.blobs.store.delete_key(answer)
+            self.prefix = prefix.decode()
+            while self.postponed:
+                self.postponed.pop(0)()
+
+
+def _see_handshake_through(reference: weakref.ref[_Session]) -> None:
+    """Ends with the group or the main thread. It is no daemon, since killing one inside torch aborts."""
+    with suppress(RuntimeError, OSError):  # The next to use the mailbox meets the same error.
+        for _ in polls(math.inf):
+            session = reference()
+            if session is None or session.is_settled or not threading.main_thread().is_alive():
+                return
+            with suppress(NoAnswer):
+                session.blobs.thread.run(session.shake_hands, 0)
+            del session
+
+
+_sessions: weakref.WeakKeyDictionary[Any, _Session] = weakref.WeakKeyDictionary()
+
+
+class Mailbox:
+    """One operation's access to the store. A store that is gone, or silent for too long, is a PeerError."""
+
+    def __init__(self, group: dist.ProcessGroup, patience: float) -> None:
+        self.patience = patience  # Seconds.
+        is_first = group not in _sessions
+        if is_first:
+            _sessions[group] = _Session(group)
+        session = self._session = _sessions[group]
+        self._blobs, self.hosts_store = session.blobs, session.hosts_store
+        self.operations = session.operations
+        if is_first and threading.main_thread().is_alive():
+            start_thread(partial(_see_handshake_through, weakref.ref(session)), "handshake")
 
     def shake_hands(self) -> bool:
         """Take the handshake further without waiting, and say whether this rank's share of it is done."""
-        return self.join(0) and self.answer_ranks()
+        if not self._session.is_settled:
+            self._call(self._session.shake_hands)
+        return self._session.is_settled
+
+    def join(self, timeout: float) -> bool:
+        """Learn the prefix, which messages need; False if rank 0 does not tell it in time."""
+        return any(self._session.prefix or self.shake_hands() for _ in polls(timeout))
 
     def once_joined(self, action: Callable[[], None]) -> None:
         """Call `action` now, or as soon as the prefix is known."""
-        with self._lock:
-            if self.prefix:
-                action()
-            else:
-                self._postponed.append(action)
-
-    def join(self, timeout: float) -> bool:
-        """Learn the prefix, which everything below needs; False if rank 0 does not tell it in time."""
-        answer = f"tensoryard/welcome/{self._token}"
-        for _ in polls(timeout):
-            with self._lock, _reachable():
-                if not self.prefix and (prefix := self._blobs.head(answer)):
-                    self.prefix = prefix.decode()
-                    self.store.delete_key(self._question)
-                    self.store.delete_key(answer)
-                    while self._postponed:
-                        self._postponed.pop(0)()
-                if self.prefix:
-                    return True
-        return False
-
-    def answer_ranks(self) -> bool:
-        """On rank 0, answer those who have asked. Say whether all ranks know the prefix."""
-        with self._lock, _reachable():
-            for rank, answered in list(self._unanswered.items()):
-                if answered and not self.store.check([f"tensoryard/welcome/{answered.decode()}"]):
-                    del self._unanswered[rank]
-                elif (token := self._blobs.head(f"tensoryard/hello/{rank}")) and token != answered:
-                    self.store.set(f"tensoryard/welcome/{token.decode()}", self.prefix)
-                    self._unanswered[rank] = token
-        return not self._unanswered
+        session = self._session
+        with suppress(PeerError):  # Without a store there is nobody to tell.
+            self._call(lambda: action() if session.prefix else session.postponed.append(action))
 
     def post(self, name: str, data: bytes) -> bool:
         """Leave a message unless `name` has one, and say whether this one stands."""
-        with _reachable():
-            return self._blobs.swap(self.prefix + name, None, data)
+        return self._call(lambda: self._blobs.swap(self._key(name), None, data))
 
     def has(self, name: str) -> bool:
-        with _reachable():
-            return self.store.check([self.prefix + name])
+        return self._call(lambda: self._blobs.store.check([self._key(name)]))
 
     def read(self, name: str) -> bytes:
         """The message, or no bytes if there is none."""
-        with _reachable():
-            entry = self._blobs.read(self.prefix + name)
+        entry = self._call(lambda: self._blobs.read(self._key(name)))
         return entry.data if entry else b""
 
     def delete(self, name: str) -> None:
-        with _reachable():
-            self._blobs.delete(self.prefix + name)
+        self._call(lambda: self._blobs.delete(self._key(name)))
 
     def count(self, name: str) -> int:
-        with _reachable():
-            return self.store.add(self.prefix + name, 1)
+        return self._call(lambda: self._blobs.store.add(self._key(name), 1))
 
     def counted(self, name: str) -> int:
-        with _reachable():
-            return int(self._blobs.head(self.prefix + name) or 0)
+        return int(self._call(lambda: self._blobs.head(self._key(name))) or 0)
 
     def delete_counts(self, *names: str) -> None:
-        with _reachable():
-            for name in names:
-                self.store.delete_key(self.prefix + name)
+        self._call(lambda: [self._blobs.store.delete_key(self._key(name)) for name in names])
 
+    def _key(self, name: str) -> str:
+        return self._session.prefix + name
 
-def _shake_hands(reference: weakref.ref[Mailbox]) -> None:
-    """Ends with the group or the main thread. It is no daemon, since killing one inside torch aborts."""
-    with suppress(PeerError, OSError):  # The next to use the mailbox meets the same error.
-        for _ in polls(math.inf):
-            mailbox = reference()
-            if mailbox is None or not threading.main_thread().is_alive() or mailbox.shake_hands():
-                return
-            del mailbox
-
-
-@contextmanager
-def _reachable() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        raise PeerError(
-            "the process group's store is gone, so the process that hosts it (usually rank 0) has ended; "
-            f"see its log ({cause})"
-        ) from error
+    def _call(self, job: Callable[[], Result]) -> Result:
+        try:
+            return self._blobs.thread.run(job, self.patience)
+        except NoAnswer as silence:
+            self.patience = 0  # Or each call on the way out would wait as long again.
+            raise PeerError(
+                f"no answer from the process group's store for {silence}: the process that hosts it "
+                "(usually rank 0), or one that holds its file's lock, is frozen or cut off; see the logs"
+            ) from None
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise PeerError(
+                "the process group's store is gone, so the process that hosts it (usually rank 0) has ended; "
+                f"see its log ({cause})"
+            ) from error

@@ -23,6 +23,9 @@ class Backend(Protocol):
 
     where: str  # For messages, so without a password.
 
+    def within(self, timeout: float) -> Backend:
+        """The same keys for one wait, in which a silent server is a StoreTimeout after about `timeout`."""
+
     def version(self, key: Key) -> bytes | None: ...
 
     def read(self, key: Key, timeout: float = 0) -> Entry | None:

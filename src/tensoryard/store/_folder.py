@@ -28,6 +28,9 @@ class FolderBackend:
         self._folder = os.path.join(self.where, namespace)
         os.makedirs(f"{self._folder}/values", exist_ok=True)
 
+    def within(self, timeout: float) -> FolderBackend:
+        return self
+
     def version(self, key: Key) -> bytes | None:
         try:
             # Opening a folder makes NFS ask the server, instead of trusting that a name is still missing.

@@ -89,6 +89,11 @@ class RedisBackend:
     def __reduce__(self) -> tuple[Any, ...]:
         return RedisBackend, self._arguments
 
+    def within(self, timeout: float) -> RedisBackend:
+        limited = object.__new__(RedisBackend)  # A copy would connect anew, as unpickling does.
+        vars(limited).update(vars(self), _timeout=min(self._timeout, timeout + 2 * _GRACE_SECONDS))
+        return limited
+
     def version(self, key: Key) -> bytes | None:
         return self._call("EVAL", _VERSION, 2, f"{self._prefix}{key}", self._prefix + key.space)
 

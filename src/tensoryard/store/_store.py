@@ -77,7 +77,7 @@ class Store:
     def get(self, key: str, timeout: Timeout | None = None) -> Any:
         """Block until `key` is set, and return its value. Tensors come back on the CPU."""
         timeout = self._timeout if timeout is None else _seconds(timeout)
-        entry = self._backend.read(self._place(key), timeout)
+        entry = self._backend.within(timeout).read(self._place(key), timeout)
         if entry is None:
             raise self._timed_out([key], timeout)
         return self._decode(key, entry.data)
@@ -85,12 +85,12 @@ class Store:
     def wait(self, keys: Iterable[str] | str, timeout: Timeout | None = None) -> None:
         """Block until every key has been set; `timeout` is for all of them together."""
         timeout = self._timeout if timeout is None else _seconds(timeout)
-        deadline = time.monotonic() + timeout
+        backend, deadline = self._backend.within(timeout), time.monotonic() + timeout
         places = self._places(keys)
-        missing = [key for key, place in places.items() if self._backend.version(place) is None]
+        missing = [key for key, place in places.items() if backend.version(place) is None]
         for index, key in enumerate(missing):
-            if self._backend.read(places[key], max(0, deadline - time.monotonic())) is None:
-                others = [other for other in missing[index + 1 :] if not self.check(other)]
+            if backend.read(places[key], max(0, deadline - time.monotonic())) is None:
+                others = [other for other in missing[index + 1 :] if backend.version(places[other]) is None]
                 raise self._timed_out([key, *others], timeout)
 
     def check(self, keys: Iterable[str] | str) -> bool:
@@ -132,7 +132,8 @@ class Store:
         timeout = self._timeout if timeout is None else _seconds(timeout)
         if operator.index(world_size) < 1:
             raise ValueError(f"world_size is {world_size}; it must be at least 1")
-        _Barrier(Store(self._backend, timeout, "barriers"), name, operator.index(world_size)).cross()
+        barriers = Store(self._backend.within(timeout), timeout, "barriers")
+        _Barrier(barriers, name, operator.index(world_size)).cross()
 
     def as_torch(self, attempt: int = 0) -> dist.Store:
         """A torch Store for `init_process_group`. Each `attempt` has its own keys, so count restarts."""
@@ -187,7 +188,8 @@ class _Barrier:
         while (left := deadline - time.monotonic()) > 0:
             if backend.read(self._release_key(turn), min(left, _BARRIER_RECHECK_SECONDS)):
                 return
-            if self._store.get(self._name, 0)[0] != turn:  # Its last caller was killed before it set the key.
+            state = backend.read(self._place)
+            if state and decode(state.data)[0] != turn:  # Its last caller was killed before it set the key.
                 return
         now, others, _ = self._store._update(self._name, lambda data: self._withdraw(data, turn))
         if now == turn:
@@ -231,7 +233,7 @@ def _open_backend(target: Location | dist.Store | None, namespace: str, timeout:
             raise ValueError("there is no process group; call init_process_group first, or pass a URL")
         target = dist.distributed_c10d._get_default_store()
     if isinstance(target, dist.Store):
-        return TorchBackend(target, namespace)
+        return TorchBackend(target, namespace, timeout)
     text = os.fspath(target)
     if text.startswith(("redis://", "rediss://")):
         try:

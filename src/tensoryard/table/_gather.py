@@ -33,7 +33,8 @@ class Gathering:
         with ranks, ExitStack() as until_committed:
             until_committed.callback(self._delete_uncommitted_copies)
             writer.spill()
-            dst, with_ids = self._agree(ranks, operator.index(dst), with_ids)
+            dst = operator.index(dst)
+            with_ids = agree(ranks, self._schema, self._mode, dst, with_ids, self._on_disk)
             parts: list[list[PartEntry]] = []
             hidden: list[list[int]] = []
             folders: list[str] = []
@@ -59,13 +60,6 @@ class Gathering:
         if self._on_disk and to_send:
             self.moved = True
             self._delete([part["name"] for part in to_send])
-
-    def _agree(self, ranks: Agreement, dst: int, with_ids: bool | None) -> tuple[int, bool]:
-        if not 0 <= dst < ranks.size:
-            raise ValueError(f"dst is {dst}, and the group's ranks count from 0 to {ranks.size - 1}")
-        terms: dict[str, Any] = {"dst": dst, "ids": with_ids, "schema": schema_to_json(self._schema)}
-        terms |= {"mode": self._mode, "on_disk": self._on_disk}
-        return dst, ranks.together(lambda: terms, partial(_compare, ranks))
 
     def _hidden(self, parts: list[PartEntry]) -> list[int]:
         def is_visible(part: PartEntry) -> bool:
@@ -120,8 +114,17 @@ class Gathering:
                 self._storage.delete(name)
 
 
+def agree(
+    ranks: Agreement, schema: Schema, mode: str, dst: int, with_ids: bool | None, on_disk: bool
+) -> bool:
+    """Check that all ranks write the same table in the same way, and tell whether it has sample ids."""
+    if not 0 <= dst < ranks.size:
+        raise ValueError(f"dst is {dst}, and the group's ranks count from 0 to {ranks.size - 1}")
+    terms = {"dst": dst, "ids": with_ids, "schema": schema_to_json(schema), "mode": mode, "on_disk": on_disk}
+    return ranks.together(lambda: terms, partial(_compare, ranks))
+
+
 def _compare(ranks: Agreement, terms: list[dict[str, Any]]) -> bool:
-    """Whether the table has sample ids. A conflict between the ranks is a MismatchError."""
     first, ids = terms[0], [each["ids"] for each in terms]
     for rank, other in enumerate(terms):
         both = f"{ranks.name(0)} and {ranks.name(rank)}"

@@ -12,7 +12,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tensoryard._native import mixing
-from tensoryard.fields import Cells, Strip
+from tensoryard.fields import Cells, Ragged, Strip
 from tensoryard.format import INT64, PART_BYTES, NewTensor, PartEntry, write_part
 from tensoryard.storage import Buffer, Storage
 
@@ -68,11 +68,16 @@ class PartBuffer:
         for (data, offsets), cells in zip(self.columns, columns):
             if isinstance(cells, np.ndarray):
                 _append(data, cells[first:stop].reshape(-1).data)
-                continue
-            for cell in cells[first:stop]:
-                _append(data, cell)
+            elif isinstance(cells, Ragged):
+                rows, start = cells[first:stop], data.tell()
+                _append(data, rows.joined.data)
                 if offsets is not None:
-                    offsets.append(data.tell())
+                    offsets.frombytes((rows.offsets[1:] - rows.offsets[0] + start).tobytes())
+            else:
+                for cell in cells[first:stop]:
+                    _append(data, cell)
+                    if offsets is not None:
+                        offsets.append(data.tell())
         self.count += stop - first
         self.size += size
 

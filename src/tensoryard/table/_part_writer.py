@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensoryard.errors import DecodeError, Error, SchemaError
-from tensoryard.fields import Cells, Schema, in_context, naming, strips_of
+from tensoryard.fields import Cells, Ragged, Schema, in_context, naming, strips_of
 from tensoryard.format import PART_BYTES, PartEntry, part_name
 from tensoryard.storage import Buffer, Storage
 from tensoryard.table._part_buffer import PartBuffer
@@ -78,7 +78,7 @@ class PartWriter:
         count, columns = self._encode_batch(batch)
         # Prefix sums only where sizes vary: a batch may hold a billion one-byte records.
         equal_bytes = self._offset_bytes + sum(c.shape[1] for c in columns if isinstance(c, np.ndarray))
-        varying = [np.cumsum([0, *map(len, c)]) for c in columns if not isinstance(c, np.ndarray)]
+        varying = [_offsets_of(c) for c in columns if not isinstance(c, np.ndarray)]
 
         def bytes_before(row: int) -> int:
             return row * equal_bytes + sum(sums.item(row) for sums in varying)
@@ -173,6 +173,12 @@ class PartWriter:
             with naming(f"the batch, field {name!r}"):
                 columns += field.encode_column(column)
         return count, columns
+
+
+def _offsets_of(cells: Cells) -> np.ndarray:
+    if isinstance(cells, Ragged):
+        return cells.offsets - cells.offsets[0]
+    return np.cumsum([0, *map(len, cells)])
 
 
 def _column_length(name: str, column: Any) -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import operator
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,18 +18,30 @@ from tensoryard.fields import SAMPLE_IDS, Array, Field, checked_schema, exactly_
 from tensoryard.format import INT64, DType, dtype_of, new_writer_id
 from tensoryard.ranks import Agreement
 from tensoryard.storage import Location, open_storage
-from tensoryard.table._catalog import Destination
-from tensoryard.table._gather import Gathering
+from tensoryard.table._catalog import MODES, Destination
+from tensoryard.table._gather import Gathering, agree
 from tensoryard.table._ids import checked_id
 from tensoryard.table._part_writer import PartWriter, Record
+from tensoryard.table._resumable import ResumableDestination
 from tensoryard.table._stored import Stored
 from tensoryard.table._table import Table, table_of
 
 _WHAT = "RankWriter.gather"
+_MODES = (*MODES, "resume")
 
 
 class RankWriter:
     """Each rank of `group` puts its records, at `path` or in RAM for None; `gather` makes them one table.
+
+        with ty.RankWriter("runs/eval", {"logits": ty.Array("float32", (10,))}, mode="resume") as writer:
+            for batch in ty.Loader(dataset, 256, indices=writer.remaining(dataset)):
+                writer.put_batch({"logits": model(batch["image"])}, ids=batch.ids, valid=batch.valid)
+                writer.flush()
+            predictions = writer.gather()  # None, except on rank 0
+
+    `schema` maps names to fields. `mode` is "create", "append" or "overwrite", in which only `gather`
+    commits; or "resume", which keeps what earlier jobs flushed and offers `flush` and `remaining`. That mode
+    needs sample ids and a path that all ranks share, and its constructor waits for all ranks.
 
     Every rank makes one, and `gather` waits for the others: for the group's timeout, or as long as records
     are copied. An exception in the constructor, in `gather` or inside `with` is a PeerError in the other
@@ -46,14 +59,21 @@ class RankWriter:
         self._ranks = ranks = Agreement(_WHAT, group)
         try:
             self._schema, storage = checked_schema(schema), open_storage(path)
-            self._destination = destination = Destination(storage, mode)
-            self._with_ids: bool | None = (
-                destination.head.content.get("ids", False) if destination.appends else None
-            )
+            if mode not in _MODES:
+                raise ValueError(f"mode must be one of {_MODES}; got {mode!r}")
+            self._resumable = ResumableDestination(storage, self._schema) if mode == "resume" else None
+            self._destination = destination = self._resumable or Destination(storage, mode)
+            self._with_ids: bool | None = True if self._resumable else None
+            if destination.appends and not self._resumable:
+                self._with_ids = destination.head.content.get("ids", False)
             destination.check_schema(self._schema, bool(self._with_ids))
         except BaseException as error:
             ranks.abandon(error)
             raise
+        if self._resumable:
+            with self._next_call() as ranks, ranks:
+                agree(ranks, self._schema, mode, dst=0, with_ids=True, on_disk=True)
+                self._resumable.take_over(ranks)
         own = [
             part for part in destination.head.parts if destination.appends and part.get("rank") == ranks.rank
         ]
@@ -108,6 +128,26 @@ class RankWriter:
             record.pop(SAMPLE_IDS.name, None)
             return record
 
+    def flush(self) -> None:
+        """Commit what this rank has put, without waiting for another. It needs mode="resume".
+
+        From then on those records outlive any kill, and `ty.open` shows them. Call it between samples, never
+        between two records of one. It takes time in proportion to what it adds, and may be tried again.
+        """
+        with self._lock:
+            self._resuming("flush").flush(self._parts, self._ranks.rank)
+
+    def remaining(self, table: Table) -> torch.Tensor:
+        """The ids of the samples of `table` that have no record yet, ascending, for a loader's `indices`.
+
+        Every rank calls this, and gets the same int64 tensor. It flushes first, and needs mode="resume".
+        """
+        with self._lock:
+            destination = self._resuming("remaining")
+            with self._next_call() as ranks, ranks:
+                self.flush()
+                return torch.from_numpy(destination.remaining(ranks, len(table)))
+
     def gather(self, dst: int = 0) -> Table | None:
         """Commit all ranks' records as one table, and return it on `dst`. Every rank calls this.
 
@@ -115,11 +155,14 @@ class RankWriter:
         """
         with self._lock:
             self._check_open()
-            try:
-                self._gathering.run(self._ranks, dst, self._parts, self._with_ids)
-            except BaseException:
-                self._ranks = self._ranks.again()
-                raise
+            with self._next_call() as ranks:
+                if self._resumable is None:
+                    self._gathering.run(ranks, dst, self._parts, self._with_ids)
+                else:
+                    with ranks:
+                        self.flush()
+                        agree(ranks, self._schema, "resume", operator.index(dst), with_ids=True, on_disk=True)
+                        self._resumable.collect(ranks, operator.index(dst))
             self._closed = True
             destination = self._destination
             return table_of(destination.storage, destination.head) if self._ranks.rank == dst else None
@@ -128,16 +171,19 @@ class RankWriter:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        """After an exception, tell the other ranks and delete what was not gathered."""
+        """After an exception, tell the other ranks and delete what was neither flushed nor gathered."""
         if error is None or self._closed:
             return
         self._closed = True
-        if not self._gathering.may_be_committed:
-            self._parts.discard()
+        if not (self._gathering.may_be_committed or self._destination.in_doubt):
+            self._parts.discard(keep=self._resumable.flushed_parts if self._resumable else 0)
         self._ranks.abandon(error)
 
     def __del__(self) -> None:
-        if not self._closed and not self._in_ram and (lost := self._parts.next_id - len(self._before)):
+        if self._closed or self._in_ram:
+            return
+        flushed = self._resumable.flushed_records if self._resumable else 0
+        if lost := self._parts.next_id - len(self._before) - flushed:
             where = self._destination.storage.where()
             warnings.warn(f"{lost} records for {where} were never committed; call gather()", stacklevel=1)
 
@@ -145,12 +191,28 @@ class RankWriter:
     def _parts(self) -> PartWriter:
         return self._identified if self._with_ids else self._plain
 
+    @contextmanager
+    def _next_call(self) -> Iterator[Agreement]:
+        """An agreement for one call that all ranks make."""
+        try:
+            yield self._ranks
+        finally:
+            self._ranks = self._ranks.again()
+
+    def _resuming(self, method: str) -> ResumableDestination:
+        self._check_open()
+        if self._resumable is None:
+            raise ValueError(f"{method}() needs a RankWriter with mode='resume', also in the first job")
+        return self._resumable
+
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("the writer is closed; to add more, make a new one with mode='append'")
 
     def _parts_for(self, with_ids: bool) -> PartWriter:
         self._check_open()
+        if self._resumable and not with_ids:
+            raise SchemaError("mode='resume' tells what is done by sample ids; pass ids=batch.ids, or id=")
         if self._with_ids is (not with_ids):
             raise SchemaError(
                 f"record {self._parts.next_id} has {'a' if with_ids else 'no'} sample id, unlike those "

@@ -1,7 +1,7 @@
 """Checked reads of many byte spans from many parts at once.
 
 The bookkeeping is in arrays over all parts, so a batch that touches a different part for each sample costs
-no Python work per sample. Blocks are numbered through all parts of a set, and so are bytes.
+no Python work per sample.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import numpy as np
 
 from tensoryard._native import checksums, memory, rows
 from tensoryard.format._blocks import BlockCache, Blocks, Extents
+from tensoryard.format._layout import Layout
 from tensoryard.format._part import CHECKSUM_BYTES, Part, PartEntry, committed_files, file_size, open_parts
 from tensoryard.format._spans import SpanArrays, Spans, address_of, counted_from, sorted_set
 from tensoryard.runtime import PAGE, aligned, for_each
@@ -66,21 +67,16 @@ class PartSet:
         self._mapped: dict[int, Part] = {}
         self._unmapped: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
         self._addresses = np.zeros(len(entries), np.int64)  # 0 until mapped
-        self._block_sizes = np.array([entry["block_size"] for entry in entries], np.int64)
-        self._data_sizes = np.array([entry["data_size"] for entry in entries], np.int64)
-        self._header_sizes = np.array([entry["header_size"] for entry in entries], np.int64)
-        self.size = int(self._data_sizes.sum())
-        # A spare block after each part keeps runs of blocks from crossing parts.
-        self._first_blocks = np.concatenate([[0], np.cumsum(-(-self._data_sizes // self._block_sizes) + 1)])
-        self._first_bytes = np.cumsum(self._data_sizes) - self._data_sizes
-        self._flags = mmap.mmap(-1, int(self._first_blocks[-1]) + 1, flags=mmap.MAP_PRIVATE)
+        self._layout = Layout(entries)
+        self.size = int(self._layout.data_sizes.sum())
+        self._flags = mmap.mmap(-1, int(self._layout.first_blocks[-1]) + 1, flags=mmap.MAP_PRIVATE)
         self._checked = np.frombuffer(self._flags, np.bool_)  # Set only for mapped blocks.
         self._first_unchecked = 0
 
     @property
     def all_checked(self) -> bool:
         """Whether every part is mapped, and every block has been read."""
-        return self._first_unchecked >= self._first_blocks[-1]
+        return self._first_unchecked >= self._layout.first_blocks[-1]
 
     def open(self, numbers: Sequence[int], blocks: Blocks | None = None) -> list[Part]:
         parts = {number: self._mapped.get(number) or self._unmapped.get(number) for number in numbers}
@@ -92,7 +88,7 @@ class PartSet:
         self._in_each_folder(open_from, [number for number, part in parts.items() if part is None], blocks)
         for number, part in parts.items():
             if part is not None and part.mapped is not None and not self._addresses[number]:
-                self._checked[self._first_blocks[number + 1] - 1] = True
+                self._checked[self._layout.first_blocks[number + 1] - 1] = True
                 self._addresses[number] = address_of(np.frombuffer(part.mapped, np.uint8))
         return [part for number in numbers if (part := parts[number])]
 
@@ -109,7 +105,7 @@ class PartSet:
         part, parts = self._mapped.get(number), weakref.proxy(self)
         if part is None or (mapped := part.mapped) is None:
             return lambda start, stop: parts._read_by_range(number, start, stop)
-        flags, base, size = self._flags, self._first_blocks.item(number), part.block_size
+        flags, base, size = self._flags, self._layout.first_blocks.item(number), part.block_size
 
         def read(start: int, stop: int) -> memoryview:
             first, last = start // size, (stop - 1) // size
@@ -139,7 +135,7 @@ class PartSet:
         missing = np.flatnonzero(spans.sizes)
         for extents in read_ahead, _cache.extents.get(self._key):
             if extents is not None and len(missing):
-                found = self._find(extents, spans.where(missing))
+                found = self._layout.find(extents, spans.where(missing))
                 addresses[missing[found != 0]] = found[found != 0]
                 missing = missing[found == 0]
                 owners.append(extents.owner)
@@ -149,7 +145,7 @@ class PartSet:
             missing = missing[~mapped]
         if len(missing):
             extents = self._read_now(spans.where(missing))
-            addresses[missing] = self._find(extents, spans.where(missing))
+            addresses[missing] = self._layout.find(extents, spans.where(missing))
             owners.append(extents.owner)
         return Spans(addresses, sizes, owners)
 
@@ -161,13 +157,13 @@ class PartSet:
         cached = _cache.extents.get(self._key)
         if small and cached is not None:
             blocks.add(self._key, cached)  # The cache may drop them before the batches are made.
-            wanted = wanted.where(self._find(cached, wanted) == 0)
-        numbers = sorted_set(self._blocks_of(wanted))
+            wanted = wanted.where(self._layout.find(cached, wanted) == 0)
+        numbers = sorted_set(self._layout.blocks_of(wanted))
         if not blocks.uncached:
-            mapped = self._addresses[self._parts_of(numbers)] != 0
+            mapped = self._addresses[self._layout.parts_of(numbers)] != 0
             self._check_mapped(numbers[mapped])
             numbers = numbers[~mapped]
-        count = blocks.reserve(self._block_sizes[self._parts_of(numbers)])
+        count = blocks.reserve(self._layout.block_sizes[self._layout.parts_of(numbers)])
         if count:
             # What is cached outlives `blocks`, and so must not lie in its buffer.
             extents = self._download(numbers[:count], blocks, aligned if small else blocks.allocate)
@@ -200,64 +196,42 @@ class PartSet:
         spans = self.locate(np.array([number]), np.array([start]), stop - start)
         return memoryview(bytes(spans.views()[0]))
 
-    def _find(self, extents: Extents, spans: SpanArrays) -> np.ndarray:
-        return extents.find(self._first_bytes[spans.numbers] + spans.starts, spans.sizes)
-
     def _worth_caching(self, spans: SpanArrays) -> bool:
         return self.remote and spans.sizes.sum() <= _SMALL_SPAN * len(spans.sizes)
 
     def _check_in_place(self, spans: SpanArrays, mapped: np.ndarray, tiny: bool) -> np.ndarray:
         """Check the spans that are to be read from their mappings, and tell which those are."""
         if tiny:  # Only those that were read before. They lie in two blocks at most.
-            first, last = self._end_blocks(spans)
+            first, last = self._layout.end_blocks(spans)
             return mapped & self._checked[first] & self._checked[last] & (last - first <= 1)
-        self._check_mapped(self._blocks_of(spans.where(mapped)))
+        self._check_mapped(self._layout.blocks_of(spans.where(mapped)))
         return mapped
 
     def _read_now(self, spans: SpanArrays) -> Extents:
-        numbers = sorted_set(self._blocks_of(spans))
+        numbers = sorted_set(self._layout.blocks_of(spans))
         extents = self._download(numbers)
-        self._mark_checked(numbers[self._addresses[self._parts_of(numbers)] != 0])
+        self._mark_checked(numbers[self._addresses[self._layout.parts_of(numbers)] != 0])
         if self._worth_caching(spans):
             _cache.add(self._key, extents)
         return extents
-
-    def _end_blocks(self, spans: SpanArrays) -> tuple[np.ndarray, np.ndarray]:
-        """The first and last block of each span. None may be empty."""
-        before, size = self._first_blocks[spans.numbers], self._block_sizes[spans.numbers]
-        return before + spans.starts // size, before + (spans.starts + spans.sizes - 1) // size
-
-    def _blocks_of(self, spans: SpanArrays) -> np.ndarray:
-        first, last = self._end_blocks(spans)
-        return counted_from(first, last - first + 1)
-
-    def _parts_of(self, blocks: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._first_blocks, blocks, side="right") - 1
-
-    def _runs(self, blocks: np.ndarray) -> SpanArrays:
-        """Sorted blocks as spans of neighbours."""
-        places = np.flatnonzero(np.diff(blocks, prepend=-2) != 1)
-        numbers = self._parts_of(blocks[places])
-        block_sizes = self._block_sizes[numbers]
-        starts = (blocks[places] - self._first_blocks[numbers]) * block_sizes
-        sizes = np.diff(places, append=len(blocks)) * block_sizes
-        return SpanArrays(numbers, starts, np.minimum(sizes, self._data_sizes[numbers] - starts))
 
     def _check_mapped(self, blocks: np.ndarray) -> None:
         blocks = blocks[~self._checked[blocks]]
         if not len(blocks):
             return
-        runs = self._runs(sorted_set(blocks))
+        runs = self._layout.runs(sorted_set(blocks))
         bases = self._addresses[runs.numbers]
         addresses = bases + runs.starts
         first, last = addresses // _PAGE_IN_BYTES, (addresses + runs.sizes - 1) // _PAGE_IN_BYTES
         rows.page_in(0, _PAGE_IN_BYTES, counted_from(first, last - first + 1), _PAGE_IN_BYTES)
-        self._check(runs, addresses, bases + self._data_sizes[runs.numbers])  # Checksums follow the data.
+        self._check(
+            runs, addresses, bases + self._layout.data_sizes[runs.numbers]
+        )  # Checksums follow the data.
         self._mark_checked(blocks)
 
     def _check(self, runs: SpanArrays, addresses: np.ndarray, checksum_tables: np.ndarray) -> None:
         """Check runs of whole blocks, given the addresses of each and of its part's checksums."""
-        block_sizes = self._block_sizes[runs.numbers]
+        block_sizes = self._layout.block_sizes[runs.numbers]
         expected = checksum_tables + runs.starts // block_sizes * CHECKSUM_BYTES
         damaged = checksums.first_damaged(addresses, runs.sizes, block_sizes, expected)
         if damaged >= 0:
@@ -277,9 +251,9 @@ class PartSet:
         allocate: Callable[[int], np.ndarray] = aligned,
     ) -> Extents:
         """Read and check the sorted blocks `numbers`."""
-        runs = self._runs(numbers)
+        runs = self._layout.runs(numbers)
         # Each run lies in its pages as it does in those of its file, which spares direct reads a copy.
-        in_files = self._header_sizes[runs.numbers] + runs.starts
+        in_files = self._layout.header_sizes[runs.numbers] + runs.starts
         gaps = (in_files - np.concatenate([[0], (in_files + runs.sizes)[:-1]])) % PAGE
         offsets = np.cumsum(gaps + runs.sizes) - runs.sizes
         buffer = allocate(int(offsets[-1] + runs.sizes[-1]))
@@ -302,5 +276,5 @@ class PartSet:
                 self._check(runs.where(np.array(ours)), addresses[ours], np.array(tables))
 
         self._in_each_folder(read_from, list(runs_of), blocks)
-        positions = self._first_bytes[runs.numbers] + runs.starts
+        positions = self._layout.positions(runs)
         return Extents(positions, positions + runs.sizes, addresses, buffer)

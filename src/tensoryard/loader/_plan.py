@@ -20,7 +20,8 @@ from tensoryard.table import Reader
 from tensoryard.transforms import Draws, Pipeline, Plan
 
 _CHUNK_BYTES, _CHUNK_STEPS = 24 << 20, 64
-_GROUP_BYTES, _GROUP_SAMPLES = 128 << 20, 4096
+_LEAST_CHUNK_SAMPLES = 64  # For these a chunk may take twice the bytes.
+_GROUP_BYTES, _GROUP_SAMPLES = 256 << 20, 4096
 
 
 class Samples(NamedTuple):
@@ -80,7 +81,9 @@ class EpochPlan:
         decoded_bytes = sum(field.decoded_bytes or 0 for field in self.pipeline.fields.values())
         sample_bytes = max(sample_bytes, decoded_bytes)
         # Each sample also costs several arrays of int64 on the way.
-        return min(max(1, _CHUNK_BYTES // ((sample_bytes + 64) * self.share.batch_size)), _CHUNK_STEPS)
+        fitting = _CHUNK_BYTES // (sample_bytes + 64)
+        samples = max(fitting, min(2 * fitting, _LEAST_CHUNK_SAMPLES))
+        return min(max(1, samples // self.share.batch_size), _CHUNK_STEPS)
 
 
 def _cut(steps: range, most: int, growth: int) -> Iterator[range]:

@@ -5,10 +5,10 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
+#include <deque>
 #include <stdexcept>
 
 #include "checks.h"
@@ -20,11 +20,6 @@
 namespace tensoryard {
 namespace {
 
-using LookupArray = nb::ndarray<const uint8_t, nb::shape<3, 256, -1>, nb::c_contig, nb::device::cpu>;
-using StatisticsArray = nb::ndarray<const float, nb::shape<2, 3>, nb::c_contig, nb::device::cpu>;
-using RecordArray = Vector<const uint8_t>;  // The bytes of a structured array.
-using ColumnArrays = std::tuple<std::vector<RecordArray>, RecordArray, std::optional<LookupArray>, int64_t,
-                                std::optional<StatisticsArray>>;
 using Failures = std::vector<std::pair<size_t, std::string>>;
 
 // Holds a 12-megapixel photo. Pages that no image has needed are never touched, and cost nothing.
@@ -37,61 +32,97 @@ image::Scratch& cleared_scratch() {
   return scratch;
 }
 
-template <typename Record>
-std::span<const Record> records(const RecordArray& bytes) {
-  if (bytes.size() == 0) return {};
-  image::require(
-      bytes.size() % sizeof(Record) == 0 && reinterpret_cast<uintptr_t>(bytes.data()) % alignof(Record) == 0,
-      "sources, steps and targets must be aligned arrays of SOURCE, STEP and TARGET");
-  return {reinterpret_cast<const Record*>(bytes.data()), bytes.size() / sizeof(Record)};
-}
+// The memory of a contiguous array. Asking for no more than this takes far less time with the GIL than an
+// nb::ndarray does.
+class Buffer {
+ public:
+  explicit Buffer(nb::handle array, int flags = PyBUF_ND) {
+    if (PyObject_GetBuffer(array.ptr(), &view_, flags) != 0) throw nb::python_error();
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { PyBuffer_Release(&view_); }
 
-// The jobs of one output column: the same number for each source, one after the other.
+  const Py_buffer* operator->() const { return &view_; }
+
+  template <typename Record>
+  std::span<const Record> records() const {
+    if (view_.len == 0) return {};
+    image::require(
+        view_.len % sizeof(Record) == 0 && reinterpret_cast<uintptr_t>(view_.buf) % alignof(Record) == 0,
+        "an array is not aligned, or not of the records that job.h describes");
+    return {static_cast<const Record*>(view_.buf), view_.len / sizeof(Record)};
+  }
+
+ private:
+  Py_buffer view_;
+};
+
+// The jobs of one output column: the same number for each source, one after the other. Python gives the
+// steps, the row in them of the first job, the arrays of (N, H, W, ...) to fill, and the lookup or None.
 class Column {
  public:
-  Column(const ColumnArrays& arrays, size_t sources) {
-    const auto& [steps, targets, table, type, statistics] = arrays;
-    targets_ = records<image::Target>(targets);
+  Column(nb::handle parts, size_t sources, int64_t mask_item_size) : first_row_(nb::cast<size_t>(parts[1])) {
+    if (!parts[3].is_none()) read_lookup(parts[3]);
+    const int64_t pixel_bytes = mask_item_size ? mask_item_size : image::kRgb * lookup_.item_size;
+    for (nb::handle array : parts[2]) add_targets(buffers_.emplace_back(array, PyBUF_CONTIG), pixel_bytes);
     views_ = targets_.size() / sources;
     image::require(views_ * sources == targets_.size(), "each source must have as many targets");
-    for (const RecordArray& step : steps) {
-      steps_.push_back(records<image::Step>(step));
-      image::require(steps_.back().size() == targets_.size(), "a step must have one row per job");
+    for (nb::handle step : parts[0]) {
+      const image::Steps rows = steps_.emplace_back(buffers_.emplace_back(step[1]).records<image::Step>());
+      image::require(first_row_ <= rows.size() && targets_.size() <= rows.size() - first_row_,
+                     "a step must have one row per job");
     }
-    if (!table) return;
-    lookup_ = {table->data(), static_cast<int64_t>(table->shape(2)), image::NumberType{type},
-               statistics ? statistics->data() : nullptr};
-    image::require(std::has_single_bit(table->shape(2)) && lookup_.item_size <= 8,
-                   "lookup items must have 1, 2, 4 or 8 bytes");
   }
 
   void add_jobs(size_t source, std::vector<image::Job>& jobs, image::Scratch& scratch) const {
-    for (size_t row = source * views_; row < (source + 1) * views_; ++row) {
+    for (size_t job = source * views_; job < (source + 1) * views_; ++job) {
       image::Step* const program = scratch.take<image::Step>(steps_.size());
       size_t length = 0;
-      for (const image::Steps& step : steps_) {
-        if (step[row].kind != image::StepKind::kSkip) program[length++] = step[row];
+      for (const image::Steps& rows : steps_) {
+        const image::Step& step = rows[first_row_ + job];
+        if (step.kind != image::StepKind::kSkip) program[length++] = step;
       }
-      jobs.push_back({{program, length}, lookup_, targets_[row]});
+      jobs.push_back({{program, length}, lookup_, targets_[job]});
     }
   }
 
  private:
+  // The table, its NumberType, and its statistics or an empty array.
+  void read_lookup(nb::handle parts) {
+    const auto table = buffers_.emplace_back(parts[0]).records<uint8_t>();
+    const auto statistics = buffers_.emplace_back(parts[2]).records<float>();
+    const size_t levels = image::kRgb * 256, item_size = table.size() / levels;
+    image::require(std::has_single_bit(item_size) && item_size <= 8,
+                   "lookup items must have 1, 2, 4 or 8 bytes");
+    lookup_ = {table.data(), static_cast<int64_t>(item_size), image::NumberType{nb::cast<int64_t>(parts[1])},
+               statistics.size() == 2 * image::kRgb ? statistics.data() : nullptr};
+  }
+
+  void add_targets(const Buffer& array, int64_t pixel_bytes) {
+    image::require(array->ndim >= 3, "an output must be an array of images");
+    const image::Size size{array->shape[2], array->shape[1]};
+    const int64_t count = array->shape[0], image_bytes = size.width * size.height * pixel_bytes;
+    image::require(array->len == count * image_bytes, "an output has pixels of another size");
+    for (int64_t i = 0; i < count; ++i)
+      targets_.push_back({reinterpret_cast<int64_t>(array->buf) + i * image_bytes, size});
+  }
+
+  std::deque<Buffer> buffers_;
   std::vector<image::Steps> steps_;
-  std::span<const image::Target> targets_;
-  size_t views_;
+  std::vector<image::Target> targets_;
+  size_t first_row_, views_;
   image::Lookup lookup_;
 };
 
 // The sources are RGB images, or masks if `mask_item_size` is not 0.
-Failures render(const RecordArray& source_bytes, const std::vector<ColumnArrays>& column_arrays,
-                int64_t mask_item_size) {
-  const auto sources = records<image::Source>(source_bytes);
+Failures render(nb::handle source_array, nb::list column_parts, int64_t mask_item_size) {
+  const Buffer source_buffer(source_array);
+  const auto sources = source_buffer.records<image::Source>();
   if (sources.empty()) return {};
-  const GilReleased released;
-  std::vector<Column> columns;
-  for (const ColumnArrays& arrays : column_arrays) columns.emplace_back(arrays, sources.size());
+  std::deque<Column> columns;
+  for (nb::handle parts : column_parts) columns.emplace_back(parts, sources.size(), mask_item_size);
 
+  const GilReleased released;
   Failures failures;
   std::vector<image::Job> jobs;
   for (size_t i = 0; i < sources.size(); ++i) {
@@ -116,21 +147,22 @@ Failures render(const RecordArray& source_bytes, const std::vector<ColumnArrays>
 
 // `images` is the bytes of (B, planes, H, W) pixels, and the other arrays have a row for each pair.
 void mix_pairs(const nb::ndarray<uint8_t, nb::ndim<5>, nb::c_contig, nb::device::cpu>& images, int64_t type,
-               const Vector<const double>& weights, const RecordArray& box_bytes) {
-  const auto boxes = records<image::Rect>(box_bytes);
-  image::require(weights.size() == images.shape(0) / 2 && boxes.size() == weights.size(),
+               const Vector<const double>& weights,
+               const nb::ndarray<const int64_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>& boxes) {
+  image::require(weights.size() == images.shape(0) / 2 && boxes.shape(0) == weights.size(),
                  "each pair needs one weight and one box");
   const int64_t* const shape = images.shape_ptr();
   const image::BatchLayout layout{shape[1], {shape[3], shape[2]}, shape[4], image::NumberType{type}};
-  for (size_t pair = 0; pair < boxes.size(); ++pair) {
+  for (size_t pair = 0; pair < boxes.shape(0); ++pair) {
     uint8_t* const first = images.data() + 2 * pair * layout.image_bytes();
-    image::mix_pair(first, first + layout.image_bytes(), layout, weights(pair), boxes[pair]);
+    image::mix_pair(first, first + layout.image_bytes(), layout, weights(pair),
+                    {boxes(pair, 0), boxes(pair, 1), boxes(pair, 2), boxes(pair, 3)});
   }
 }
 
 std::optional<nb::bytes> scan_jpeg(const Vector<const uint8_t>& file) {
   const auto index = [&] {
-    nb::gil_scoped_release released;
+    const GilReleased released;
     auto found = image::scan_jpeg({file.data(), file.size()}, cleared_scratch());
     cleared_scratch();
     return found;

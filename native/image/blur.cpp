@@ -1,5 +1,6 @@
-// A Gaussian blur goes down the columns into one row of 16-bit values, and then along that row. Neither pass
-// cares which channel a byte is of, and both add the two inputs that share a weight before they multiply.
+// A Gaussian blur widens each row to 16 bits once, and filters down the columns and then along the row.
+// Neither pass cares which channel a value is of, and both add the two inputs that share a weight before they
+// multiply.
 #include "blur.h"
 
 #include <algorithm>
@@ -16,7 +17,7 @@ namespace {
 
 constexpr int kTapBits = 15;
 constexpr int kFractionBits = 6;  // Of the 16-bit values. The sum of two still fits.
-constexpr int kPairsAtOnce = 5, kMaxShortTaps = 3 * kPairsAtOnce;
+constexpr int kMaxUnrolled = 8;   // Pairs, which is enough for a sigma of 2.
 
 // Element k weighs the inputs k before and k after the centre. The centre counts as two, at half its weight.
 using Taps = std::vector<int16_t>;
@@ -48,81 +49,84 @@ Taps gaussian_taps(double sigma, int64_t length) {
 // Compilers know this as one instruction.
 int16_t multiply(int16_t value, int16_t tap) { return ((value * tap >> (kTapBits - 1)) + 1) >> 1; }
 
-// sums = (or +=) kPairs weighted pairs of the rows input(k) and input(-k), from k = `first` on.
-template <int kPairs, bool kAdd, typename Input>
-void weigh_pairs(const Taps& all_taps, int64_t first, Input input, int64_t count, int16_t* __restrict sums) {
-  decltype(input(0)) before[kPairs], after[kPairs];
+// Elements -k and k are the two rows of values that tap k weighs.
+using Inputs = const int16_t* const*;
+
+template <int kPairs>
+void weigh_pairs(const Taps& all_taps, Inputs inputs, int64_t count, int16_t* __restrict sums) {
+  const int16_t *before[kPairs], *after[kPairs];
   int16_t taps[kPairs];
-  for (int k = 0; k < kPairs; ++k) {
-    before[k] = input(-first - k), after[k] = input(first + k), taps[k] = all_taps[first + k];
-  }
-  constexpr int kShift = sizeof *before[0] == 1 ? kFractionBits : 0;
-#pragma GCC ivdep
+  for (int k = 0; k < kPairs; ++k) before[k] = inputs[-k], after[k] = inputs[k], taps[k] = all_taps[k];
   for (int64_t i = 0; i < count; ++i) {
-    int16_t sum = kAdd ? sums[i] : 0;
-    for (int k = 0; k < kPairs; ++k) sum += multiply((before[k][i] + after[k][i]) << kShift, taps[k]);
+    int16_t sum = 0;
+#pragma GCC unroll 8
+    for (int k = 0; k < kPairs; ++k) sum += multiply(before[k][i] + after[k][i], taps[k]);
     sums[i] = sum;
   }
 }
 
 // For long filters, where the rounding errors of 16-bit products would add up.
-template <typename Input>
-void weigh_exactly(const Taps& taps, Input input, int64_t count, int16_t* sums) {
+void weigh_exactly(const Taps& taps, Inputs inputs, int64_t count, int16_t* sums) {
   constexpr int64_t kRun = 256;
-  constexpr int kShift = kTapBits - (sizeof *input(0) == 1 ? kFractionBits : 0);
   for (int64_t start = 0; start < count; start += kRun) {
     const int64_t length = std::min(kRun, count - start);
     int32_t wide[kRun] = {};
     for (int64_t k = 0; k < std::ssize(taps); ++k) {
-      const auto *before = input(-k) + start, *after = input(k) + start;
-      const int16_t tap = taps[k];
+      const int16_t *before = inputs[-k] + start, *after = inputs[k] + start, tap = taps[k];
       for (int64_t i = 0; i < length; ++i) wide[i] += static_cast<int16_t>(before[i] + after[i]) * tap;
     }
-    for (int64_t i = 0; i < length; ++i) sums[start + i] = (wide[i] + (1 << (kShift - 1))) >> kShift;
+    for (int64_t i = 0; i < length; ++i) sums[start + i] = (wide[i] + (1 << (kTapBits - 1))) >> kTapBits;
   }
 }
 
-template <int kPairs = kPairsAtOnce, typename Input>
-void weigh(const Taps& taps, Input input, int64_t count, int16_t* sums) {
-  if (taps.size() > kMaxShortTaps) return weigh_exactly(taps, input, count, sums);
-  if constexpr (kPairs > 1) {
-    if ((std::ssize(taps) - 1) % kPairsAtOnce + 1 < kPairs)
-      return weigh<kPairs - 1>(taps, input, count, sums);
+template <size_t kPairs = 1>
+void weigh(const Taps& taps, Inputs inputs, int64_t count, int16_t* sums) {
+  if constexpr (kPairs > kMaxUnrolled) {
+    weigh_exactly(taps, inputs, count, sums);
+  } else if (taps.size() == kPairs) {
+    weigh_pairs<kPairs>(taps, inputs, count, sums);
+  } else {
+    weigh<kPairs + 1>(taps, inputs, count, sums);
   }
-  weigh_pairs<kPairs, false>(taps, 0, input, count, sums);
-  for (int64_t first = kPairs; first < std::ssize(taps); first += kPairsAtOnce) {
-    weigh_pairs<kPairsAtOnce, true>(taps, first, input, count, sums);
-  }
+}
+
+void widen(const uint8_t* __restrict levels, int64_t count, int16_t* __restrict values) {
+  for (int64_t i = 0; i < count; ++i) values[i] = levels[i] << kFractionBits;
+}
+
+void narrow(const int16_t* __restrict values, int64_t count, uint8_t* __restrict levels) {
+  constexpr int kHalf = 1 << (kFractionBits - 1);  // Rounding errors stay below it, so nothing overflows.
+  for (int64_t i = 0; i < count; ++i) levels[i] = static_cast<int16_t>(values[i] + kHalf) >> kFractionBits;
 }
 
 void convolve(const Surface source, const Taps& across, const Taps& down, const Surface out,
               Scratch& scratch) {
-  const Scratch::Loan loan(scratch);
-  const int64_t count = source.width * kRgb, reach = std::ssize(across) - 1;
-  int16_t* const middle = scratch.take<int16_t>(count + 2 * reach * kRgb) + reach * kRgb;
+  const int64_t count = source.width * kRgb, stride = round_up(count, 32);
+  const int64_t reach_x = std::ssize(across) - 1, reach_y = std::ssize(down) - 1;
+  const int64_t kept = std::min(2 * reach_y + 1, source.height), margin = round_up(reach_x * kRgb, 32);
+  int16_t* const ring = scratch.take<int16_t>(kept * stride);  // Row y is at y % kept.
+  int16_t* const middle = scratch.take<int16_t>(count + 2 * margin) + margin;
   int16_t* const sums = scratch.take<int16_t>(count);
-  const auto rows_around = [&](int64_t y) {
-    return [=](int64_t k) -> const uint8_t* {
-      return source.row(padded_position(y + k, source.height, Padding::kReflect));
-    };
-  };
-  std::vector<std::pair<int64_t, int64_t>> margins;  // Which pixel of `middle` is a copy of which.
-  for (int64_t k = 1; k <= reach; ++k) {
-    for (int64_t x : {-k, source.width - 1 + k})
-      margins.emplace_back(x, padded_position(x, source.width, Padding::kReflect));
+  std::vector<const int16_t*> rows, columns;  // With their reflections before and after.
+  for (int64_t y = -reach_y; y < source.height + reach_y; ++y) {
+    rows.push_back(ring + padded_position(y, source.height, Padding::kReflect) % kept * stride);
+  }
+  std::vector<std::pair<int16_t*, const int16_t*>> reflections;  // Which pixel is a copy of which.
+  for (int64_t k = -reach_x; k <= reach_x; ++k) {
+    columns.push_back(middle + k * kRgb);
+    const int64_t x = k < 0 ? k : source.width - 1 + k;
+    if (k != 0)
+      reflections.emplace_back(middle + x * kRgb,
+                               middle + padded_position(x, source.width, Padding::kReflect) * kRgb);
   }
   run_vectorised([&] {
-    for (int64_t y = 0; y < source.height; ++y) {
-      weigh(down, rows_around(y), count, middle);
-      for (const auto& [to, from] : margins) std::copy_n(middle + from * kRgb, kRgb, middle + to * kRgb);
-      weigh(
-          across, [=](int64_t k) -> const int16_t* { return middle + k * kRgb; }, count, sums);
-      const int16_t* __restrict const from = sums;
-      uint8_t* __restrict const row = out.row(y);
-      for (int64_t i = 0, end = count; i < end; ++i) {
-        const int16_t rounded = from[i] + (1 << (kFractionBits - 1));
-        row[i] = std::min<int16_t>(rounded >> kFractionBits, 255);
-      }
+    for (int64_t y = 0, widened = 0; y < source.height; ++y) {
+      for (; widened <= std::min(y + reach_y, source.height - 1); ++widened)
+        widen(source.row(widened), count, ring + widened % kept * stride);
+      weigh(down, &rows[y + reach_y], count, middle);
+      for (const auto& [to, from] : reflections) std::memcpy(to, from, kRgb * sizeof *to);
+      weigh(across, &columns[reach_x], count, sums);
+      narrow(sums, count, out.row(y));
     }
   });
 }
@@ -176,6 +180,7 @@ void sharpen_row(const uint8_t* above, const uint8_t* row, const uint8_t* below,
 
 void blur(const Surface& source, double sigma_x, double sigma_y, Size kernel, const Surface& out,
           Scratch& scratch) {
+  const Scratch::Loan loan(scratch);
   const Taps across = gaussian_taps(sigma_x, kernel.width), down = gaussian_taps(sigma_y, kernel.height);
   convolve(source, across, down, out, scratch);
 }

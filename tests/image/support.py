@@ -12,7 +12,7 @@ import pytest
 
 from tensoryard._native import images
 from tensoryard.image import Canvas, Encoding, ImageBatch, Interpolation, scan_jpeg
-from tensoryard.image._steps import SOURCE, STEP, TARGET, StepKind
+from tensoryard.image._steps import SOURCE, STEP, Step, StepKind
 from tests.samples import encoded, picture
 from tests.support import require
 
@@ -107,9 +107,9 @@ def record_of(source, orientation=1, stored=None, encoding=None, **fields):
 
 def render(records, steps, outs, table=None):
     """Runs the steps into the (H, W, 3) arrays `outs`, and returns the failures."""
-    targets = np.array([(out.ctypes.data, out.shape[1::-1]) for out in outs], TARGET)
-    column = [each.view(np.uint8) for each in steps], targets.view(np.uint8), table, 0, None
-    return images.render(records.view(np.uint8), [column], 0)
+    lookup = None if table is None else (table, 0, b"")
+    column = [Step(StepKind.SKIP, rows) for rows in steps], 0, [out[None] for out in outs], lookup
+    return images.render(records, [column], 0)
 
 
 def by_kernels(source, crop, *, then=(), canvas=None, lookup=None, **fields):

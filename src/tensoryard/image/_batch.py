@@ -6,7 +6,6 @@ import io
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from tensoryard._native import images, memory
 from tensoryard.errors import CorruptError, DecodeError
 from tensoryard.format import UINT8, DType, address_of, bytes_of, dtype_of, host_array
 from tensoryard.image._files import MAX_PIXELS, identify, rgb_of
-from tensoryard.image._steps import NUMBER_TYPES, SOURCE, TARGET, Encoding, Step
+from tensoryard.image._steps import NUMBER_TYPES, SOURCE, Encoding, Step
 
 Column = torch.Tensor | list[Any]
 Allocate = Callable[[int], np.ndarray]  # From a number of bytes to a uint8 array.
@@ -55,17 +54,17 @@ class Lookup:
         computed = torch.from_numpy((np.arange(256, dtype=np.float32) / 255 - statistics[0]) / statistics[1])
         exact = self.is_float and torch.equal(computed.to(table.dtype), table)
         items = np.frombuffer(bytes_of(host_array(table)), np.uint8).reshape(3, 256, -1)
-        self.arguments = items, number_type, statistics[..., 0] if exact else None
+        self.arguments = items, number_type, statistics if exact else statistics[:0]
 
 
 class Program(NamedTuple):
-    """How to make one column from a batch. It has `views` rows for each image, one after the other."""
+    """How to make one column from a batch. It has as many rows for each image, one after the other."""
 
     steps: Sequence[Step]
     sizes: np.ndarray  # Each result's (width, height).
     size: tuple[int, int] | None  # (height, width), if the results are to be stacked.
     lookup: Lookup | None = None
-    views: int = 1
+    first_row: int = 0  # Of the steps, which may have been recorded for a larger batch.
 
 
 class ImageBatch:
@@ -122,18 +121,19 @@ class ImageBatch:
 
     def run(self, programs: Sequence[Program], allocate: Allocate | None = None) -> list[Column]:
         """Make the columns on this thread, without the GIL, decoding each image once."""
-        jobs = [_Jobs.of(program, self.mask_dtype, allocate) for program in programs]
-        mask_item_size = self.mask_dtype.itemsize if self.mask_dtype else 0
-        failures = images.render(
-            self.sources.view(np.uint8), [each.arguments() for each in jobs], mask_item_size
-        )
+        mask, columns, jobs = self.mask_dtype, [], []
+        for program in programs:
+            column, its_jobs = _new_column(program, mask, allocate)
+            columns.append(column)
+            jobs.append(its_jobs)
+        failures = images.render(self.sources, jobs, mask.itemsize if mask else 0)
         if failures:
             _check_promised_sizes(programs)
         for row, cause in failures:
-            if self.sources["info"][row, 3] != Encoding.OTHER or self.mask_dtype:
+            if self.sources["info"][row, 3] != Encoding.OTHER or mask:
                 raise UnreadableSample(row, cause)
             self._run_with_pillow(row, jobs)  # One by one, since each is held at its full size.
-        return [each.column for each in jobs]
+        return columns
 
     def _run_with_pillow(self, row: int, jobs: Sequence[_Jobs]) -> None:
         source = self.sources[row : row + 1].copy()
@@ -145,42 +145,40 @@ class ImageBatch:
         _pillow_counts["Pillow decode"] += 1
         source["data"], source["data_size"] = address_of(pixels), pixels.size
         source["info"][0, 3] = Encoding.RAW
-        for _, cause in images.render(source.view(np.uint8), [each.arguments(row) for each in jobs], 0):
+        for _, cause in images.render(source, [each.of_image(row, len(self)) for each in jobs], 0):
             raise UnreadableSample(row, cause)
 
 
-@dataclass
-class _Jobs:
-    """A program with the memory that it fills."""
+class _Jobs(NamedTuple):
+    """A column as the native `render` takes it."""
 
-    program: Program
-    targets: np.ndarray
+    steps: Sequence[Step]
+    first_row: int
+    arrays: list[np.ndarray]  # To fill: one stack of all the results, or a stack of one for each.
+    lookup: tuple[Any, ...] | None
+
+    def of_image(self, row: int, images: int) -> _Jobs:
+        stacked = len(self.arrays) == 1
+        views = len(self.arrays[0] if stacked else self.arrays) // images
+        rows = slice(row * views, (row + 1) * views)
+        arrays = [self.arrays[0][rows]] if stacked else self.arrays[rows]
+        return self._replace(first_row=self.first_row + rows.start, arrays=arrays)
+
+
+def _new_column(program: Program, mask: DType | None, allocate: Allocate | None) -> tuple[Column, _Jobs]:
+    """Tensors that are still to be filled, and the jobs that do it."""
+    steps, sizes, size, lookup, first_row = program
+    dtype, pixel = (mask, ()) if mask else (lookup.dtype if lookup else UINT8, (3,))
     column: Column
-
-    @classmethod
-    def of(cls, program: Program, mask_dtype: DType | None, allocate: Allocate | None) -> _Jobs:
-        dtype = mask_dtype or (program.lookup.dtype if program.lookup else UINT8)
-        pixel = () if mask_dtype else (3,)
-        targets = np.empty(len(program.sizes), TARGET)
-        if program.size is None:
-            arrays = [
-                np.empty((height, width, *pixel), dtype.carrier) for width, height in program.sizes.tolist()
-            ]
-            targets["address"], targets["size"] = [address_of(array) for array in arrays], program.sizes
-            return cls(program, targets, [dtype.tensor(a.transpose(2, 0, 1) if pixel else a) for a in arrays])
-        each = math.prod(program.size + pixel) * dtype.itemsize
-        block = allocate(len(targets) * each) if allocate else np.empty(len(targets) * each, np.uint8)
-        start = address_of(block)
-        targets["address"], targets["size"] = np.arange(start, start + block.size, each), program.size[::-1]
-        stack = block.view(dtype.carrier).reshape(-1, *program.size, *pixel)
-        return cls(program, targets, dtype.tensor(stack.transpose(0, 3, 1, 2) if pixel else stack))
-
-    def arguments(self, only_image: int | None = None) -> tuple[Any, ...]:
-        """A column as the native `render` takes it."""
-        lookup, views = self.program.lookup, self.program.views
-        rows = slice(None) if only_image is None else slice(only_image * views, (only_image + 1) * views)
-        steps = [step.rows[rows].view(np.uint8) for step in self.program.steps]
-        return steps, self.targets[rows].view(np.uint8), *(lookup.arguments if lookup else (None, 0, None))
+    if size is None:
+        arrays = [np.empty((1, height, width, *pixel), dtype.carrier) for width, height in sizes.tolist()]
+        column = [dtype.tensor(array[0] if mask else array[0].transpose(2, 0, 1)) for array in arrays]
+    else:
+        shape = len(sizes), *size, *pixel
+        block = allocate(math.prod(shape) * dtype.itemsize) if allocate else None
+        arrays = [np.ndarray(shape, dtype.carrier, block)]
+        column = dtype.tensor(arrays[0] if mask else arrays[0].transpose(0, 3, 1, 2))
+    return column, _Jobs(steps, first_row, arrays, lookup.arguments if lookup else None)
 
 
 def _check_promised_sizes(programs: Sequence[Program]) -> None:

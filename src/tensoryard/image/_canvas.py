@@ -41,6 +41,7 @@ class Canvas:
         self._first_sizes = self.sizes
         self._active: np.ndarray | None = None
         self._native_steps: list[Step] = []
+        self._first_row: int | None = None  # Set while a slice still shares its parent's native steps.
         self._lookup: Lookup | None = None
         self._torch_steps: list[Step] = []
 
@@ -52,9 +53,16 @@ class Canvas:
         vars(part).update(vars(self))
         part._source, part.ids = self._source[start:stop], self.ids[rows]
         part.sizes, part._first_sizes = self.sizes[rows], self._first_sizes[rows]
-        part._native_steps = [Step(kind, steps[rows]) for kind, steps in self._native_steps]
+        part._first_row = (self._first_row or 0) + rows.start
         part._torch_steps = [Step(kind, steps[rows]) for kind, steps in self._torch_steps]
         return part
+
+    def _own_native_steps(self) -> list[Step]:
+        """Cutting the steps waits until it is needed, since every batch is a slice and most only finish."""
+        if self._first_row is None:
+            return self._native_steps
+        rows = slice(self._first_row, self._first_row + len(self.ids))
+        return [Step(kind, steps[rows]) for kind, steps in self._native_steps]
 
     @property
     def is_rgb(self) -> bool:
@@ -63,7 +71,7 @@ class Canvas:
 
     @property
     def geometry(self) -> Geometry:
-        steps = [step for step in self._native_steps + self._torch_steps if step.moves_pixels]
+        steps = [step for step in self._own_native_steps() + self._torch_steps if step.moves_pixels]
         return Geometry(self._first_sizes, self.sizes, self.size, tuple(steps))
 
     @property
@@ -214,48 +222,56 @@ class Canvas:
             return
         if self._source.mask_dtype and step.kind in (StepKind.PAD, StepKind.WARP, StepKind.ERASE):
             _check_fits(step.rows["fill"], self._source.mask_dtype.carrier)
-        self._native_steps.append(step)
+        self._native_steps, self._first_row = [*self._own_native_steps(), step], None
 
     def finish(self, allocate: Allocate | None = None) -> Column:
         """Compute the images: stacked, in memory from `allocate`, if their size is fixed, and else a list."""
-        return finish_together([self], allocate)[0]
+        source = self._source
+        if isinstance(source, ImageBatch):
+            return self._after_torch_steps(source.run([self._program()], allocate)[0])
+        self._check_pixel_counts()
+        return self._run_torch_steps([tensor for tensor in source for _ in range(self._views)])
 
     def _program(self) -> Program:
         """The native part of the work."""
+        if self.size is None or self.size[0] * self.size[1] > MAX_PIXELS:
+            self._check_pixel_counts()
         if not self._torch_steps:
-            return Program(self._native_steps, self.sizes, self.size, self._lookup, self._views)
-        sizes = [self._first_sizes] + [step.rows["size"] for step in self._native_steps if step.moves_pixels]
-        return Program(self._native_steps, sizes[-1], None, self._lookup, self._views)
+            return Program(self._native_steps, self.sizes, self.size, self._lookup, self._first_row or 0)
+        steps = self._own_native_steps()
+        sizes = [self._first_sizes] + [step.rows["size"] for step in steps if step.moves_pixels]
+        return Program(steps, sizes[-1], None, self._lookup)
 
     def _check_pixel_counts(self) -> None:
-        if self.size is None or self.size[0] * self.size[1] > MAX_PIXELS:
-            for row in np.flatnonzero(self.sizes.prod(1, np.float64) > MAX_PIXELS):
-                width, height = self.sizes[row]
-                raise ValueError(
-                    f"record {self.ids[row]} would be {width} x {height}, over {MAX_PIXELS:,} pixels"
-                )
+        for row in np.flatnonzero(self.sizes.prod(1, np.float64) > MAX_PIXELS):
+            width, height = self.sizes[row]
+            raise ValueError(
+                f"record {self.ids[row]} would be {width} x {height}, over {MAX_PIXELS:,} pixels"
+            )
 
-    def _finish_with_torch(self, images: Sequence[torch.Tensor]) -> Column:
+    def _after_torch_steps(self, column: Column) -> Column:
+        return self._run_torch_steps(list(column)) if self._torch_steps else column
+
+    def _run_torch_steps(self, images: Sequence[torch.Tensor]) -> Column:
         tensors = [run_with_torch(image, self._torch_steps, row) for row, image in enumerate(images)]
         return torch.stack(tensors) if self.size else tensors
 
 
 def finish_together(canvases: Sequence[Canvas], allocate: Allocate | None = None) -> list[Column]:
     """Finish each canvas. Those of the same stored images share one decode of each."""
-    columns: dict[int, Column] = {}
-    groups: dict[bytes, tuple[ImageBatch, list[int]]] = {}
-    for number, canvas in enumerate(canvases):
-        canvas._check_pixel_counts()
-        source = canvas._source
-        if isinstance(source, ImageBatch):
-            groups.setdefault(source.sources.tobytes(), (source, []))[1].append(number)
+    if len(canvases) == 1:
+        return [canvases[0].finish(allocate)]
+    columns: dict[Canvas, Column] = {}
+    groups: dict[bytes, tuple[ImageBatch, list[Canvas]]] = {}
+    for canvas in canvases:
+        if isinstance(source := canvas._source, ImageBatch):
+            groups.setdefault(source.sources.tobytes(), (source, []))[1].append(canvas)
         else:
-            columns[number] = canvas._finish_with_torch([t for t in source for _ in range(canvas._views)])
-    for source, numbers in groups.values():
-        for number, column in zip(numbers, source.run([canvases[n]._program() for n in numbers], allocate)):
-            canvas = canvases[number]
-            columns[number] = canvas._finish_with_torch(list(column)) if canvas._torch_steps else column
-    return [columns[number] for number in range(len(canvases))]
+            columns[canvas] = canvas.finish(allocate)
+    for source, group in groups.values():
+        for canvas, column in zip(group, source.run([canvas._program() for canvas in group], allocate)):
+            columns[canvas] = canvas._after_torch_steps(column)
+    return [columns[canvas] for canvas in canvases]
 
 
 def _check_fits(fills: np.ndarray, dtype: np.dtype) -> None:

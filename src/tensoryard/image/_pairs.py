@@ -30,7 +30,7 @@ def mix_pairs(images: torch.Tensor, weights: np.ndarray, boxes: np.ndarray | Non
         dense.reshape(len(dense), -1, *dense.shape[-3:]).view(np.uint8),
         NUMBER_TYPES.get(images.dtype, 0),
         np.ascontiguousarray(weights, np.float64),
-        boxes.reshape(-1).view(np.uint8),
+        boxes,
     )
     if dense is not pixels:
         pixels[...] = dense

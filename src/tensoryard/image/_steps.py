@@ -21,7 +21,6 @@ STEP = np.dtype(
         ("fill", "f8", 3),
     ]
 )
-TARGET = np.dtype([("address", "i8"), ("size", "i8", 2)])
 NUMBER_TYPES = {torch.uint8: 1, torch.float16: 2, torch.bfloat16: 3, torch.float32: 4, torch.float64: 5}
 
 

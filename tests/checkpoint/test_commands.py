@@ -57,7 +57,7 @@ def test_export(location, tmp_path):
     assert sorted(load_file(out)) == list("abcd")
     assert "the keys there are x/y, x" in run("export", location, out, "--key", "model", code=1).stderr
     assert "no tensors" in run("export", location, out, "--key", "x", code=1).stderr
-    assert "name a file" in run("export", location, tmp_path, code=1).stderr
+    assert "name a file" in run("export", location, tmp_path / "manifest-00000001.json", code=1).stderr
     rewrite(latest := f"{location}/step-00000002", name := data_parts(latest)[0]["name"], flipped(1 << 20))
     assert name in run("export", location, out, code=1).stderr
     assert [path.name for path in out.parent.iterdir()] == [out.name] and sorted(load_file(out)) == list(

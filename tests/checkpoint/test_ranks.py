@@ -1,14 +1,16 @@
 """Saved by N real ranks, loaded by M."""
 
 import os
+import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, zeros
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -254,7 +256,44 @@ def one_rank_disagrees(rank, path):
     assert ty.load(path)["w"].tolist() == [1, 1]
 
 
+def first_fsdp(rank, path):
+    def job(seed, use_orig_params):
+        model = FullyShardedDataParallel(
+            make_model(seed), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+        )
+        return {"model": model, "optim": torch.optim.AdamW(model.parameters())}
+
+    for use_orig_params in (True, False):
+        unbroken, resumed = job(0, use_orig_params), job(1, use_orig_params)
+        train(*unbroken.values(), 2)
+        ty.save(unbroken, path)
+        ty.load(path, into=resumed)
+        for each in (unbroken, resumed):
+            train(*each.values(), 2, first=2)
+        for key in unbroken:
+            assert_same(resumed[key].state_dict(), unbroken[key].state_dict())
+
+
+def own_random_states(rank, path):
+    def seed(number):
+        random.seed(number), np.random.seed(number), torch.manual_seed(number)
+
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    expected = seed(rank if rank < 2 else 9) or draws()
+    if pair := first_ranks(2)[0]:
+        seed(rank)
+        ty.save({"rng": ty.RandomState()}, path, pair)
+    dist.barrier()
+    seed(9)
+    ty.load(path, into={"rng": ty.RandomState()})
+    assert draws() == expected
+
+
 SCENARIOS = [
+    first_fsdp,
+    own_random_states,
     per_rank,
     pipeline,
     separate_meshes,

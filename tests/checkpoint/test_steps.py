@@ -12,6 +12,8 @@ from tensoryard.storage import open_storage
 from tests.checkpoint.support import assert_same, data_parts, flipped, rewrite, state_at
 from tests.launch import run_ranks
 
+pytestmark = pytest.mark.filterwarnings("ignore:the run in .* went back")
+
 
 def saved(location, *steps, keep=None):
     checkpoints = ty.Checkpoints(location, keep=keep)
@@ -139,10 +141,10 @@ def test_steps_that_the_run_went_back_over_are_retired_first(location, keep, fir
 
 
 def test_a_file_is_not_a_checkpoint(tmp_path):
-    torch.save({}, tmp_path / "old.pt")
+    (tmp_path / "notes.txt").write_text("Step 3 was the best.")
     for into in (None, {}):
-        with pytest.raises(ty.MismatchError, match="old.pt is not a folder.*torch.load"):
-            ty.load(tmp_path / "old.pt", into=into)
+        with pytest.raises(ty.MismatchError, match="notes.txt is neither a checkpoint's folder.*torch.load"):
+            ty.load(tmp_path / "notes.txt", into=into)
 
 
 def test_bad_arguments(location):
@@ -194,7 +196,7 @@ def training(rank, table, folder, stop):
         "optim": optimizer,
         "lr": schedule,
         "loader": loader,
-        "rng": torch.default_generator,
+        "rng": ty.RandomState(),
     }
     checkpoints = ty.Checkpoints(folder, keep=1)
     step, seen = checkpoints.restore(state) or 0, []

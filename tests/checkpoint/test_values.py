@@ -4,7 +4,7 @@ import copy
 import gc
 import math
 import random
-from collections import Counter, OrderedDict, defaultdict, namedtuple
+from collections import Counter, OrderedDict, namedtuple
 
 import numpy as np
 import pytest
@@ -168,7 +168,7 @@ def deep():
         (object, "builtins.object"),
         (lambda: len, "builtin_function"),
         (lambda: nn.Linear, "builtins.type"),
-        (lambda: defaultdict(list, a=torch.ones(1)), "defaultdict"),
+        (lambda: type("Subclass", (dict,), {})(a=torch.ones(1)), "Subclass"),
         (lambda: namedtuple("Pair", "a b")(1, 2), "Pair"),
         (lambda: np.array([object()]), "dtype object"),
         (lambda: torch.eye(2).to_sparse(), "sparse"),

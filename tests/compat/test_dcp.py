@@ -1,11 +1,14 @@
 """Our storage behind torch.distributed.checkpoint."""
 
+import inspect
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
@@ -14,7 +17,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import tensoryard as ty
 from tensoryard.checkpoint.save import Draft
-from tensoryard.compat.dcp import StorageReader, StorageWriter
+from tensoryard.compat.dcp import StorageReader, StorageWriter, convert
 from tests.checkpoint.support import assert_same, data_parts, flipped, leftovers, make_model, rewrite, train
 from tests.launch import run_ranks
 
@@ -92,6 +95,35 @@ def test_damage_is_noticed_and_a_failed_save_keeps_the_old(location):
         dcp.load(nested(0), storage_reader=StorageReader(location))
 
 
+def test_the_arguments_of_torchs_writer_and_reader(location):
+    for ours, theirs in ((StorageWriter, dcp.FileSystemWriter), (StorageReader, dcp.FileSystemReader)):
+        names = list(inspect.signature(theirs).parameters)
+        assert list(inspect.signature(ours).parameters)[: len(names)] == names
+    dcp.save(nested(1), storage_writer=StorageWriter(location, thread_count=2, overwrite=False))
+    with pytest.raises(dcp.CheckpointException, match="already exists"):
+        dcp.save(nested(2), storage_writer=StorageWriter(location, overwrite=False))
+    assert_same(ty.load(location)["a.b"], nested(1)["a.b"])
+
+
+def test_a_dcp_folder_converts_and_resumes(location, tmp_path):
+    model, fresh = make_model(0), make_model(1)
+    train(model, optimizer := torch.optim.Adam(model.parameters()), 2)
+    weights, moments = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optim": moments, **nested(2)}, checkpoint_id=tmp_path / "dcp")
+    with pytest.raises(ty.MismatchError, match="dcp.convert"):
+        ty.load(tmp_path / "dcp")
+    with pytest.warns(UserWarning, match="'range' is left out"):
+        convert(tmp_path / "dcp", location)
+    state = {"model": fresh, "optim": torch.optim.Adam(fresh.parameters()), "a.b": None, "list": None}
+    ty.load(location, into=state)
+    assert_same(fresh.state_dict(), model.state_dict())
+    assert_same(state["optim"].state_dict(), optimizer.state_dict())
+    assert_same([state["a.b"], state["list"]], [nested(2)["a.b"], nested(2)["list"]])
+    (tmp_path / "dcp" / "__0_0.distcp").write_bytes(b"cut")
+    with pytest.raises(ty.CorruptError, match="cannot read the DCP checkpoint"):
+        convert(tmp_path / "dcp", location)
+
+
 def on_ranks(rank, path):
     mesh = init_device_mesh("cpu", (3,))
 
@@ -110,6 +142,11 @@ def on_ranks(rank, path):
 
     dcp.async_save(sharded(1, 0), storage_writer=StorageWriter(path)).result()
     assert_holds(1)
+    old_style = sharded_tensor.ones(ChunkShardingSpec(0, [f"rank:{n}/cpu" for n in range(3)]), 6, 2)
+    state = {"old": old_style, "conjugate": (WHOLE * 1j).conj()}
+    dcp.async_save(state, storage_writer=StorageWriter(path)).result()
+    assert_same(ty.load(path), {"old": torch.ones(6, 2), "conjugate": state["conjugate"].resolve_conj()})
+    torch.distributed.barrier()
     if hasattr(dcp.SavePlanner, "_cached_save_plan"):
         for value in (2, 3):
             planner = dcp.DefaultSavePlanner(enable_plan_caching=True)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import count, islice
+from typing import Any
 
 from tensoryard.checkpoint._index import KIND
 from tensoryard.errors import CorruptError
-from tensoryard.format import erase, read_manifest
+from tensoryard.format import erase, manifest_number, read_manifest, writer_of
 from tensoryard.storage import Location, Storage, open_storage
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
@@ -43,12 +48,39 @@ def step_kind(folder: Storage, step: int) -> str | None:
         return "file"
 
 
+def _look_until_found(folder: Storage, look: Callable[[list[int]], list[int]]) -> list[int]:
+    """A job that saves here may retire the listed steps during a look. Then the listing changes, too."""
+    listings = [listed_steps(folder)]
+    while not (found := look(listings[-1])) and listings[-3:] != [listings[-1]] * 3:
+        listings.append(listed_steps(folder))
+    return found
+
+
+def _committed(folder: Storage, steps: Iterable[int]) -> Iterator[int]:
+    return (step for step in steps if step_kind(folder, step) == KIND)
+
+
 def committed_steps(folder: Storage) -> list[int]:
-    return [step for step in listed_steps(folder) if step_kind(folder, step) == KIND]
+    return _look_until_found(folder, lambda steps: [*_committed(folder, steps)])
 
 
 def newest_step(folder: Storage) -> int | None:
-    return next((step for step in reversed(listed_steps(folder)) if step_kind(folder, step) == KIND), None)
+    found = _look_until_found(folder, lambda steps: [*islice(_committed(folder, reversed(steps)), 1)])
+    return found[0] if found else None
+
+
+def metrics_content(metrics: dict[str, float]) -> dict[str, Any]:
+    """What a step's manifest says of its metrics. JSON has no NaN or infinity, so those are text."""
+    stored = {name: value if math.isfinite(value) else str(value) for name, value in metrics.items()}
+    return {"metrics": stored} if stored else {}
+
+
+def step_metrics(folder: Storage, step: int) -> dict[str, float] | None:
+    """None unless the step is committed and readable."""
+    with suppress(CorruptError, NotADirectoryError):
+        if (manifest := read_manifest(step_storage(folder, step))).kind == KIND:
+            return {name: float(value) for name, value in manifest.content.get("metrics", {}).items()}
+    return None
 
 
 def is_link(folder: Storage, step: int) -> bool:
@@ -62,3 +94,17 @@ def remove_step(folder: Storage, step: int) -> None:
         return
     erase(step_storage(folder, step))
     folder.delete(step_name(step))
+
+
+def set_step_aside(folder: Storage, step: int) -> str:
+    """Copy a step, by links, to a sub-folder that is no step, and return that one's name."""
+    source, taken = step_storage(folder, step), set(folder.names("rewound-"))
+    names = (f"rewound-{step_name(step)}{f'-{n}' if n > 1 else ''}" for n in count(1))
+    aside = next(name for name in names if name not in taken)
+    if is_link(folder, step):
+        os.symlink(os.readlink(source.where()), folder.where(aside))
+        return aside
+    files = source.names()
+    for name in [*filter(writer_of, files), *sorted(filter(manifest_number, files), reverse=True)]:
+        folder.subfolder(aside).copy(name, source, name)  # The manifests come last, as in a save.
+    return aside

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensoryard.checkpoint._boxes import Shape
 from tensoryard.checkpoint._collector import collector_paused
-from tensoryard.checkpoint._layout import SEQUENCES, WITH_TENSOR, Entry, Layout, TensorType, Variant
+from tensoryard.checkpoint._layout import ROOT, SEQUENCES, WITH_TENSOR, Entry, Layout, TensorType, Variant
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.format import (
     RESERVED_PREFIX,
@@ -31,7 +31,8 @@ from tensoryard.storage import Storage
 
 KIND = "checkpoint"
 CHUNK_BYTES = 16 << 20  # A reader holds whole chunks, so this bounds its memory.
-_LAYOUT, _CHUNKS, _BOXES = (RESERVED_PREFIX + name for name in ("layout", "chunks", "boxes"))
+HASH_BYTES = 16
+_LAYOUT, _CHUNKS, _BOXES, _HASHES = (RESERVED_PREFIX + n for n in ("layout", "chunks", "boxes", "hashes"))
 _INDEX_BLOCK_BYTES = 1 << 20
 
 
@@ -62,7 +63,10 @@ class ChunkTable:
 
     def rows(self, places: np.ndarray) -> np.ndarray:
         """Each chunk's tensor, part and start. `places` has the last two, in the chunks' first order."""
-        return np.column_stack([self._tensors, places])[self._order]
+        return self.sorted(np.column_stack([self._tensors, places]))
+
+    def sorted(self, by_chunk: np.ndarray) -> np.ndarray:
+        return by_chunk[self._order]
 
 
 @dataclass
@@ -75,6 +79,9 @@ class Index:
     rows: np.ndarray  # These two are a ChunkTable's.
     boxes: np.ndarray
     where: str  # The checkpoint, as messages name it.
+    hashes: bytes = b""  # Of each row's chunk, if the save was incremental.
+    is_foreign: bool = False  # The parts are someone else's files, without checksums.
+    root: int = ROOT  # The entry that is loaded.
 
     @cached_property
     def _first_rows(self) -> list[int]:
@@ -104,10 +111,12 @@ class Index:
 
 
 def write_index(
-    storage: Storage, name: str, layout: Layout, chunks: ChunkTable, places: np.ndarray
+    storage: Storage, name: str, layout: Layout, chunks: ChunkTable, places: np.ndarray, hashes: bytes = b""
 ) -> PartEntry:
     text = _layout_text(layout)
     arrays = {_LAYOUT: np.frombuffer(text, np.uint8), _CHUNKS: chunks.rows(places), _BOXES: chunks.boxes}
+    if hashes:
+        arrays[_HASHES] = chunks.sorted(np.frombuffer(hashes, np.uint8).reshape(-1, HASH_BYTES))
     new = [NewTensor(key, dtype_of(a.dtype), a.shape, [bytes_of(a)]) for key, a in arrays.items()]
     return write_part(storage, name, new, _INDEX_BLOCK_BYTES)
 
@@ -137,6 +146,8 @@ def read_index(storage: Storage, content: dict[str, Any], parts: Sequence[PartEn
         layout = _parse_layout(bytes(text), content["world_size"])
         table = np.frombuffer(rows, np.int64).reshape(-1, 3)
         index = Index(storage, parts, layout, table, np.frombuffer(boxes, np.int64), storage.where())
+        if _HASHES in part.tensors:
+            index.hashes = bytes(data[part.tensors[_HASHES].start : part.tensors[_HASHES].stop])
         if index._first_boxes[-1] != len(index.boxes) or not np.isin(table[:, 1], range(len(parts))).all():
             raise ValueError("its chunks do not fit its tensors and parts")
     except (ValueError, LookupError, TypeError, RecursionError, SchemaError) as error:

@@ -15,7 +15,13 @@ from tensoryard.format import DType, KeyPath
 MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 TENSORS = frozenset({"tensor", "buffer", "moment", "ndarray"})
-GENERATORS = frozenset({"generator", "device generator"})
+TORCH_GENERATORS = frozenset({"generator", "device generator"})
+GENERATORS = TORCH_GENERATORS | {
+    "random state",
+    "python generator",
+    "numpy generator",
+    "legacy numpy generator",
+}
 BYTES = frozenset({"bytes", "bytearray", "encoded", "opaque"})
 WITH_TENSOR = TENSORS | GENERATORS | BYTES  # Their detail is the number of a stored tensor.
 

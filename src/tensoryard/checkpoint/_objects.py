@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from tensoryard.checkpoint._shards import is_array
+from tensoryard.checkpoint._containers import container_type
+from tensoryard.checkpoint._generators import GENERATOR_BY_CLASS
+from tensoryard.checkpoint._shards import is_array, shard_of
+from tensoryard.errors import SchemaError
 from tensoryard.format import MAX_DEPTH, KeyPath, path_text
 
 _WRAPPER_ATTRIBUTES = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
+_SCALARS = (int, float, str)
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -23,14 +28,22 @@ def has_state(value: Any) -> bool:
     )
 
 
+def is_generator(value: Any) -> bool:
+    return isinstance(value, torch.Generator) or type(value) in GENERATOR_BY_CLASS
+
+
 def is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether nothing inside `value` is a tensor, an array, a generator or an object with a state."""
-    if isinstance(value, (dict, list, tuple)) and not has_state(value):
+    """Whether `value` is stored as one piece, since nothing inside it is ever loaded in place."""
+    if type(value) in _SCALARS:
+        return True
+    if has_state(value) or container_type(value):
+        return False
+    if isinstance(value, (dict, list, tuple)):
         items = value.values() if isinstance(value, dict) else value
         return depth < MAX_DEPTH and all(
-            type(item) in (int, float, str) or is_plain(item, depth + 1) for item in items
+            type(item) in _SCALARS or is_plain(item, depth + 1) for item in items
         )
-    return not (isinstance(value, (torch.Tensor, torch.Generator)) or is_array(value) or has_state(value))
+    return not (isinstance(value, torch.Tensor) or is_array(value) or is_generator(value))
 
 
 def _without_attributes(name: str) -> str:
@@ -90,30 +103,78 @@ class NamedParameter(NamedTuple):
     parameter: torch.Tensor
     key: str | int  # What its state is stored under: its name, or else its number.
     full_name: str | None  # With its module's key path in front, as for an optimizer over several modules.
+    in_module: bool  # False if its name comes from a dict of tensors, or from the optimizer.
 
 
-def named_parameters(
-    optimizer: torch.optim.Optimizer, state: dict[str, Any], modules: Sequence[tuple[KeyPath, nn.Module]]
-) -> dict[int, NamedParameter]:
-    """The optimizer's parameters, by their numbers in its `state`."""
-    numbered = {
-        number: parameter
-        for packed, group in zip(state["param_groups"], optimizer.param_groups)
-        for number, parameter in zip(packed["params"], group["params"])
+class _Name(NamedTuple):
+    path: KeyPath  # Of the module or the dict that has the parameter.
+    name: str
+    in_module: bool
+
+
+class ParameterNames:
+    """Collects the modules and the named tensors of a state, which give optimizers' parameters names."""
+
+    def __init__(self) -> None:
+        self.modules: list[tuple[KeyPath, nn.Module]] = []
+        self.tensors: list[tuple[KeyPath, torch.Tensor]] = []
+
+    def of(self, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[int, NamedParameter]:
+        """The optimizer's parameters, by their numbers in its `state`."""
+        numbered = {
+            number: parameter
+            for packed, group in zip(state["param_groups"], optimizer.param_groups)
+            for number, parameter in zip(packed["params"], group["params"])
+        }
+        wanted = {id(parameter): parameter for parameter in numbered.values()}
+        found: dict[int, _Name] = {}
+        for path, module in self.modules:
+            unwrap = unwrapper(module)
+            for name, parameter in module.named_parameters():
+                if id(parameter) in wanted:
+                    found.setdefault(id(parameter), _Name(path, unwrap(name), True))
+        if not found:
+            found = self._in_dicts(wanted) or _in_optimizer(optimizer)
+        elif len(found) < len(wanted):
+            # These go by their full names, so that they do not change how the modules' are named.
+            for key, (path, name, _) in self._in_dicts(wanted).items():
+                found.setdefault(key, _Name((), path_text((*path, name)), False))
+        spans_several = len({name.path for name in found.values() if name.in_module or name.path}) > 1
+        named = {}
+        for number, parameter in numbered.items():
+            named[number] = NamedParameter(parameter, number, None, False)
+            if id(parameter) in found:
+                path, name, in_module = found[id(parameter)]
+                full_name = path_text((*path, name))
+                named[number] = NamedParameter(
+                    parameter, full_name if spans_several else name, full_name, in_module
+                )
+        return named
+
+    def _in_dicts(self, wanted: dict[int, torch.Tensor]) -> dict[int, _Name]:
+        """A dict may hold the parameters themselves, or the detached ones of a state_dict."""
+        by_memory = {_memory_of(parameter): key for key, parameter in wanted.items()}
+        found: dict[int, _Name] = {}
+        for path, tensor in self.tensors:
+            key = id(tensor) if id(tensor) in wanted else by_memory.get(_memory_of(tensor))
+            if key is not None and path and type(path[-1]) is str:
+                found.setdefault(key, _Name(path[:-1], path[-1], False))
+        return found
+
+
+def _memory_of(tensor: torch.Tensor) -> object:
+    """Equal for a parameter and its detached twin."""
+    with suppress(SchemaError):
+        if (shard := shard_of(tensor)).regions:
+            return shard.identity()
+    return id(tensor)
+
+
+def _in_optimizer(optimizer: torch.optim.Optimizer) -> dict[int, _Name]:
+    """The names of an optimizer that was made from `named_parameters()`, if no two are the same."""
+    found = {
+        id(parameter): _Name((), _without_attributes(name), False)
+        for group in optimizer.param_groups
+        for parameter, name in zip(group["params"], group.get("param_names", ()))
     }
-    wanted = set(map(id, numbered.values()))
-    found: dict[int, tuple[KeyPath, str]] = {}
-    for path, module in modules:
-        unwrap = unwrapper(module)
-        for name, parameter in module.named_parameters():
-            if id(parameter) in wanted:
-                found.setdefault(id(parameter), (path, unwrap(name)))
-    spans_several = len({path for path, _ in found.values()}) > 1
-    named = {}
-    for number, parameter in numbered.items():
-        named[number] = NamedParameter(parameter, number, None)
-        if id(parameter) in found:
-            path, name = found[id(parameter)]
-            full_name = path_text((*path, name))
-            named[number] = NamedParameter(parameter, full_name if spans_several else name, full_name)
-    return named
+    return found if len(set(found.values())) == len(found) else {}

@@ -17,7 +17,7 @@ from tensoryard._native import memory
 from tensoryard.checkpoint._boxes import Shape, origin, slabs
 from tensoryard.errors import SchemaError
 from tensoryard.format import DType, bytes_of, dtype_of, host_array
-from tensoryard.transfer import is_plain_memory
+from tensoryard.transfer import host_bytes, is_plain_memory
 
 _SLAB_BYTES = 4 << 20  # Small enough to stay in the cache between its checksum and its write.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -177,6 +177,8 @@ def stream_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
         address, size = tensor.data_ptr(), tensor.nbytes
         for start in range(0, size, _SLAB_BYTES):
             yield memory.view(address + start, min(_SLAB_BYTES, size - start))
+    elif tensor.is_cuda:
+        yield from host_bytes(tensor)
     elif tensor.numel():
         whole = shard_of(tensor)
         for box in slabs(origin(whole.shape), whole.shape, _SLAB_BYTES // tensor.element_size()):

@@ -1,11 +1,12 @@
-"""The checkpoints of a run: which step is the latest, and which ones stay."""
+"""The checkpoints of a run: a folder of steps."""
 
 from __future__ import annotations
 
 import errno
 import operator
+import warnings
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from functools import partial
 from typing import Any, Literal
 
 import torch.distributed as dist
@@ -13,18 +14,19 @@ import torch.distributed as dist
 from tensoryard.checkpoint._background import Saving, wait_for_background
 from tensoryard.checkpoint._folders import (
     committed_steps,
-    is_link,
     listed_steps,
+    metrics_content,
     newest_step,
-    remove_step,
     step_kind,
     step_storage,
     storage_at,
 )
 from tensoryard.checkpoint._index import KIND
-from tensoryard.checkpoint.load import LoadOptions, load_into
-from tensoryard.checkpoint.save import Save, after_commit
-from tensoryard.errors import CorruptError, MismatchError
+from tensoryard.checkpoint._preemption import Preemption
+from tensoryard.checkpoint._retention import NewStep, Retention, check_order, checked_best, checked_metrics
+from tensoryard.checkpoint.load import LoadOptions, Rename, check_unused, load_into
+from tensoryard.checkpoint.save import Increment, Save
+from tensoryard.errors import CorruptError
 from tensoryard.format import read_manifest, verify_part
 from tensoryard.ranks import TIMEOUT, Agreement, SharedError
 from tensoryard.storage import Location
@@ -37,9 +39,27 @@ def _as_step(step: Any) -> int:
 
 
 class Checkpoints:
-    """The newest `keep` steps of a run; None keeps all.
+    """The steps of a run, each an ordinary checkpoint in a sub-folder of `folder`.
 
-    Every rank must make the same calls in the same order, and waits `timeout` seconds for the others.
+    The newest `keep` steps stay (None keeps all). So do the multiples of `keep_every`, and with
+    `keep_best=("loss", "min", 2)` the two whose metric "loss" is lowest. With `incremental`, what has not
+    changed since the step before is linked and not written again. After one of `signals` has come to any
+    rank, `stop_requested` turns true on all.
+
+    Every rank of `group` must make the same calls in the same order, and waits `timeout` seconds for the
+    others. A kill at any moment leaves the latest committed step whole.
+
+        checkpoints = ty.Checkpoints("runs/gpt", keep=3, signals=[signal.SIGTERM])
+        step = checkpoints.restore(state) or 0
+        while step < last_step:
+            train_one_step()
+            step += 1
+            stop = checkpoints.stop_requested(step)
+            if stop or step % 1000 == 0:
+                checkpoints.save(step, state)
+            if stop:
+                break
+        checkpoints.wait()
     """
 
     def __init__(
@@ -48,30 +68,55 @@ class Checkpoints:
         keep: int | None = 3,
         group: dist.ProcessGroup | None = None,
         timeout: float | timedelta = TIMEOUT,
+        *,
+        keep_every: int | None = None,
+        keep_best: tuple[str, Literal["min", "max"], int] | None = None,
+        incremental: bool = False,
+        signals: Iterable[int] = (),
     ) -> None:
-        if keep is not None and operator.index(keep) < 1:
-            raise ValueError(f"keep must be at least 1, or None to keep every step, not {keep}")
         timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
-        self._folder, self._keep, self._group, self._timeout = storage_at(folder), keep, group, timeout
+        self._folder, self._group, self._timeout = storage_at(folder), group, timeout
+        self._retention = Retention(self._folder, keep, keep_every, checked_best(keep_best))
+        self._incremental = incremental
         self._pending: tuple[int, Saving] | None = None
         self._failed: Saving | None = None  # Until its error is raised.
         self._latest: int | None = None  # As the ranks last agreed, so that `save` need not wait for them.
         self._restored: int | None = None  # The step that was asked for by number, until a save succeeds.
+        self._preemption = None
+        if signals := list(signals):
+            self._preemption = Preemption(signals, Agreement("Checkpoints(signals=)", group, timeout))
 
-    def save(self, step: int, state: Any) -> None:
+    def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Copy the state and write it in the background. Older steps go only once it is committed.
 
-        It first waits for the save before. If that one failed, this one starts and that error is raised.
+        `metrics` are numbers by name, such as {"loss": 0.3}; the first rank's are stored with the step. The
+        call first waits for the save before. If that one failed, this one starts and that error is raised.
         """
-        step = _as_step(step)
+        step, best = _as_step(step), self._retention.best
+        metrics = checked_metrics(metrics or {})
+        if metrics and best and best.metric not in metrics:
+            warnings.warn(
+                f"keep_best goes by {best.metric!r}, but the metrics are {[*metrics]}", stacklevel=2
+            )
         self._settle()
-        self._check_order(step, self.latest() if self._latest is None or step < self._latest else None)
-        storage, hooks = step_storage(self._folder, step), (self._make_way, self._retire)
-        what = f"Checkpoints.save of step {step}"
-        job = Save(what, storage, self._group, self._timeout, *(partial(hook, step) for hook in hooks))
-        self._pending = step, (saving := job.prepare(state))
+        if self._latest is None or step < self._latest:
+            check_order(self._folder, step, self.latest(), self._restored)
+        new = NewStep(self._retention, step, self._restored)
+        job = Save(
+            f"Checkpoints.save of step {step}",
+            step_storage(self._folder, step),
+            self._group,
+            self._timeout,
+            before=new.make_way,
+            after=new.retire_others,
+            content=metrics_content(metrics) | ({"best_by": [best.metric, best.mode]} if best else {}),
+            increment=Increment(self._folder, new.most_similar) if self._incremental else None,
+        )
+        saving = job.prepare(state)
+        self._settle()  # A signal handler may have begun a save while the state was copied.
+        self._pending = step, saving
         saving._start()
         # Only now, so that ranks stay in step even if they hear of a failure in different calls.
         self._raise_failure()
@@ -80,6 +125,64 @@ class Checkpoints:
         """Return once the last save is committed; raise, once, if it failed on any rank."""
         self._settle()
         self._raise_failure()
+
+    def stop_requested(self, step: int) -> bool:
+        """Whether the job should save and stop now, since a rank has got one of `signals`.
+
+        Every rank must ask about the same rising steps. The answer turns true on all at the same one, and
+        stays true. Until a signal has come, the call neither waits nor talks to other ranks.
+        """
+        step = _as_step(step)
+        return self._preemption is not None and self._preemption.stop_requested(step)
+
+    def latest(self) -> int | None:
+        """The newest committed step, as the first rank sees it. Every rank must ask."""
+        with self._agreement("latest") as agreement:
+            self._latest = agreement.decide(None, lambda _: newest_step(self._folder))
+        return self._latest
+
+    def steps(self) -> list[int]:
+        """The committed steps in order, as the first rank sees them. Every rank must ask."""
+        with self._agreement("steps") as agreement:
+            return agreement.decide(None, lambda _: committed_steps(self._folder))
+
+    def best(self) -> int | None:
+        """The best step by `keep_best`, or None if no step has that metric. Every rank must ask."""
+        if self._retention.best is None:
+            raise ValueError('the best step needs a measure; pass one, such as keep_best=("loss", "min", 1)')
+        with self._agreement("best") as agreement:
+            self._retention.metrics.clear()  # Another job may be saving here.
+            ranking = agreement.decide(None, lambda _: self._retention.best_of(listed_steps(self._folder)))
+        return ranking[0] if ranking else None
+
+    def restore(
+        self,
+        state: Any,
+        step: int | None = None,
+        strict: bool = True,
+        per_rank: Literal["raise", "wrap"] = "raise",
+        *,
+        key: str | None = None,
+        cast: bool = False,
+        rename: Rename | None = None,
+    ) -> int | None:
+        """Load a step, by default the latest, into `state`, and return it; None if nothing was ever saved.
+
+        The other arguments are those of `ty.load`. Another job may save to the folder meanwhile. A folder
+        that holds another tool's checkpoints is a MismatchError, so that no job starts afresh unawares.
+        """
+        options = LoadOptions(strict, per_rank, key, cast, rename)
+        step = None if step is None else _as_step(step)
+        with self._agreement("restore" if step is None else f"restore of step {step}") as agreement:
+            while (chosen := agreement.together(lambda: None, lambda _: self._choose(step))) is not None:
+                try:
+                    load_into(step_storage(self._folder, chosen), state, options, agreement)
+                    self._restored = step
+                    break
+                except SharedError as shared:
+                    if not self._was_retired(chosen, shared, agreement):
+                        raise
+        return chosen
 
     def _settle(self) -> None:
         if self._pending is not None:
@@ -95,55 +198,29 @@ class Checkpoints:
         if failed is not None:
             failed.wait()
 
-    def latest(self) -> int | None:
-        """The newest committed step, as the first rank sees it."""
-        with self._agreement("latest") as agreement:
-            self._latest = agreement.decide(None, lambda _: newest_step(self._folder))
-        return self._latest
-
-    def restore(
-        self,
-        state: Any,
-        step: int | None = None,
-        strict: bool = True,
-        per_rank: Literal["raise", "wrap"] = "raise",
-    ) -> int | None:
-        """Load a step, by default the latest, into `state`, and return it; None if nothing was ever saved."""
-        options = LoadOptions(strict, per_rank)
-        step = None if step is None else _as_step(step)
-        with self._agreement("restore" if step is None else f"restore of step {step}") as agreement:
-            chosen, others = agreement.decide(None, lambda _: self._choose(step))
-            if chosen is None and step is None:
-                return None
-            if chosen is None:
-                cause = f"There is no step {step}, only {others}"
-                raise SharedError(FileNotFoundError(errno.ENOENT, cause, self._folder.where()))
-            try:
-                load_into(step_storage(self._folder, chosen), state, options, agreement)
-            except SharedError as shared:
-                if isinstance(shared.error, CorruptError):
-                    shared.error = CorruptError(f"{shared.error}. {self._way_out(chosen, agreement)}")
-                raise
-        self._restored = step
-        return chosen
-
     def _agreement(self, what: str) -> Agreement:
         self._settle()
         wait_for_background()
         return Agreement(f"Checkpoints.{what}", self._group, self._timeout)
 
-    def _choose(self, step: int | None) -> tuple[int | None, list[int]]:
+    def _choose(self, step: int | None) -> int | None:
         if step is None:
-            newest = newest_step(self._folder)
-            if newest is None and (
-                kind := read_manifest(self._folder).kind
-            ):  # Or the run would start afresh.
-                raise MismatchError(
-                    f"{self._folder.where()} is one {kind}, not a folder of steps; pass the folder above it, "
-                    "or use tensoryard.load"
-                )
-            return newest, []
-        return (step, []) if step_kind(self._folder, step) == KIND else (None, committed_steps(self._folder))
+            if (step := newest_step(self._folder)) is None:
+                check_unused(self._folder)
+        elif step_kind(self._folder, step) != KIND:
+            cause = f"There is no step {step}, only {committed_steps(self._folder)}"
+            raise FileNotFoundError(errno.ENOENT, cause, self._folder.where())
+        return step
+
+    def _was_retired(self, step: int, shared: SharedError, agreement: Agreement) -> bool:
+        """Whether another job took the step away under a load. Real damage gains advice in `shared`."""
+        if not isinstance(shared.error, CorruptError | FileNotFoundError):
+            return False
+        if agreement.decide(None, lambda _: step_kind(self._folder, step)) != KIND:
+            return True
+        if isinstance(shared.error, CorruptError):
+            shared.error = CorruptError(f"{shared.error}. {self._way_out(step, agreement)}")
+        return False
 
     def _way_out(self, damaged: int, agreement: Agreement) -> str:
         """Find an older step that is whole. The ranks share the reading."""
@@ -158,45 +235,3 @@ class Checkpoints:
             if agreement.decide(whole, all):
                 return f"Step {damaged} cannot be used, but step {step} is whole: restore(state, step={step})"
         return f"Step {damaged} cannot be used, and no older step is whole"
-
-    def _check_order(self, step: int, latest: int | None) -> None:
-        if latest is not None and step < latest and (self._restored is None or step < self._restored):
-            raise ValueError(
-                f"cannot save step {step}: {self._folder.where()} holds step {latest} already; restore an "
-                "earlier step first to go back to it, or use another folder"
-            )
-
-    def _make_way(self, step: int) -> None:
-        self._check_order(step, newest_step(self._folder))
-        # A killed save leaves its folder among the newest, so the rest, which may be many, need no look.
-        for other in reversed(listed_steps(self._folder)):
-            if (kind := step_kind(self._folder, other)) is None and other != step:
-                remove_step(self._folder, other)
-            elif kind == KIND and other < step:
-                break
-        try:
-            read_manifest(step_storage(self._folder, step))
-        except CorruptError:  # Nothing can be committed after a damaged manifest.
-            remove_step(self._folder, step)
-        if is_link(self._folder, step) and step_kind(self._folder, step) == KIND:
-            raise ValueError(
-                f"cannot save step {step}: {step_storage(self._folder, step).where()} is a link, and the "
-                "checkpoint that it leads to would be replaced; remove the link, or save a later step"
-            )
-
-    def _retire(self, step: int) -> None:
-        with after_commit(self._folder):
-            steps = listed_steps(self._folder)
-            # The latest goes last, so that a kill leaves the old latest step or the new one, none between.
-            for later in (other for other in steps if other > step and self._restored is not None):
-                if step_kind(self._folder, later) in (KIND, None):
-                    remove_step(self._folder, later)
-            earlier = [other for other in reversed(steps) if other < step and self._keep]
-            if (restored := self._restored) is not None:  # Those that the run went back over go first.
-                earlier.sort(key=lambda other: other > restored)
-            kept = 1
-            for older in earlier:
-                kind = step_kind(self._folder, older)
-                kept += kind == KIND
-                if kind is None or (kind == KIND and self._keep and kept > self._keep):
-                    remove_step(self._folder, older)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from typing import Any
 
 import click
@@ -11,17 +12,21 @@ from tensoryard.checkpoint import (
     KIND,
     ROOT,
     WITH_TENSOR,
+    Best,
     Index,
+    committed_steps,
+    export_weights,
     listed_steps,
-    newest_step,
+    metrics_content,
     read_newest,
     step_kind,
+    step_metrics,
     step_storage,
 )
-from tensoryard.checkpoint import export as export_tensors
+from tensoryard.checkpoint import export as export_any
 from tensoryard.cli._terminal import json_option, report
 from tensoryard.errors import CorruptError
-from tensoryard.format import file_size, manifest_number, path_text, read_manifest, writer_of
+from tensoryard.format import file_size, path_text, read_manifest
 from tensoryard.storage import Storage, open_storage
 
 _MOST_KEYS = 20
@@ -37,20 +42,32 @@ def describe(storage: Storage) -> dict[str, Any] | None:
     kind = read_manifest(storage).kind
     if kind not in (KIND, None):
         return None
-    kinds = {step: step_kind(storage, step) for step in listed_steps(storage)}
-    steps = [step for step in kinds if kinds[step] == KIND]
-    uncommitted = [step for step in kinds if kinds[step] is None]
-    listing = {"steps": steps, **({"uncommitted_steps": uncommitted} if uncommitted else {})}
-    if kind == KIND:
-        return read_newest(storage, _describe_checkpoint) | (listing if steps or uncommitted else {})
-    facts = {"path": storage.where(), "kind": "checkpoints", **listing}
-    if not steps:
-        return facts if uncommitted else None
-    try:
-        latest: Any = read_newest(step_storage(storage, steps[-1]), _describe_checkpoint)
-    except CorruptError as error:
-        raise CorruptError(f"{error}. The steps here are {', '.join(map(str, steps))}") from None
-    return {**facts, "latest": latest}
+    while True:
+        steps = committed_steps(storage)
+        uncommitted = [
+            n for n in sorted({*listed_steps(storage)} - {*steps}) if step_kind(storage, n) is None
+        ]
+        listing = {"steps": steps, **({"uncommitted_steps": uncommitted} if uncommitted else {})}
+        if kind == KIND:
+            return read_newest(storage, _describe_checkpoint) | (listing if steps or uncommitted else {})
+        facts = {"path": storage.where(), "kind": "checkpoints", **listing}
+        if not steps:
+            return facts if uncommitted else None
+        try:
+            latest = read_newest(step_storage(storage, steps[-1]), _describe_checkpoint)
+            return facts | _describe_metrics(storage, steps) | {"latest": latest}
+        except (CorruptError, FileNotFoundError) as error:
+            if step_kind(storage, steps[-1]) == KIND:  # Or else the run has retired it meanwhile.
+                raise CorruptError(f"{error}. The steps here are {', '.join(map(str, steps))}") from None
+
+
+def _describe_metrics(storage: Storage, steps: list[int]) -> dict[str, Any]:
+    metrics = {step: found for step in steps if (found := step_metrics(storage, step))}
+    facts: dict[str, Any] = {"metrics": {str(n): metrics_content(m)["metrics"] for n, m in metrics.items()}}
+    best_by = read_manifest(step_storage(storage, steps[-1])).content.get("best_by")
+    if best_by and (ranking := Best(*best_by).among(metrics)):
+        facts["best"] = {"step": ranking[0], "metric": best_by[0], "mode": best_by[1]}
+    return facts if metrics else {}
 
 
 def _describe_checkpoint(index: Index) -> dict[str, Any]:
@@ -86,22 +103,30 @@ def _describe_checkpoint(index: Index) -> dict[str, Any]:
 @click.argument("checkpoint")
 @click.argument("out")
 @click.option("--key", default="", help="Only what is under this key, such as model or ema/model.")
+@click.option("--dtype", help="Convert floating-point tensors to this, such as bfloat16.")
+@click.option(
+    "--max-shard-size", metavar="SIZE", help="The most bytes in one file of a folder.  [default: 5GB]"
+)
 @json_option
-def export(checkpoint: str, out: str, key: str, as_json: bool) -> None:
-    """Write a checkpoint's tensors to OUT, one ordinary safetensors file.
+def export(
+    checkpoint: str, out: str, key: str, dtype: str | None, max_shard_size: str | None, as_json: bool
+) -> None:
+    """Write a checkpoint's tensors, or a table, to OUT, for other tools.
 
-    For a Checkpoints folder that is the latest step. Where ranks saved different values, the lowest rank's
-    are taken.
+    OUT is a .safetensors file, or a folder (end it in a slash), which gets Hugging Face's layout. For a
+    table it is a .parquet or .npz file. A Checkpoints folder stands for its latest step. Where ranks saved
+    different values, the lowest rank's are taken.
     """
-    source = open_storage(checkpoint)
-    if read_manifest(source).kind is None and (step := newest_step(source)) is not None:
-        source = step_storage(source, step)
-    folder, name = os.path.split(out)
-    if not name or os.path.isdir(out) or writer_of(name) or manifest_number(name):
-        raise ValueError(f"cannot export to {out}; name a file such as model.safetensors")
-    target = open_storage(folder or ".")
-    exported = read_newest(source, lambda index: export_tensors(index, key, target, name))
-    report({"path": target.where(name), "from": source.where(), **exported._asdict()}, as_json)
+    is_folder = out.endswith("/") or os.path.isdir(out) or dtype or max_shard_size
+    result: Any
+    if is_folder or out.endswith((".safetensors", ".parquet", ".npz")):
+        result = export_any(checkpoint, out, key=key, dtype=dtype, max_shard_size=max_shard_size or "5GB")
+    else:
+        result = export_weights(checkpoint, out, key, None, None)
+        warnings.warn(f"{out} is one safetensors file; for a folder, write {out}/", stacklevel=1)
+    facts = result._asdict()
+    source = {"from": facts.pop("source")} if "source" in facts else {}
+    report({"path": open_storage(out).where(), **source, **facts}, as_json)
 
 
 COMMANDS: list[click.Command] = [export]

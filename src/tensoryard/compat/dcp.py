@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import io
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
@@ -45,11 +47,12 @@ from tensoryard.checkpoint import (
     slabs,
     storage_at,
 )
+from tensoryard.compat._dcp_convert import convert
 from tensoryard.errors import MismatchError, SchemaError
-from tensoryard.format import KeyPath, from_tree, read_manifest, to_tree
+from tensoryard.format import KeyPath, check_can_commit, from_tree, read_manifest, to_tree
 from tensoryard.storage import Location
 
-__all__ = ["StorageReader", "StorageWriter"]
+__all__ = ["StorageReader", "StorageWriter", "convert"]
 
 
 def _done(result: Any) -> Future[Any]:
@@ -61,6 +64,10 @@ def _done(result: Any) -> Future[Any]:
 class _AtPath:
     def __init__(self, path: Location) -> None:
         self._storage = storage_at(path)
+
+    @property
+    def checkpoint_id(self) -> str:
+        return self._storage.where()
 
     def reset(self, checkpoint_id: Location | None = None) -> None:
         if checkpoint_id is not None:
@@ -80,8 +87,32 @@ class _Report:
     written: Written
 
 
-class StorageWriter(_AtPath, dcp.StorageWriter):
-    """Replaces the checkpoint at `path` atomically. Values other than tensors are kept as torch's bytes."""
+class StorageWriter(_AtPath, dcp.StorageWriter, BlockingAsyncStager):
+    """Replaces the checkpoint at `path` atomically. Values other than tensors are kept as torch's bytes.
+
+    The arguments are those of torch's FileSystemWriter. `cache_staged_state_dict` and `overwrite` act as they
+    do there. The others only tune torch's own files, and change nothing here: every file is synced.
+
+        dcp.async_save(state, storage_writer=StorageWriter("runs/final")).result()
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        single_file_per_rank: bool = True,
+        sync_files: bool = True,
+        thread_count: int = 1,
+        per_thread_copy_ahead: int = 10_000_000,
+        cache_staged_state_dict: bool = False,
+        overwrite: bool = True,
+        _extensions: Sequence[Any] | None = None,
+        serialization_format: Any = None,
+    ) -> None:
+        if _extensions:
+            raise ValueError("our parts are plain safetensors files, so leave out torch's _extensions")
+        _AtPath.__init__(self, path)
+        BlockingAsyncStager.__init__(self, cache_staged_state_dict=cache_staged_state_dict)
+        self.overwrite = overwrite
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True) and dist.is_initialized() and dist.get_world_size() > 1:
@@ -91,6 +122,9 @@ class StorageWriter(_AtPath, dcp.StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        if not self.overwrite and read_manifest(self._storage).kind:
+            raise RuntimeError(f"Checkpoint already exists in {self._storage.where()}, and overwrite=False")
+        check_can_commit(self._storage)
         Draft(self._storage).make_room()
         return plans
 
@@ -134,8 +168,8 @@ class StorageWriter(_AtPath, dcp.StorageWriter):
         layout = Layout(len(results), entries, [types[fqn] for fqn in leaves])
         chunks = [c._replace(tensor=leaves[fqn].detail) for report in reports for fqn, c in report.chunks]
         content = {} if nested else {"planner_data": to_tree(metadata.planner_data, path=("planner_data",))}
-        written = [report.written for report in reports]
-        Draft(self._storage).commit(layout, ChunkTable(chunks), written, **content)
+        written = Written.by_all(report.written for report in reports)
+        Draft(self._storage).commit(layout, ChunkTable(chunks), written, b"", **content)
 
 
 def _nested(leaves: dict[str, Any], paths: Any) -> dict[Any, Any] | None:
@@ -183,7 +217,15 @@ class _Skeleton(WholeState):
 
 
 class StorageReader(_AtPath, dcp.StorageReader):
-    """Reads what StorageWriter or tensoryard.save wrote. Torch unpickles the values that are not tensors."""
+    """Reads what StorageWriter or tensoryard.save wrote. Torch unpickles the values that are not tensors.
+
+    The arguments are those of torch's FileSystemReader; no stored file needs an extension.
+
+        dcp.load(state, storage_reader=StorageReader("runs/final"))
+    """
+
+    def __init__(self, path: Location, _extension_registry: Any = None) -> None:
+        super().__init__(path)
 
     def read_metadata(self) -> dcp.Metadata:  # type: ignore[override]
         manifest = read_manifest(self._storage).expect(KIND, self._storage)

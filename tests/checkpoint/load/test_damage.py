@@ -80,7 +80,7 @@ def test_only_overlapping_chunks_are_read(location, tiny_parts, monkeypatch):
 
 @pytest.mark.parametrize("lie", ["start", "part", "box", "parent", "holders", "tensor", "list"])
 def test_an_index_that_lies_is_refused(location, monkeypatch, lie):
-    def write_index(storage, name, layout, chunks, places):
+    def write_index(storage, name, layout, chunks, places, hashes):
         if lie in ("start", "part"):
             places[0, int(lie == "start")] = 1 << 40
         elif lie == "box":

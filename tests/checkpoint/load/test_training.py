@@ -69,6 +69,32 @@ def test_optimizer_state_goes_by_position_without_its_module(location, named_at_
             ty.load(location, into={"optim": adam_after(0, parameters)}, strict=False)
 
 
+@pytest.mark.parametrize("named_by", ["parameters", "state_dict", "the optimizer"])
+def test_an_optimizer_takes_names_from_a_dict_of_tensors_or_from_itself(location, named_by):
+    def job(order):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))  # Equal shapes, so a swap would not fail.
+        named = list(model.named_parameters())[::order]
+        if named_by == "the optimizer":
+            return model, {"optim": torch.optim.Adam(named)}
+        tensors = dict(named) if named_by == "parameters" else model.state_dict()
+        return model, {"model": tensors, "optim": torch.optim.Adam(dict(named).values())}
+
+    (model, saved), (other, fresh) = job(1), job(-1)
+    train(model, saved["optim"], 2)
+    ty.save(saved, location)
+    ty.load(location, into=fresh)
+    for mine, theirs in zip(model.parameters(), other.parameters()):
+        assert_same(fresh["optim"].state[theirs], saved["optim"].state[mine])
+
+
+def test_a_lazy_module_is_refused_in_our_words_also_with_its_optimizer(location):
+    ty.save({"model": (model := nn.Linear(4, 2)), "optim": adam_after(1, model)}, location)
+    lazy = nn.LazyLinear(2)
+    with pytest.raises(ty.MismatchError, match="(?s)model/weight.*optim: .*run the module once first"):
+        ty.load(location, into={"model": lazy, "optim": torch.optim.Adam(lazy.parameters())})
+
+
 def test_an_optimizer_and_its_state_dict_stand_for_each_other(location):
     optimizer = adam_after(2, make_model(0))
     ty.save({"optim": optimizer.state_dict()}, location)
@@ -217,13 +243,32 @@ def test_cuda_state_round_trips(location):
             "rng": torch.Generator("cuda"),
         }
 
-    saved, fresh = job(0), job(1)
+    saved = job(0)
     saved["model"](torch.ones(1, 4).cuda()).sum().backward()
     saved["optim"].step()
     saved["rng"].manual_seed(5)
     for save in (ty.save, ty.save_async):
         save(saved, location)
-        ty.load(location, into=fresh)
+        ty.load(location, into=(fresh := job(1)))
         for key in ("model", "optim"):
             assert_same(fresh[key].state_dict(), saved[key].state_dict())
         assert fresh["rng"].initial_seed() == 5
+
+
+@pytest.mark.gpu
+def test_weight_files_load_onto_a_gpu(tmp_path):
+    ty.save(make_model(0), tmp_path / "run")
+    ty.export(tmp_path / "run", tmp_path / "hub")
+    ty.load(tmp_path / "hub", into=(model := make_model(1).cuda()))
+    assert_same(model.cpu().state_dict(), make_model(0).state_dict())
+
+
+@pytest.mark.gpu
+def test_random_state_holds_the_gpus_generator(location):
+    torch.cuda.init()
+    torch.cuda.manual_seed(5)
+    ty.save({"rng": ty.RandomState()}, location)
+    expected = torch.cuda.get_rng_state()
+    torch.cuda.manual_seed(6)
+    ty.load(location, into={"rng": ty.RandomState()})
+    assert torch.equal(torch.cuda.get_rng_state(), expected)

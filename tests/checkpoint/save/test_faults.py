@@ -23,9 +23,11 @@ import tensoryard as ty
 from tensoryard.checkpoint._folders import listed_steps
 from tensoryard.checkpoint.save import Draft, _draft
 from tensoryard.storage import LocalFolder, open_storage
-from tests.checkpoint.support import assert_same, leftovers, state_at
+from tests.checkpoint.support import assert_same, data_parts, leftovers, state_at
 from tests.launch import Died, run_alone, run_ranks
 from tests.support import memory_mb, reset_peak_memory
+
+FROZEN = torch.arange(50_000)
 
 
 @contextmanager
@@ -48,10 +50,10 @@ def faulty(at, mode):
 
         return method
 
-    names = ("names", "size", "read", "write", "create", "delete")
+    names = ("names", "size", "read", "write", "create", "delete", "copy")
     methods = {name: wrap(getattr(LocalFolder, name)) for name in names}
     with mock.patch.multiple(LocalFolder, **methods), mock.patch("os.fsync"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "saved, but old files remain")
+        warnings.filterwarnings("ignore", "saved, but old files remain|the run in .* went back")
         yield failed
 
 
@@ -88,6 +90,28 @@ class Steps(OnePath):
         assert leftovers(f"{self.path}/step-{step:08d}") == []
 
 
+class Linked(Steps):
+    """Links a part at every save, and has rules of retention that must read metrics."""
+
+    def save(self, step):
+        checkpoints = ty.Checkpoints(
+            self.path, 1, timeout=self.timeout, keep_best=("step", "max", 1), incremental=True
+        )
+        checkpoints.save(step, {**state_at(step), "frozen": FROZEN}, metrics={"step": step})
+        checkpoints.wait()
+
+    def load(self):
+        step = ty.Checkpoints(self.path).restore(state := {**state_at(-1), "frozen": None})
+        assert step == state["step"] and torch.equal(state.pop("frozen"), FROZEN)
+        return state
+
+    def assert_tidy(self, step):
+        super().assert_tidy(step)
+        assert step == 0 or any(
+            part["name"].count("-") == 3 for part in data_parts(f"{self.path}/step-{step:08d}")
+        )
+
+
 def fail_every_call(rank, path, kind, mode, victim):
     saver, together = kind(path), dist.barrier if dist.is_initialized() else lambda: None
     with mock.patch("os.fsync"):
@@ -116,13 +140,13 @@ def fail_every_call(rank, path, kind, mode, victim):
 
 
 @pytest.mark.parametrize("mode", ["before", "after", "killed"])
-@pytest.mark.parametrize("kind", [OnePath, Steps])
+@pytest.mark.parametrize("kind", [OnePath, Steps, Linked])
 def test_a_failure_at_any_storage_call_leaves_the_old_or_the_new(tmp_path, kind, mode):
     assert fail_every_call(0, tmp_path, kind, mode, 0) > 15
 
 
 def fail_on_each_rank(rank, folder):
-    cases = [(OnePath, "killed", 0), (Steps, "before", 1), (Steps, "after", 1)]
+    cases = [(OnePath, "killed", 0), (Steps, "before", 1), (Linked, "after", 1)]
     return [fail_every_call(rank, f"{folder}/{number}", *case) for number, case in enumerate(cases)]
 
 
@@ -152,6 +176,9 @@ def test_a_kill_while_going_back_leaves_the_old_latest_or_the_new(tmp_path):
             checkpoints.save(2, state_at(2))
             checkpoints.wait()
         assert checkpoints.restore(state) == state["step"] in (2, 6)
+        for step in (5, 6):  # Each is whole in one place at least.
+            (*_, manifest) = sorted((tmp_path / str(at)).glob(f"*step-0000000{step}/manifest-*"))
+            assert_same(ty.load(manifest.parent), state_at(step))
         if not failed:
             break
     assert listed_steps(open_storage(tmp_path / str(at))) == [1, 2]
@@ -159,7 +186,7 @@ def test_a_kill_while_going_back_leaves_the_old_latest_or_the_new(tmp_path):
 
 def save_until_killed(rank, folder, victims, seed):
     """Saves in turns to one path and to a folder of steps. Returns the last step that was acknowledged."""
-    savers, step = (OnePath(f"{folder}/one"), Steps(f"{folder}/steps")), 10_000 * seed
+    savers, step = (OnePath(f"{folder}/one"), Linked(f"{folder}/steps")), 10_000 * seed
     start = time.monotonic()
     for saver in savers:
         saver.save(step)
@@ -182,11 +209,11 @@ def test_kill_9_at_random_moments(tmp_path):
         results = run_ranks(save_until_killed, 2, tmp_path, victims, seed, may_die=True)
         assert [isinstance(result, Died) for result in results] == [rank in victims for rank in range(2)]
         acknowledged = max([10_000 * seed, *(result for result in results if isinstance(result, int))])
-        for saver in (OnePath(tmp_path / "one"), Steps(tmp_path / "steps")):
+        for saver in (OnePath(tmp_path / "one"), Linked(tmp_path / "steps")):
             found = saver.load()
             assert_same(found, state_at(found["step"]))
             assert found["step"] >= acknowledged
-    for saver in (OnePath(tmp_path / "one"), Steps(tmp_path / "steps")):
+    for saver in (OnePath(tmp_path / "one"), Linked(tmp_path / "steps")):
         saver.save(10**6)
         saver.assert_tidy(10**6)
 
@@ -253,6 +280,8 @@ def peak_beyond_the_state(path):
     ty.load(path, into=state)
     with mock.patch.object(LocalFolder, "map", return_value=None):
         ty.load(path, into=state)
+    ty.export(path, path / "hub", dtype="bfloat16", max_shard_size="200MB")
+    ty.load(path / "hub", into=state, cast=True)
     return memory_mb("VmHWM") - before
 
 

@@ -3,50 +3,32 @@
 from __future__ import annotations
 
 import copy
-import enum
 from collections import Counter
-from collections.abc import Callable, Container
-from dataclasses import dataclass
+from collections.abc import Container
 from functools import partial
 from operator import setitem
 from typing import Any, NamedTuple
 
 import torch
 
+from tensoryard.checkpoint._containers import ContainerType, container_type
 from tensoryard.checkpoint._index import Index
-from tensoryard.checkpoint._layout import GENERATORS, MAPPINGS, ROOT, SEQUENCES, TENSORS, Variant
+from tensoryard.checkpoint._layout import MAPPINGS, SEQUENCES, TENSORS
 from tensoryard.checkpoint._objects import (
+    ParameterNames,
     has_state,
+    is_generator,
     is_plain,
     is_usual_optimizer,
     loads_by_copying,
     unwrapper,
 )
-from tensoryard.checkpoint._shards import Shard, array_as_tensor, can_share, is_array, shard_of
-from tensoryard.checkpoint.load._choice import RankChoice
-from tensoryard.checkpoint.load._reads import read_tensor, same_values
-from tensoryard.checkpoint.load._rebuild import Rebuilder
-from tensoryard.errors import MismatchError, SchemaError
-from tensoryard.format import KeyPath, path_text
-
-# What a rank did with an entry. One that no rank has used is unexpected, unless its parent is SETTLED.
-UNUSED, VISITED, SETTLED = range(3)
-
-
-class Fit(enum.Enum):
-    """How closely the saved value must fit the one that is there."""
-
-    EXACT = enum.auto()  # The caller's own containers, and modules.
-    TENSORS = enum.auto()  # An object's state: it gets whatever keys it saved, but its tensors must fit.
-    FREE = enum.auto()  # What is there only saves memory, if it happens to fit.
-
-
-@dataclass(slots=True)
-class Saved:
-    """An entry, and this rank's value of it."""
-
-    number: int
-    variant: Variant
+from tensoryard.checkpoint._shards import can_share, is_array
+from tensoryard.checkpoint.load._findings import SETTLED, Findings, Fit, Misfit, Saved
+from tensoryard.checkpoint.load._match_tensors import TensorMatch
+from tensoryard.checkpoint.load._options import LoadOptions
+from tensoryard.checkpoint.load._rebuild import FROM_ITEMS
+from tensoryard.checkpoint.load._unfilled import unfilled_buffers
 
 
 class ObjectChange(NamedTuple):
@@ -61,29 +43,27 @@ class PendingOptimizer(NamedTuple):
     state: dict[str, Any]
 
 
-class Match(Rebuilder):
+class Match(Findings):
     """Walks the state and the layout side by side.
 
     Each step returns what will stand in the place of its `target`: the target itself wherever it can be
-    filled. A MismatchError in a step becomes one line of `faults`, and the walk goes on.
+    filled. A Misfit in a step becomes one line of `faults`, and the walk goes on.
     """
 
-    def __init__(self, index: Index, choice: RankChoice, strict: bool) -> None:
-        super().__init__(index)
-        self.choice, self.strict = choice, strict
-        self.usage = bytearray(len(self.layout.entries))
-        self.missing: list[str] = []
-        self.per_rank: list[str] = []
-        self.faults: list[str] = []
-        self.modules: list[tuple[KeyPath, torch.nn.Module]] = []
+    def __init__(self, index: Index, options: LoadOptions, rank: int, world_size: int) -> None:
+        super().__init__(index, options, rank, world_size)
+        self.names = ParameterNames()
         self.optimizers: list[PendingOptimizer] = []  # Matched last, since their modules may follow them.
         self.before_reads: list[ObjectChange] = []  # Objects without tensors go first, since they may refuse.
-        self.after_reads: list[Callable[[], Any]] = []
-        self._filled: dict[tuple[Any, ...], tuple[int, int]] = {}  # By memory: the stored tensor, its entry.
+        self.unfilled: list[str] = []
+        self._tensors = TensorMatch(self)
+        self._absent: dict[str, torch.Tensor] = {}  # Missing, unless tied to a tensor that is not.
 
     def state(self, state: Any) -> None:
         """Match the whole state, which has no container to be replaced in."""
-        new = self.value(ROOT, state, Fit.EXACT)
+        root = self.index.root
+        new = self.value(root, state, Fit.EXACT)
+        self.missing += [name for name, tensor in self._absent.items() if not self._tensors.is_filled(tensor)]
         if new is state:
             return
         if isinstance(state, list) and isinstance(new, list):
@@ -91,69 +71,70 @@ class Match(Rebuilder):
         elif isinstance(state, dict) and isinstance(new, dict):
             self.after_reads += [state.clear, partial(state.update, new)]
         else:
-            self.fault(ROOT, f"a {type(new).__name__} cannot be put into a {type(state).__name__} in place")
+            self.fault(root, f"a {type(new).__name__} cannot be put into a {type(state).__name__} in place")
 
-    def name(self, number: int, *keys: Any) -> str:
-        return path_text((*self.layout.path(number), *keys))
-
-    def fault(self, number: int, cause: object) -> None:
-        self.usage[number] = SETTLED
-        self.faults.append(f"{self.name(number) or 'the state'}: {cause}")
-
-    def choose(self, number: int) -> Saved | None:
-        """This rank's value of an entry, or None if what it has must stay."""
-        variants = self.layout.variants(number)
-        if len(variants) == 1:
-            self.usage[number] = VISITED
-            return Saved(number, variants[0])
-        self.usage[number] = SETTLED
-        self.per_rank.append(self.name(number))
-        try:
-            variant = self.choice.variant(number)
-        except MismatchError as error:
-            self.fault(number, error)
-            return None
-        return variant and Saved(number, variant)
+    def _lacks(self, saved: Saved, key: Any, target: Any) -> None:
+        if self.index.is_foreign and isinstance(target, torch.Tensor):  # Such files list tied ones once.
+            self._absent[self.name(saved.number, key)] = target
+        else:
+            self.missing.append(self.name(saved.number, key))
 
     def value(self, number: int, target: Any, fit: Fit) -> Any:
         saved = self.choose(number)
         try:
             return target if saved is None else self._value(saved, target, fit)
-        except _Misfit as error:
+        except Misfit as error:
             self.fault(number, error)
             return target
 
     def _value(self, saved: Saved, target: Any, fit: Fit) -> Any:
-        if saved.variant.kind == "opaque":
-            raise _Misfit("torch pickled it, so only dcp.load with our StorageReader can load it")
+        kind = saved.variant.kind
+        if kind == "opaque":
+            raise Misfit("torch pickled it, so only dcp.load with our StorageReader can load it")
         if isinstance(target, torch.Tensor) or is_array(target):
             return self._tensor(saved, target, fit)
-        if isinstance(target, torch.Generator):
-            return self._generator(saved, target)
+        if is_generator(target):
+            return self._tensors.generator(saved, target)
         if type(target) is not dict and has_state(target):
             return self._object(saved, target)
+        container = container_type(target)
+        if container and (kind == container.kind or (container.has_fields and kind in MAPPINGS)):
+            return self._container(saved, target, container)
         if fit is not Fit.EXACT:
             return self._rebuild(saved, target, fit)
-        if saved.variant.kind in MAPPINGS and _names_its_keys(target, saved.number == ROOT):
+        if kind in MAPPINGS and _names_its_keys(target, saved.number == self.index.root):
             return self._fill_dict(saved, target)
-        if is_plain(target):  # It only holds a place.
+        if container or is_plain(target):  # It only holds a place.
             return self._rebuild(saved, target, Fit.FREE)
-        if saved.variant.kind in SEQUENCES and isinstance(target, (list, tuple)):
+        if kind in SEQUENCES and isinstance(target, (list, tuple)):
             return self._fill_sequence(saved, target)
-        raise self._misfit(saved, f"a {type(target).__name__}")
+        raise self.misfit(saved, f"a {type(target).__name__}")
 
-    def _misfit(self, saved: Saved, wanted: str) -> _Misfit:
-        kind = saved.variant.kind
-        if kind in TENSORS:
-            return _Misfit(f"{self.layout.tensors[saved.variant.detail]} was saved, not {wanted}")
-        found = kind if kind in (*MAPPINGS, *SEQUENCES, *GENERATORS) else "plain value"
-        return _Misfit(f"a {found} was saved, not {wanted}")
+    def _tensor(self, saved: Saved, target: Any, fit: Fit) -> Any:
+        is_numpy = not isinstance(target, torch.Tensor)
+        if (is_numpy and not can_share(target)) or (
+            fit is not Fit.EXACT and saved.variant.kind not in TENSORS
+        ):
+            return self._rebuild(saved, None, Fit.FREE)
+        return self._tensors.tensor(saved, target, fit)
+
+    def _container(self, saved: Saved, target: Any, container: ContainerType) -> Any:
+        contents = container.contents(target)
+        if container.has_fields and contents:
+            self._fill_dict(saved, contents)
+        else:
+            contents = self.items(saved, contents, Fit.FREE)
+        target = container.target_for(target, contents)
+        self.after_reads.append(partial(container.refill, target, contents))
+        return target
 
     def _fill_dict(self, saved: Saved, target: dict[Any, Any]) -> Any:
-        children = self.layout.children(saved.number)
+        children, path = self.layout.children(saved.number), self.layout.path(saved.number)
         for key, old in target.items():
+            if isinstance(old, torch.Tensor):
+                self.names.tensors.append(((*path, key), old))
             if key not in children:
-                self.missing.append(self.name(saved.number, key))
+                self._lacks(saved, key, old)
             elif (new := self.value(children[key], old, Fit.EXACT)) is not old:
                 self.after_reads.append(partial(setitem, target, key, new))
         return target
@@ -162,7 +143,7 @@ class Match(Rebuilder):
         children, length, items = self.layout.children(saved.number), saved.variant.detail, list(target)
         self.missing += [self.name(saved.number, place) for place in range(length, len(items))]
         # The spare items of a SETTLED list would not show up as unexpected.
-        if self.strict and self.usage[saved.number] == SETTLED and length > len(items):
+        if self.options.strict and self.usage[saved.number] == SETTLED and length > len(items):
             self.fault(saved.number, f"{length} items were saved, not {len(items)}")
         for place, old in enumerate(items[:length]):
             items[place] = self.value(children[place], old, Fit.EXACT)
@@ -176,8 +157,8 @@ class Match(Rebuilder):
     def _rebuild(self, saved: Saved, old: Any, fit: Fit) -> Any:
         """A new value as it was saved, which uses the tensors and objects inside `old` where they fit."""
         kind = saved.variant.kind
-        if kind in MAPPINGS:
-            return MAPPINGS[kind](self.items(saved, old, fit))
+        if kind in FROM_ITEMS:
+            return FROM_ITEMS[kind](self.items(saved, old, fit))
         if kind in SEQUENCES:
             children = self.layout.children(saved.number)
             old = dict(enumerate(old)) if isinstance(old, (list, tuple)) else {}
@@ -196,60 +177,10 @@ class Match(Rebuilder):
             if key not in skip and self.choice.takes(child, saved.variant, key in old)
         }
 
-    def _tensor(self, saved: Saved, target: Any, fit: Fit) -> Any:
-        is_numpy, kind = not isinstance(target, torch.Tensor), saved.variant.kind
-        if (is_numpy and not can_share(target)) or (fit is not Fit.EXACT and kind not in TENSORS):
-            return self._rebuild(saved, None, Fit.FREE)
-        tensor = array_as_tensor(target) if is_numpy else target
-        # Only an object's state may get a new tensor in the place of one that cannot be filled.
-        replaceable = fit is not Fit.EXACT and type(tensor) is torch.Tensor
-        try:
-            shard = self._fitting_shard(saved, tensor)
-        except _Misfit:
-            if replaceable and (fit is Fit.FREE or tensor.numel() == 0 or not self.strict):
-                return self.leaf(saved.number, saved.variant)
-            raise
-        try:
-            self._fill(saved, shard)
-        except _Misfit:
-            if replaceable:
-                return self.leaf(saved.number, saved.variant)
-            raise
-        return target
-
-    def _fitting_shard(self, saved: Saved, tensor: torch.Tensor) -> Shard:
-        try:
-            shard = shard_of(tensor)
-        except SchemaError as error:
-            raise _Misfit(error) from None
-        is_tensor = saved.variant.kind in TENSORS or saved.variant.kind in GENERATORS
-        if not is_tensor or self.layout.tensors[saved.variant.detail] != (shard.dtype, shard.shape):
-            raise self._misfit(saved, f"{shard.dtype.name} {shard.shape}")
-        return shard
-
-    def _fill(self, saved: Saved, shard: Shard) -> None:
-        if not shard.regions:
-            return
-        if shard.is_expanded():
-            raise _Misfit("it is expanded, so its elements share memory; clone it")
-        stored = saved.variant.detail
-        first, first_entry = self._filled.setdefault(shard.identity(), (stored, saved.number))
-        if first_entry == saved.number:
-            self.reads.add(stored, shard)
-        elif first != stored and not same_values(self.index, first, stored, shard):
-            raise _Misfit(f"it is tied to {self.name(first_entry)}, but their saved values differ")
-
-    def _generator(self, saved: Saved, target: torch.Generator) -> Any:
-        kind, stored = saved.variant.kind, saved.variant.detail
-        if kind not in GENERATORS or self.layout.tensors[stored].shape != target.get_state().shape:
-            raise self._misfit(saved, f"a {target.device.type} generator")
-        self.after_reads.append(partial(target.set_state, read_tensor(self.index, stored)))
-        return target
-
     def _object(self, saved: Saved, target: Any) -> Any:
         old, is_mapping = target.state_dict(), saved.variant.kind in MAPPINGS
         if isinstance(old, dict) and not is_mapping and type(old) is not Counter:
-            raise self._misfit(saved, f"a {type(target).__name__}")
+            raise self.misfit(saved, f"a {type(target).__name__}")
         if isinstance(target, torch.nn.Module):
             self._module(saved, target, old)
         elif is_usual_optimizer(target, old):
@@ -268,20 +199,17 @@ class Match(Rebuilder):
         return target
 
     def _module(self, saved: Saved, module: torch.nn.Module, state: dict[str, Any]) -> None:
-        self.modules.append((self.layout.path(saved.number), module))
+        self.names.modules.append((self.layout.path(saved.number), module))
         unwrap, children = unwrapper(module), self.layout.children(saved.number)
+        self.unfilled += [self.name(saved.number, name) for name in unfilled_buffers(module, children)]
         for key, old in state.items():
             if (name := unwrap(key)) not in children:
-                self.missing.append(self.name(saved.number, name))
+                self._lacks(saved, name, old)
             else:
                 is_extra = str(key).endswith("_extra_state") or not isinstance(old, torch.Tensor)
                 state[key] = self.value(children[name], old, Fit.FREE if is_extra else Fit.EXACT)
         if not loads_by_copying(module, state):
             self.after_reads.append(partial(module.load_state_dict, state))
-
-
-class _Misfit(Exception):
-    """A saved value does not fit its target."""
 
 
 def _names_its_keys(target: Any, is_root: bool) -> bool:

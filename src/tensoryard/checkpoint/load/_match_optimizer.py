@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from tensoryard.checkpoint._layout import TensorType
-from tensoryard.checkpoint._objects import NamedParameter, named_parameters
+from tensoryard.checkpoint._objects import NamedParameter
 from tensoryard.checkpoint._shards import is_dtensor
-from tensoryard.checkpoint.load._match import SETTLED, Fit, Match, PendingOptimizer
+from tensoryard.checkpoint.load._findings import SETTLED, Fit
+from tensoryard.checkpoint.load._match import Match, PendingOptimizer
+from tensoryard.format import path_text
 
 _MEMBERS = ("params", "param_names")  # Of a group. They describe this job's optimizer, and stay as they are.
 
@@ -21,7 +23,7 @@ class OptimizerMatch:
     def __init__(self, match: Match, pending: PendingOptimizer) -> None:
         self._match, self._layout = match, match.layout
         self._saved, self._optimizer, self._old = pending
-        self._named = named_parameters(self._optimizer, self._old, match.modules)
+        self._named = match.names.of(self._optimizer, self._old)
         self._new_states = dict(self._old["state"])
 
     def run(self) -> None:
@@ -31,6 +33,9 @@ class OptimizerMatch:
             match.fault(
                 self._saved.number, "it was not saved from an optimizer, or only dcp.load can load it"
             )
+            return
+        if any(torch.nn.parameter.is_lazy(named.parameter) for named in self._named.values()):
+            match.fault(self._saved.number, "it has a lazy module's parameters; run the module once first")
             return
         new = match.items(self._saved, old, Fit.FREE, skip=("state", "param_groups"))
         new |= {"param_groups": [dict(group) for group in old["param_groups"]], "state": self._new_states}
@@ -61,9 +66,18 @@ class OptimizerMatch:
         for name in children.keys() & _MEMBERS:
             self._match.usage[children[name]] = SETTLED
         variants = self._layout.variants(children["params"])
-        lists = [self._match.leaf(children["params"], variant) for variant in variants]
+        lists = [[*map(self._renamed, self._match.leaf(children["params"], v))] for v in variants]
         own = [keys for keys, v in zip(lists, variants) if self._match.choice.saved_rank in v.holders]
         return (own or lists)[0], {key for keys in lists for key in keys}
+
+    def _renamed(self, key: Any) -> Any:
+        """A parameter's key, once `rename` has moved its state."""
+        if type(key) is not str or self._match.options.rename is None:
+            return key
+        depth = len(self._layout.path(self._match.index.root))
+        prefix = path_text((*self._layout.path(self._saved.number)[depth:], "state", ""))
+        new = self._match.options.new_name(prefix + key) or ""
+        return new.removeprefix(prefix) if new.startswith(prefix) else key
 
     def _settings(self, number: int, group: dict[str, Any]) -> None:
         """The class is not stored, but its settings tell it. Switches do not, since torch adds new ones."""
@@ -87,12 +101,19 @@ class OptimizerMatch:
         self, group: int, members: list[int], own_keys: list[Any], all_keys: set[Any], states: dict[Any, int]
     ) -> None:
         """Find the saved state of each of a group's parameters: by its name, or else by its position."""
-        saved_by_name = any(type(key) is str for key in all_keys)
-        for position, member in enumerate(members):
-            named = self._named[member]
+        ours = [self._named[member] for member in members]
+        # Names that no module gave count only if the saved ones are of their kind.
+        comparable = any(
+            n.in_module or n.full_name in all_keys or (n.full_name and n.key in all_keys) for n in ours
+        )
+        by_name = comparable and any(type(key) is str for key in all_keys)
+        for position, (member, named) in enumerate(zip(members, ours)):
             # The saved optimizer may have spanned more modules than this one.
             key = named.full_name if named.full_name in all_keys else named.key
-            if type(key) is not str or not saved_by_name:
+            is_unnamed = (
+                not named.in_module and key not in all_keys and member in all_keys
+            )  # When it was saved.
+            if type(key) is not str or not by_name or is_unnamed:
                 if len(own_keys) != len(members):
                     cause = f"{len(own_keys)} parameters were saved, not {len(members)}"
                     self._match.fault(group, f"{cause}; put the module in the state to match by name")
@@ -100,10 +121,16 @@ class OptimizerMatch:
                 key = own_keys[position]
             if key not in all_keys:
                 self._match.missing.append(self._match.name(group, "params", key))
-            elif key in states:
+            elif key in states and not self._is_others(states[key], named):
                 self._new_states[member] = self._state(states[key], named, self._old["state"].get(member))
             else:
-                self._new_states.pop(member, None)  # It had not been used yet.
+                self._new_states.pop(member, None)  # It had not been used yet, or not by this rank.
+
+    def _is_others(self, state: int, named: NamedParameter) -> bool:
+        """FSDP1 leaves a rank an empty tensor for each parameter that only other ranks hold."""
+        return named.parameter.numel() == 0 and self._match.choice.saved_rank not in self._layout.holders(
+            state
+        )
 
     def _state(self, number: int, named: NamedParameter, old: Any) -> Any:
         if (saved := self._match.choose(number)) is None:
@@ -124,6 +151,8 @@ class OptimizerMatch:
 
     def _load(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state)
+        if self._match.options.cast:
+            return
         # Torch casts all state to its parameter's dtype, which rounds float32 moments of bfloat16 weights.
         for member, named in self._named.items():
             for field, saved in state["state"].get(member, {}).items():

@@ -4,50 +4,71 @@ from __future__ import annotations
 
 import errno
 import json
+import re
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from tensoryard.checkpoint._folders import newest_step, step_name
 from tensoryard.checkpoint._index import KIND, Index, read_index
+from tensoryard.checkpoint.load._foreign import MODEL_FILES, foreign_index, weights_in
+from tensoryard.checkpoint.load._options import LoadOptions
+from tensoryard.checkpoint.load._select import select
 from tensoryard.errors import CorruptError, MismatchError
-from tensoryard.format import read_manifest
+from tensoryard.format import Manifest, read_manifest
 from tensoryard.ranks import Agreement, SharedError
 from tensoryard.storage import Storage
 
+_DCP_METADATA = ".metadata"
+_MOST_FOLDERS_SEARCHED = 20
 _Result = TypeVar("_Result")
 
 
-def _newest_manifest(storage: Storage) -> str:
+def _look(storage: Storage) -> str:
+    """What lies at a path now, as JSON: a manifest's content and parts, or the name of a weight file."""
     try:
         manifest = read_manifest(storage)
     except NotADirectoryError:
-        raise MismatchError(
-            f"{storage.where()} is not a folder, as a checkpoint is; if torch.save wrote it, use torch.load"
-        ) from None
-    if manifest.kind is None and (step := newest_step(storage)) is not None:
-        latest = storage.where(step_name(step))
-        cause = f"This folder holds steps; use Checkpoints.restore, or load the latest, {latest}"
-        raise FileNotFoundError(errno.ENOENT, cause, storage.where())
-    return json.dumps([manifest.expect(KIND, storage).content, manifest.parts])
+        manifest = Manifest()
+    if manifest.kind is None:
+        weights = weights_in(storage)
+        if weights != "" and (step := newest_step(storage)) is not None:
+            latest = storage.where(step_name(step))
+            cause = f"This folder holds steps; use Checkpoints.restore, or load the latest, {latest}"
+            raise FileNotFoundError(errno.ENOENT, cause, storage.where())
+        if weights is not None:
+            return json.dumps({"weights": weights})
+        if _DCP_METADATA in storage.names():
+            raise MismatchError(
+                f"torch.distributed.checkpoint wrote {storage.where()}; "
+                "convert it first, with tensoryard.compat.dcp.convert"
+            )
+    return json.dumps({"content": manifest.expect(KIND, storage).content, "parts": manifest.parts})
 
 
 def read_newest(
-    storage: Storage, read: Callable[[Index], _Result], agreement: Agreement | None = None
+    storage: Storage,
+    read: Callable[[Index], _Result],
+    options: LoadOptions | None = None,
+    agreement: Agreement | None = None,
 ) -> _Result:
     """Read the checkpoint, and begin again if another process replaces it meanwhile.
 
     With `agreement`, all ranks read the same one, and what is wrong with it is a SharedError.
     """
 
-    def newest() -> str:
-        if agreement is None:
-            return _newest_manifest(storage)
-        return agreement.together(lambda: None, lambda _: _newest_manifest(storage))
+    def look() -> str:
+        return agreement.together(lambda: None, lambda _: _look(storage)) if agreement else _look(storage)
 
     def open_index() -> None:
-        opened.append(read_index(storage, *json.loads(manifest)))
+        found = json.loads(seen)
+        index = (
+            foreign_index(storage, found["weights"]) if "weights" in found else read_index(storage, **found)
+        )
+        opened.append(select(index, options or LoadOptions()))
 
-    manifest, opened = newest(), list[Index]()
+    seen, opened = look(), list[Index]()
     while True:
         try:
             if agreement is None:
@@ -58,6 +79,36 @@ def read_newest(
         except (CorruptError, SharedError) as error:
             if not isinstance(getattr(error, "error", error), CorruptError):
                 raise
-            earlier, manifest = manifest, newest()
-            if manifest == earlier:
+            earlier, seen = seen, look()
+            if seen == earlier:
                 raise
+
+
+def check_unused(folder: Storage) -> None:
+    """A run's folder has no steps. If it holds some other checkpoint, the run must not start afresh."""
+    if kind := read_manifest(folder).kind:
+        raise MismatchError(
+            f"{folder.where()} is one {kind}, not a folder of steps; pass the folder above it, "
+            "or use tensoryard.load"
+        )
+    numbered = [name for name in folder.names() if re.search("[0-9]", name)]
+    numbered.sort(key=lambda name: [*map(int, re.findall("[0-9]+", name))], reverse=True)
+    for storage in folder, *map(folder.subfolder, numbered[:_MOST_FOLDERS_SEARCHED]):
+        with suppress(NotADirectoryError):
+            names = storage.names()
+            if _DCP_METADATA in names or any(name.endswith(".distcp") for name in names):
+                remedy = "convert that with tensoryard.compat.dcp.convert, and load the result"
+            elif any(name in names for name in MODEL_FILES):
+                remedy = "load those with tensoryard.load(path, into=model)"
+            else:
+                continue
+            raise MismatchError(
+                f"{folder.where()} has no steps of ours, but {storage.where()} holds another tool's weights; "
+                f"{remedy}, and give Checkpoints a new folder"
+            )
+    if files := [name for name in numbered if name.endswith((".pt", ".pth", ".ckpt"))]:
+        warnings.warn(
+            f"{folder.where()} has no steps of ours, so nothing is restored; to go on from {files[0]} "
+            "there, use tensoryard.load",
+            stacklevel=1,
+        )

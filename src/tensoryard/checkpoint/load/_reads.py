@@ -1,4 +1,4 @@
-"""Filling tensors from the stored chunks that overlap them. No byte is copied before it is checked."""
+"""Filling tensors from the stored chunks that overlap them. Ours are checked before a byte is copied."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from operator import attrgetter, mul
 
 import numpy as np
@@ -20,9 +21,9 @@ from tensoryard.checkpoint._index import CHUNK_BYTES, Index, PlacedChunk
 from tensoryard.checkpoint._layout import TensorType
 from tensoryard.checkpoint._shards import Region, Shard, finish_device_work
 from tensoryard.format import committed_files, open_parts
-from tensoryard.runtime import HUGE_PAGE, BufferPool, for_each, zeroed_pages
-from tensoryard.storage import Storage
-from tensoryard.transfer import is_plain_memory
+from tensoryard.runtime import ALIGNMENT, HUGE_PAGE, BufferPool, for_each, zeroed_pages
+from tensoryard.storage import Range, Storage
+from tensoryard.transfer import is_plain_memory, upload_buffer
 
 _THREADS = 4  # Each holds about CHUNK_BYTES, and on S3 as much again.
 
@@ -86,7 +87,8 @@ class Reads:
             strides = _strides(chunk.sizes)
             start += itemsize * sum((at - first) * n for at, first, n in zip(offsets, chunk.offsets, strides))
             span = 1 + sum(map(mul, sizes, strides)) - sum(strides)
-        if start % itemsize or not 0 <= start <= self._index.parts[chunk.part]["data_size"] - span * itemsize:
+        is_aligned = start % itemsize == 0 or self._index.is_foreign
+        if not (is_aligned and 0 <= start <= self._index.parts[chunk.part]["data_size"] - span * itemsize):
             raise self._index.damaged("it places a chunk outside its part")
         view = target.view(offsets, sizes)
         as_stored = span == count and view.dtype == dtype and is_plain_memory(view)
@@ -96,8 +98,9 @@ class Reads:
 
     def run(self) -> None:
         finish_device_work(self._targets)
+        read = self._read_foreign if self._index.is_foreign else self._read
         try:
-            for_each(lambda batch: self._read(*batch), self._batches(), _THREADS)
+            for_each(lambda batch: read(*batch), self._batches(), _THREADS)
         finally:
             # Autograd must notice if it has saved the old values for a backward pass.
             torch.autograd.graph.increment_version([target.local for target in self._targets])
@@ -114,17 +117,51 @@ class Reads:
             yield part, copies[first:]
 
     def _read(self, number: int, copies: list[_Copy]) -> None:
-        (part,) = open_parts(self._index.storage, [self._index.parts[number]], mapped=self._may_map)
+        gpu = _gpu_of(copies)
+        (part,) = open_parts(
+            self._index.storage, [self._index.parts[number]], mapped=self._may_map and not gpu
+        )
         runs = _runs_of_blocks(copies, part.block_size, part.entry["data_size"])
         first, stop = runs[0].start, runs[-1].stop
-        data = self._buffers.take(stop - first).data if part.mapped is None else part.mapped[first:stop]
-        pieces = {run.start: data[run.start - first : run.stop - first] for run in runs}
-        if part.mapped is None:
+        with self._buffer(stop - first if part.mapped is None else 0, gpu) as buffer:
+            data = buffer.data if part.mapped is None else part.mapped[first:stop]
+            pieces = {run.start: data[run.start - first : run.stop - first] for run in runs}
+            if part.mapped is None:
+                with committed_files():
+                    part.storage.read_ranges([part.range(start, piece) for start, piece in pieces.items()])
+            for start, piece in pieces.items():
+                part.check(start, piece)
+            base = np.frombuffer(data, np.uint8).ctypes.data - first
+            _copy_out(copies, [base + copy.start for copy in copies], gpu)
+
+    def _read_foreign(self, number: int, copies: list[_Copy]) -> None:
+        """With nothing to check, bytes that need no change go straight to their tensors."""
+        part, gpu = self._index.parts[number], _gpu_of(copies)
+        staged = [copy for copy in copies if copy.strides is not None]
+        offsets = list(accumulate((-(-copy.size // ALIGNMENT) * ALIGNMENT for copy in staged), initial=0))
+        with self._buffer(offsets.pop(), gpu) as buffer:
+            addresses = [buffer.ctypes.data + offset for offset in offsets]
+            direct = [(copy, copy.target.data_ptr()) for copy in copies if copy.strides is None]
+            ranges = [
+                Range(part["name"], part["header_size"] + copy.start, _memory_at(address, copy.size))
+                for copy, address in [*direct, *zip(staged, addresses)]
+            ]
             with committed_files():
-                part.storage.read_ranges([part.range(start, piece) for start, piece in pieces.items()])
-        for start, piece in pieces.items():
-            part.check(start, piece)
-        _copy_out(np.frombuffer(data, np.uint8).ctypes.data - first, copies)
+                self._index.storage.read_ranges(ranges)
+            _copy_out(staged, addresses, gpu)
+
+    def _buffer(self, size: int, gpu: torch.device | None) -> AbstractContextManager[np.ndarray]:
+        return nullcontext(self._buffers.take(size)) if gpu is None else upload_buffer(size, gpu)
+
+
+def _gpu_of(copies: list[_Copy]) -> torch.device | None:
+    return next(
+        (copy.target.device for copy in copies if copy.strides is not None and copy.target.is_cuda), None
+    )
+
+
+def _memory_at(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
 def _is_own_disk(storage: Storage) -> bool:
@@ -152,17 +189,19 @@ def _strides(sizes: Shape) -> list[int]:
     return [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
 
 
-def _copy_out(base: int, copies: list[_Copy]) -> None:
-    """Fill the targets. `base` is the address that the part's first byte would have."""
-    plain = [(base + c.start, c.target.data_ptr(), c.size) for c in copies if c.strides is None]
+def _copy_out(copies: list[_Copy], addresses: list[int], gpu: torch.device | None) -> None:
+    """Fill the targets from their spans, which lie at `addresses`. Copies to `gpu` are only started."""
+    plain = [
+        (at, copy.target.data_ptr(), copy.size) for copy, at in zip(copies, addresses) if copy.strides is None
+    ]
     sources, targets, sizes = np.array(plain, np.int64).reshape(-1, 3).T.copy()
     rows.copy_spans(sources, targets, sizes, 1)
-    for copy in copies:
+    for copy, address in zip(copies, addresses):
         if copy.strides is not None:
-            span = (ctypes.c_char * copy.size).from_address(base + copy.start)
-            values = torch.frombuffer(span, dtype=copy.dtype).as_strided(copy.target.shape, copy.strides)
+            span = torch.frombuffer(_memory_at(address, copy.size), dtype=copy.dtype)
+            values = span.as_strided(copy.target.shape, copy.strides)
             with torch.inference_mode():  # Also lets tensors that were made in this mode be filled.
-                copy.target.detach().copy_(values)
+                copy.target.detach().copy_(values, non_blocking=copy.target.device == gpu)
 
 
 def read_tensor(index: Index, tensor: int, box: Box | None = None) -> torch.Tensor:

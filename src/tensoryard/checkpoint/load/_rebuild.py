@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from tensoryard.checkpoint._containers import CONTAINER_BY_KIND
+from tensoryard.checkpoint._generators import GENERATOR_BY_KIND, state_in
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index
 from tensoryard.checkpoint._layout import BYTES, MAPPINGS, SEQUENCES, TENSORS, Variant
 from tensoryard.checkpoint._shards import shard_of
@@ -14,6 +16,8 @@ from tensoryard.errors import Error
 from tensoryard.format import decode, from_tree, path_text
 
 _ENTRIES_READ_AHEAD = 256
+# For each kind whose children have keys, what makes the value from a dict of them.
+FROM_ITEMS = MAPPINGS | {kind: container.make for kind, container in CONTAINER_BY_KIND.items()}
 
 
 class Rebuilder:
@@ -36,6 +40,8 @@ class Rebuilder:
             return torch.Generator().set_state(read_tensor(self.index, detail))
         if kind == "device generator":  # This machine may lack the device.
             return read_tensor(self.index, detail)
+        if kind in GENERATOR_BY_KIND:
+            return GENERATOR_BY_KIND[kind].make(state_in(read_tensor(self.index, detail).numpy().data))
         where = f"{path_text(self.layout.path(number))!r} in {self.index.where}"
         if kind not in BYTES:
             raise Error(f"{where} is of the kind {kind!r}, which this release lacks; upgrade tensoryard")
@@ -78,8 +84,8 @@ class WholeState(Rebuilder):
 
     def value(self, number: int) -> Any:
         variant, children = self.variant(number), self.layout.children(number)
-        if variant.kind in MAPPINGS:
-            return MAPPINGS[variant.kind]({key: self.value(child) for key, child in children.items()})
+        if variant.kind in FROM_ITEMS:
+            return FROM_ITEMS[variant.kind]({key: self.value(child) for key, child in children.items()})
         if variant.kind in SEQUENCES:
             return SEQUENCES[variant.kind](self.value(children[place]) for place in range(variant.detail))
         return self.leaf(number, variant)

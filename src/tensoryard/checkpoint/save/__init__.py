@@ -2,4 +2,5 @@
 
 from tensoryard.checkpoint.save._draft import ChunkData, Draft, Written, after_commit
 from tensoryard.checkpoint.save._flatten import FlatState
-from tensoryard.checkpoint.save._save import Save, save, save_async
+from tensoryard.checkpoint.save._incremental import Increment
+from tensoryard.checkpoint.save._save import Save, save, save_alone, save_async

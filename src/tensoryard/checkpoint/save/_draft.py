@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -62,6 +62,15 @@ class Written(NamedTuple):
 
     parts: list[PartEntry]
     places: np.ndarray  # For each chunk, the number of its part among these and its start there.
+
+    @staticmethod
+    def by_all(reports: Iterable[Written]) -> Written:
+        parts: list[PartEntry] = []
+        places = [np.empty((0, 2), np.int64)]
+        for report in reports:
+            places.append(report.places + np.array([len(parts), 0]))
+            parts += report.parts
+        return Written(parts, np.concatenate(places))
 
 
 def unique_name(name: str, taken: Collection[str]) -> str:
@@ -162,15 +171,13 @@ class Draft:
 
         return Written(for_each(write, range(len(parts)), _THREADS), places)
 
-    def commit(self, layout: Layout, chunks: ChunkTable, reports: Sequence[Written], **content: Any) -> None:
-        """Make the checkpoint the folder's own. `reports` follow the order of the chunks."""
-        parts: list[PartEntry] = []
-        places = [np.empty((0, 2), np.int64)]
-        for report in reports:
-            places.append(report.places + np.array([len(parts), 0]))
-            parts += report.parts
+    def commit(
+        self, layout: Layout, chunks: ChunkTable, written: Written, hashes: bytes = b"", **content: Any
+    ) -> None:
+        """Make the checkpoint the folder's own. `written` is all ranks'; `content` is for the manifest."""
         with self.deleted_on_failure():
-            parts.append(write_index(self.storage, self.new_file(1), layout, chunks, np.concatenate(places)))
+            index = write_index(self.storage, self.new_file(1), layout, chunks, written.places, hashes)
+            parts = [*written.parts, index]
             self.storage.delete(self._marker)
             head = _replaceable(self.storage, read_manifest(self.storage))
             for name in {part["name"] for part in parts}.difference(self.storage.names()):

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import torch
 
 from tensoryard.checkpoint._collector import collector_paused
+from tensoryard.checkpoint._containers import container_type
+from tensoryard.checkpoint._generators import GENERATOR_BY_CLASS
 from tensoryard.checkpoint._index import key_tree, to_json
 from tensoryard.checkpoint._layout import MAPPINGS, SEQUENCES
 from tensoryard.checkpoint._objects import (
+    ParameterNames,
     has_state,
     is_plain,
     is_usual_optimizer,
-    named_parameters,
     unwrapper,
 )
 from tensoryard.checkpoint._shards import Shard, array_as_tensor, can_share, is_array, shard_of
@@ -51,7 +53,7 @@ class FlatState:
         self.values: list[bytes] = []  # The small ones, as JSON.
         self.shards: list[Shard] = []
         self._numbers: dict[tuple[Any, ...], int] = {}
-        self._modules: list[tuple[KeyPath, torch.nn.Module]] = []
+        self._names = ParameterNames()
         self._optimizers: list[tuple[int, KeyPath, Any, dict[str, Any]]] = []
         self._kinds: dict[KeyPath, str] = {}  # Of the tensors that are buffers or moments.
         self._ancestors: set[int] = set()
@@ -65,6 +67,7 @@ class FlatState:
 
     def _add(self, parent: int, path: KeyPath, value: Any) -> None:
         if isinstance(value, torch.Tensor):
+            self._names.tensors.append((path, value))
             self._add_tensor(parent, path, self._kinds.get(path, "tensor"), value)
         elif (kind := _CONTAINERS.get(type(value))) in _by_entries(path) or not is_plain(value):
             if id(value) in self._ancestors:
@@ -109,6 +112,12 @@ class FlatState:
         elif isinstance(value, torch.Generator):
             kind = "generator" if value.device.type == "cpu" else "device generator"
             self._add_tensor(parent, path, kind, value.get_state())
+        elif generator := GENERATOR_BY_CLASS.get(type(value)):
+            self._add_bytes(parent, path, generator.kind, generator.to_bytes(value))
+        elif not has_state(value) and (container := container_type(value)):
+            number = self._entry(parent, path, container.kind)
+            for key, item in container.contents(value).items():
+                self._add(number, (*path, key), item)
         elif not has_state(value):
             to_tree(value, path=path)  # A subclass of a container, which this refuses by its type.
         elif isinstance(value, torch.nn.Module):
@@ -120,17 +129,17 @@ class FlatState:
 
     def _add_module(self, parent: int, path: KeyPath, module: torch.nn.Module) -> None:
         state, unwrap = module.state_dict(), unwrapper(module)
-        self._modules.append((path, module))
+        self._names.modules.append((path, module))
         for name, _ in module.named_buffers(remove_duplicate=False):
             self._kinds[(*path, unwrap(name))] = "buffer"
         self._add(parent, path, OrderedDict(zip(map(unwrap, state), state.values())))
 
     def _add_optimizer(self, number: int, path: KeyPath, optimizer: Any, state: dict[str, Any]) -> None:
         """Its parameters' numbers give way to their names."""
-        named, states = named_parameters(optimizer, state, self._modules), {}
+        named, states = self._names.of(optimizer, state), {}
         for key, fields in state["state"].items():
             if key in named and isinstance(fields, dict):
-                parameter, key, _ = named[key]
+                parameter, key = named[key].parameter, named[key].key
                 for field, value in (fields := dict(fields)).items():
                     if field != "step" and getattr(value, "shape", None) == parameter.shape:
                         self._kinds[(*path, "state", key, field)] = "moment"

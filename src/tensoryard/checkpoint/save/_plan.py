@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from tensoryard.checkpoint._boxes import origin
@@ -32,6 +33,7 @@ class Plan:
     world_size: int
     entries: list[Entry]  # The detail of a small value is still its number among its lowest holder's.
     tensors: list[TensorType]
+    entry_numbers: np.ndarray  # For every entry of every rank, the one that it is merged into.
     chunks: ChunkTable  # Rank by rank, as in the orders.
     orders: list[bytes]  # For each rank, as JSON: each chunk's shard, name, offsets and sizes.
 
@@ -100,18 +102,20 @@ class _Key:
 def make_plan(descriptions: Sequence[Description], chunk_bytes: int) -> Plan:
     entries, tensors = [], _Tensors(len(descriptions))
     holders_of: Any = cache(frozenset)  # Equal sets are one object, which is quick to compare.
-    for key in _merge_keys(descriptions):
+    keys, entry_numbers = _merge_keys(descriptions)
+    for key in keys:
         variants = []
         for content, copies in _distinct_values(key).items():
             first = next(iter(copies.values()))
             detail = tensors.add(key.name, copies) if first.form else first.detail
             variants.append(Variant(holders_of(tuple(copies)), content.kind, detail))
         entries.append(Entry(key.parent, key.key, variants))
-    return Plan(len(descriptions), entries, tensors.types, *tensors.assign(chunk_bytes))
+    return Plan(len(descriptions), entries, tensors.types, entry_numbers, *tensors.assign(chunk_bytes))
 
 
-def _merge_keys(descriptions: Sequence[Description]) -> list[_Key]:
+def _merge_keys(descriptions: Sequence[Description]) -> tuple[list[_Key], np.ndarray]:
     keys: list[_Key] = []
+    entry_numbers: list[int] = []
     numbers: dict[tuple[int, str | bytes], int] = {}  # By the parent's number and the key.
     for rank, description in enumerate(descriptions):
         entries, forms, form_numbers = json.loads(description.structure)
@@ -131,7 +135,8 @@ def _merge_keys(descriptions: Sequence[Description]) -> list[_Key]:
             else:  # The shards of one DTensor differ, and are one value nonetheless.
                 content = _Content(kind, form.type, form.mesh, fingerprint if form.mesh is None else 0)
             keys[number].values.setdefault(content, {})[rank] = _Copy(detail, form, fingerprint)
-    return keys
+        entry_numbers += merged
+    return keys, np.array(entry_numbers, np.uint64)
 
 
 def _distinct_values(key: _Key) -> dict[_Content, _Copies]:

@@ -5,11 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
-from itertools import accumulate
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from tensoryard.checkpoint._background import Saving, wait_for_background
@@ -20,11 +17,13 @@ from tensoryard.checkpoint._shards import Shard, finish_device_work
 from tensoryard.checkpoint.save._describe import Description, describe
 from tensoryard.checkpoint.save._draft import ChunkData, Draft, Written
 from tensoryard.checkpoint.save._flatten import FlatState
+from tensoryard.checkpoint.save._incremental import Increment
 from tensoryard.checkpoint.save._plan import make_plan
+from tensoryard.checkpoint.save._plan_cache import plan_for
+from tensoryard.format import check_can_commit
 from tensoryard.ranks import Agreement
-from tensoryard.runtime import ALIGNMENT
 from tensoryard.storage import Location, Storage
-from tensoryard.transfer import pool_for, snapshot
+from tensoryard.transfer import host_copies
 
 
 def save(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> None:
@@ -39,7 +38,7 @@ def save(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> 
     job = Save("save", storage_at(path), group)
     wait_for_background()
     with job.agreement:
-        flat = FlatState(state)
+        flat = job.flatten(state)
         finish_device_work(flat.shards)
         job.run(flat)
 
@@ -56,6 +55,17 @@ def save_async(state: Any, path: Location, group: dist.ProcessGroup | None = Non
     return saving
 
 
+def save_alone(state: Any, path: Location) -> None:
+    """A save by this process, whatever group it is in."""
+    flat, draft = FlatState(state), Draft(storage_at(path))
+    descriptions = [describe(flat, [0])]
+    plan = make_plan(descriptions, CHUNK_BYTES)
+    draft.make_room()
+    with draft.deleted_on_failure():
+        written = draft.write(0, _ordered_chunks(flat, plan.orders[0]))
+    draft.commit(plan.layout(descriptions), plan.chunks, written)
+
+
 class Save:
     """One save on one rank. The first rank plans and commits, and calls `before` and `after` around that."""
 
@@ -67,19 +77,28 @@ class Save:
         timeout: float | None = None,
         before: Callable[[], None] = lambda: None,
         after: Callable[[], None] = lambda: None,
+        content: dict[str, Any] | None = None,
+        increment: Increment | None = None,
     ) -> None:
         self.agreement = Agreement(what, group, timeout)
         self._draft, self._before, self._after = Draft(storage), before, after
+        self._content, self._increment = content or {}, increment
         self._ranks = [0]
         if self.agreement.size > 1:
             self._ranks = dist.get_process_group_ranks(group or dist.distributed_c10d._get_default_group())
+
+    def flatten(self, state: Any) -> FlatState:
+        flat = FlatState(state)
+        if self.agreement.rank == 0:
+            check_can_commit(self._draft.storage)
+        return flat
 
     def prepare(self, state: Any) -> Saving:
         """Copy the state, and return the rest of the save, not yet started."""
         wait_for_background()
         with ExitStack() as stack:
             stack.enter_context(self.agreement)  # Tells the others if this rank gets no further.
-            copied = [FlatState(state)]
+            copied = [self.flatten(state)]
             _copy_to_host(copied[0].shards)
             stack.pop_all()
 
@@ -97,13 +116,18 @@ class Save:
             draft = Draft(draft.storage, writer)
             draft.check_shared(agreement.timeout / 2)
         with draft.deleted_on_failure():
-            written = draft.write(agreement.rank, _ordered_chunks(state, orders))
+            chunks = _ordered_chunks(state, orders)
+            if self._increment:
+                chunks = self._increment.changed(agreement, draft, chunks)
+            written = draft.write(agreement.rank, chunks)
         agreement.decide(tuple(written), self._commit)
 
     def _deal_orders(self, messages: list[Any]) -> list[tuple[str, bytes]]:
         descriptions = [Description(*message) for message in messages]
         with collector_paused():
-            self._plan = make_plan(descriptions, CHUNK_BYTES)
+            self._plan = plan_for(
+                descriptions, self._increment.chunk_bytes if self._increment else CHUNK_BYTES
+            )
             self._layout = self._plan.layout(descriptions)
         self._before()
         self._draft.make_room()
@@ -112,7 +136,10 @@ class Save:
         return [(self._draft.writer, orders) for orders in self._plan.orders]
 
     def _commit(self, reports: list[Any]) -> None:
-        self._draft.commit(self._layout, self._plan.chunks, [Written(*report) for report in reports])
+        written, hashes = Written.by_all(Written(*report) for report in reports), b""
+        if self._increment:
+            written, hashes = self._increment.complete(written), self._increment.hashes
+        self._draft.commit(self._layout, self._plan.chunks, written, hashes, **self._content)
         self._after()
 
 
@@ -125,18 +152,7 @@ def _ordered_chunks(state: FlatState, orders: bytes) -> list[ChunkData]:
     return chunks
 
 
-_staging_pool = cache(pool_for)
-
-
 @collector_paused()
 def _copy_to_host(shards: list[Shard]) -> None:
-    """Point the shards at copies, in memory that the next save will use again."""
-    sources = [shard.local for shard in shards]
-    starts = list(accumulate((-(-source.nbytes // ALIGNMENT) * ALIGNMENT for source in sources), initial=0))
-    gpu = next((source.device for source in sources if source.is_cuda), None)
-    block = torch.from_numpy(_staging_pool(gpu).take(starts[-1] + ALIGNMENT))
-    typed = {dtype: block.view(dtype) for dtype in {source.dtype for source in sources}}
-    for shard, source, start in zip(shards, sources, starts):
-        strides = [*accumulate(reversed(source.shape), lambda a, b: a * b, initial=1)][-2::-1]
-        shard.local = typed[source.dtype].as_strided(source.shape, strides, start // shard.dtype.itemsize)
-    snapshot(sources, [shard.local for shard in shards])
+    for shard, copy in zip(shards, host_copies([shard.local for shard in shards])):
+        shard.local = copy

@@ -1,0 +1,102 @@
+"""Matching the values that are filled in place: tensors, arrays and generators."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from tensoryard.checkpoint._generators import GENERATOR_BY_CLASS, RandomState, state_in
+from tensoryard.checkpoint._layout import TENSORS, TORCH_GENERATORS
+from tensoryard.checkpoint._shards import Shard, array_as_tensor, shard_of
+from tensoryard.checkpoint.load._findings import Findings, Fit, Misfit, Saved
+from tensoryard.checkpoint.load._reads import read_tensor, same_values
+from tensoryard.errors import SchemaError
+
+
+class _Filled(NamedTuple):
+    tensor: int  # The stored one.
+    entry: int
+
+
+class TensorMatch:
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self._filled: dict[tuple[Any, ...], _Filled] = {}  # By the memory that is filled.
+
+    def tensor(self, saved: Saved, target: Any, fit: Fit) -> Any:
+        """`target`, a tensor or an array; or, in an object's state, a new one if it cannot be filled."""
+        findings = self._findings
+        tensor = target if isinstance(target, torch.Tensor) else array_as_tensor(target)
+        shard = None
+        try:
+            shard = self._fitting_shard(saved, tensor, findings.options.cast and fit is not Fit.FREE)
+            self._fill(saved, shard)
+        except Misfit:
+            if fit is Fit.EXACT or type(tensor) is not torch.Tensor:
+                raise
+            if shard is None and fit is Fit.TENSORS and tensor.numel() and findings.options.strict:
+                raise  # Of another shape or dtype, and not just a placeholder.
+            return findings.leaf(saved.number, saved.variant)
+        return target
+
+    def _fitting_shard(self, saved: Saved, tensor: torch.Tensor, may_cast: bool) -> Shard:
+        try:
+            shard = shard_of(tensor)
+        except SchemaError as error:
+            raise Misfit(error) from None
+        remedy = ""
+        if saved.variant.kind in TENSORS or saved.variant.kind in TORCH_GENERATORS:
+            dtype, shape = self._findings.layout.tensors[saved.variant.detail]
+            if shape == shard.shape and dtype is shard.dtype:
+                return shard
+            if shape == shard.shape and dtype.in_torch.is_floating_point and tensor.is_floating_point():
+                if may_cast:
+                    return shard
+                remedy = "; pass cast=True to convert it"
+        raise self._findings.misfit(saved, f"{shard.dtype.name} {shard.shape}{remedy}")
+
+    def _fill(self, saved: Saved, shard: Shard) -> None:
+        if not shard.regions:
+            return
+        if shard.is_expanded():
+            raise Misfit("it is expanded, so its elements share memory; clone it")
+        findings, stored = self._findings, saved.variant.detail
+        first = self._filled.setdefault(shard.identity(), _Filled(stored, saved.number))
+        if first.entry == saved.number:
+            findings.reads.add(stored, shard)
+        elif first.tensor != stored and not same_values(findings.index, first.tensor, stored, shard):
+            raise Misfit(f"it is tied to {findings.name(first.entry)}, but their saved values differ")
+
+    def is_filled(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor gets values under another name. A rank that holds none of it cannot tell."""
+        try:
+            shard = shard_of(tensor)
+        except SchemaError:
+            return False
+        return shard.identity() in self._filled if shard.regions else 0 not in shard.shape
+
+    def generator(self, saved: Saved, target: Any) -> Any:
+        findings, kind = self._findings, saved.variant.kind
+        if isinstance(target, RandomState) and kind == "generator":  # From a job that saved only torch's.
+            self.generator(saved, torch.default_generator)
+        elif isinstance(target, torch.Generator):
+            size = target.get_state().shape
+            if kind not in TORCH_GENERATORS or findings.layout.tensors[saved.variant.detail].shape != size:
+                raise findings.misfit(saved, f"a {target.device.type} generator")
+            state = read_tensor(findings.index, saved.variant.detail)
+            findings.after_reads.append(partial(target.set_state, state))
+        else:
+            wanted = GENERATOR_BY_CLASS[type(target)]
+            if kind != wanted.kind:
+                raise findings.misfit(saved, f"a {wanted.kind}")
+            state = state_in(read_tensor(findings.index, saved.variant.detail).numpy().data)
+            try:
+                if not isinstance(target, RandomState):
+                    wanted.set_state(copy.deepcopy(target), state)
+            except ValueError as error:  # Another bit generator's.
+                raise Misfit(error) from None
+            findings.after_reads.append(partial(wanted.set_state, target, state))
+        return target

@@ -1,0 +1,48 @@
+"""A run saves the same layout again and again, so the first rank keeps its last plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from tensoryard.checkpoint.save._describe import Description
+from tensoryard.checkpoint.save._plan import Plan, make_plan
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it spreads numbers, and keeps them apart.
+
+
+class _Kept(NamedTuple):
+    inputs: tuple[int, list[bytes]]  # The chunk size, and a hash of each rank's structure.
+    equal_values: np.ndarray
+    plan: Plan
+
+
+_last: _Kept | None = None
+
+
+def plan_for(descriptions: Sequence[Description], chunk_bytes: int) -> Plan:
+    """A plan depends on the ranks' structures and on which of their values are equal, not on the values."""
+    global _last
+    inputs = chunk_bytes, [xxh3_128_digest(description.structure) for description in descriptions]
+    if (
+        _last
+        and _last.inputs == inputs
+        and np.array_equal(_last.equal_values, _equal_values(_last.plan, descriptions))
+    ):
+        return _last.plan
+    _last = None  # Frees its memory first.
+    plan = make_plan(descriptions, chunk_bytes)
+    _last = _Kept(inputs, _equal_values(plan, descriptions), plan)
+    return plan
+
+
+def _equal_values(plan: Plan, descriptions: Sequence[Description]) -> np.ndarray:
+    """For every entry of every rank, the first one that has the same key and the same fingerprint."""
+    fingerprints = np.concatenate([description.fingerprints for description in descriptions])
+    _, firsts, groups = np.unique(
+        fingerprints ^ plan.entry_numbers * _ODD, return_index=True, return_inverse=True
+    )
+    return firsts[groups]

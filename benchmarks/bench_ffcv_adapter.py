@@ -71,15 +71,16 @@ def agreement(scratch):
     for name in ("ours", "theirs"):
         (scratch / name).mkdir()
     theirs = program.observe("ffcv", scratch / "theirs")
-    for name, ours in {
-        "one program on both": program.observe(ADAPTER, scratch / "ours"),
-        "the adapter on FFCV's files": program.observe(ADAPTER, scratch / "theirs", written=True),
-        "the recording that the tests use": dict(np.load(program.RECORDING)),
+    readable = {key: value for key, value in theirs.items() if not key.startswith("field from scratch")}
+    for name, (ours, expected) in {
+        "one program on both": (program.observe(ADAPTER, scratch / "ours"), theirs),
+        "the adapter on FFCV's files": (program.observe(ADAPTER, scratch / "theirs", written=True), readable),
+        "the recording that the tests use": (dict(np.load(program.RECORDING)), theirs),
     }.items():
-        differences = list(program.differences(ours, theirs))
+        differences = list(program.differences(ours, expected))
         for difference in differences:
             print(" ", difference)
-        yield Figure(f"differences from FFCV in {len(theirs)} results: {name}", len(differences), at_most=0)
+        yield Figure(f"differences from FFCV in {len(expected)} results: {name}", len(differences), at_most=0)
 
 
 def run(scratch):

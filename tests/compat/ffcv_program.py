@@ -13,6 +13,8 @@ import numpy as np
 import PIL.Image
 import torch
 
+from tests.compat import ffcv_custom
+
 ADAPTER = "tensoryard.compat.ffcv"
 RECORDING = Path(__file__).with_name("ffcv-1.0.2.npz")
 COUNT, BATCH = 7, 3
@@ -21,19 +23,24 @@ IMPORTS = {
     "": "DatasetWriter",
     ".writer": "DatasetWriter",
     ".loader": "Loader OrderOption",
+    ".loader.loader": "ORDER_MAP ORDER_TYPE Loader OrderOption",
+    ".loader.epoch_iterator": "EpochIterator",
+    ".reader": "Reader",
+    ".memory_managers": "OSCacheManager ProcessCacheManager",
     ".fields": "Field BytesField FloatField IntField JSONField NDArrayField RGBImageField TorchTensorField",
-    ".fields.base": "Field",
+    ".fields.base": "ARG_TYPE Field",
     ".fields.basics": "FloatDecoder FloatField IntDecoder IntField",
     ".fields.bytes": "BytesDecoder BytesField",
     ".fields.json": "JSONField",
     ".fields.ndarray": "NDArrayDecoder NDArrayField TorchTensorField",
-    ".fields.rgb_image": "CenterCropRGBImageDecoder RandomResizedCropRGBImageDecoder RGBImageField",
+    ".fields.rgb_image": "CenterCropRGBImageDecoder RandomResizedCropRGBImageDecoder RGBImageField "
+    "ResizedCropRGBImageDecoder SimpleRGBImageDecoder",
     ".fields.decoders": "BytesDecoder FloatDecoder IntDecoder NDArrayDecoder SimpleRGBImageDecoder "
     "CenterCropRGBImageDecoder RandomResizedCropRGBImageDecoder",
     ".pipeline": "Compiler PipelineSpec",
     ".pipeline.allocation_query": "AllocationQuery",
     ".pipeline.compiler": "Compiler",
-    ".pipeline.operation": "Operation",
+    ".pipeline.operation": "AllocationQuery Operation State",
     ".pipeline.pipeline_spec": "PipelineSpec",
     ".pipeline.state": "State",
     ".transforms": "Convert Cutout ImageMixup LabelMixup MixupToOneHot ModuleWrapper NormalizeImage Poison "
@@ -41,6 +48,9 @@ IMPORTS = {
     "ReplaceLabel Squeeze ToDevice ToTensor ToTorchImage View",
     ".transforms.common": "Squeeze",
     ".transforms.ops": "Convert ToDevice ToTensor ToTorchImage View",
+    ".transforms.module": "ModuleWrapper",
+    ".transforms.normalize": "NormalizeImage",
+    ".traversal_order": "QuasiRandom Random Sequential",
     ".traversal_order.base": "TraversalOrder",
 }
 
@@ -96,6 +106,7 @@ def write(f, folder):
                 for n in range(COUNT)
             ],
         ),
+        **ffcv_custom.datasets(f, pixels, COUNT),
     }
     for name, (fields, samples) in datasets.items():
         f.DatasetWriter(str(folder / f"{name}.beton"), fields, num_workers=1).from_indexed_dataset(samples)
@@ -103,7 +114,7 @@ def write(f, folder):
     subset.from_indexed_dataset(datasets["small"][1], indices=[5, 1, 5, 2])
 
 
-def cases(f, folder):
+def cases(f, folder, with_sparse=True):
     """(name, loader). A name ends with what must agree: "exact" values, "close" ones, or only the "shape"."""
 
     def loader(name, image=(), label=(), more=None, **options):
@@ -184,14 +195,49 @@ def cases(f, folder):
     yield "ImageNet training, shape", imagenet
     decoder.output_size = (12, 12)
     yield "ImageNet training at a larger size, shape", imagenet
+    yield from ffcv_custom.cases(f, loader, with_sparse)
+
+
+def what_readers_tell(f, folder):
+    for name in ("small", "photos", "others"):
+        reader = f.Reader(str(folder / f"{name}.beton"))
+        handlers = {
+            field: (
+                type(each).__name__,
+                [int(n) for n in getattr(each, "shape", ())],
+                getattr(each, "dtype", None),
+            )
+            for field, each in reader.handlers.items()
+        }
+        counts = [int(n) for n in (reader.num_samples, reader.num_fields, len(reader.alloc_table))]
+        yield (
+            f"{name}/reader",
+            np.array(repr([handlers, counts, reader.metadata.dtype, reader.alloc_table.dtype])),
+        )
+        for number, field in enumerate(reader.field_names):
+            entries = reader.metadata[f"f{number}"]
+            for key in {"mode", "width", "height", "size"} & set(entries.dtype.names or ()):
+                yield f"{name}/{field}/{key}", entries[key]
+            if field in ("label", "float"):
+                yield f"{name}/{field}", entries
+    manager = f.OSCacheManager(reader)
+    read, context = manager.compile_reader(), manager.schedule_epoch(np.arange(COUNT))
+    with context:
+        data = [
+            (int(sample), read(address, context.state).tobytes()) for sample, address, _ in reader.alloc_table
+        ]
+    yield "others/allocations", np.array(repr(sorted(data)))
 
 
 def observe(package, folder, written=False):
-    """{"case/batch/output": values}, and under "case/form" everything else that a caller can tell."""
+    """{"case/batch/output": values}, and under "case/form" everything else that a caller can tell.
+
+    With `written`, the folder has FFCV's files, of which the adapter cannot read the field from scratch.
+    """
     f, seen = imported(package), {}
     if not written:
         write(f, folder)
-    for name, loader in cases(f, folder):
+    for name, loader in cases(f, folder, with_sparse=not written):
         form = [len(loader)]
         for number, batch in enumerate(loader):
             for output, value in enumerate(batch):
@@ -208,7 +254,7 @@ def observe(package, folder, written=False):
                     f.JSONField.unpack(batch[1]),
                 ]
         seen[f"{name}/form"] = np.array(repr(form))
-    return seen
+    return seen | dict(what_readers_tell(f, folder))
 
 
 def differences(ours, theirs):

@@ -58,6 +58,32 @@ def test_a_file_of_ffcvs_is_packed_once_and_gives_ffcvs_batches(tmp_path, name):
         torch.testing.assert_close(column, torch.from_numpy(expected[field]), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.filterwarnings("ignore:packing")
+def test_a_file_of_ffcvs_may_have_fields_derived_from_built_in_ones(tmp_path):
+    class Derived(f.NDArrayField):
+        def encode(self, destination, value, malloc):
+            super().encode(destination, value.T, malloc)
+
+    class OwnArguments(Derived):
+        def to_binary(self):
+            return np.ones(1, f.ARG_TYPE)[0]
+
+    plain = f.Loader(beton("ndarray", tmp_path / "plain"), 40)
+    number, name = next(
+        (number, name)
+        for number, (name, field) in enumerate(plain.reader.handlers.items())
+        if isinstance(field, f.NDArrayField)
+    )
+    content = bytearray((tmp_path / "plain").read_bytes())
+    content[24 + 1041 * number] = 255  # The type that FFCV gives to any subclass.
+    (path := tmp_path / "derived").write_bytes(content)
+    for custom_fields in ({}, {name: OwnArguments}):
+        with pytest.raises(ty.SchemaError, match="custom FFCV field"):
+            f.Loader(path, 40, custom_fields=custom_fields)
+    derived = f.Loader(path, 40, custom_fields={name: Derived})
+    torch.testing.assert_close(list(derived), list(plain), rtol=0, atol=0, equal_nan=True)
+
+
 def test_one_rank_packs_for_all(tmp_path):
     path = beton("rgb_raw", tmp_path / "a.beton")
     with pytest.MonkeyPatch.context() as patch:
@@ -181,15 +207,9 @@ def test_from_webdataset(tmp_path):
     assert np.array_equal(images, [picture(seed=n) for n in range(6)])
 
 
-def test_custom_fields_and_bad_arguments_are_refused_at_once(tmp_path):
-    class Custom(f.BytesField):
-        def encode(self, destination, value, malloc):
-            destination["size"] = len(value)
-
-    with pytest.raises(NotImplementedError, match=r"'text' is a .*Custom.*BytesField"):
-        f.DatasetWriter(tmp_path / "a", {"text": Custom()})
-    with pytest.raises(NotImplementedError, match="Custom"):
-        f.Loader(tmp_path / "a", 1, custom_fields={"text": Custom})
+def test_bad_arguments_are_refused_at_once(tmp_path):
+    with pytest.raises(TypeError, match=r"'text' is a .*Text; it must derive from"):
+        f.DatasetWriter(tmp_path / "a", {"text": ty.Text()})
     with pytest.raises(ValueError, match="power of two"):
         f.DatasetWriter(tmp_path / "a", LABELS, page_size=3 << 20)
     with pytest.raises(ValueError, match="write_mode"):

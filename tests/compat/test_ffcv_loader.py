@@ -1,4 +1,5 @@
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 import tensoryard as ty
+from tensoryard.table import Reader
 from tests.compat import ffcv_program as program
 from tests.launch import run_ranks
 from tests.samples import numbers, table_of
@@ -81,6 +83,15 @@ def test_columns_that_ffcv_has_no_field_for_are_lists():
     schema = {"name": ty.Text(), "boxes": ty.Array("int64", (None,))}
     ((names, boxes),) = f.Loader(table_of(schema, {"name": ["a", "b"], "boxes": [[1], [2, 3]]}), 2)
     assert names == ["a", "b"] and [each.tolist() for each in boxes] == [[1], [2, 3]]
+
+
+def test_fields_that_are_left_out_are_not_read_ahead(tmp_path):
+    schema = dict.fromkeys(["kept", "unused"], ty.Array("uint8", (50_000,)))
+    ty.pack([dict.fromkeys(schema, np.zeros(50_000, np.uint8))] * 40, tmp_path, schema, workers=0)
+    loader = f.Loader(tmp_path, 8, order=f.OrderOption.QUASI_RANDOM, pipelines={"unused": None})
+    with mock.patch.object(Reader, "hold", autospec=True, side_effect=Reader.hold) as hold:
+        assert len(list(loader)) == 5
+    assert {name for call in hold.call_args_list for name in call.args[1]} == {"kept"}
 
 
 def load_on_rank(rank):

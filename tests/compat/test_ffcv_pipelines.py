@@ -26,6 +26,7 @@ def one_batch(table, *steps, label=None, **options):
     return batch if label else batch[0]
 
 
+@pytest.mark.filterwarnings("ignore:custom operations are not compiled")
 def test_the_program_gives_what_it_gives_on_ffcv(tmp_path):
     ours, recorded = program.observe(program.ADAPTER, tmp_path), dict(np.load(program.RECORDING))
     assert list(program.differences(ours, recorded)) == []
@@ -170,23 +171,13 @@ def test_changed_attributes_take_effect_with_the_next_epoch(table):
     assert {image.shape for image, _ in loader} == {(2, 4, 6, 3)}
 
 
-class Custom(f.Operation):
-    def generate_code(self):
-        return lambda images, scratch: images
-
-
-class CustomFlip(f.RandomHorizontalFlip, Custom):
-    pass
-
-
-SHARED, MODULE = f.ToTensor(), f.ModuleWrapper(torch.nn.Identity())
+SHARED = f.ToTensor()
 
 
 @pytest.mark.parametrize(
     ("pipelines", "error", "message"),
     [
-        ({"image": [Custom()]}, NotImplementedError, r"Custom, .*torch\.nn\.Module.*ty\.Loader"),
-        ({"image": [CustomFlip()]}, NotImplementedError, "CustomFlip"),
+        ({"image": [abs]}, TypeError, "neither a torch module nor derived from"),
         ({"image": [f.ToTensor]}, TypeError, "class ToTensor; call it"),
         ({"image": f.ToTensor()}, ValueError, "must be a list"),
         ({"imgae": [f.ToTensor()]}, ValueError, r"'imgae', but the fields are \['image', 'label'\]"),
@@ -195,7 +186,6 @@ SHARED, MODULE = f.ToTensor(), f.ModuleWrapper(torch.nn.Identity())
         ({"label": [f.ToTensor(), f.IntDecoder()]}, ValueError, "can only come first"),
         ({"image": [SHARED], "label": [SHARED], "x": f.PipelineSpec(SHARED)}, ValueError, "exactly one"),
         ({"x": f.PipelineSpec(SHARED, transforms=[SHARED])}, ValueError, "exactly one"),
-        ({"image": [MODULE], "x": f.PipelineSpec(MODULE)}, NotImplementedError, "branch before it"),
     ],
 )
 def test_bad_pipelines_are_refused_by_the_constructor(table, pipelines, error, message):

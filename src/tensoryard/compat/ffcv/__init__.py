@@ -1,6 +1,4 @@
-"""FFCV's interface on tensoryard: change `ffcv` to `tensoryard.compat.ffcv`.
-
-See docs/reference/switching.md."""
+"""FFCV's interface: change `ffcv` to `tensoryard.compat.ffcv`. See docs/reference/switching.md."""
 
 import sys
 
@@ -11,7 +9,11 @@ from tensoryard.compat.ffcv.writer import DatasetWriter
 __all__ = ["DatasetWriter", "Loader"]
 
 # FFCV has a module for each kind of field and transform. Here those names stand for their package.
-_MODULES = {fields: "base basics bytes json ndarray rgb_image", transforms: "common ops"}
+_MODULES = {
+    fields: "basics bytes json ndarray rgb_image",
+    transforms: "color_jitter common cutout flip mixup module normalize ops poisoning random_resized_crop "
+    "replace_label translate",
+}
 for _package, _modules in _MODULES.items():
     for _name in _modules.split():
         vars(_package)[_name] = sys.modules[f"{_package.__name__}.{_name}"] = _package

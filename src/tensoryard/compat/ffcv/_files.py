@@ -7,7 +7,7 @@ import fcntl
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,8 +48,8 @@ def write_dataset(fname: Location, source: Source, workers: int | None) -> None:
     clean(open_storage(folder))
 
 
-def open_dataset(fname: Location | Table, workers: int | None) -> Table:
-    """A table, what DatasetWriter wrote, or a cached copy of a file that FFCV wrote."""
+def open_dataset(fname: Location | Table, workers: int | None, types: Mapping[str, int]) -> Table:
+    """A table, what DatasetWriter wrote, or a cached copy of a file that FFCV wrote, read with `types`."""
     if isinstance(fname, Table):
         return fname
     if (file := _file_at(fname)) is None:
@@ -57,7 +57,7 @@ def open_dataset(fname: Location | Table, workers: int | None) -> Table:
     with file.open("rb") as opened:
         start = opened.read(2 * len(_NOTE))
     if not start.startswith(_NOTE):
-        return _cached(file, workers)
+        return _cached(file, workers, types)
     folder, remedy = f"{file}.table", "copy or rename the file and its folder together"
     if not os.path.isdir(folder):
         raise FileNotFoundError(errno.ENOENT, f"The folder with the records is missing; {remedy}", folder)
@@ -89,7 +89,7 @@ def _taking_turns(folder: Path) -> Iterator[None]:
         yield
 
 
-def _cached(file: Path, workers: int | None) -> Table:
+def _cached(file: Path, workers: int | None, types: Mapping[str, int]) -> Table:
     status, folders = file.stat(), _cache_folders(file)
     stamp = f"{status.st_size}-{status.st_mtime_ns}"
     for folder in folders:
@@ -101,14 +101,14 @@ def _cached(file: Path, workers: int | None) -> Table:
             return open_table(folder / stamp)
         warnings.warn(
             f"packing {file} into {folder / stamp}, once; set TENSORYARD_CACHE to choose the place",
-            stacklevel=4,
+            stacklevel=5,
         )
         for stale in folder.iterdir():
             if stale.name != stamp and _STAMP.fullmatch(stale.name):
                 erase(open_storage(stale))
                 with suppress(OSError):
                     stale.rmdir()
-        source = beton_source(str(file))
+        source = beton_source(str(file), types)
         source.can_resume = False  # The adapter has no such mode for an error to suggest.
         with suppress(FileExistsError):
             pack(source, folder / stamp, workers=workers)

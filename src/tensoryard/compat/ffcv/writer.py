@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensoryard.compat.ffcv._custom_fields import FieldWriter, metadata_of
 from tensoryard.compat.ffcv._files import write_dataset
-from tensoryard.compat.ffcv.fields import Field, check_built_in
+from tensoryard.compat.ffcv.fields import Field
 from tensoryard.errors import SchemaError
 from tensoryard.fields import Schema, checked_schema, naming
 from tensoryard.packing import Sink, Source, ranges_by_count, seeded
@@ -30,6 +31,12 @@ class _Samples(Source):
     seed: int
     can_resume = False  # Nothing tells whether a dataset has changed.
 
+    def __post_init__(self) -> None:
+        self._writers = {name: FieldWriter(name, field) for name, field in self.fields.items()}
+
+    def metadata(self) -> dict[str, Any]:
+        return metadata_of(self.fields)
+
     def infer_schema(self) -> Schema:
         return _schema_of(self.fields)  # This way pack also notes it if all images have one size.
 
@@ -42,29 +49,32 @@ class _Samples(Source):
                 sink.put(place, partial(self._record, place, sample))
 
     def _record(self, place: str, read_sample: Callable[[], Any]) -> list[Any]:
-        sample, record = read_sample(), []
+        sample, record = read_sample(), list[Any]()
         values = list(sample) if isinstance(sample, Iterable) else [sample]
         if isinstance(sample, Mapping) or len(values) < len(self.fields):
             got = "a dict" if isinstance(sample, Mapping) else f"{len(values)} values"
             raise SchemaError(f"{place}: expected a tuple with values for {list(self.fields)}, got {got}")
-        for (name, field), value in zip(self.fields.items(), values):  # As in FFCV, more values are ignored.
+        for (name, writer), value in zip(
+            self._writers.items(), values
+        ):  # As in FFCV, more values are ignored.
             with naming(f"{place}, field {name!r}"):
-                record.append(field._value(value))
+                record += writer.values(value)
         return record
 
 
 def _schema_of(fields: Mapping[str, Field]) -> Schema:
-    for name, field in fields.items():
-        if isinstance(field, type):
-            raise TypeError(f"field {name!r} is the class {field.__name__}; call it")
-        check_built_in(name, type(field))
-    return checked_schema({name: field._stored() for name, field in fields.items()})
+    schemas = [FieldWriter(name, field).schema for name, field in fields.items()]
+    return checked_schema({name: field for schema in schemas for name, field in schema.items()})
 
 
 class DatasetWriter:
     """Writes a table to the folder `fname` + ".table", and at `fname` a note that leads the Loader there.
 
     An existing folder or a URL gets the table itself. Samples may be of any size, whatever `page_size` is.
+    A failed write leaves the old dataset.
+
+    >>> fields = {"image": RGBImageField("jpg"), "label": IntField()}
+    >>> DatasetWriter("train.beton", fields).from_indexed_dataset(dataset)
     """
 
     def __init__(

@@ -1,16 +1,18 @@
 """The names that FFCV has in `fields` and in its modules."""
 
 from tensoryard.compat.ffcv.fields._types import (
+    BuiltInField,
     BytesField,
-    Field,
     FloatField,
     IntField,
     JSONField,
     NDArrayField,
     RGBImageField,
     TorchTensorField,
-    check_built_in,
+    built_in_behind,
+    field_like,
 )
+from tensoryard.compat.ffcv.fields.base import Field
 from tensoryard.compat.ffcv.fields.decoders import *  # noqa: F403
 
 __all__ = [name for name in dir() if name[0].isupper()]

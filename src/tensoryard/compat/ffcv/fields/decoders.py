@@ -22,6 +22,7 @@ __all__ = [
     "IntDecoder",
     "NDArrayDecoder",
     "RandomResizedCropRGBImageDecoder",
+    "ResizedCropRGBImageDecoder",
     "SimpleRGBImageDecoder",
 ]
 
@@ -104,8 +105,3 @@ class CenterCropRGBImageDecoder(ResizedCropRGBImageDecoder):
         sides = (self.ratio * canvas.sizes.min(1, keepdims=True)).astype(np.int64).clip(1).repeat(2, 1)
         canvas.crop((canvas.sizes - sides) // 2, sides)
         canvas.resize(self.size[::-1])
-
-
-def default_decoder(field: Field) -> _Decoder:
-    kinds = SimpleRGBImageDecoder, NDArrayDecoder, BytesDecoder, _Decoder
-    return next(kind for kind in kinds if isinstance(field, kind._reads))()

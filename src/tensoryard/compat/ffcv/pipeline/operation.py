@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from tensoryard.compat.ffcv.pipeline.allocation_query import AllocationQuery
+from tensoryard.compat.ffcv.pipeline.state import State
 from tensoryard.image import Canvas
 from tensoryard.transforms import Draws
 
-__all__ = ["Operation"]
+__all__ = ["AllocationQuery", "Operation", "State"]
 
 
 class _Context(NamedTuple):
@@ -21,16 +24,58 @@ class _Context(NamedTuple):
     draws: Draws  # The same for all operations; `draws.of(*stream)` are this one's own.
     stream: tuple[str | int, ...]
     channels_first: bool
+    shared: dict[Any, Any]  # What the operations on this batch leave for each other.
 
 
 class Operation:
-    """A step of a pipeline. Its attributes may change between epochs. Only the built-in ones can run."""
+    """A step of a pipeline. The attributes of a built-in one may change between epochs.
+
+    A custom one defines `generate_code` and `declare_state_and_memory`, as in FFCV. Its code is not compiled,
+    and runs on several of the loader's threads at once.
+
+    >>> class Invert(Operation):
+    ...     def declare_state_and_memory(self, previous_state):
+    ...         return previous_state, AllocationQuery(previous_state.shape, previous_state.dtype)
+    ...     def generate_code(self):
+    ...         return lambda images, scratch: np.subtract(255, images, out=scratch)
+    """
 
     _gives_tensor = False  # As in FFCV, a pipeline without such a step gives NumPy arrays.
 
+    def generate_code(self) -> Callable[..., Any]:
+        """A function of (batch, scratch) that returns the batch. With `with_indices` it also gets the ids."""
+        raise NotImplementedError(
+            f"{type(self).__name__} has no code to generate; the built-in operations run only in a Loader"
+        )
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Any]:
+        """The state after this operation, and its scratch memory: an AllocationQuery, several, or None."""
+        return previous_state, AllocationQuery(
+            previous_state.shape, previous_state.dtype, previous_state.device
+        )
+
+    def generate_code_for_shared_state(self) -> Callable[[Any], Any] | None:
+        """A function that fills the shared memory, once for each batch. The code gets that memory last."""
+        return None
+
+    def declare_shared_memory(self, previous_state: State) -> Any:
+        """The memory that all pipelines with this operation share, asked for as scratch memory is."""
+        return None
+
+    def accept_field(self, field: Any) -> None:
+        self.field = field
+
+    def accept_globals(self, metadata: np.ndarray, memory_read: Callable[[Any, Any], np.ndarray]) -> None:
+        """The field's entry for each sample, and the function that reads what an entry points to."""
+        self.metadata, self.memory_read = metadata, memory_read
+
     def _run(self, batch: Any, context: _Context) -> Any:
-        """The operation on a whole batch, which it may change."""
+        """A built-in operation on a whole batch, which it may change."""
         return batch
+
+
+def is_custom(kind: type[Operation]) -> bool:
+    return kind.generate_code is not Operation.generate_code
 
 
 @dataclass(eq=False)

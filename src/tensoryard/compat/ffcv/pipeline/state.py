@@ -1,4 +1,4 @@
-"""For scripts that define operations: they import, and a Loader then names the replacement."""
+"""What a custom operation is told of its input, and tells of its output."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,8 @@ __all__ = ["State"]
 
 @dataclass
 class State:
+    """`shape` is one sample's. With `jit_mode` the batch is a NumPy array, and otherwise a tensor."""
+
     jit_mode: bool
     device: Any
     shape: tuple[int, ...]

@@ -88,7 +88,7 @@ def test_show_draws_the_images(photos, location, tmp_path):
 
 
 def test_bench_reports_a_rate_and_the_kernels(photos, location):
-    PIL.Image.new("RGB", (4, 4)).save(photos / "cat/3.png")
+    PIL.Image.new("RGB", (4, 4)).save(photos / "cat/3.bmp")
     run("pack", photos, location)
     result = facts("bench", location, "--seconds", 0.05, "--size", 16)
     assert result["samples_per_second"] > 0 and result["kernels"]["Pillow decode"] > 0

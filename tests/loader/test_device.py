@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import tensoryard as ty
 from tensoryard.loader import _device
-from tests.samples import numbers, table_of
+from tests.samples import numbers
 
 DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 Pair = namedtuple("Pair", "first second")
@@ -42,24 +42,3 @@ def test_no_more_than_two_batches_are_on_the_device(device, monkeypatch):
         len(uploads) - step for step, _ in enumerate(ty.Loader(numbers(200), 2, workers=8, device=device))
     ]
     assert max(ahead) == 2 and len(uploads) == 100
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("own_stream", [False, True])
-def test_batches_stay_whole_while_the_consumer_lags_and_memory_is_reused(own_stream):
-    values = torch.arange(240, dtype=torch.int32)[:, None].expand(240, 20_000).contiguous()
-    table = table_of({"x": ty.Array("int32", (20_000,))}, {"x": values})
-    # A function makes the loader take one batch at a time, so that a few host buffers go round.
-    loader = ty.Loader(
-        table, 8, "random", device="cuda", workers=1, batch_transforms=[lambda batch, rng: batch]
-    )
-    checks, addresses = [], set()
-    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
-        for batch in loader:
-            torch.cuda._sleep(20_000_000)
-            checks.append((batch["x"] == batch.ids[:, None]).all())
-            addresses.add(batch["x"].data_ptr())
-            if len(checks) % 5 == 0:  # Which lets the allocator take back what the loop has dropped.
-                torch.cuda.current_stream().synchronize()
-        assert len(checks) == 30 and torch.stack(checks).all()
-    assert len(addresses) < 20

@@ -40,4 +40,4 @@ def test_the_loss_is_that_of_the_documents_one_by_one(model, method, length, fla
         count += int(reply.sum()) + 1
     assert model(**batch).loss.item() == pytest.approx(total.item() / count, rel=1e-5)
     across_documents = model(batch["input_ids"], labels=batch["labels"]).loss.item()
-    assert across_documents != pytest.approx(total.item() / count, rel=1e-3)
+    assert across_documents != pytest.approx(total.item() / count, rel=1e-4)

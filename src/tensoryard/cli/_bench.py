@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import time
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
 import tensoryard as ty
-from tensoryard.cli._show import training_transforms
+from tensoryard.cli._pipelines import imported, steps_of, training_transforms, transforms_option
 from tensoryard.cli._terminal import json_option, progress_bar, report
 from tensoryard.image import kernel_counts
 from tensoryard.loader import OrderName
@@ -32,6 +32,7 @@ _SECONDS_BETWEEN_DRAWS = 0.2
     help="Crop images to this size at random; 0 leaves them whole.",
 )
 @click.option("--seconds", type=click.FloatRange(0), default=5.0, help="How long to run.")
+@transforms_option
 @json_option
 def bench(
     path: str,
@@ -40,16 +41,20 @@ def bench(
     workers: int | None,
     size: int,
     seconds: float,
+    pipeline: str | None,
     as_json: bool,
 ) -> None:
     """Measure how many samples a second the loader delivers from a table."""
+    steps = imported(pipeline) if pipeline else training_transforms(size) if size else None
     kernels_before, start = kernel_counts(), time.perf_counter()
     table = ty.open(path)
     if not len(table):
         raise ValueError(f"{path} has no records to load")
     order = order or ("quasi_random" if open_storage(path).is_remote else "random")
-    images = [name for name, field in table.schema.items() if field.is_picture and size]
-    transforms = {name: training_transforms(size) for name in images}
+    images = [name for name, field in table.schema.items() if field.is_picture and steps is not None]
+    if pipeline and not images and not isinstance(steps, dict):
+        raise ValueError(f"{path} has no image field, so {pipeline} must be a dict that names the fields")
+    transforms: dict[str, Any] = steps if isinstance(steps, dict) else dict.fromkeys(images, steps)
     loader = ty.Loader(table, batch_size, order, transforms=transforms, workers=workers, world_size=1)
     samples, first_batch, drawn = 0, 0.0, 0.0
     with progress_bar("Loading (milliseconds)") as progress:
@@ -68,7 +73,17 @@ def bench(
         "batch_size": batch_size,
         "order": order,
         "workers": loader.workers,
-        "transforms": {name: list(map(repr, chain)) for name, chain in transforms.items()},
+        "transforms": {name: list(map(repr, steps_of(entry))) for name, entry in transforms.items()},
+        "step_seconds": _step_seconds(loader),
         "kernels": dict(kernel_counts() - kernels_before),
     }
     report(facts, as_json)
+
+
+def _step_seconds(loader: ty.Loader) -> dict[str, float]:
+    """The workers' time in each step. Native image steps run inside their column's decode."""
+    seconds: dict[str, float] = {}
+    for step in loader.stats()["steps"]:
+        name = f"{step['column']}, {step['name']}{'' if step['native'] else ' (Python)'}"
+        seconds[name] = round(seconds.get(name, 0) + step["seconds"], 3)
+    return seconds

@@ -74,6 +74,8 @@ class Loader:
     The last three need `order="random"`. Of the arguments, only `transforms` may be assigned later.
     """
 
+    batch_sampler = None  # Lightning reads this of whatever has a sampler.
+
     def __init__(
         self,
         table_or_path: Table | Dataset | Location,

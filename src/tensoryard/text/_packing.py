@@ -116,15 +116,11 @@ class BestFit:
 
     @property
     def least_run(self) -> int:
-        """A shared row takes from all over its window, so runs of rows should span several."""
+        """A shared row takes from all over its window, so the runs of a quasi-random order span several."""
         shared_rows = np.diff(self.rows_before - self.whole_before_window)
-        # The mean size of the window that a row lies in.
-        return max(
-            1,
-            _WINDOWS_IN_A_RUN
-            * int(shared_rows @ np.diff(self.rows_before))
-            // max(int(self.rows_before[-1]), 1),
-        )
+        rows = np.diff(self.rows_before)
+        in_mean_window = int(shared_rows @ rows) // max(int(rows.sum()), 1)  # The mean is over rows.
+        return max(1, _WINDOWS_IN_A_RUN * in_mean_window)
 
     def contents(self, documents: Documents, rows: np.ndarray, length: int) -> Contents:
         windows = np.searchsorted(self.rows_before, rows, side="right") - 1

@@ -1,25 +1,38 @@
-"""Changes of colour."""
+"""Changes of colour and sharpness. They need uint8 RGB, and so come before Normalize."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tensoryard.image import Canvas, Edit
-from tensoryard.transforms._arguments import checked_range
+from tensoryard.transforms._arguments import (
+    checked_integer,
+    checked_probability,
+    checked_range,
+    finite_numbers,
+)
 from tensoryard.transforms._random import Draws, between
 from tensoryard.transforms._transform import ImageTransform
 
-Jitter = float | tuple[float, float]
+Jitter = float | tuple[float, float] | None
+_LARGEST_FACTOR = 1e6
+_MOST_TAPS = 255
 
 
 @dataclass(frozen=True)
 class ColorJitter(ImageTransform):
     """Change brightness, contrast, saturation and hue by random amounts, in random order.
 
-    Each argument is a range (min, max), or the largest distance from "unchanged".
+    Each argument is a range (min, max), or the largest distance from "unchanged". The first three are
+    factors, and `hue` is in turns of the colour wheel, up to 0.5.
+
+    Example:
+        T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], p=0.8)
     """
 
     brightness: Jitter = 0
@@ -30,12 +43,71 @@ class ColorJitter(ImageTransform):
     def draw(self, canvas: Canvas, draws: Draws) -> None:
         uniform, kinds, amounts = draws.uniform(8), [], []
         for number, name in enumerate(("brightness", "contrast", "saturation", "hue")):
-            unchanged, low, high = (0, -0.5, 0.5) if name == "hue" else (1, 0, math.inf)
-            limits = getattr(self, name)
+            unchanged, low, high = (0, -0.5, 0.5) if name == "hue" else (1, 0, _LARGEST_FACTOR)
+            limits: Any = getattr(self, name)
             if np.ndim(limits) == 0:
-                limits = (max(unchanged - limits, low), unchanged + limits)
+                (reach,) = finite_numbers(name, limits or 0, 1).tolist()
+                limits = (max(unchanged - reach, low), unchanged + reach)
             if (limits := checked_range(name, limits, low, high)) != (unchanged, unchanged):
                 kinds.append(Edit[name.upper()])
-                amounts.append(between(*limits, uniform[number]))
+                amounts.append(between(limits[0], limits[1], uniform[number]))
         for turn in uniform[4 : 4 + len(kinds)].argsort(0):
             canvas.edit(np.take(kinds, turn), np.choose(turn, amounts))
+
+
+@dataclass(frozen=True)
+class RandomGrayscale(ImageTransform):
+    """Make the three channels equal, with probability `p`.
+
+    Example:
+        T.RandomGrayscale(0.2)
+    """
+
+    p: float = 0.1
+
+    def draw(self, canvas: Canvas, draws: Draws) -> None:
+        edit_sometimes(canvas, draws, self.p, Edit.GREY)
+
+
+@dataclass(frozen=True)
+class RandomSolarize(ImageTransform):
+    """Invert the levels from `threshold` up, with probability `p`. Levels go from 0 to 255.
+
+    Example:
+        T.RandomSolarize(128, p=0.2)
+    """
+
+    threshold: float
+    p: float = 0.5
+
+    def draw(self, canvas: Canvas, draws: Draws) -> None:
+        (threshold,) = finite_numbers("threshold", self.threshold, 1)
+        if not 0 <= threshold <= 256 or 0 < threshold < 1:
+            raise ValueError(f"threshold must be a level from 0 to 256, such as 128; got {self.threshold!r}")
+        edit_sometimes(canvas, draws, self.p, Edit.SOLARIZE, math.ceil(threshold))
+
+
+@dataclass(frozen=True)
+class GaussianBlur(ImageTransform):
+    """Blur with a random `sigma` from a range, or with a fixed one. The edges are reflected.
+
+    `kernel_size` is an odd number of pixels up to 255, or two: (across, down).
+
+    Example:
+        T.RandomApply([T.GaussianBlur(23, sigma=(0.1, 2))], p=0.5)
+    """
+
+    kernel_size: int | Sequence[int]
+    sigma: float | Sequence[float] = (0.1, 2.0)
+
+    def draw(self, canvas: Canvas, draws: Draws) -> None:
+        taps = [checked_integer("kernel_size", side, 1, _MOST_TAPS) for side in np.ravel(self.kernel_size)]
+        if len(taps) not in (1, 2) or not all(side % 2 for side in taps):
+            raise ValueError(f"kernel_size must be one or two odd numbers; got {self.kernel_size!r}")
+        sigma = np.resize(finite_numbers("sigma", self.sigma, 1, 2), 2).tolist()
+        sigmas = between(*checked_range("sigma", sigma, 1e-9, _LARGEST_FACTOR), draws.uniform(1)[0])
+        canvas.blur(sigmas, (taps[0], taps[-1]))
+
+
+def edit_sometimes(canvas: Canvas, draws: Draws, p: float, edit: Edit, amount: float = 0) -> None:
+    canvas.edit(np.where(draws.uniform(1)[0] < checked_probability(p), edit, Edit.NONE), amount)

@@ -2,65 +2,83 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import torch
 
 from tensoryard.fields import Field
-from tensoryard.image import Canvas, Column
+from tensoryard.image import Canvas, Column, Padding
 from tensoryard.transforms._affine import RandomHorizontalFlip
-from tensoryard.transforms._arguments import Size, checked_range, width_height
-from tensoryard.transforms._colour import ColorJitter
-from tensoryard.transforms._erase import Cutout
-from tensoryard.transforms._random import Draws, anywhere, between
-from tensoryard.transforms._transform import ImageTransform, Transform
+from tensoryard.transforms._arguments import (
+    Fill,
+    Interpolations,
+    Size,
+    check_antialias,
+    checked_fill,
+    checked_range,
+    drawn_interpolation,
+    width_height,
+)
+from tensoryard.transforms._random import Draws, anywhere, boxes_tried
+from tensoryard.transforms._transform import ImageTransform, Moves, Transform
+
+_TRIES = 10
+_PADDINGS = {padding.name.lower(): padding for padding in Padding}
 
 
 @dataclass(frozen=True)
 class RandomResizedCrop(ImageTransform):
     """Crop a random share of the area at a random aspect ratio, and resize that to `size`.
 
-    `report` names an int64 column to add, of (left, top, width, height) in the upright image.
+    `scale` is the range of the share, and `ratio` that of width over height. If ten tries find no box that
+    fits, the centre is taken. `interpolation` is "nearest", "bilinear", "bicubic" or "lanczos", or several to
+    choose from at random. `report` names an int64 column to add, of (left, top, width, height) in the
+    upright image.
+
+    Example:
+        T.RandomResizedCrop(224, scale=(0.2, 1), interpolation="bicubic")
     """
 
     size: Size
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     report: str | None = None
+    _: KW_ONLY
+    interpolation: Interpolations = "bilinear"
+    antialias: bool = True
+    moves = Moves.AT_RANDOM
 
     def draw(self, canvas: Canvas, draws: Draws) -> dict[str, Column] | None:
-        tries, whole = 10, canvas.sizes
-        narrowest, widest = checked_range("ratio", self.ratio, 1e-9)
-        uniform = draws.uniform(2 * tries + 2)
-        area = whole.prod(1) * between(*checked_range("scale", self.scale, 0), uniform[:tries])
-        aspect = np.exp(between(math.log(narrowest), math.log(widest), uniform[tries:-2]))
-        tried = np.rint(np.sqrt(np.stack([area * aspect, area / aspect], 2))).astype(np.int64)
+        check_antialias(self.antialias)
+        whole, uniform = canvas.sizes, draws.uniform(2 * _TRIES + 2)
+        narrowest, widest = ratio = checked_range("ratio", self.ratio, 1e-9)
+        tried = boxes_tried(whole, checked_range("scale", self.scale, 0), ratio, uniform[:-2])
         fits = ((tried > 0) & (tried <= whole)).all(2)
         # Where no try fits, take the largest centred box of an allowed ratio.
-        largest = (
-            np.rint(np.minimum(whole, whole[:, ::-1] * [widest, 1 / narrowest])).clip(1).astype(np.int64)
-        )
-        found = fits.any(0)[:, None]
+        largest = np.minimum(whole, whole[:, ::-1] * [widest, 1 / narrowest])
+        largest = np.rint(largest).clip(1).astype(np.int64)
+        found = fits.any(0, keepdims=True).T
         sizes = np.where(found, tried[fits.argmax(0), np.arange(len(whole))], largest)
         corners = np.where(found, anywhere(whole - sizes, uniform[-2:]), (whole - sizes) // 2)
         canvas.crop(corners, sizes)
-        canvas.resize(width_height(self.size))
+        canvas.resize(width_height(self.size), drawn_interpolation(self.interpolation, draws))
         if self.report is None:
             return None
-        corners[canvas.mirrored, 0] = (whole - corners - sizes)[canvas.mirrored, 0]
-        return {self.report: torch.from_numpy(np.hstack([corners, sizes]))}
+        boxes, mirrored = np.hstack([corners, sizes]), canvas.mirrored
+        boxes[mirrored, 0] = (whole - corners - sizes)[mirrored, 0]
+        return {self.report: torch.from_numpy(boxes)}
 
     def check(self, field: Field, earlier: Sequence[Transform]) -> None:
-        if self.report and not all(
-            isinstance(s, RandomHorizontalFlip | ColorJitter | Cutout) for s in earlier
-        ):
-            raise ValueError(
-                "a reported box lies in the upright image, so only flips, ColorJitter and Cutout may "
-                "come before that crop"
-            )
+        for step in earlier if self.report else ():
+            if not isinstance(step, RandomHorizontalFlip) and (
+                step.moves or not isinstance(step, ImageTransform)
+            ):
+                raise ValueError(
+                    "a reported box lies in the upright image, so only horizontal flips and changes of "
+                    f"colour may come before that crop, not {step.name}"
+                )
 
     @property
     def added_columns(self) -> Sequence[str]:
@@ -69,34 +87,73 @@ class RandomResizedCrop(ImageTransform):
 
 @dataclass(frozen=True)
 class CenterCrop(ImageTransform):
-    """Crop the centre. A smaller image is padded with black."""
+    """Crop the centre to `size`: (height, width), or one number. A smaller image is padded with black.
+
+    Example:
+        [T.Resize(256), T.CenterCrop(224)]
+    """
 
     size: Size
+    moves = Moves.PREDICTABLY
 
     def draw(self, canvas: Canvas, draws: Draws) -> None:
         size = width_height(self.size)
-        slack = canvas.sizes - size
-        corners = np.where(slack < 0, -(-slack // 2), np.rint(slack / 2).astype(np.int64))
-        canvas.crop(corners, size, fill=0)
+        canvas.crop(centred(canvas.sizes - size), size, fill=0)
+
+
+def centred(slack: np.ndarray) -> np.ndarray:
+    """The corners of crops that are `slack` smaller than their images, rounded as torchvision does."""
+    return np.where(slack < 0, -(-slack // 2), np.rint(slack / 2).astype(np.int64))
 
 
 @dataclass(frozen=True)
 class RandomCrop(ImageTransform):
-    """Crop anywhere, after padding with black: all sides, (across, down), or (left, top, right, bottom)."""
+    """Crop to `size` anywhere, after padding all sides, (across, down), or (left, top, right, bottom).
+
+    An image that is still too small is an error, unless `pad_if_needed`. `padding_mode` is "constant" (with
+    the colour `fill`), "edge", "reflect" or "symmetric".
+
+    Example:
+        T.RandomCrop(32, padding=4, padding_mode="reflect")
+    """
 
     size: Size
-    padding: int | Sequence[int] = 0
+    padding: int | Sequence[int] | None = 0
+    _: KW_ONLY
+    pad_if_needed: bool = False
+    fill: Fill = 0
+    padding_mode: str = "constant"
+    moves = Moves.AT_RANDOM
 
     def draw(self, canvas: Canvas, draws: Draws) -> None:
-        size, padding = width_height(self.size), np.atleast_1d(self.padding)
-        if padding.shape not in ((1,), (2,), (4,)) or padding.dtype.kind not in "iu" or padding.min() < 0:
-            raise ValueError(f"padding must be 1, 2 or 4 integers, none negative; got {self.padding!r}")
-        before, after = np.resize(padding.astype(np.int64), (2, 2))
+        size, fill, mode = width_height(self.size), checked_fill(self.fill), checked_mode(self.padding_mode)
+        before, after = checked_padding(self.padding)
         slack = canvas.sizes + before + after - size
-        for row in np.flatnonzero(slack.min(1) < 0):
-            width, height = canvas.sizes[row]
-            raise ValueError(
-                f"record {canvas.ids[row]} is {width} wide and {height} high, too small for {self}; "
-                "put Resize first, or pad more"
-            )
-        canvas.crop(anywhere(slack, draws.uniform(2)) - before, size, fill=0 if padding.any() else None)
+        if not self.pad_if_needed:
+            for row in np.flatnonzero((slack.min(1) < 0) & canvas.active):
+                width, height = canvas.sizes[row]
+                raise ValueError(
+                    f"record {canvas.ids[row]} is {width} wide and {height} high, too small for {self}; "
+                    "put Resize first, pad more, or pass pad_if_needed=True"
+                )
+        # What is missing is added on both sides, so that the image may lie anywhere in the crop.
+        corners = anywhere(abs(slack), draws.uniform(2)) - before + np.minimum(slack, 0)
+        if self.pad_if_needed or before.any() or after.any():
+            canvas.crop(corners, size, fill=fill, padding=mode)
+        else:
+            canvas.crop(corners, size)
+
+
+def checked_padding(given: int | Sequence[int] | None) -> np.ndarray:
+    """The rows (left, top) and (right, bottom)."""
+    padding = np.atleast_1d(0 if given is None else given)
+    is_sound = padding.shape in ((1,), (2,), (4,)) and padding.dtype.kind in "iu"
+    if not is_sound or padding.min() < 0 or padding.max() >= 2**24:
+        raise ValueError(f"padding must be 1, 2 or 4 integers from 0 to 2**24 - 1; got {given!r}")
+    return np.resize(padding.astype(np.int64), (2, 2))
+
+
+def checked_mode(padding_mode: str) -> Padding:
+    if padding_mode not in _PADDINGS:
+        raise ValueError(f"padding_mode must be one of {list(_PADDINGS)}; got {padding_mode!r}")
+    return _PADDINGS[padding_mode]

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
+import PIL.Image
 import torch
 
 from tensoryard.format import dtype_of
 from tensoryard.image import Canvas, Lookup
-from tensoryard.transforms._transform import Context, Transform, Value, decoded
+from tensoryard.transforms._transform import Context, SampleTransform, Value, as_canvas, decoded
 
 
 @dataclass(frozen=True)
-class Normalize(Transform):
-    """(pixel / 255 - mean) / std for each channel, as `dtype`. Floating-point input is not divided by 255."""
+class Normalize(SampleTransform):
+    """(pixel / 255 - mean) / std for each channel, as `dtype`. Floating-point input is not divided by 255.
+
+    So it stands for torchvision's ToTensor and Normalize together, and `Normalize(0, 1)` for ToTensor alone.
+    `inplace` has no effect: the input is never changed.
+
+    Example:
+        T.Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), dtype=torch.bfloat16)
+    """
 
     mean: float | Sequence[float]
     std: float | Sequence[float]
     dtype: Any = torch.float32
-    batchwise = False
+    _: KW_ONLY
+    inplace: bool = False
 
     def __post_init__(self) -> None:
         if not dtype_of(self.dtype).in_torch.is_floating_point:
@@ -42,10 +51,11 @@ class Normalize(Transform):
     def lookup(self) -> Lookup:
         """The result for each channel and level of uint8 RGB."""
         levels = torch.arange(256, dtype=torch.uint8, device="cpu").expand(3, 1, 256)
-        return Lookup(self._normalized(levels, 3).reshape(3, 256))
+        mean, std = (each.numpy() for each in self._statistics)
+        return Lookup(self._normalized(levels, 3).reshape(3, 256), mean, std)
 
     def _normalized(self, values: torch.Tensor, sample_dimensions: int) -> torch.Tensor:
-        mean, std = self._statistics
+        mean, std = (each.to(values.device) for each in self._statistics)
         channels = values.shape[-3] if sample_dimensions >= 3 else 1
         if not {len(mean), len(std)} <= {1, channels}:
             raise ValueError(f"{self} does not fit an image of {channels} channels")
@@ -58,10 +68,21 @@ class Normalize(Transform):
         return canvas.is_rgb
 
     def apply(self, value: Value, context: Context) -> Value:
+        if isinstance(value, list) and all(map(_is_rgb, value)):  # As a Python step left them.
+            value = as_canvas(value, context)
         if isinstance(value, Canvas) and value.is_rgb:
             value.look_up(self.lookup)
             return value
         column = decoded(value, context.output)
         if isinstance(column, torch.Tensor):
             return self._normalized(column, column.ndim - 1)
+        for record, image in zip(context.ids, column):
+            if not isinstance(image, torch.Tensor):
+                raise ValueError(f"record {record}: Normalize needs a tensor; got {type(image).__name__}")
         return [self._normalized(image, image.ndim) for image in column]
+
+
+def _is_rgb(image: Any) -> bool:
+    if isinstance(image, torch.Tensor):
+        return image.dtype == torch.uint8 and image.shape[:-2] == (3,) and image.numel() > 0
+    return isinstance(image, PIL.Image.Image)

@@ -5,19 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tensoryard.fields import LazyColumn, Schema, chosen_fields
 from tensoryard.format import Output, dtype_of, host_array
-from tensoryard.image import Column, UnreadableSample
-from tensoryard.transforms._chain import Chain, Lap, Planned, Views
-from tensoryard.transforms._python import PerBatch, PerRecord, RecordMap, Step, as_transform
+from tensoryard.image import Canvas, Column, UnreadableSample, finish_together
+from tensoryard.transforms._chain import Lap, Planned
+from tensoryard.transforms._columns import ColumnTransforms, chains_of, leaders_first
+from tensoryard.transforms._policies import flattened
+from tensoryard.transforms._python import PerRecord, RecordMap, Step
 from tensoryard.transforms._random import Draws
-from tensoryard.transforms._transform import Context
+from tensoryard.transforms._transform import Batches, Context
 
-ColumnTransforms = Mapping[str, Sequence[Step] | Step | Views]
 Seconds = list[float] | np.ndarray | None  # One for each of a pipeline's `steps`, which is added to.
 
 
@@ -44,19 +45,22 @@ class Pipeline:
     ) -> None:
         if record_map is not None and not callable(record_map):
             raise TypeError(f"map must be a function of (record, rng); got {record_map!r}")
-        self.chains = _chains(schema, chosen_fields(schema, fields), transforms)
-        self.fields = {chain.source: chain.field for chain in self.chains}
+        chains = chains_of(schema, chosen_fields(schema, fields), transforms)
+        self.names, self.chains = list(chains), leaders_first(chains)
+        self.fields = {chain.source: chain.field for chain in chains.values()}
+        readers = ([chain for chain in self.chains if chain.source == name] for name in self.fields)
+        self.shared_decodes = [group for group in readers if len(group) > 1 and group[0].field.takes_files]
         sources = {chain.name: chain.field for chain in self.chains}
         self.map = None if record_map is None else PerRecord(record_map, sources)
-        given = batch_transforms if isinstance(batch_transforms, Sequence | None) else [batch_transforms]
-        self.batch_steps = [as_transform(step, "batch_transforms", PerBatch) for step in given or ()]
+        given = () if batch_transforms is None else batch_transforms
+        self.batch_steps = flattened(given, "batch_transforms", for_batches=True)
         self.seed_globals = seed_globals
 
         column_steps = [step for chain in self.chains for step in chain.steps]
-        self.batchwise = self.map is not None or any(step.batchwise for step in column_steps)
+        self.batchwise = self.map is not None or any(chain.batchwise for chain in self.chains)
         self._is_native = self.map is None and all(step.native for step in column_steps + self.batch_steps)
         self.steps: list[StepInfo] = []
-        for chain in self.chains:
+        for chain in chains.values():
             chain.timer = len(self.steps)
             self.steps.append(StepInfo(chain.name, "decode", True))
             self.steps += [StepInfo(chain.name, step.name, step.native) for step in chain.steps]
@@ -75,10 +79,10 @@ class Pipeline:
         self, sources: Mapping[str, LazyColumn], ids: np.ndarray, draws: Draws, seconds: Seconds = None
     ) -> Plan:
         """Make the draws of any number of batches in one pass, without touching a pixel."""
-        lap, planned = _stopwatch(seconds), {}
-        for chain in self.chains:
-            context = Context(ids, draws, Output(), column=chain.name, field=chain.field)
-            planned[chain.name] = chain.plan(sources[chain.source], context, draws, lap)
+        lap, context = _stopwatch(seconds), Context(ids, draws, Output())
+        planned = {
+            each.name: each.plan(sources[each.source], ids, draws, context, lap) for each in self.chains
+        }
         return Plan(self, planned, ids, draws)
 
     def finish(
@@ -88,7 +92,7 @@ class Pipeline:
         lap, first_timer = _stopwatch(seconds), len(self.steps) - len(self.batch_steps)
         for position, step in enumerate(self.batch_steps):
             own_draws = draws.of("batch_transforms", position)
-            batch = step.apply(batch, Context(ids, own_draws, output, seed_globals=self.seed_globals))
+            batch = step.apply(batch, Context(ids, own_draws, output, self.seed_globals))
             lap(first_timer + position)
         return batch
 
@@ -111,55 +115,42 @@ class Plan:
         if len(cuts) == 1 or self.pipeline.batchwise:
             return [self._columns(cut, output, _stopwatch(seconds)) for cut in cuts]
         batches: list[dict[str, Column]] = [{} for _ in cuts]
-        for name, column in self._columns(rows, output, _stopwatch(seconds)).items():
+        for name, column in self._columns(rows, output, _stopwatch(seconds), batch_size).items():
             for batch, piece in zip(batches, _split(column, batch_size)):
                 batch[name] = piece
         return batches
 
-    def _columns(self, rows: slice, output: Output, lap: Lap) -> dict[str, Column]:
+    def _columns(
+        self, rows: slice, output: Output, lap: Lap, batch_size: int | None = None
+    ) -> dict[str, Column]:
         pipeline, ids, draws = self.pipeline, self.ids[rows], self.draws[rows]
-        columns: dict[str, Column] = {}
-        reports: dict[str, Column] = {}
-        for chain in pipeline.chains:
-            value, steps_taken, reported = self.planned[chain.name]
-            reports.update({name: column[rows].clone() for name, column in reported.items()})  # type: ignore[union-attr]
-            context = Context(ids, draws, output, reports, chain.name, chain.field)
-            context.seed_globals = pipeline.seed_globals
-            try:
-                columns[chain.name] = chain.finish(value[rows], steps_taken, context, draws, lap)
-            except UnreadableSample as error:
-                raise error.of_record(chain.source, ids) from None
-        columns.update(reports)
+        context = Context(ids, draws, output, pipeline.seed_globals, batch_size)
+        planned = {
+            name: Planned(each.value[rows], each.steps_taken, {}) for name, each in self.planned.items()
+        }
+        for each in self.planned.values():
+            context.reports.update({name: column[rows].clone() for name, column in each.reports.items()})  # type: ignore[union-attr]
+
+        columns: dict[str, Any] = dict.fromkeys(pipeline.names)
+        try:
+            for group in pipeline.shared_decodes:
+                chain, names = group[0], [each.name for each in group]
+                canvases = [cast(Canvas, planned[name].value) for name in names]
+                columns.update(zip(names, finish_together(canvases, output.allocate)))
+                lap(chain.timer)
+            for chain in pipeline.chains:
+                columns[chain.name] = chain.finish(
+                    planned[chain.name], columns[chain.name], ids, draws, context, lap
+                )
+        except UnreadableSample as error:
+            raise error.of_record(chain.source, ids) from None
+        columns.update(context.reports)
         if pipeline.map is not None:
-            context = Context(ids, draws.of("map"), output, seed_globals=pipeline.seed_globals)
-            columns = pipeline.map.apply(columns, context)
+            columns = pipeline.map.apply(
+                columns, Context(ids, draws.of("map"), output, pipeline.seed_globals)
+            )
             lap(pipeline.map_timer)
         return columns
-
-
-def _chains(schema: Schema, loaded: Schema, transforms: ColumnTransforms | None) -> list[Chain]:
-    """The loaded fields in their order, then the views."""
-    if not isinstance(transforms, Mapping | None):
-        raise TypeError("transforms must map field names to lists, like {'image': [ty.Resize(256)]}")
-    given = {}
-    for name, entry in (transforms or {}).items():
-        if not isinstance(entry, Views) and name not in loaded:
-            raise ValueError(f"transforms names {name!r}, but the loaded fields are {list(loaded)}")
-        given[name] = entry if isinstance(entry, Views) else Views(name, entry)  # type: ignore[arg-type]
-        if given[name].field not in schema:
-            raise ValueError(
-                f"the views {name!r} are of {given[name].field!r}; the fields are {list(schema)}"
-            )
-    viewed = {views.field for views in given.values()}
-    plain = {name: Views(name, []) for name in loaded if name in given or name not in viewed}
-    chains = [Chain(name, views, schema[views.field]) for name, views in (plain | given).items()]
-
-    names = [chain.name for chain in chains]
-    for name in (name for chain in chains for step in chain.steps for name in step.added_columns):
-        if name in names:
-            raise ValueError(f"a step adds {name!r}, which is the name of another column; choose a new one")
-        names.append(name)
-    return chains
 
 
 def _stopwatch(seconds: Seconds) -> Lap:
@@ -176,6 +167,8 @@ def _stopwatch(seconds: Seconds) -> Lap:
 
 
 def _split(column: Column, batch_size: int) -> list[Column]:
+    if isinstance(column, Batches):
+        return column
     cuts = [slice(start, start + batch_size) for start in range(0, len(column), batch_size)]
     if isinstance(column, list):
         return [column[cut] for cut in cuts]

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 
 from tensoryard.fields import Field, Schema
-from tensoryard.image import Column
+from tensoryard.image import Canvas, Column
 from tensoryard.runtime import while_wanted
-from tensoryard.transforms._transform import Context, Transform, Value, decoded
+from tensoryard.transforms._transform import Context, Transform, Value, decoded, stack_if_alike
 
 Step = Transform | Callable[..., Any]
 RecordMap = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
@@ -32,9 +33,43 @@ class _Function(Transform):
 
 
 class PerSample(_Function):
+    for_batches = False
+
     def apply(self, value: Value, context: Context) -> Column:
         samples = decoded(value, context.output)
-        return [self.function(sample) for sample in _seeded(samples, context)]
+        results = [self.function(sample) for sample in _seeded(samples, context)]
+        for record, before, after in zip(context.ids, samples, results) if context.followed else ():
+            if _size_of(before) != _size_of(after):
+                raise ValueError(
+                    f"{self.name} changed the size of record {record} from {_size_of(before)} to "
+                    f"{_size_of(after)}, which the columns that follow {context.column!r} cannot see; use a "
+                    "built-in transform for that, or do all of them in map"
+                )
+        return results
+
+
+def _size_of(image: Any) -> tuple[int, ...]:
+    return image.size[::-1] if isinstance(image, PIL.Image.Image) else tuple(getattr(image, "shape", ())[-2:])
+
+
+@dataclass(frozen=True)
+class Stack(Transform):
+    """Make one tensor of a column whose samples have one shape, where the loader cannot know that in advance.
+
+    A Python step leaves images of any size as a list. Samples that differ after all are an error.
+
+    Example:
+        [my_own_resize, T.Normalize(mean, std), T.Stack()]
+    """
+
+    for_batches = False
+    batchwise = False
+
+    def apply(self, value: Value, context: Context) -> Value:
+        context.stacked = True
+        if isinstance(value, Canvas):
+            stack_if_alike(value)
+        return value
 
 
 class PerBatch(_Function):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,11 +45,12 @@ class Draws:
     def __getitem__(self, rows: slice | np.ndarray) -> Draws:
         return Draws(self.purpose, self.places[rows])
 
-    def _replace(self, places: np.ndarray) -> Draws:  # OLD
-        return Draws(self.purpose, places)  # OLD
-
     def of(self, *purpose: int | str) -> Draws:
         return Draws(self.purpose + purpose, self.places)
+
+    def repeated(self, count: int) -> Draws:
+        """For `count` views of each sample, in a row."""
+        return Draws((*self.purpose, "views"), (self.places[:, None] * count + np.arange(count)).ravel())
 
     def uniform(self, count: int) -> np.ndarray:
         """`count` rows of one number in [0, 1) for each sample."""
@@ -83,3 +85,41 @@ def between(low: float, high: float, uniform: np.ndarray) -> np.ndarray:
 def anywhere(slack: np.ndarray, uniform: np.ndarray) -> np.ndarray:
     """Corners from (0, 0) to `slack`, both ends included, from two rows of uniform numbers."""
     return (uniform.T * (slack + 1)).astype(np.int64)
+
+
+def integers(count: int, uniform: np.ndarray) -> np.ndarray:
+    """From 0 to `count` - 1."""
+    return (uniform * count).astype(np.int64)
+
+
+def normal(uniform: np.ndarray) -> np.ndarray:
+    """Standard normal numbers from two rows of uniform ones, after Box and Muller."""
+    return np.sqrt(-2 * np.log1p(-uniform[0])) * np.cos(2 * np.pi * uniform[1])
+
+
+def beta(alpha: float, draws: Draws) -> np.ndarray:
+    """A number from Beta(alpha, alpha) for each sample."""
+    first, second = (_log_gamma(alpha, draws.of("gamma", number)) for number in range(2))
+    return np.exp(first - np.logaddexp(first, second))
+
+
+def _log_gamma(alpha: float, draws: Draws) -> np.ndarray:
+    """Marsaglia and Tsang's sampler at alpha + 1, scaled down. In logarithms, or a small alpha gives 0."""
+    tries = 8  # Each succeeds 95 times in 100 or more.
+    uniform = draws.uniform(3 * tries + 1)
+    x = normal(uniform[: 2 * tries].reshape(2, tries, -1))
+    d = alpha + 2 / 3
+    v = np.maximum(1 + x / np.sqrt(9 * d), 1e-30) ** 3
+    accepted = np.log1p(-uniform[2 * tries : -1]) < x * x / 2 + d * (1 - v + np.log(v))
+    chosen = v[accepted.argmax(0), np.arange(v.shape[1])]
+    return np.log(d * chosen) + np.log1p(-uniform[-1]) / alpha
+
+
+def boxes_tried(
+    whole: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float], uniform: np.ndarray
+) -> np.ndarray:
+    """(tries, samples, 2) sides of boxes with a share `scale` of the area, from 2 * tries uniform rows."""
+    for_area, for_aspect = np.split(uniform, 2)
+    area = whole.prod(1) * between(*scale, for_area)
+    aspect = np.exp(between(math.log(ratio[0]), math.log(ratio[1]), for_aspect))
+    return np.rint(np.sqrt(np.stack([area * aspect, area / aspect], 2))).astype(np.int64)

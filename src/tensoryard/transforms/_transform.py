@@ -5,19 +5,33 @@ from __future__ import annotations
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 
 from tensoryard.fields import Field, LazyColumn
 from tensoryard.format import Output
-from tensoryard.image import Canvas, Column, checked_size
+from tensoryard.image import Canvas, Column, Geometry, checked_size, rgb_of
 from tensoryard.transforms._random import Draws
 
 # What goes from step to step. A column stays lazy until a step needs its values.
 Value = LazyColumn | Canvas | Column
+
+
+class Batches(list[Any]):
+    """A column that its last step has already cut into batches."""
+
+
+class Moves(IntEnum):
+    """Whether a step changes where pixels are."""
+
+    NEVER = 0
+    PREDICTABLY = 1
+    AT_RANDOM = 2
 
 
 @dataclasses.dataclass
@@ -27,15 +41,24 @@ class Context:
     ids: np.ndarray
     draws: Draws  # The step's own.
     output: Output
-    reports: dict[str, Column] = dataclasses.field(default_factory=dict)  # Columns that steps add.
-    column: str = ""
-    field: Field | None = None  # What the column was read from. None for a whole batch.
-    stacked: bool = False  # The samples must end up in one tensor, whatever Python steps make of them.
     seed_globals: bool = False
+    batch_size: int | None = None  # Set if the samples are those of several batches.
+
+    # What the columns made so far have left for the batch and for the columns that follow them.
+    reports: dict[str, Column] = dataclasses.field(default_factory=dict)
+    geometries: dict[str, Geometry] = dataclasses.field(default_factory=dict)
+    kept_rows: dict[str, list[np.ndarray]] = dataclasses.field(default_factory=dict)
+
+    # The column being made. `field` is None for a whole batch.
+    column: str = ""
+    field: Field | None = None
+    stacked: bool = False  # The samples must end up in one tensor, whatever Python steps make of them.
+    followed: bool = False  # Another column needs this one's geometry.
+    canvases: list[Canvas] = dataclasses.field(default_factory=list)  # One more after each Python step.
 
 
 class Transform(ABC):
-    """A step of a column's chain, or of `batch_transforms`."""
+    """A step of a column's chain, or of `batch_transforms`. Only `apply` has to be defined."""
 
     @abstractmethod
     def apply(self, value: Any, context: Context) -> Any:
@@ -58,13 +81,39 @@ class Transform(ABC):
         return True
 
     @property
+    def for_batches(self) -> bool | None:
+        """True if it belongs in `batch_transforms`, False if in a column's chain, and None if in either."""
+        return None
+
+    @property
     def batchwise(self) -> bool:
         """Whether the step must get one batch at a time."""
         return True
 
     @property
+    def cuts_batches(self) -> bool:
+        """Whether, as a chain's last step, it can take several batches and return `Batches`."""
+        return False
+
+    @property
+    def moves(self) -> Moves:
+        return Moves.NEVER
+
+    @property
     def added_columns(self) -> Sequence[str]:
         return ()
+
+    @property
+    def leader(self) -> str | None:
+        """A column that has to be made before this step runs."""
+        return None
+
+    def check_leader(self, field: Field, steps: Sequence[Transform]) -> None:  # noqa: B027
+        """Raise if this step cannot follow a column that `steps` make of `field`."""
+
+    def companions(self, column: str) -> Mapping[str, Transform]:
+        """Steps that other columns must take, if this one is in the chain of `column`."""
+        return {}
 
     @property
     def sample_bytes(self) -> int:
@@ -72,10 +121,40 @@ class Transform(ABC):
         return 0
 
 
-class ImageTransform(Transform):
-    """Draws its parameters as arrays and records them on a canvas. It touches no pixel."""
+class SampleTransform(Transform):
+    """A step that treats each image by itself, and so can also be called on one."""
 
-    batchwise = False
+    @property
+    def for_batches(self) -> bool | None:
+        return False
+
+    @property
+    def batchwise(self) -> bool:
+        return False
+
+    def __call__(self, image: torch.Tensor | PIL.Image.Image) -> Any:
+        """Transform a (C, H, W) tensor or a PIL image, with draws from torch's global generator.
+
+        A PIL image is read as RGB, and gives a PIL image unless the result has another dtype than uint8.
+        """
+        if self.for_batches:
+            raise TypeError(f"{self.name} needs a whole batch; put it in a loader's batch_transforms")
+        if not isinstance(image, torch.Tensor | PIL.Image.Image):
+            raise TypeError(
+                f"{self.name} takes a (C, H, W) tensor or a PIL image; got {type(image).__name__}"
+            )
+        first, key = np.zeros(1, np.int64), int(torch.randint(2**62, (), device="cpu"))
+        context = Context(first, Draws((key,), first), Output())
+        (result,) = decoded(self.apply([as_tensor(image)], context), context.output)
+        if not isinstance(result, torch.Tensor):
+            return result
+        if isinstance(image, PIL.Image.Image) and result.dtype == torch.uint8 and result.ndim == 3:
+            return PIL.Image.fromarray(result.permute(1, 2, 0).squeeze(2).numpy())
+        return result.contiguous()
+
+
+class ImageTransform(SampleTransform):
+    """Draws its parameters as arrays and records them on a canvas. It touches no pixel."""
 
     @abstractmethod
     def draw(self, canvas: Canvas, draws: Draws) -> dict[str, Column] | None:
@@ -88,7 +167,10 @@ class ImageTransform(Transform):
 
     def apply(self, value: Value, context: Context) -> Value:
         canvas = as_canvas(value, context)
+        had_one_size = canvas.size is not None
         context.reports.update(self.draw(canvas, context.draws) or {})
+        if had_one_size and canvas.size is None:
+            context.stacked = False
         return canvas
 
     def can_plan(self, canvas: Canvas, context: Context) -> bool:
@@ -106,7 +188,28 @@ def decoded(value: Value, output: Output) -> Column:
     return value.finish(output.allocate) if isinstance(value, Canvas) else value.decode(output)
 
 
+def as_tensor(sample: Any) -> Any:
+    """A PIL image as an RGB tensor, and anything else as it is."""
+    if isinstance(sample, PIL.Image.Image):
+        return torch.from_numpy(np.array(rgb_of(sample))).permute(2, 0, 1)
+    return sample
+
+
 def as_canvas(value: Value, context: Context) -> Canvas:
     if isinstance(value, Canvas):
         return value
-    return Canvas(decoded(value, context.output), None, context.ids)
+    if isinstance(value, LazyColumn):
+        canvas = value.canvas()
+    else:
+        canvas = Canvas(list(map(as_tensor, value)) if isinstance(value, list) else value, None, context.ids)
+    if context.stacked:
+        stack_if_alike(canvas)
+    context.canvases.append(canvas)
+    return canvas
+
+
+def stack_if_alike(canvas: Canvas) -> None:
+    """Have images that happen to be of one size written straight into one tensor."""
+    if len(canvas.sizes) and (canvas.sizes == canvas.sizes[0]).all():
+        width, height = canvas.sizes[0].tolist()
+        canvas.size = height, width

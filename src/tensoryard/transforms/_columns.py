@@ -1,0 +1,93 @@
+"""From a loader's `fields` and `transforms` to checked chains, and the order to run them in."""
+
+from __future__ import annotations
+
+import graphlib
+import warnings
+from collections.abc import Mapping, Sequence
+
+from tensoryard.fields import Schema
+from tensoryard.transforms._chain import Chain, Views
+from tensoryard.transforms._follow import GeometryOf
+from tensoryard.transforms._python import Step
+from tensoryard.transforms._transform import Moves
+
+ColumnTransforms = Mapping[str, Sequence[Step] | Step | Views]
+
+
+def chains_of(schema: Schema, loaded: Schema, transforms: ColumnTransforms | None) -> dict[str, Chain]:
+    """The loaded fields in their order, then the views."""
+    if not isinstance(transforms, Mapping | None):
+        raise TypeError("transforms must map field names to lists, like {'image': [ty.Resize(256)]}")
+    given = {}
+    for name, entry in (transforms or {}).items():
+        if not isinstance(entry, Views) and name not in loaded:
+            raise ValueError(f"transforms names {name!r}, but the loaded fields are {list(loaded)}")
+        given[name] = entry if isinstance(entry, Views) else Views(name, entry)
+        if (source := given[name].field) not in schema:
+            raise ValueError(f"the views {name!r} are of {source!r}, but the fields are {list(schema)}")
+    viewed = {views.field for views in given.values()}
+    plain = {name: Views(name, []) for name in loaded if name in given or name not in viewed}
+    chains = {name: Chain(name, views, schema[views.field]) for name, views in (plain | given).items()}
+    _add_companions(chains)
+    _check_added_columns(chains)
+    _warn_of_shared_steps(chains)
+    return chains
+
+
+def leaders_first(chains: dict[str, Chain]) -> list[Chain]:
+    leaders: dict[str, list[str]] = {name: [] for name in chains}
+    for chain in chains.values():
+        for step in chain.steps:
+            if step.leader is None:
+                continue
+            leader = _column(chains, step.leader, f"{step.name} in transforms[{chain.name!r}]")
+            if leader.count != chain.count:
+                raise ValueError(
+                    f"{chain.name!r} has count={chain.count} and follows {leader.name!r}, which has "
+                    f"count={leader.count}; make both Views of one count"
+                )
+            step.check_leader(leader.field, leader.steps)
+            leader.followed = True
+            leaders[chain.name].append(leader.name)
+    try:
+        return [chains[name] for name in graphlib.TopologicalSorter(leaders).static_order()]
+    except graphlib.CycleError as error:
+        raise ValueError(f"columns follow each other in a circle: {error.args[1]}") from None
+
+
+def _column(chains: dict[str, Chain], name: str, user: str) -> Chain:
+    if name not in chains:
+        raise ValueError(f"{user} names {name!r}, but the batch's columns are {list(chains)}")
+    return chains[name]
+
+
+def _add_companions(chains: dict[str, Chain]) -> None:
+    for chain in chains.values():
+        for step in list(chain.steps):
+            for name, companion in step.companions(chain.name).items():
+                steps = _column(chains, name, f"{step.name} in transforms[{chain.name!r}]").steps
+                # Instance masks are moved first, and all else (such as Pad) sees only the rows that are left.
+                steps.insert(1 if steps and isinstance(steps[0], GeometryOf) else 0, companion)
+
+
+def _check_added_columns(chains: dict[str, Chain]) -> None:
+    names = list(chains)
+    for name in (name for chain in chains.values() for step in chain.steps for name in step.added_columns):
+        if name in names:
+            raise ValueError(f"a step adds {name!r}, which is the name of another column; choose a new one")
+        names.append(name)
+
+
+def _warn_of_shared_steps(chains: dict[str, Chain]) -> None:
+    owners: dict[int, Chain] = {}
+    for chain in chains.values():
+        for step in chain.steps:
+            first = owners.setdefault(id(step), chain)
+            if step.moves is Moves.AT_RANDOM and first.source != chain.source:
+                warnings.warn(
+                    f"{step.name} is given to both {first.name!r} and {chain.name!r}, and draws for each "
+                    f"separately; to move them together, give {chain.name!r} [GeometryOf({first.name!r})]",
+                    stacklevel=7,
+                )
+                return

@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+import torch
+
+import tensoryard as ty
+from tensoryard import transforms as T
+from tests.samples import encoded, picture, same, table_of
+from tests.transforms.support import load
+
+BOXES = [[4, 6, 24, 26], [40, 28, 60, 44]]
+MOVES = {
+    "segmentation": [T.RandomResize(30, 90), T.RandomHorizontalFlip(), T.RandomCrop(40, pad_if_needed=True)],
+    "detection": [T.RandomChoice([T.RandomShortestSize([40, 60], 70), T.ScaleJitter((64, 64), (0.6, 2))])],
+    "crop": [T.RandomVerticalFlip(), T.RandomApply([T.RandomResizedCrop(50, scale=(0.2, 1))])],
+    "warp": [
+        T.RandomAffine(30, (0.1, 0.1), shear=10, interpolation="bilinear"),
+        T.RandomRotation(90, expand=True),
+    ],
+    "python between": [T.RandomCrop(44), lambda image: image.clone(), T.RandomHorizontalFlip(), T.Resize(60)],
+}
+
+
+@pytest.fixture(scope="module")
+def table():
+    """A red and a green rectangle on blue, stored on its side."""
+    mask = np.zeros((48, 64), np.uint8)
+    for number, (left, top, right, bottom) in enumerate(BOXES, 1):
+        mask[top:bottom, left:right] = number
+    pixels = np.array([[0, 0, 255], [255, 0, 0], [0, 255, 0]], np.uint8)[mask]
+    values = {
+        "image": (ty.Image(), encoded(np.rot90(pixels), "PNG", orientation=6)),
+        "twin": (ty.Image(), pixels),
+        "mask": (ty.Mask(), mask),
+        "array": (ty.Array("int64", (48, 64)), mask),
+        "depth": (ty.Array("float32", (None, None)), pixels[:, :, 0]),
+        "instances": (ty.Array("bool", (None, None, None)), np.stack([mask == 1, mask == 2])),
+        "boxes": (ty.Array("float32", (None, 4)), BOXES),
+        "classes": (ty.Array("int64", (None,)), [1, 2]),
+        "names": (ty.Json(), ["red", "green"]),
+    }
+    return table_of({name: field for name, (field, _) in values.items()}, [[v] for _, v in values.values()])
+
+
+@pytest.mark.parametrize("moves", MOVES)
+def test_masks_images_and_boxes_stay_on_their_pixels(table, moves):
+    transforms = {
+        "image": MOVES[moves],
+        **{name: [T.GeometryOf("image", fill=255)] for name in ("mask", "array")},
+        **{name: [T.GeometryOf("image")] for name in ("twin", "depth", "instances")},
+        "boxes": [T.BoxesOf("image", labels=["classes", "names", "instances"])],
+    }
+    batch = load(table, transforms, copies=12)
+    assert len({image.numpy().tobytes() for image in batch["image"]}) > 3
+    assert type(batch["mask"]) is type(batch["image"])
+    for row, (image, mask) in enumerate(zip(batch["image"], batch["mask"])):
+        assert same(batch["array"][row], mask.long()) and set(mask.unique().tolist()) <= {0, 1, 2, 255}
+        for number, colour in {0: 2, 1: 0, 2: 1}.items():
+            assert (mask[image[colour] == 255] != number).sum() <= 2
+        assert (image[:, mask == 255] < 255).all()
+        assert (batch["twin"][row].int() - image).abs().max() <= 2
+        assert (batch["depth"][row] - image[0]).abs().mean() < 2
+
+        classes = batch["classes"][row].tolist()
+        assert batch["names"][row] == [["red", "green"][number - 1] for number in classes]
+        assert {number for number in (1, 2) if (mask == number).any()} <= set(classes)
+        assert len(batch["boxes"][row]) == len(batch["instances"][row]) == len(classes)
+        for number, box, instance in zip(classes, batch["boxes"][row], batch["instances"][row]):
+            assert same(instance, mask == number)
+            if instance.any():
+                points = instance.nonzero().flip(1)
+                tight = torch.cat([points.amin(0), points.amax(0) + 1])
+                assert (box[:2] <= tight[:2] + 1.5).all() and (box[2:] >= tight[2:] - 1.5).all()
+                assert moves == "warp" or (box - tight).abs().max() <= 1.5
+
+
+def test_a_box_with_no_area_left_goes_with_its_labels_before_they_are_padded(table):
+    transforms = {
+        "image": [T.CenterCrop((8, 20))],
+        "classes": [T.Pad(3, value=-1)],
+        "boxes": [T.BoxesOf("image", labels="classes")],
+    }
+    batch = load(table, transforms)
+    assert batch["boxes"][0].tolist() == [[0, 0, 2, 6]] and batch["classes"].tolist() == [[1, -1, -1]]
+    batch = load(table, transforms | {"image": [T.CenterCrop(4)]})
+    assert batch["boxes"][0].shape == (0, 4) and batch["classes"].tolist() == [[-1, -1, -1]]
+
+
+def test_views_follow_views(table):
+    crops = T.Views("image", [T.RandomResizedCrop(16, interpolation="nearest")], count=3)
+    batch = load(
+        table, {"masks": T.Views("mask", [T.GeometryOf("crops")], count=3), "crops": crops}, copies=4
+    )
+    assert same(batch["masks"] == 1, batch["crops"][:, :, 0] == 255) and (batch["masks"] == 1).any()
+
+
+def test_one_random_step_for_two_fields_warns(table):
+    steps = [T.RandomResizedCrop(8)]
+    with pytest.warns(UserWarning, match=r"give 'mask' \[GeometryOf\('image'\)\]") as caught:
+        load(table, {"image": steps, "mask": steps})
+    assert caught[0].filename.endswith("support.py")
+
+
+@pytest.mark.parametrize(
+    ("transforms", "message"),
+    [
+        ({"mask": [T.GeometryOf("photo")]}, "names 'photo'"),
+        ({"mask": [T.GeometryOf("image", fill=-1)]}, "cannot hold fill=-1"),
+        ({"mask": [T.Resize(8), T.GeometryOf("image")]}, "cannot come after Resize"),
+        ({"mask": [T.GeometryOf("classes")]}, "nothing to follow"),
+        ({"mask": [T.GeometryOf("twin")], "twin": [T.GeometryOf("mask")]}, "in a circle"),
+        ({"mask": [T.GeometryOf("a")], "a": T.Views("image", [], count=2)}, "Views of one count"),
+        (
+            {"mask": [T.GeometryOf("image")], "image": [lambda image: image[:, 1:]]},
+            "changed the size of record 0",
+        ),
+        ({"mask": [T.GeometryOf("image")], "image": [T.RandomApply([T.Resize(8), abs])]}, "both geometry"),
+        ({"boxes": [T.BoxesOf("image", ["kinds"])]}, "names 'kinds'"),
+        ({"boxes": [T.BoxesOf("image", ["depth"])]}, "record 0 has 2 rows in 'boxes'"),
+        ({"boxes": [lambda boxes: boxes.flip(1), T.BoxesOf("image")]}, "record 0.*not .left, top, width"),
+        ({"depth": [T.BoxesOf("image")]}, "record 0.*rows of four"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(table, transforms, message):
+    with pytest.raises(ValueError, match=message):
+        load(table, transforms)
+
+
+def test_a_mask_of_another_size_names_the_record_and_boxes_refuse_shrunk_images():
+    schema = {"image": ty.Image(max_side=64), "mask": ty.Mask(), "boxes": ty.Array("float32", (None, 4))}
+    table = table_of(
+        schema, [[picture()] * 2, [np.zeros((48, 64), int), np.zeros((64, 48), int)], [BOXES] * 2]
+    )
+    with pytest.raises(ValueError, match="record 1: 'mask' is 48 x 64 pixels, but 'image' is 64 x 48"):
+        load(table, {"mask": [T.GeometryOf("image")]})
+    with pytest.raises(ValueError, match="without max_side"):
+        load(table, {"boxes": [T.BoxesOf("image")]})

@@ -1,13 +1,17 @@
 """Datasets as their publishers lay them out: the right table, or a word about the wrong one."""
 
 import gzip
+import io
 import json
 import tarfile
 
 import numpy as np
+import PIL.Image
 import pytest
+from click.testing import CliRunner
 
 import tensoryard as ty
+from tensoryard.cli import main
 from tests.packing.support import JPEGS, columns, mask_file, pack, quietly, samples, skipping, tar, write
 from tests.samples import encoded, images, picture
 
@@ -118,6 +122,30 @@ def test_numbers_that_get_other_numbers(tmp_path, numbers):
     warned("gets the label .*classes=", tmp_path)
     packed = columns(quietly(tmp_path, classes=range(12)))
     assert packed["label"] == [int(path.partition("/")[0]) for path in packed["path"]]
+
+
+@pytest.mark.parametrize("mode", ["P", "I;16"])
+def test_masks_keep_their_numbers_from_every_source(tmp_path, parquet, mode):
+    mask = mask_file(MASK, mode)
+    write(tmp_path, {"a.jpg": JPEGS[0], "masks/a.png": mask, "a.csv": "image,mask\na.jpg,masks/a.png\n"})
+    file_of = lambda data: [[{"bytes": data, "path": None}]]  # noqa: E731
+    sources = [
+        tmp_path / "a.csv",
+        parquet("a.parquet", image=file_of(JPEGS[0]), mask=file_of(mask)),
+        [{"image": tmp_path / "a.jpg", "mask": tmp_path / "masks/a.png"}],
+        [{"image": tmp_path / "a.jpg", "mask": PIL.Image.open(io.BytesIO(mask))}],
+    ]
+    for source in sources:
+        warned("field 'mask' has (a palette|16 bits).*ty.Mask", source)
+        assert quietly(source, {"image": ty.Image(), "mask": ty.Mask()})[0]["mask"].tolist() == MASK
+    from_list = warned("ty.Mask", sources[0])
+    assert quietly(from_list, {"mask": ty.Mask()})[0]["mask"].tolist() == MASK
+    shard = tar(tmp_path / "a.tar", {"0.jpg": JPEGS[0], "0.seg.png": mask})
+    warned("field 'seg.png' has", shard)
+    assert quietly(shard, {"seg.png": ty.Mask()})[0]["seg.png"].tolist() == MASK
+    assert quietly(tmp_path / "masks", {"image": ty.Mask()})[0]["image"].tolist() == MASK
+    with pytest.raises(ty.SchemaError, match="'mask' holds image files.*ty.Mask"):
+        pack(sources[0], {"mask": ty.Array("uint8", (None, None))})
 
 
 def test_pictures_that_conversion_leaves_blank(tmp_path):
@@ -248,6 +276,23 @@ def test_repacking_keeps_sample_ids(tmp_path):
     assert columns(warned("2 sample id", gathered.select([2, 0]))) == {"x": [70, 30]}
 
 
+@pytest.mark.parametrize("flags", [[], ["--encode", "raw"], ["--max-side", "20"]])
+def test_an_inferred_size_does_not_bind(tmp_path, flags):
+    def run(source, table, *more):
+        arguments = ["pack", str(tmp_path / source), str(tmp_path / table), "--workers", "0", *more]
+        assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
+        return ty.open(tmp_path / table)
+
+    write(tmp_path, {"small/0.jpg": encoded(picture(8, 8)), "large/0.jpg": JPEGS[0]})
+    small, large = run("small", "a", *flags), run("large", "b", *flags)
+    assert small.schema["image"].size == (8, 8) and len(ty.concat([small, large])) == 2
+    assert run("b", "shrunk", "--max-side", "4").schema["image"].size == (4, 4)
+    run("large", "a", "--mode", "append", *flags)
+    run("b", "a", "--mode", "append")
+    grown = run("small", "a", "--mode", "append")
+    assert [image.shape[1] for image in grown.take(range(4))["image"]] == [8, 16, 16, 8]
+
+
 def test_shards_that_mix_image_formats(tmp_path):
     png = encoded(picture(16, 16), "PNG")
     tar(tmp_path / "0.tar", {**samples([0, 1]), "x.png": png, "x.cls": b"2"})
@@ -283,7 +328,11 @@ def test_a_huge_member_is_refused_before_it_is_read(tmp_path, monkeypatch):
     path = write(tmp_path, {"a.tar.gz": gzip.compress(header.tobuf() + bytes(1 << 20))}) / "a.tar.gz"
     with pytest.raises(ty.SchemaError, match="^a.tar.gz: sample '0': with 0.jpg .*512 MiB"):
         pack(path)  # Reading on would find it cut.
-    monkeypatch.setattr("tensoryard.packing.sources._tar.MOST_SAMPLE_BYTES", 5000)
+    header.type = tarfile.GNUTYPE_LONGNAME
+    with pytest.raises(ty.CorruptError, match="^a.tar.gz: a header .*limit"):
+        pack(write(tmp_path, {"a.tar.gz": gzip.compress(header.tobuf())}))
+    for module in "_tar", "_tar_samples":
+        monkeypatch.setattr(f"tensoryard.packing.sources.{module}.MOST_SAMPLE_BYTES", 5000)
     packed, (skipped,) = skipping(
         tar(tmp_path / "b.tar", {"x.jpg": bytes(6000), "x.cls": b"9", **samples([1])})
     )

@@ -54,6 +54,15 @@ def test_classes_number_the_labels_of_any_source(tmp_path):
     assert columns(made) == {"label": [[1, 0]]}
 
 
+def test_a_text_label_gets_the_name_of_its_class():
+    class Pets(list):
+        classes = ("cat", "dog")
+
+    schema = {"x": ty.Array("int64"), "label": ty.Text()}
+    for source in Pets([(5, 1)]), pack(Pets([{"x": 5, "label": 1}])):
+        assert columns(pack(source, schema)) == {"x": [5], "label": ["dog"]}
+
+
 def test_an_unknown_class_is_a_bad_input(tmp_path):
     write(tmp_path, ["cat/a.jpg", "dog/a.jpg"])
     with pytest.raises(ty.SchemaError, match="^cat/a.jpg: the label 'cat' is not among"):

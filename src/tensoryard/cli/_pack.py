@@ -113,8 +113,10 @@ def _given(flags: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def _source(path: str, flags: dict[str, Any]) -> Any:
-    columns = {name: int(v) if v.isdecimal() else v for name, v in _given(flags, "image", "label").items()}
-    of_list, of_tokens = columns | _given(flags, "root"), _given(flags, "dtype", "eos")
+    of_list, of_tokens = _given(flags, "image", "label", "root"), _given(flags, "dtype", "eos")
+    for name in "image", "label":
+        if of_list.get(name, "").removeprefix("-").isdecimal():
+            of_list[name] = int(of_list[name])
     if of_list and of_tokens:
         raise click.UsageError("--image, --label and --root are for a list, and --dtype and --eos for tokens")
     if of_list:

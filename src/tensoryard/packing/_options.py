@@ -71,7 +71,7 @@ class PackOptions:
             skips=self.on_error == "skip",
             is_preview=is_preview,
         )
-        return rewritten(source_of(given, choices), self.classes, self.map)
+        return rewritten(source_of(given, choices), self.classes, self.map, keeps_names)
 
     def final_schema(self, inferred: Schema, appends: bool = False) -> Schema:
         """The inferred fields, with the user's types and image options."""

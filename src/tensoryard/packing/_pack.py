@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, suppress
@@ -11,17 +10,18 @@ from itertools import starmap
 from typing import Any
 
 from tensoryard.errors import Error, MismatchError, SchemaError
-from tensoryard.fields import SAMPLE_IDS, Array, Field, Schema, schema_from_json, schema_to_json
+from tensoryard.fields import Field, Schema, schema_from_json
 from tensoryard.format import Manifest, PartEntry, new_writer_id, read_manifest
-from tensoryard.packing._journal import Journal, Note, PackDestination, digest_of
+from tensoryard.packing._journal import Journal, Note, PackDestination
 from tensoryard.packing._options import PackOptions
+from tensoryard.packing._plan import new_plan, request_of, written_schema
 from tensoryard.packing._progress import Progress, progress_for
 from tensoryard.packing._resume import find_pack, marked, packs_of
 from tensoryard.packing._task import Packed, PackPiece, numbered_piece
-from tensoryard.packing.engines import WorkerLost, call_in_worker, engine_named
-from tensoryard.packing.sources import Described, LeftOut, Source
-from tensoryard.storage import Location, Storage, is_url, open_storage
-from tensoryard.table import Destination, Reader, Stored, Table, checked_metadata, stored_schema, table_of
+from tensoryard.packing.engines import WorkerLost, engine_named
+from tensoryard.packing.sources import LeftOut, Source
+from tensoryard.storage import Location, Storage, open_storage
+from tensoryard.table import Destination, Reader, Stored, Table, checked_metadata, table_of
 
 _MAY_PASS = (OSError, MemoryError, WorkerLost)  # Failures that are not the input's fault.
 
@@ -77,7 +77,7 @@ def pack_with(given: Any, path: Location | None, options: PackOptions) -> Table:
         destination = PackDestination(storage, options.mode)  # It refuses before a long listing.
     source = options.open(given)
     metadata = {**checked_metadata(source.metadata()), **(options.metadata or {})}
-    request, origin = _request(given, source, options)
+    request, origin = request_of(given, source, options)
     may_fork = options.workers != 0 and options.engine == "local" and source.is_fork_safe
 
     found = find_pack(storage, source, request, origin, may_fork) if resumes else None
@@ -85,36 +85,27 @@ def pack_with(given: Any, path: Location | None, options: PackOptions) -> Table:
         return table_of(storage, found)
     if resumes:
         destination = PackDestination(storage, found.plan["mode"] if found else "create")
-    before = destination.head.content["metadata"] if destination.appends else {}
-    _check_classes(before, metadata, storage)
+    _check_classes(destination, metadata)
     if found:
         journal, plan = found.journal, found.plan
     else:
-        journal, plan = Journal(storage, new_writer_id()), _plan(destination, source, options, may_fork)
+        journal, plan = Journal(storage, new_writer_id()), new_plan(destination, source, options, may_fork)
         plan.update(request=request, origin=origin, earlier=list(packs_of(request, destination.head)))
-    schema = schema_from_json(plan["schema"])
+    destination.check_schema(schema_from_json(plan["schema"]), plan.get("ids", False))
+    destination.journal = journal
     source.all_fields = plan["inferred"] and options.fields is None
     if options.fields is None:
         source.left_out.warn()
-    has_ids = plan.get("ids", False)
-    destination.check_schema(schema, has_ids)
-    destination.journal = journal
-    skip = options.on_error == "skip"
-    written = {**schema, SAMPLE_IDS.name: Array("int64")} if has_ids else schema
-    work = PackPiece(source, written, journal.writer, skip, resumed=bool(found and found.pieces))
+
+    skip, resumed = options.on_error == "skip", bool(found and found.pieces)
+    work = PackPiece(source, written_schema(plan), journal.writer, skip, resumed)
     try:
         if not found:
             journal.write_plan(plan)
         with closing(_run(work, storage, options)) as results:
             parts, bad_inputs = _collect(results, journal, source, options)
-        skipped = metadata.get("skipped", []) + bad_inputs
-        if skipped or skip:
-            metadata["skipped"] = before.get("skipped", []) + skipped
-        if skipped:
-            some = "1 input was" if len(skipped) == 1 else f"{len(skipped)} inputs were"
-            warnings.warn(f"{some} left out (see metadata['skipped']), first {skipped[0]}", stacklevel=3)
-        schema = _with_image_sizes(schema, storage, parts) if plan["inferred"] else schema
-        destination.commit(schema, marked(parts, plan), metadata, **({"ids": True} if has_ids else {}))
+        _list_skipped(metadata, bad_inputs, destination, skip)
+        _commit(destination, plan, parts, metadata)
         head = destination.head
     except BaseException as error:
         if (finished := _after_failure(error, journal, destination.in_doubt, source.can_resume)) is None:
@@ -123,49 +114,6 @@ def pack_with(given: Any, path: Location | None, options: PackOptions) -> Table:
     with suppress(OSError):  # The table is whole; `clean` gets the rest.
         journal.tidy()
     return table_of(storage, head)
-
-
-def _request(given: Any, source: Source, options: PackOptions) -> tuple[Note, str]:
-    """All that decides a pack's records, and its source in words."""
-    known, origin = [source.fingerprint(), source.metadata()], f"a {type(given).__name__}"
-    if isinstance(given, Described):
-        known.append({name: str(value) for name, value in vars(given).items() if name != "path"})
-        given = given.path
-    if isinstance(given, str | os.PathLike):  # Shards of two datasets often have the same names and sizes.
-        path = os.path.expanduser(os.fsdecode(given))
-        origin = path.rstrip("/") if is_url(path) else os.path.realpath(path)
-        known.append(origin)
-    request = {"source": digest_of(known), **options.request()}
-    return request, origin if source.inputs is None else f"{origin} ({source.inputs:,} inputs)"
-
-
-def _plan(destination: Destination, source: Source, options: PackOptions, may_fork: bool) -> Note:
-    inferred = not options.has_whole_schema and not destination.appends
-    if options.has_whole_schema:
-        schema = options.final_schema({})
-    elif destination.appends:
-        schema = options.final_schema(stored_schema(destination.storage, destination.head), appends=True)
-        _count_other_columns(source, schema)
-    else:
-        in_worker = may_fork and not source.needs_this_process(None)
-        schema = options.final_schema(call_in_worker(lambda _: source.chosen_schema(), in_worker))
-    keeps_ids = source.has_ids and (not destination.appends or destination.head.content.get("ids", False))
-    if source.has_ids and not keeps_ids:
-        source.left_out.add("sample id(s)", "the table that is appended to has none", source.inputs or 1)
-    return {
-        "ids": keeps_ids,
-        "mode": destination.mode,
-        "schema": schema_to_json(schema),
-        "inferred": inferred,
-        "seed": source.seed,
-    }
-
-
-def _count_other_columns(source: Source, schema: Schema) -> None:
-    with suppress(Error):  # The table's schema may fit where inference fails.
-        for name in source.chosen_schema() if source.needs_schema else ():
-            if name not in schema:
-                source.left_out.add(f"column {name!r}", "the table that is appended to lacks it")
 
 
 def _run(work: PackPiece, storage: Storage, options: PackOptions) -> Generator[Packed, None, None]:
@@ -238,7 +186,29 @@ def _after_failure(
     return None
 
 
-def _check_classes(before: dict[str, Any], new: dict[str, Any], storage: Storage) -> None:
+def _metadata_before(destination: Destination) -> dict[str, Any]:
+    return destination.head.content["metadata"] if destination.appends else {}
+
+
+def _list_skipped(metadata: Note, bad_inputs: list[str], destination: Destination, skips: bool) -> None:
+    skipped = metadata.get("skipped", []) + bad_inputs
+    if skipped or skips:
+        metadata["skipped"] = _metadata_before(destination).get("skipped", []) + skipped
+    if skipped:
+        some = "1 input was" if len(skipped) == 1 else f"{len(skipped)} inputs were"
+        warnings.warn(f"{some} left out (see metadata['skipped']), first {skipped[0]}", stacklevel=4)
+
+
+def _commit(destination: Destination, plan: Note, parts: list[PartEntry], metadata: Note) -> None:
+    schema = schema_from_json(plan["schema"])
+    if plan["inferred"]:
+        schema = _with_image_sizes(schema, destination.storage, parts)
+    extra = {"ids": True} if plan.get("ids") else {}
+    destination.commit(schema, marked(parts, plan), metadata, **extra)
+
+
+def _check_classes(destination: Destination, new: dict[str, Any]) -> None:
+    before, storage = _metadata_before(destination), destination.storage
     if "classes" in before and "classes" in new and before["classes"] != new["classes"]:
         differing = sorted(set(before["classes"]) ^ set(new["classes"]))
         raise MismatchError(

@@ -45,6 +45,21 @@ def test_a_file_in_a_bucket_that_changes_but_keeps_its_size_is_noticed(bucket, s
         resume()
 
 
+def test_a_closure_reaches_the_workers_of_a_source_in_a_bucket(bucket):
+    pytest.importorskip("cloudpickle")
+    for name, data in {"0.jpg": encoded(picture(8, 8)), "0.txt": b"a cat"}.items():
+        S3Folder(bucket + "/raw").write(name, [data], len(data))
+    ending = [0]
+    table = ty.pack(
+        bucket + "/raw",
+        None,
+        workers=1,
+        fields=["caption"],
+        map=lambda r: {"x": [*r["caption"].encode(), *ending]},
+    )
+    assert bytes(table[0]["x"].tolist()) == b"a cat\0"
+
+
 def test_uploads_overlap_and_one_that_fails_half_way_is_reported(bucket, monkeypatch):
     write, both = S3Folder.write, threading.Barrier(2, timeout=60)
 

@@ -70,6 +70,17 @@ def test_both_engines_give_the_same_table(ray, photos, tmp_path, monkeypatch):
         assert_tidy(f"table{number}")
 
 
+def test_map_runs_on_the_cluster(ray, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a bc"}\n{"text": ""}\n')
+
+    def tokenise(record):
+        return {"tokens": [*record["text"].encode()], "process": os.getpid()} if record["text"] else None
+
+    for source in tmp_path / "a.jsonl", iter([{"text": "a bc"}, {"text": ""}]):
+        (record,) = on_ray(source, None, map=tokenise)
+        assert bytes(record["tokens"].tolist()) == b"a bc" and record["process"] != os.getpid()
+
+
 def test_the_command_line_uses_the_cluster(ray, photos, tmp_path):
     result = CliRunner().invoke(main, ["pack", str(photos), str(tmp_path / "table"), "--engine", "ray"])
     assert result.exit_code == 0 and len(ty.open(tmp_path / "table")) == 50

@@ -54,7 +54,8 @@ def test_one_column_and_no_header(tmp_path):
     write(
         tmp_path, {"a.csv": as_csv([{"text": text} for text in texts]), "b.csv": '3,"Wall St. claws back"\n'}
     )
-    assert columns(pack(tmp_path / "a.csv")) == {"text": texts}
+    write(tmp_path, {"c.csv": as_csv([{"text": text} for text in texts], ";")})
+    assert columns(pack(tmp_path / "a.csv")) == columns(pack(tmp_path / "c.csv")) == {"text": texts}
     assert columns(pack(tmp_path / "b.csv")) == {"column1": [3], "column2": ["Wall St. claws back"]}
 
 

@@ -183,7 +183,7 @@ class BatchPacker:
     def _values(self, column: Any, name: str, field: Field) -> Any:
         tensor_shape, column = _tensor_shape(column.type), _plain(column)
         if isinstance(field, Array) or (field.takes_files and _is_list(column.type)):
-            numbers = _numbers(column) if tensor_shape else _ragged(column, field) or _numbers(column)
+            numbers: Any = _numbers(column) if tensor_shape else _ragged(column, field) or _numbers(column)
             for row in _jagged_rows(column) if isinstance(numbers, list) else ():
                 numbers[row] = partial(_refuse_jagged, name)
             return (

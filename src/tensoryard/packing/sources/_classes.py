@@ -10,7 +10,7 @@ from typing import Any
 from tensoryard.packing.sources._remarks import doubt
 
 FEWEST_ROWS_TO_JUDGE = 8  # Fewer rows may well have a class each.
-_INTEGER = re.compile(r"[0-9]{1,18}")
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
 _SEPARATOR = re.compile(r"[ ,;|]+")
 
 

@@ -12,7 +12,7 @@ import torch
 from tensoryard.packing.sources._datasets import DatasetSource, IterableSource
 from tensoryard.packing.sources._formats import IMAGES, Priority, format_of
 from tensoryard.packing.sources._paths import source_at
-from tensoryard.packing.sources._rewritten import Mapped, Relabelled
+from tensoryard.packing.sources._rewritten import LabelNames, Mapped, Relabelled
 from tensoryard.packing.sources._source import NO_CHOICES, Choices, Described, Source
 from tensoryard.packing.sources._table import TableSource
 from tensoryard.table import Table
@@ -44,8 +44,12 @@ def source_of(source: Any, choices: Choices = NO_CHOICES) -> Source:
     raise TypeError(f"pack takes a path, a map-style dataset or an iterable; got {type(source).__name__}")
 
 
-def rewritten(source: Source, classes: Sequence[str] | None, function: Callable[[Any], Any] | None) -> Source:
+def rewritten(
+    source: Source, classes: Sequence[str] | None, function: Callable[[Any], Any] | None, keeps_names: bool
+) -> Source:
     """`classes` numbers the source's labels if it names them, and else those that `function` gives."""
+    if keeps_names and classes is None and "classes" in source.metadata():
+        return LabelNames(source)
     if classes is not None and "classes" in source.metadata():
         source, classes = Relabelled(source, classes), None
     if function is not None:

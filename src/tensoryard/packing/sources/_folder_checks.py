@@ -42,9 +42,9 @@ def check_class_folders(files: Sequence[File], classes: Mapping[str, int], is_wh
             f"{root} has only the class {some[0]!r}, so every label is 0; pack {storage.where(some[0])!r} "
             "if the dataset starts there, or name all the classes with classes="
         )
-    elif cause := _not_classes(paths):
+    elif sign := _not_classes(paths):
         doubt(
-            f"the folders {some} in {root} became classes, but {cause}. Pack one of them, as in "
+            f"the folders {some} in {root} became classes, but {sign}. Pack one of them, as in "
             f"{storage.where(some[0])!r}, or a list with a column for each file of a sample, such as image "
             f"and mask; {_IF_MEANT}"
         )

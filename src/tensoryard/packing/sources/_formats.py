@@ -15,7 +15,8 @@ from tensoryard.packing.sources._folder import FolderSource
 from tensoryard.packing.sources._rows import ROW_ENDINGS, rows_source
 from tensoryard.packing.sources._shards import ShardSource
 from tensoryard.packing.sources._source import Choices, Source
-from tensoryard.packing.sources._tar import TAR_ENDINGS, TarShard
+from tensoryard.packing.sources._tar import TarShard
+from tensoryard.packing.sources._tar_samples import TAR_ENDINGS
 from tensoryard.packing.sources._tokens import TOKEN_ENDINGS, token_source
 from tensoryard.storage import File
 

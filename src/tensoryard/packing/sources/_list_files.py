@@ -19,6 +19,7 @@ from tensoryard.storage import File
 HEAD_ROWS = 200
 _MOST_TITLE_ROWS = 8
 _DELIMITERS = ",;\t| "
+_NO_DELIMITER = "\uffff"  # No character of text.
 _DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d[\d.]*,\d+")  # Not one that may mark thousands.
 _JSON_NAME = re.compile(r".*\.(json|jsonl|ndjson)(\.gz|\.zst)?", re.IGNORECASE | re.DOTALL)
 _USUAL_HEADING = re.compile(r"text|content|sentence\d?|prompt|question|label|id|file_name", re.IGNORECASE)
@@ -150,7 +151,8 @@ class CsvFile(ListFile):
         head = self._head(self._delimiter)
         is_one_column = head and len(head[0].content) == 1 and _USUAL_HEADING.fullmatch(head[0].content[0])
         if is_one_column or self._delimiter == " ":  # Whatever seemed to part the cells is in the text.
-            self._delimiter = ","
+            is_bare = is_one_column and self._head(_NO_DELIMITER)[:1] == head[:1]
+            self._delimiter = _NO_DELIMITER if is_bare else ","
             head = self._head(self._delimiter)
         width = (
             1 if is_one_column or not head else Counter(len(row.content) for row in head).most_common(1)[0][0]

@@ -42,6 +42,8 @@ class _Entry(NamedTuple):
 
 
 class ListSource(Source):
+    format = "a list of images"
+
     def __init__(self, files: Sequence[File], choices: Choices, layout: Layout) -> None:
         finder = Finder()
         self.files, self.choices, self._layout = files, choices, layout

@@ -45,9 +45,10 @@ def source_at(path: str, choices: Choices) -> Source:
         files = [file for file in files if not _is_of_a_table(file.name)]
     found: dict[Format, list[File]] = defaultdict(list)
     for file in files:
-        is_named_list = not folder and file.name.lower().endswith(".txt")
-        if kind := ROWS if is_named_list else format_of(file.name):
+        if kind := format_of(file.name):
             found[kind].append(file)
+    if not found and not folder and all(file.name.lower().endswith(".txt") for file in files):
+        found[ROWS] = files  # In a folder, such a file might be anything.
     if not found and folder and any(map(manifest_number, tops)):
         return TableSource(table_of(folder, read_manifest(folder)), choices)
     if not found:

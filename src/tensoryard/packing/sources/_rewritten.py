@@ -1,4 +1,4 @@
-"""Sources that change the records of another: `map=` and `classes=`."""
+"""Sources that change the records of another: for `map=`, `classes=` and labels as text."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import numbers
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,15 +75,20 @@ class _Rewritten(Source):
         return self._inner.needs_this_process(schema)
 
     def pieces(self, schema: Schema) -> Iterable[Any]:
-        self._inner.all_fields = self.all_fields
+        self._update_inner()
         return self._inner.pieces(self._inner_schema(schema))
 
     def first_pieces(self, schema: Schema) -> Iterable[Any]:
         return self._inner.first_pieces(self._inner_schema(schema))
 
-    def _read(self, piece: Any, sink: Sink, rewrite: Callable[[Any], Record | None]) -> None:
+    def _update_inner(self) -> None:
+        """With `map`, the source's own schema is always an inferred one."""
+        choices = self._inner.choices
+        self._inner.all_fields = choices.fields is None if choices.has_map else self.all_fields
         self._inner.seed = self.seed
-        self._inner.all_fields = self.all_fields
+
+    def _read(self, piece: Any, sink: Sink, rewrite: Callable[[Any], Record | None]) -> None:
+        self._update_inner()
         self._inner.read(piece, _RewritingSink(sink, self._inner_schema(sink.schema), rewrite))
 
 
@@ -190,16 +196,12 @@ class Relabelled(_Rewritten):
 
     def read(self, piece: Any, sink: Sink) -> None:
         label = _label_field(sink.schema)
-        as_name = sink.schema[label] == Text()
 
-        def relabelled(record: Record) -> Record:
-            key: Any = label if isinstance(record, Mapping) else list(sink.schema).index(label)
-            changed: Any = dict(record) if isinstance(record, Mapping) else list(record)
-            number = self._number(record[key])
-            changed[key] = self._classes[number] if as_name else number
-            return changed
+        def value(old: Any) -> Any:
+            number = self._number(old)
+            return self._classes[number] if sink.schema[label] == Text() and number != -1 else number
 
-        self._read(piece, sink, relabelled)
+        self._read(piece, sink, partial(_with_changed, sink.schema, label, value))
 
     def _number(self, label: Any) -> Any:
         label = label.tolist() if hasattr(label, "tolist") else label
@@ -218,6 +220,32 @@ class Relabelled(_Rewritten):
                 "or leave such inputs out with on_error='skip'"
             )
         return self._numbers[class_name(label)]
+
+
+class LabelNames(_Rewritten):
+    """Gives the classes' names in place of their numbers, for a schema whose label is Text."""
+
+    def _inner_schema(self, schema: Schema) -> Schema:
+        return schema
+
+    def infer_schema(self) -> Schema:
+        return self._inner.chosen_schema()
+
+    def read(self, piece: Any, sink: Sink) -> None:
+        names = dict(enumerate(self.metadata()["classes"]))
+
+        def name_of(label: Any) -> Any:
+            label = label.tolist() if hasattr(label, "tolist") else label
+            return names.get(label, label) if isinstance(label, int) else label
+
+        self._read(piece, sink, partial(_with_changed, sink.schema, "label", name_of))
+
+
+def _with_changed(schema: Schema, name: str, change: Callable[[Any], Any], record: Record) -> Record:
+    if isinstance(record, Mapping):
+        return {**record, name: change(record[name])} if name in record else record
+    position = list(schema).index(name)
+    return [change(value) if number == position else value for number, value in enumerate(record)]
 
 
 def _label_field(schema: Schema) -> str:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tensoryard.errors import CorruptError, SchemaError
+from tensoryard.errors import SchemaError
+from tensoryard.packing.sources._images import Finder
 from tensoryard.packing.sources._list_images import NoImageColumn
-from tensoryard.packing.sources._list_layout import Layout
+from tensoryard.packing.sources._list_layout import ImageList, Layout
 from tensoryard.packing.sources._lists import ListSource
 from tensoryard.packing.sources._shards import ShardSource
 from tensoryard.packing.sources._source import WANTED_PIECES, Choices, Described, Source
@@ -47,31 +48,33 @@ class List(Described):
         files, folder = find(self.location)
         if folder:
             raise ValueError(f"{self.location} is a folder; give the list's file, and the folder as its root")
-        source = ListSource(files, choices, Layout(self.image, self.label, self.root))
-        source.format = "a list of images"
-        return source
+        return ListSource(files, choices, Layout(self.image, self.label, self.root))
 
 
 def rows_source(files: Sequence[File], choices: Choices) -> Source:
-    wants_images = "image" in (choices.wanted or ())
-    try:
-        source: Source = ListSource(files, choices, Layout())
-        source.format = "a list of images"
-        return source
-    except NoImageColumn as error:
-        if files[0].name.lower().endswith(".txt"):
-            raise SchemaError(f"{error}. To pack plain text, pass an iterable of its documents") from None
-        if wants_images or not (choices.wanted or choices.has_map or TextShard(files[0]).holds_text()):
-            raise SchemaError(*error.args) from None
-    except FileNotFoundError:
-        if wants_images or not (choices.wanted and files[0].size):
-            raise
-    except CorruptError:  # Among several files of text, a bad one is a bad input like any other.
-        if wants_images or len(files) == 1:
-            raise
-        if not any(file.size and TextShard(file).holds_text() for file in files[-2:][::-1]):
-            raise
+    first = next((file for file in files if file.size), files[0])
+    if not _is_text(first, choices):
+        return ListSource(files, choices, Layout())
     # With enough files, each worker reads its own.
     source = ShardSource(partial(TextShard, is_shared=len(files) < WANTED_PIECES), files, choices)
     source.format = "rows of text"
     return source
+
+
+def _is_text(file: File, choices: Choices) -> bool:
+    """It raises for what may be a list whose images were not found."""
+    if "image" in (choices.wanted or ()):
+        return False
+    try:
+        ImageList(file, Finder(), Layout())
+    except NoImageColumn as error:
+        if file.name.lower().endswith(".txt"):
+            raise SchemaError(f"{error}. To pack plain text, pass an iterable of its documents") from None
+        if choices.wanted or choices.has_map or TextShard(file).holds_text():
+            return True
+        raise SchemaError(*error.args) from None
+    except FileNotFoundError:
+        if choices.wanted and file.size:  # A column of images, such as their URLs, is not among those.
+            return True
+        raise
+    return False

@@ -167,7 +167,7 @@ def _fields_of(shard: Shard, choices: Choices) -> Mapping[str, Any]:
     try:
         return shard.fields(choices)
     except (CorruptError, SchemaError) as error:
-        raise in_context(error, shard.name) from None
+        raise error if str(error).startswith(shard.name) else in_context(error, shard.name) from None
 
 
 def check_fields(present: Iterable[str], schema: Collection[str], all_fields: bool) -> None:

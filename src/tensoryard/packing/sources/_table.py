@@ -57,8 +57,8 @@ class TableSource(Source):
 
     def read(self, piece: range, sink: Sink) -> None:
         for index in piece:
-            cells, record = (partial(make, index, sink.schema) for make in (self._cells, self._record))
-            sink.put_cells(f"item {index}", cells, record)
+            make_cells = partial(self._cells, index, sink.schema)
+            sink.put_cells(f"item {index}", make_cells, partial(self._record, index, sink.schema))
 
     def _cells(self, index: int, schema: Schema) -> list[Buffer]:
         stored, cells = reader_of(self._table).cells(index), list[Buffer]()

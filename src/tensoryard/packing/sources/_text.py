@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.fields import Schema, Text
 from tensoryard.packing.sources._list_columns import PROSE_NAME, Column, cell_value, is_prose
-from tensoryard.packing.sources._list_files import Line, ListFile, open_text
+from tensoryard.packing.sources._list_files import HEAD_ROWS, Line, ListFile, open_text
 from tensoryard.packing.sources._list_images import is_image_heading
 from tensoryard.packing.sources._shards import Shard
 from tensoryard.packing.sources._sink import Sink
@@ -43,16 +43,18 @@ class TextShard(Shard):
         rows = [self._text.parse(line).cells for line in lines]
         if readable := [cells for cells in rows if isinstance(cells, dict)]:
             return readable
-        raise error or CorruptError(f"line {lines[0].number}: {rows[0]}" if rows else "it has no rows")
+        cause = f", line {lines[0].number}: {rows[0]}" if rows else " has no rows"
+        raise error or CorruptError(self.name + cause)
 
     def holds_text(self) -> bool:
         """Whether its rows are plainly content, and not the ids of images that could not be found."""
         rows = self._sample()
-        if any(map(is_image_heading, rows[0])):
+        names = {name for row in rows for name in row}
+        if any(map(is_image_heading, names)):
             return False
         has_lists = any(isinstance(cell, list | dict) for cell in rows[0].values())
-        columns = ([row.get(name) for row in rows] for name in rows[0])
-        return has_lists or any(map(PROSE_NAME.search, rows[0])) or any(map(is_prose, columns))
+        columns = ([row.get(name) for row in rows[:HEAD_ROWS]] for name in names)
+        return has_lists or any(map(PROSE_NAME.search, names)) or any(map(is_prose, columns))
 
     def fields(self, choices: Choices) -> Schema:
         rows, columns = self._sample(), dict[str, Column]()

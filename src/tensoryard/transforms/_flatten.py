@@ -24,8 +24,7 @@ class Flatten(Transform):
         ty.Loader(ty.sequences(documents, 4096), 8, batch_transforms=[T.Flatten()])
     """
 
-    def check(self, field: Any, earlier: Any) -> None:
-        raise ValueError("Flatten works on whole batches; put it in batch_transforms")
+    for_batches = True
 
     def apply(self, value: Mapping[str, Any], context: Context) -> dict[str, Any]:
         positions = value.get("position_ids")

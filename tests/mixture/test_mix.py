@@ -153,6 +153,13 @@ def test_a_batch_holds_what_its_sources_and_ids_name(method, tmp_path):
         assert same(dict(batch), torch.utils.data.default_collate(records))
 
 
+def test_worker_processes_give_the_same_batches():
+    data = ty.mix({str(n): (ty.sequences(documents([n, 20, 3]), 8), n) for n in (1, 2)})
+    threads, processes = (list(ty.Loader(data, 3, "random", processes=count)) for count in (0, 1))
+    assert same(list(map(dict, processes)), list(map(dict, threads)))
+    assert same([batch.source for batch in processes], [batch.source for batch in threads])
+
+
 def test_sources_may_differ_in_the_size_of_their_images(tmp_path):
     small = images([picture(8, 8)], size=(8, 8), encode="raw")
     images([picture(16, 12)], tmp_path, size=(16, 12), encode="png")

@@ -175,7 +175,7 @@ def test_version_1_of_the_packing():
         ("best_fit", 8192): (171, "c7f4532bd98529b4", "5414c103b33a3477"),
     }
     assert (reader_of(rows).least_run, reader_of(rows).summary().content_bytes) == (
-        72,
+        144,
         5655708,
     )  # They set the runs.
 

@@ -39,7 +39,7 @@ def checked_ids(ids: Ids, length: int, *, from_end: bool = True, masks: bool = F
     else:
         ids = ids if isinstance(ids, Sequence | np.ndarray) else list(ids)
         if isinstance(ids, Sequence) and ids and isinstance(ids[0], torch.Tensor):
-            ids = [torch.as_tensor(each).tolist() for each in ids]  # NumPy refuses those on a GPU.
+            ids = np.array([torch.as_tensor(each).tolist() for each in ids])  # NumPy refuses those on a GPU.
         array = np.asarray(ids)
     if masks and array.ndim == 1 and array.dtype == np.bool_:
         if len(array) != length:

@@ -36,12 +36,11 @@ def as_html(length: int, schema: Schema, records: Sequence[Mapping[str, Any]]) -
 def _cell(field: Field, value: Any) -> str:
     if (pixels := field.picture_of(value)) is not None:
         return f"<td>{_thumbnail(pixels)}</td>"
-    if isinstance(value, torch.Tensor):
-        numbers = value.tolist() if value.numel() <= _NUMBERS_SHOWN else None
-        if numbers is None:
-            first = ", ".join(map(str, value.flatten()[:_NUMBERS_SHOWN].tolist()))
-            numbers = f"{tuple(value.shape)}: {first}, ..."
-        value = numbers
+    if isinstance(value, torch.Tensor) and value.numel() > _NUMBERS_SHOWN:
+        first = ", ".join(map(str, value.flatten()[:_NUMBERS_SHOWN].tolist()))
+        value = f"{tuple(value.shape)}: {first}, ..."
+    elif isinstance(value, torch.Tensor):
+        value = value.tolist()
     return f"<td>{_text(str(value))}</td>"
 
 

@@ -12,7 +12,15 @@ import numpy as np
 import torch
 
 from tensoryard.errors import MismatchError
-from tensoryard.fields import Field, Schema, checked_schema, chosen_fields, common_schema, schema_difference
+from tensoryard.fields import (
+    Field,
+    Schema,
+    Strip,
+    checked_schema,
+    chosen_fields,
+    common_schema,
+    schema_difference,
+)
 from tensoryard.format import Manifest, Output, read_manifest
 from tensoryard.image import UnreadableSample
 from tensoryard.storage import Location, Storage, open_storage
@@ -166,7 +174,7 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
 
     def _projected(self, schema: Schema, origins: Mapping[str, str]) -> Table:
         """A view whose fields are read from ours of the same name, or of the name in `origins`."""
-        strips = {}
+        strips: dict[Strip, Strip | bytes] = {}
         for name, field in checked_schema(schema).items():
             origin = origins.get(name, name)
             strips.update(zip(field.strips(name), self._schema[origin].strips_as(field, origin)))

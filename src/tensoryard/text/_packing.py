@@ -16,7 +16,7 @@ from tensoryard.text._documents import Documents
 PACKING_VERSION = 1
 _TAILS = -1  # As a skip: the row takes what is left of each document after its whole rows.
 _DOCUMENTS_AT_A_TIME = 1 << 20  # No window of best fit crosses a multiple of this.
-_WINDOWS_IN_A_RUN = 4
+_WINDOWS_IN_A_RUN = 8
 
 
 class Contents(NamedTuple):

@@ -168,7 +168,7 @@ class Sequences(Records):
 
     @property
     def kind(self) -> Hashable:
-        return type(self._packing), self._layout
+        return type(self._packing).__name__, self._layout
 
     @classmethod
     def merged(cls, pieces: Sequence[Sequences]) -> Records:

@@ -13,6 +13,7 @@ import torch
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_intdigest
 
 import tensoryard as ty
+from tensoryard.format import _dtypes
 from tensoryard.loader.orders import run_length
 from tests.format.fixtures.make_table import SCHEMA, plain_values
 from tests.samples import chw, images, numbers, picture, same, table_of
@@ -89,6 +90,34 @@ def test_the_digest_is_as_specified(tmp_path):
     ((entry, _),) = read_parts(tmp_path)
     digest = sum(hash_of(data) * golden**i for i, data in enumerate(cells)) * (xxh3_64_intdigest(b"x") | 1)
     assert (entry["bytes"], entry["digest"]) == (72, f"{digest & mask:016x}")
+
+
+def test_the_digests_of_ids_and_views_are_as_specified(tmp_path):
+    def digest(table):
+        return int(ty.Loader(table, 1).state_dict()["records"].partition(":")[2], 16)
+
+    writer = ty.RankWriter(tmp_path, {"y": ty.Array("int64")})
+    writer.put_batch([[1, 2, 3]], ids=[2, 0, 1])
+    gathered, plain = writer.gather(), numbers(3)
+    ((entry, _),) = read_parts(tmp_path)
+    assert digest(gathered) == xxh3_64_intdigest(struct.pack("<3q", 1, 2, 0), int(entry["digest"], 16))
+    assert digest(plain.select([2, 1]).select([0])) == xxh3_64_intdigest(struct.pack("<q", 2), digest(plain))
+    assert digest(ty.concat([plain, plain])) == digest(plain) * (1 + 0x9E3779B97F4A7C15**3) % 2**64
+    assert digest(plain.with_columns(gathered)) == (digest(plain) + digest(gathered)) % 2**64
+    assert digest(plain.rename({"x": "z"})) == xxh3_64_intdigest(b'[["z", "x"]]', digest(plain))
+
+
+def test_safetensors_reads_every_dtype(tmp_path):
+    tensors = {
+        name: torch.ones(2, dtype.itemsize, dtype=torch.uint8).view(dtype.in_torch)
+        for name, dtype in _dtypes._BY_NAME.items()
+    }
+    table_of({name: ty.Array(name, (1,)) for name in tensors}, list(tensors.values()), tmp_path)
+    with safetensors.safe_open(next(tmp_path.glob("*.safetensors")), "pt") as file:
+        for name, tensor in tensors.items():
+            found = file.get_tensor(name)
+            found = torch.view_as_complex(found) if name == "complex128" else found
+            assert found.dtype == tensor.dtype and found.view(torch.uint8).equal(tensor.view(torch.uint8))
 
 
 def test_a_version_1_table_opens_whole():

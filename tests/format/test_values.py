@@ -1,5 +1,6 @@
 import json
 from collections import Counter, OrderedDict, defaultdict
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pytest
@@ -106,3 +107,8 @@ def test_every_flipped_or_missing_byte_is_noticed():
         for damaged in data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]:
             with pytest.raises(CorruptError, match="key 'k'"):
                 decode(damaged, "key 'k'")
+
+
+def test_paths_keep_their_type_and_any_name():
+    paths = [Path("a b/\udcff"), PurePosixPath("/x"), {Path("key"): 1}]
+    assert (found := decode(encode(paths))) == paths and list(map(type, found)) == list(map(type, paths))

@@ -48,7 +48,16 @@ def _encode(value: Any) -> bytes:
 
 
 class Store:
-    """Values that processes hand each other by key. Made by `connect`; threads may share one."""
+    """Values that processes hand each other by key. Made by `connect`; threads may share one.
+
+        store = ty.connect("/shared/dir", prefix="job-17")
+        if rank == 0:
+            store.set("weights", torch.ones(10))
+        weights = store.get("weights")  # Waits until it is set.
+
+    A key is any text. A value is made of numbers, text, bytes, arrays, tensors and the usual containers, up
+    to 256 MiB, and is never pickled. A `timeout` of None is the store's own; running out is a StoreTimeout.
+    """
 
     def __init__(self, backend: Backend, timeout: float, space: str = "keys") -> None:
         self._backend, self._timeout, self._space = backend, timeout, space
@@ -217,8 +226,13 @@ class _Barrier:
 
 
 def connect(target: Location | dist.Store | None = None, prefix: str = "", timeout: Timeout = 30) -> Store:
-    """Open the store in a folder (`file:///dir`, or a path), in Redis (`redis://`, `rediss://`) or in a torch
-    Store; by default in the process group's own. Stores with different prefixes share nothing.
+    """Open a key-value store that processes share.
+
+        store = ty.connect("redis://head:6379/0", prefix="job-17")
+
+    `target` is a folder (a path, or `file:///dir`), Redis (`redis://`, `rediss://`) or a torch Store; by
+    default the process group's own. Stores with different values of `prefix` share nothing, and keys outlive
+    the job, so give each run its own. `timeout`, in seconds or as a timedelta, limits every wait.
     """
     timeout = _seconds(timeout)
     if not isinstance(prefix, str):

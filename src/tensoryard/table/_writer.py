@@ -20,6 +20,12 @@ from tensoryard.table._table import Table, table_of
 class TableWriter:
     """Writes records to a table at `path`, or in RAM for None.
 
+        with ty.TableWriter("data", {"x": ty.Array("float32", (3,)), "name": ty.Text()}) as writer:
+            writer.put({"x": [1, 2, 3], "name": "first"})
+
+    `schema` maps names to fields. `mode` is "create" (which refuses an existing table), "append" or
+    "overwrite". `metadata` is a dict of JSON values; an append adds its keys to the table's.
+
     Readers see nothing until `flush` or `close`, each of which commits atomically. A `put` that raises
     leaves nothing behind, and a `flush` that raises may be tried again. Any number of writers may append at
     once; each counts ids from the table's length when it began.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -63,17 +64,18 @@ class EpochPlan:
     def groups(self, steps: range, in_memory: bool) -> Iterator[range]:
         """Records that are not `in_memory` are downloaded when they are found, so their groups stay small."""
         samples = min(_GROUP_BYTES // max(self._found_bytes(), 1), _GROUP_SAMPLES) if in_memory else 0
-        chunk = self._chunk_steps()
+        chunk = self._chunk_steps
         return _cut(steps, max(1, samples // self.share.batch_size // chunk) * chunk, growth=3)
 
     def chunks(self, group: range) -> Iterator[range]:
-        return _cut(group, self._chunk_steps(), growth=1)
+        return _cut(group, self._chunk_steps, growth=1)
 
     def _found_bytes(self) -> int:
         """What finding a record brings into memory. A computed view's cells exceed what it stores."""
         strips = self.reader.strips(self.pipeline.fields)
         return max(self.record_bytes, sum(strip.cell_bytes or 0 for strip in strips))
 
+    @cached_property
     def _chunk_steps(self) -> int:
         sample_bytes = self.pipeline.sample_bytes(self.record_bytes)
         if sample_bytes is None:

@@ -96,17 +96,20 @@ class Prefetcher:
     def _chunks(self, steps: range, blocks: Task[Blocks] | None) -> Iterator[_Chunk]:
         """Jobs begin in order, so a chunk never waits for a group that no worker has taken."""
         plan, size = self._plan, self._plan.share.batch_size
-        group, prepare = None, partial(_prepare, plan, blocks, self._processes, self._stats)
-        groups = plan.groups(steps, in_memory=blocks is not None or not self._remote)
-        for ours, following in pairwise(chain(groups, [None])):
-            assert ours is not None
-            group, next_group = group or self._workers.submit(partial(prepare, ours)), None
-            for chunk in plan.chunks(ours):
-                rows = slice((chunk.start - ours.start) * size, (chunk.stop - ours.start) * size)
-                yield self._workers.submit(partial(_make, plan, [group], rows, self._stats))
-                if following and not next_group:  # Early, so that it is ready when its turn comes.
-                    next_group = self._workers.submit(partial(prepare, following))
-            group = next_group
+
+        def prepared(group: range) -> Callable[[], _Group]:
+            job = partial(_prepare, plan, blocks, self._processes, self._stats, group)
+            # A group of one chunk is prepared by the worker that makes it, which saves a switch of threads.
+            return job if next(plan.chunks(group)) == group else self._workers.submit(job).result
+
+        groups, upcoming = plan.groups(steps, in_memory=blocks is not None or not self._remote), None
+        for group, following in pairwise(chain(groups, [range(0)])):
+            current, upcoming = upcoming or prepared(group), None
+            for chunk in plan.chunks(group):
+                rows = slice((chunk.start - group.start) * size, (chunk.stop - group.start) * size)
+                yield self._workers.submit(partial(_make, plan, [current], rows, self._stats))
+                if following and not upcoming:  # Early, so that it is ready when its turn comes.
+                    upcoming = prepared(following)
 
 
 def _prepare(
@@ -130,8 +133,9 @@ def _prepare(
     return lambda rows, seconds: make_batches(planned, samples, rows, size, plan.output, seconds)
 
 
-def _make(plan: EpochPlan, group: list[Task[_Group]], rows: slice, stats: Stats) -> list[Staged]:
+def _make(plan: EpochPlan, group: list[Callable[[], _Group]], rows: slice, stats: Stats) -> list[Staged]:
     seconds = np.zeros(len(plan.pipeline.steps))
-    batches = group.pop().result()(rows, seconds)  # Popped, since its error would hold this frame.
+    make = group.pop()()  # Popped, since its error would hold this frame.
+    batches = make(rows, seconds)
     stats.step_seconds += seconds
     return [Staged(batch, plan.device) for batch in batches]

@@ -97,17 +97,15 @@ def _cut(steps: range, most: int, growth: int) -> Iterator[range]:
         start = stop
 
 
-def make_batches(
-    planned: Plan, samples: Samples, rows: slice, batch_size: int, output: Output, seconds: np.ndarray
-) -> list[Batch]:
+def make_batches(planned: Plan, samples: Samples, rows: slice, seconds: np.ndarray) -> list[Batch]:
     """Some rows of a group as finished batches. The time of each step is added to `seconds`."""
-    pipeline, batches = planned.pipeline, []
-    for step, columns in enumerate(planned.batches(rows, batch_size, output, seconds)):
+    pipeline, batch_size, batches = planned.pipeline, planned.batch_size, []
+    for step, columns in enumerate(planned.batches(rows, seconds)):
         own = slice(rows.start + step * batch_size, rows.start + (step + 1) * batch_size)
         labels = {name: values[own] for name, values in samples.labels.items()}
         batch = labelled(columns, labels)
         if pipeline.batch_steps:
-            finished = pipeline.finish(batch, samples.ids[own], samples.draws[own], output, seconds)
+            finished = pipeline.finish(batch, samples.ids[own], samples.draws[own], planned.output, seconds)
             batch = labelled(finished, labels)
         batches.append(batch)
     return batches

@@ -128,9 +128,9 @@ def _prepare(
     if processes is not None:
         return lambda rows, seconds: processes.make_batches(sources, samples, rows, plan.output, seconds)
     seconds = np.zeros(len(pipeline.steps))
-    planned = pipeline.plan(sources, samples.ids, samples.draws, seconds)
+    planned = pipeline.plan(sources, samples.ids, samples.draws, size, plan.output, seconds)
     stats.step_seconds += seconds
-    return lambda rows, seconds: make_batches(planned, samples, rows, size, plan.output, seconds)
+    return partial(make_batches, planned, samples)
 
 
 def _make(plan: EpochPlan, group: list[Callable[[], _Group]], rows: slice, stats: Stats) -> list[Staged]:

@@ -198,8 +198,8 @@ def _answer(channel: Channel, pipeline: Pipeline, batch_size: int, output: Outpu
         sources = {
             name: field.lazy_column(cells[name], samples.ids) for name, field in pipeline.fields.items()
         }
-        planned = pipeline.plan(sources, samples.ids, samples.draws, seconds)
-        batches = make_batches(planned, samples, slice(0, len(samples.ids)), batch_size, output, seconds)
+        planned = pipeline.plan(sources, samples.ids, samples.draws, batch_size, output, seconds)
+        batches = make_batches(planned, samples, slice(0, len(samples.ids)), seconds)
         _flush_output()
         try:
             channel.send(_Done(batches, seconds))

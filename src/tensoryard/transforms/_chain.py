@@ -21,6 +21,8 @@ from tensoryard.transforms._python import Step, collated
 from tensoryard.transforms._random import Draws
 from tensoryard.transforms._transform import Context, Transform, Value, decoded
 
+_LIGHT_BYTES = 256
+
 # Charges the time since its last call to the step of that number.
 Lap = Callable[[int], None]
 
@@ -83,8 +85,16 @@ class Chain:
         largest = max((step.sample_bytes for step in self.steps), default=0)
         shape = self.field.decoded_shape if self.field.takes_files else (0,)
         if shape is None or None in shape:
-            return None
+            if not any(step.moves and hasattr(step, "size") for step in self.steps):
+                return None
+            shape = (0,)  # A crop or resize decides the size.
         return max(largest, 4 * math.prod(shape)) * (self.count or 1)  # type: ignore[arg-type]
+
+    def is_light(self, source: LazyColumn) -> bool:
+        """Whether the column is small values as they are stored, such as labels and names."""
+        if self.steps or self.count or self.followed or self.field.takes_files:
+            return False
+        return bool(np.mean(source.spans[0].sizes) <= _LIGHT_BYTES)
 
     def plan(self, source: LazyColumn, ids: np.ndarray, draws: Draws, context: Context, lap: Lap) -> Planned:
         """Take the leading steps that only record."""

@@ -59,6 +59,8 @@ class Pipeline:
         column_steps = [step for chain in self.chains for step in chain.steps]
         self.batchwise = self.map is not None or any(chain.batchwise for chain in self.chains)
         self._is_native = self.map is None and all(step.native for step in column_steps + self.batch_steps)
+        # Rendering pushes Python out of the CPU's caches, so light columns are far cheaper made beforehand.
+        self._decodes_ahead = self.map is None and any(field.takes_files for field in self.fields.values())
         self.steps: list[StepInfo] = []
         for chain in chains.values():
             chain.timer = len(self.steps)
@@ -76,14 +78,25 @@ class Pipeline:
         return stored_bytes + sum(filter(None, sizes))
 
     def plan(
-        self, sources: Mapping[str, LazyColumn], ids: np.ndarray, draws: Draws, seconds: Seconds = None
+        self,
+        sources: Mapping[str, LazyColumn],
+        ids: np.ndarray,
+        draws: Draws,
+        batch_size: int,
+        output: Output,
+        seconds: Seconds = None,
     ) -> Plan:
         """Make the draws of any number of batches in one pass, without touching a pixel."""
         lap, context = _stopwatch(seconds), Context(ids, draws, Output())
-        planned = {
-            each.name: each.plan(sources[each.source], ids, draws, context, lap) for each in self.chains
-        }
-        return Plan(self, planned, ids, draws)
+        planned, ready = {}, {}
+        for chain in self.chains:
+            source = sources[chain.source]
+            if self._decodes_ahead and chain.is_light(source):
+                ready[chain.name] = _split(source.decode(output), batch_size)
+                lap(chain.timer)
+            else:
+                planned[chain.name] = chain.plan(source, ids, draws, context, lap)
+        return Plan(self, planned, ready, ids, draws, batch_size, output)
 
     def finish(
         self, batch: Mapping[str, Any], ids: np.ndarray, draws: Draws, output: Output, seconds: Seconds = None
@@ -103,27 +116,32 @@ class Plan:
 
     pipeline: Pipeline
     planned: dict[str, Planned]
+    ready: dict[str, list[Column]]  # Columns that are finished already, batch by batch.
     ids: np.ndarray
     draws: Draws
+    batch_size: int
+    output: Output
 
-    def batches(
-        self, rows: slice, batch_size: int, output: Output, seconds: Seconds = None
-    ) -> list[dict[str, Column]]:
-        """These rows as batches, before the batch transforms. Only the last may be short."""
-        start, stop, _ = rows.indices(len(self.ids))
+    def batches(self, rows: slice, seconds: Seconds = None) -> list[dict[str, Column]]:
+        """The whole batches in `rows`, before the batch transforms. The plan's last may be short."""
+        (start, stop, _), batch_size = rows.indices(len(self.ids)), self.batch_size
         cuts = [slice(first, min(first + batch_size, stop)) for first in range(start, stop, batch_size)]
         if len(cuts) == 1 or self.pipeline.batchwise:
-            return [self._columns(cut, output, _stopwatch(seconds)) for cut in cuts]
-        batches: list[dict[str, Column]] = [{} for _ in cuts]
-        for name, column in self._columns(rows, output, _stopwatch(seconds), batch_size).items():
-            for batch, piece in zip(batches, _split(column, batch_size)):
-                batch[name] = piece
+            batches = [self._columns(cut, _stopwatch(seconds)) for cut in cuts]
+        else:
+            columns = self._columns(rows, _stopwatch(seconds), batch_size)
+            batches = [dict(columns) for _ in cuts]
+            for name in columns.keys() - self.ready.keys():
+                for batch, piece in zip(batches, _split(columns[name], batch_size)):
+                    batch[name] = piece
+        for name, pieces in self.ready.items():
+            for number, batch in enumerate(batches, start // batch_size):
+                batch[name] = pieces[number]
         return batches
 
-    def _columns(
-        self, rows: slice, output: Output, lap: Lap, batch_size: int | None = None
-    ) -> dict[str, Column]:
-        pipeline, ids, draws = self.pipeline, self.ids[rows], self.draws[rows]
+    def _columns(self, rows: slice, lap: Lap, batch_size: int | None = None) -> dict[str, Column]:
+        """Those that are `ready` only have their place kept."""
+        pipeline, output, ids, draws = self.pipeline, self.output, self.ids[rows], self.draws[rows]
         context = Context(ids, draws, output, pipeline.seed_globals, batch_size)
         planned = {
             name: Planned(each.value[rows], each.steps_taken, {}) for name, each in self.planned.items()
@@ -139,6 +157,8 @@ class Plan:
                 columns.update(zip(names, finish_together(canvases, output.allocate)))
                 lap(chain.timer)
             for chain in pipeline.chains:
+                if chain.name in self.ready:
+                    continue
                 columns[chain.name] = chain.finish(
                     planned[chain.name], columns[chain.name], ids, draws, context, lap
                 )

@@ -174,10 +174,8 @@ def test_version_1_of_the_packing():
         ("best_fit", 256): (5456, "d3e00ebd5774074f", "8630746768bc094f"),
         ("best_fit", 8192): (171, "c7f4532bd98529b4", "5414c103b33a3477"),
     }
-    assert (reader_of(rows).least_run, reader_of(rows).summary().content_bytes) == (
-        144,
-        5655708,
-    )  # They set the runs.
+    reader = reader_of(rows)  # These two set the runs of a quasi-random order.
+    assert (reader.least_run, reader.summary().content_bytes) == (144, 5655708)
 
 
 def test_flatten_gives_one_row_and_its_offsets():

@@ -1,11 +1,13 @@
 """Packing 200,000 documents of about 100 tokens (lognormal), beside Hugging Face's `datasets`.
 
-Each contender ends with a dataset on the disk that it can open. Only ours syncs it, and writes checksums.
+Each contender ends with a dataset that it can open. Ours is on the disk by then, and theirs only in the page
+cache, so they are also timed with a sync of their files.
 """
 
 import itertools
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 
@@ -34,20 +36,21 @@ def run(scratch):
     numbers = itertools.count()
 
     def into_a_new_folder(work):
-        def contender():
-            folder = scratch / f"packed-{next(numbers)}"
-            work(str(folder))
-            shutil.rmtree(folder)
-
-        return contender
+        return lambda: work(str(scratch / "packed" / str(next(numbers))))
 
     def compare(name, ours, theirs, rounds):
-        contenders = {"tensoryard": into_a_new_folder(ours), "datasets": into_a_new_folder(theirs)}
-        seconds = median_seconds(contenders, rounds)
+        def synced(folder):
+            theirs(folder)
+            for path in Path(folder).rglob("*.arrow"):
+                with open(path, "rb") as file:
+                    os.fsync(file.fileno())
+
+        contenders = {"tensoryard": ours, "datasets": theirs, "datasets, synced": synced}
+        seconds = median_seconds({who: into_a_new_folder(work) for who, work in contenders.items()}, rounds)
+        shutil.rmtree(scratch / "packed")
         yield from (Figure(f"{name}: {who}", time, "s") for who, time in seconds.items())
-        yield Figure(
-            f"{name}: speed to datasets", seconds["datasets"] / seconds["tensoryard"], "x", at_least=1
-        )
+        for peer in "datasets", "datasets, synced":
+            yield Figure(f"{name}: speed to {peer}", seconds[peer] / seconds["tensoryard"], "x", at_least=1)
 
     for name, schema, features in [("Parquet", None, None), ("Parquet, to uint16", NARROW, narrow)]:
         yield from compare(
@@ -62,7 +65,7 @@ def run(scratch):
         "Python lists",
         lambda folder: ty.pack(records, folder, NARROW, WORKERS),
         lambda folder: datasets.Dataset.from_dict({"tokens": lists}, narrow).save_to_disk(folder),
-        rounds=3,
+        rounds=2,
     )
     yield from compare(
         "a generator of lists",

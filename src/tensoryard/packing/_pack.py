@@ -18,7 +18,7 @@ from tensoryard.packing._plan import new_plan, request_of, written_schema
 from tensoryard.packing._progress import Progress, progress_for
 from tensoryard.packing._resume import find_pack, marked, packs_of
 from tensoryard.packing._task import Packed, PackPiece, numbered_piece
-from tensoryard.packing.engines import WorkerLost, engine_named
+from tensoryard.packing.engines import WorkerLost, engine_named, map_on_threads
 from tensoryard.packing.sources import LeftOut, Source
 from tensoryard.storage import Location, Storage, open_storage
 from tensoryard.table import Destination, Reader, Stored, Table, checked_metadata, table_of
@@ -123,11 +123,14 @@ def _run(work: PackPiece, storage: Storage, options: PackOptions) -> Generator[P
         if engine.is_cluster:
             warnings.warn("this source can only be packed in this process, so Ray is not used", stacklevel=4)
         engine, workers = engine_named("local"), 0
+    shared = None if storage.in_ram else storage
+    if not engine.is_cluster and workers != 0 and work.source.reads_columns(work.schema):
+        return map_on_threads(work, pieces, workers, shared)
     starts_afresh = workers != 0 and not engine.is_cluster and not work.source.is_fork_safe
     if options.map and starts_afresh and find_spec("cloudpickle") is None:
         raise ImportError("map needs cloudpickle for a source on S3: pip install cloudpickle, or workers=0")
     task = work.on_cluster if engine.is_cluster else work
-    return engine.map(task, pieces, workers, None if storage.in_ram else storage, work.source.is_fork_safe)
+    return engine.map(task, pieces, workers, shared, work.source.is_fork_safe)
 
 
 def _collect(

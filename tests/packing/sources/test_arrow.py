@@ -78,6 +78,13 @@ def test_one_file_is_packed_in_parallel(write, small_pieces):
     }
 
 
+def test_a_failure_on_one_thread_leaves_nothing(write, tmp_path, small_pieces):
+    path = write({"x": [[1, 2]] * 2500 + [[300]] + [[3]] * 2499}, row_group_size=100)
+    with pytest.raises(ty.SchemaError, match="^a.parquet, row 2500, field 'x': the value 300"):
+        ty.pack(path, tmp_path / "table", {"x": ty.Array("uint8", (None,))}, workers=4)
+    assert list((tmp_path / "table").iterdir()) == []
+
+
 def test_a_null_is_named_or_skipped(write):
     x, text, lists = [2**60 + n for n in range(500)], ["a"] * 500, [[1, 2]] * 500
     x[123], text[123], text[124], lists[400], lists[499] = None, None, None, [1, None], None

@@ -3,7 +3,7 @@
 import importlib
 
 from tensoryard.packing.engines._engine import Engine, WorkerLost
-from tensoryard.packing.engines._local import call_in_worker
+from tensoryard.packing.engines._local import call_in_worker, map_on_threads
 
 ENGINES = ("local", "ray")
 

@@ -176,6 +176,29 @@ class _Worker:
                 pass
 
 
+def _started(threads: Threads, run: Callable[[Any], Outcome], task: Any) -> Future[Outcome]:
+    future: Future[Outcome] = Future()
+
+    def job() -> None:
+        try:
+            future.set_result(run(task))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threads.submit(job)
+    return future
+
+
+def map_on_threads(
+    work: Work, tasks: Iterable[Any], workers: int | None, storage: Storage | None
+) -> Generator[Any, None, None]:
+    """For work that hardly holds the GIL, which forks and the copying of their pages would only slow."""
+    count = usable_cores() if workers is None else workers
+    with Threads(count, "pack") as threads:
+        start = partial(_started, threads, lambda task: Outcome(work(task, storage)))
+        yield from in_order(start, tasks, lambda: max(count, 1))
+
+
 def _map_in_processes(
     work: Work, tasks: Iterable[Any], workers: int | None, storage: Storage | None, may_fork: bool
 ) -> Generator[Any, None, None]:
@@ -185,18 +208,12 @@ def _map_in_processes(
         return
     idle: SimpleQueue[_Worker] = SimpleQueue()
 
-    def run(task: Any, future: Future[Outcome]) -> None:
+    def run(task: Any) -> Outcome:
         worker = idle.get()
         try:
-            future.set_result(worker.run(task))
-        except BaseException as error:
-            future.set_exception(error)
-        idle.put(worker)
-
-    def start(task: Any) -> Future[Outcome]:
-        future: Future[Outcome] = Future()
-        threads.submit(partial(run, task, future))
-        return future
+            return worker.run(task)
+        finally:
+            idle.put(worker)
 
     # Left in reverse: workers are killed, which ends the threads, and only then are their pipes closed.
     with ExitStack() as pipes, ExitStack() as waiting, ExitStack() as processes:
@@ -209,7 +226,7 @@ def _map_in_processes(
             idle.put(worker)
         threads = waiting.enter_context(Threads(len(first), "pack"))
         tasks = chain((first.pop(0) for _ in range(len(first))), tasks)
-        yield from in_order(start, tasks, lambda: workers)
+        yield from in_order(partial(_started, threads, run), tasks, lambda: workers)
 
 
 def call_in_worker(function: Callable[[Any], Any], fork: bool, storage: Storage | None = None) -> Any:

@@ -100,6 +100,12 @@ class ParquetShard(Shard):
                     fields[name] = _checked_against_counts(field, name, parquet.metadata)  # type: ignore[arg-type]
         return dict.fromkeys(self._names) | fields
 
+    def reads_columns(self, schema: Schema) -> bool:
+        return all(
+            isinstance(field, Array) and (None not in field.shape or field.shape == (None,))
+            for field in schema.values()
+        )
+
     def check(self, schema: Schema, all_fields: bool) -> None:
         check_fields(self._names, schema, all_fields)
 

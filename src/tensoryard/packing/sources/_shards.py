@@ -70,6 +70,10 @@ class Shard(ABC):
     def metadata(self) -> dict[str, Any]:
         return {}
 
+    def reads_columns(self, schema: Schema) -> bool:
+        """As for a Source."""
+        return False
+
 
 class Piece(NamedTuple):
     shard: str
@@ -126,10 +130,14 @@ class ShardSource(Source):
     def pieces(self, schema: Schema) -> Iterator[Piece]:
         refused = [*self._refused, *(name for name in self._shards if self._misfit(name, schema))]
         yield from (Piece(name, None) for name in refused)  # First, so that packing fails early.
-        piece_bytes = piece_bytes_for(sum(file.size for file in self.files))
+        piece_bytes = piece_bytes_for(sum(file.size for file in self.files), self.reads_columns(schema))
         for name, shard in self._shards.items():
             if not self._misfit(name, schema):
                 yield from (Piece(name, span) for span in shard.spans(schema, piece_bytes))
+
+    def reads_columns(self, schema: Schema) -> bool:
+        is_rewritten = self.choices.has_map or self.choices.has_classes
+        return not is_rewritten and next(iter(self._shards.values())).reads_columns(schema)
 
     def _misfit(self, name: str, schema: Schema) -> Exception | None:
         try:

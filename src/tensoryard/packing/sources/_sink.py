@@ -13,6 +13,7 @@ from tensoryard.errors import CorruptError, DecodeError, SchemaError
 from tensoryard.fields import Schema, in_context
 from tensoryard.packing.sources._pictures import picture_doubt
 from tensoryard.packing.sources._remarks import LeftOut
+from tensoryard.runtime import stop_check
 from tensoryard.storage import Buffer
 from tensoryard.table import PartWriter, Record
 
@@ -87,6 +88,7 @@ class PartSink(Sink):
 
     def put_columns(self, place: str, numbers: range, columns: Mapping[str, Any]) -> None:
         """In one batch if it can. Halving finds the bad inputs."""
+        stop_check()()  # A thread cannot be killed when the pack fails.
         if len(numbers) <= _FEWEST_IN_A_BATCH or any(field.takes_files for field in self.schema.values()):
             return super().put_columns(place, numbers, columns)
         with suppress(SchemaError):

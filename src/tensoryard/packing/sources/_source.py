@@ -120,6 +120,10 @@ class Source(ABC):
         """Whether `infer_schema` (for None) or `read` must not run in a worker."""
         return schema is None
 
+    def reads_columns(self, schema: Schema) -> bool:
+        """Whether `read` needs no Python for each record. Its workers can then be threads."""
+        return False
+
 
 class Described(ABC):
     """A path and the options that say how to read it, as users give them. Subclasses are dataclasses."""
@@ -147,8 +151,10 @@ def spread(count: int, most: int) -> list[int]:
     return np.linspace(0, count - 1, min(count, most)).astype(np.int64).tolist()
 
 
-def piece_bytes_for(total: int) -> int:
-    return min(max(total // WANTED_PIECES, _SMALLEST_PIECE_BYTES), PIECE_BYTES)
+def piece_bytes_for(total: int, in_columns: bool = False) -> int:
+    """Columns are so quickly packed that syncing many small parts would take most of the time."""
+    smallest = _SMALLEST_PIECE_BYTES * (8 if in_columns else 1)
+    return min(max(total // WANTED_PIECES, smallest), PIECE_BYTES)
 
 
 def ranges_by_size(sizes: Sequence[int]) -> Iterator[range]:

@@ -107,6 +107,9 @@ class _TokenShard(Shard):
     def fields(self, choices: Choices) -> Schema:
         return {"tokens": Array(self._dtype, (None,))}
 
+    def reads_columns(self, schema: Schema) -> bool:
+        return True
+
     def check(self, schema: Schema, all_fields: bool) -> None:
         check_fields(["tokens"], schema, all_fields)
 

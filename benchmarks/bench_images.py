@@ -8,15 +8,16 @@ import PIL.Image
 import PIL.ImageOps
 
 import tensoryard as ty
+from benchmarks import recipes
 from benchmarks.chart import bar_chart
 from benchmarks.harness import Figure, in_fresh_process, median_seconds
-from benchmarks.peers import WORKERS, dali_epoch, drain, ffcv_images, write_image_beton
+from benchmarks.peers import WORKERS, dali_epoch, dali_simclr_epoch, drain, ffcv_images, write_image_beton
 from benchmarks.photos import camera_folder, original_photos, photo_folder
 from tests.samples import chw, images, psnr
 
 COUNT, BATCH = 4096, 128
 TRAINING = [ty.RandomResizedCrop(224), ty.RandomHorizontalFlip()]
-STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+STATISTICS = recipes.STATISTICS
 
 
 def ours(table, chain=TRAINING, batch_size=BATCH, workers=WORKERS):
@@ -91,7 +92,7 @@ def run(scratch):
     title = f"Images a second: RandomResizedCrop(224) and flip, {WORKERS} workers"
     (scratch.parent / "images.svg").write_text(bar_chart(title, rate))
     yield from (Figure(f"training: {name}", value, "images/s") for name, value in rate.items())
-    for peer, target in [("FFCV on JPEG", 4), ("DALI on the CPU", 4), ("FFCV on raw pixels", 1)]:
+    for peer, target in [("FFCV on JPEG", 6), ("DALI on the CPU", 4), ("FFCV on raw pixels", 1)]:
         yield Figure(f"training: to {peer}", rate["tensoryard"] / rate[peer], "x", at_least=target)
     ratio = rate["tensoryard, no seek index"] / rate["FFCV on JPEG"]
     yield Figure("training: with no seek index, to FFCV on JPEG", ratio, "x", at_least=1.3)
@@ -104,6 +105,12 @@ def run(scratch):
     yield from side_by_side("validation", validation, ffcv_images(jpeg, BATCH, validation=True))
     normalized = ours(table, [*TRAINING, ty.Normalize(*STATISTICS)])
     yield from side_by_side("float32", normalized, ffcv_images(jpeg, BATCH, normalize=STATISTICS))
+    simclr = recipes.views_loader(table, {"views": (recipes.simclr(ty.transforms), 2)})
+    rate = rates(
+        {"tensoryard": drain(simclr), "DALI on the CPU": dali_simclr_epoch(root, recipes.BATCH, STATISTICS)}
+    )
+    yield from (Figure(f"SimCLR, 2 views: {name}", value, "samples/s") for name, value in rate.items())
+    yield Figure("SimCLR, 2 views: to DALI on the CPU", rate["tensoryard"] / rate["DALI on the CPU"], "x")
     root = camera_folder(scratch)
     large = ty.pack(root, scratch / "large", workers=WORKERS)
     theirs = ffcv_images(write_image_beton(scratch / "large.beton", root, "jpg"), 8)

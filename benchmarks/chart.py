@@ -1,25 +1,50 @@
-"""A bar chart as SVG."""
+"""Bar charts as SVG. Bars whose label starts with "tensoryard" are coloured."""
 
 from html import escape
 
-ROW, LABELS, BARS, MARGIN = 26, 250, 380, 70
+ROW, LABELS, BARS, MARGIN = 24, 210, 380, 110
 
 
 def bar_chart(title, values):
-    """`values` maps a label to a number. Labels that start with "tensoryard" are coloured."""
-    width, height = LABELS + BARS + MARGIN, ROW * (len(values) + 2)
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" '
-        'font-size="13">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="10" y="{ROW - 4}" font-weight="bold">{escape(title)}</text>',
-    ]
-    for row, (label, value) in enumerate(sorted(values.items(), key=lambda item: -item[1])):
-        top, length = ROW * row + 40, round(BARS * value / max(values.values()))
+    """`values` maps a label to a number."""
+    return _svg(title, _bars(values, 1), len(values) + 1)
+
+
+def grouped_chart(title, groups):
+    """`groups` maps a heading to such values. Each group has its own scale."""
+    lines, row = [], 1
+    for heading, values in groups.items():
+        lines.append(f'<text x="{LABELS}" y="{_top(row) + 16}" font-weight="bold">{escape(heading)}</text>')
+        lines += _bars(values, row + 1)
+        row += len(values) + 1
+    return _svg(title, lines, row)
+
+
+def _top(row):
+    return ROW * row + 10
+
+
+def _bars(values, first_row):
+    lines = []
+    for row, (label, value) in enumerate(sorted(values.items(), key=lambda item: -item[1]), first_row):
+        top, length = _top(row), round(BARS * value / max(values.values()))
         colour = "#1f6feb" if label.startswith("tensoryard") else "#9aa4ae"
+        text = f"{value:,.0f}"
+        if label == "tensoryard" and "DataLoader" in values:
+            text += f" ({value / values['DataLoader']:.0f}×)"
         lines += [
             f'<text x="{LABELS - 8}" y="{top + 14}" text-anchor="end">{escape(label)}</text>',
             f'<rect x="{LABELS}" y="{top}" width="{length}" height="19" fill="{colour}"/>',
-            f'<text x="{LABELS + length + 6}" y="{top + 14}">{value:,.0f}</text>',
+            f'<text x="{LABELS + length + 6}" y="{top + 14}">{text}</text>',
         ]
-    return "\n".join([*lines, "</svg>\n"])
+    return lines
+
+
+def _svg(title, lines, rows):
+    start = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{LABELS + BARS + MARGIN}" height="{_top(rows) + 8}" '
+        'font-family="sans-serif" font-size="13">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        f'<text x="10" y="{ROW - 2}" font-weight="bold">{escape(title)}</text>',
+    ]
+    return "\n".join([*start, *lines, "</svg>\n"])

@@ -75,7 +75,37 @@ def dali_epoch(root, batch_size):
             crops, size=(224, 224), crop=(224, 224), mirror=fn.random.coin_flip()
         ), labels
 
-    pipeline = training()
+    return _dali_epoch(training(), batch_size)
+
+
+def dali_simclr_epoch(root, batch_size, statistics):
+    """Its colour twist is one matrix for all four kinds of jitter, which is less work than torchvision's."""
+    from nvidia.dali import fn, pipeline_def, types
+
+    def view(image):
+        image = fn.random_resized_crop(image, size=(224, 224))
+        if fn.random.coin_flip(probability=0.8, dtype=types.BOOL):
+            factors = {
+                name: fn.random.uniform(range=(0.2, 1.8)) for name in ("brightness", "contrast", "saturation")
+            }
+            image = fn.color_twist(image, hue=fn.random.uniform(range=(-72, 72)), **factors)
+        if fn.random.coin_flip(probability=0.2, dtype=types.BOOL):
+            image = fn.saturation(image, saturation=0.0)
+        if fn.random.coin_flip(dtype=types.BOOL):
+            image = fn.gaussian_blur(image, window_size=23, sigma=fn.random.uniform(range=(0.1, 2)))
+        mean, std = ([255 * value for value in values] for values in statistics)
+        return fn.crop_mirror_normalize(image, mean=mean, std=std, mirror=fn.random.coin_flip())
+
+    @pipeline_def(batch_size=batch_size, num_threads=WORKERS, device_id=None, enable_conditionals=True)
+    def training():
+        files, labels = fn.readers.file(file_root=str(root), random_shuffle=True, name="files")
+        image = fn.decoders.image(files, output_type=types.RGB)
+        return view(image), view(image), labels
+
+    return _dali_epoch(training(), batch_size)
+
+
+def _dali_epoch(pipeline, batch_size):
     pipeline.build()
     steps = pipeline.epoch_size("files") // batch_size
 

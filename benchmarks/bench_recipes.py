@@ -1,0 +1,182 @@
+"""Whole recipes, from JPEG files to float32 batches, beside a DataLoader. Also draws runs/recipes.svg."""
+
+import albumentations as A
+import cv2
+import numpy as np
+import PIL.Image
+import PIL.ImageDraw
+import PIL.ImageFilter
+import timm.data
+import torch
+from tensoryard.compat.torchvision import convert
+from torch.utils.data import DataLoader, default_collate
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import tensoryard as ty
+from benchmarks import recipes
+from benchmarks.chart import grouped_chart
+from benchmarks.harness import Figure, median_seconds
+from benchmarks.peers import WORKERS, drain
+from benchmarks.photos import photo_folder
+from benchmarks.recipes import BATCH, STATISTICS
+from tensoryard import transforms as T
+
+COUNT = 2048
+TO_FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*STATISTICS)]
+
+
+class Files:
+    def __init__(self, paths, read):
+        self.paths, self.read = paths, read
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.read(self.paths[index]), index % 1000
+
+
+def data_loader(paths, read, batches, collate=default_collate):
+    """Over as many of the files as make `batches`, so that a slow peer does not take minutes."""
+    files = Files(paths[:: len(paths) // (batches * BATCH)][: batches * BATCH], read)
+    return DataLoader(
+        files, BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True, collate_fn=collate
+    )
+
+
+def with_pillow(*views):
+    def read(path):
+        image = PIL.Image.open(path).convert("RGB")
+        return views[0](image) if len(views) == 1 else [view(image) for view in views]
+
+    return read
+
+
+def to_float(steps):
+    return v2.Compose([*steps, *TO_FLOAT])
+
+
+def crop_and_flip(table, paths):
+    return {
+        "tensoryard": recipes.loader(table, {"image": [*recipes.crop_and_flip(T), T.Normalize(*STATISTICS)]}),
+        "DataLoader": data_loader(paths, with_pillow(to_float(recipes.crop_and_flip(v2))), 8),
+    }
+
+
+def deit(table, paths):
+    steps = timm.data.create_transform(
+        224,
+        is_training=True,
+        auto_augment="rand-m9-mstd0.5-inc1",
+        interpolation="bicubic",
+        re_prob=0.25,
+        re_mode="pixel",
+    )
+    mix = recipes.mixing(v2)
+    return {
+        "tensoryard": recipes.loader(table, {"image": convert(steps)}, batch_transforms=[recipes.mixing(T)]),
+        "DataLoader": data_loader(
+            paths, with_pillow(steps), 8, lambda samples: mix(*default_collate(samples))
+        ),
+    }
+
+
+def simclr(table, paths):
+    def blur(image):
+        return image.filter(PIL.ImageFilter.GaussianBlur(torch.empty(1).uniform_(0.1, 2).item()))
+
+    def with_opencv(path):
+        cv2.setNumThreads(0)
+        image = cv2.imread(str(path), cv2.IMREAD_COLOR_RGB)
+        return [by_opencv(image=image)["image"] for _ in range(2)]
+
+    by_opencv = A.Compose(
+        [
+            A.RandomResizedCrop((224, 224)),
+            A.HorizontalFlip(),
+            A.ColorJitter(*recipes.SIMCLR_JITTER, p=0.8),
+            A.ToGray(p=0.2),
+            A.GaussianBlur(blur_limit=(recipes.SIMCLR_KERNEL,) * 2, sigma_limit=(0.1, 2), p=0.5),
+            A.Normalize(*STATISTICS),
+            A.ToTensorV2(),
+        ]
+    )
+    view = to_float(recipes.simclr(v2))
+    other_blur = to_float([*recipes.simclr(v2)[:-1], v2.RandomApply([blur], p=0.5)])
+    return {
+        "tensoryard": recipes.views_loader(table, {"views": (recipes.simclr(T), 2)}),
+        "DataLoader": data_loader(paths, with_pillow(view, view), 2),
+        "DataLoader, Pillow's blur": data_loader(paths, with_pillow(other_blur, other_blur), 4),
+        "Albumentations": data_loader(paths, with_opencv, 8),
+    }
+
+
+def dino(table, paths):
+    kinds = recipes.dino(v2, v2.InterpolationMode.BICUBIC).values()
+    views = [to_float(steps) for steps, count in kinds for _ in range(count)]
+    return {
+        "tensoryard": recipes.views_loader(table, recipes.dino(T, "bicubic")),
+        "DataLoader": data_loader(paths, with_pillow(*views), 2),
+    }
+
+
+def draw_mask(path, rng):
+    """A few objects with outlines of 255, in a palette PNG, as Pascal VOC has them."""
+    mask = PIL.Image.new("P", PIL.Image.open(path).size)
+    mask.putpalette(rng.bytes(768))
+    angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+    for _ in range(4):
+        radii = rng.uniform(0.7, 1, (24, 1)) * rng.uniform(0.1, 0.4) * min(mask.size)
+        points = rng.uniform(0, mask.size) + radii * np.c_[np.cos(angles), np.sin(angles)]
+        PIL.ImageDraw.Draw(mask).polygon(points.ravel().tolist(), int(rng.integers(1, 21)), 255, 4)
+    mask.save(path.with_suffix(".png"))
+
+
+def segmentation(_, paths):
+    def read(path):
+        return both(
+            PIL.Image.open(path).convert("RGB"), tv_tensors.Mask(PIL.Image.open(path.with_suffix(".png")))
+        )
+
+    rng = np.random.default_rng(0)
+    with ty.TableWriter(paths[0].parents[2] / "masks", {"image": ty.Image(), "mask": ty.Mask()}) as writer:
+        for path in paths:
+            draw_mask(path, rng)
+            writer.put({"image": path, "mask": path.with_suffix(".png")})
+    both = to_float(recipes.segmentation(v2, fill={tv_tensors.Mask: 255, "others": 0}))
+    steps = {
+        "image": [*recipes.segmentation(T), T.Normalize(*STATISTICS)],
+        "mask": [T.GeometryOf("image", fill=255)],
+    }
+    return {
+        "tensoryard": recipes.loader(writer.close(), steps, fields=None),
+        "DataLoader": data_loader(paths, read, 8),
+    }
+
+
+# Each recipe's loaders, and the least ratios to its peers.
+RECIPES = {
+    "Crop and flip": (crop_and_flip, {}),
+    "DeiT with Mixup and CutMix": (deit, {"DataLoader": 6}),
+    "SimCLR, 2 views": (simclr, {"DataLoader": 10, "Albumentations": 3}),
+    "DINO, 10 views": (dino, {"DataLoader": 10}),
+    "Segmentation, 320 pixels": (segmentation, {"DataLoader": 8}),
+}
+
+
+def run(scratch):
+    root = photo_folder(scratch, COUNT)
+    table, paths = ty.pack(root, scratch / "table", workers=WORKERS), sorted(root.glob("*/*"))
+    rates = {}
+    for recipe, (make_loaders, targets) in RECIPES.items():
+        loaders = make_loaders(table, paths)
+        seconds = median_seconds({name: drain(loader) for name, loader in loaders.items()}, rounds=3)
+        rate = rates[recipe] = {name: len(loader) * BATCH / seconds[name] for name, loader in loaders.items()}
+        yield from (Figure(f"{recipe}: {name}", value, "samples/s") for name, value in rate.items())
+        for peer in list(rate)[1:]:
+            yield Figure(
+                f"{recipe}: to {peer}", rate["tensoryard"] / rate[peer], "x", at_least=targets.get(peer)
+            )
+    title = f"Samples a second, from JPEG files to float32 batches, on {WORKERS} cores"
+    (scratch.parent / "recipes.svg").write_text(grouped_chart(title, rates))

@@ -1,4 +1,4 @@
-"""Training recipes. The steps are made by `T`, which is tensoryard.transforms or torchvision.transforms.v2."""
+"""Training recipes. `T` makes their steps: tensoryard.transforms, or torchvision.transforms.v2."""
 
 import tensoryard as ty
 from benchmarks.peers import WORKERS

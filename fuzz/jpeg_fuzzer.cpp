@@ -6,11 +6,10 @@
 //
 // An input is a JPEG followed by the bytes that choose what to do with it, the first choice last.
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <stdexcept>
 #include <vector>
 
+#include "choices.h"
 #include "image/jpeg/markers.h"
 #include "image/kernels.h"
 #include "image/render.h"
@@ -20,37 +19,8 @@ using namespace tensoryard::image;
 
 namespace {
 
-using Buffer = std::vector<uint8_t>;
-
 constexpr int64_t kMaxPixels = 1 << 17;  // Larger images are only slower.
 constexpr int64_t kMaxResized = 80;
-
-void check(bool condition, const char* claim) {
-  if (condition) return;
-  std::fprintf(stderr, "untrue: %s\n", claim);
-  std::abort();
-}
-
-class Choices {
- public:
-  explicit Choices(Bytes bytes) : bytes_(bytes) {}
-
-  int64_t between(int64_t low, int64_t high) {
-    const int byte = next();
-    return low + (byte << 8 | next()) % (high - low + 1);
-  }
-
-  Rect inside(Size size) {
-    const int64_t width = between(1, size.width), height = between(1, size.height);
-    return {between(0, size.width - width), between(0, size.height - height), width, height};
-  }
-
- private:
-  int next() { return bytes_[bytes_.size() - 1 - used_++ % bytes_.size()]; }
-
-  Bytes bytes_;
-  size_t used_ = 0;
-};
 
 // A source, whose addresses are still to be set, and what to do with it.
 struct Work {
@@ -68,10 +38,11 @@ Work choose_job(Choices& choose, Size stored, bool scaled) {
   const StepKind flip = choose.between(0, 1) ? StepKind::kMirror : StepKind::kSkip;
   const int64_t margin = choose.between(0, 1);
   const Rect canvas{-margin, 0, margin + window.width, window.height};
-  const auto step = [](StepKind kind, Rect rect) { return Step{kind, 0, rect, {}, {}}; };
+  const auto step = [](StepKind kind, Rect rect, int mode = 0) { return Step{kind, mode, rect, {}, {}}; };
+  const int interpolation = scaled ? choose.between(0, 3) : 1;
   return {source,
-          {step(StepKind::kCrop, box), step(StepKind::kResize, resized), step(StepKind::kCrop, window),
-           step(flip, {}), step(StepKind::kPad, canvas)},
+          {step(StepKind::kCrop, box), step(StepKind::kResize, resized, interpolation),
+           step(StepKind::kCrop, window), step(flip, {}), step(StepKind::kPad, canvas)},
           canvas.size()};
 }
 
@@ -90,14 +61,6 @@ std::optional<Buffer> run(const Work& work, const Buffer& data, const Buffer& in
     return std::nullopt;
   }
   return out;
-}
-
-Buffer damaged(Buffer bytes, Choices& choose) {
-  for (int64_t n = choose.between(1, 4); n > 0; --n) {
-    bytes[choose.between(0, bytes.size() - 1)] = choose.between(0, 255);
-  }
-  if (choose.between(0, 7) != 0) return bytes;
-  return Buffer(bytes.begin(), bytes.begin() + choose.between(0, bytes.size()));
 }
 
 // A well-formed header and any points at all, so that files which get no index reach the decoder too.

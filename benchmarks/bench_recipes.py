@@ -8,7 +8,6 @@ import PIL.ImageDraw
 import PIL.ImageFilter
 import timm.data
 import torch
-from tensoryard.compat.torchvision import convert
 from torch.utils.data import DataLoader, default_collate
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -21,6 +20,7 @@ from benchmarks.peers import WORKERS, drain
 from benchmarks.photos import photo_folder
 from benchmarks.recipes import BATCH, STATISTICS
 from tensoryard import transforms as T
+from tensoryard.compat.torchvision import convert
 
 COUNT = 2048
 TO_FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*STATISTICS)]

@@ -42,6 +42,10 @@ class Spans:
         sizes = np.broadcast_to(self.sizes, len(self))
         return list(map(memory.view, self.addresses.tolist(), sizes.tolist()))
 
+    def copies(self) -> list[bytes]:
+        sizes = np.broadcast_to(self.sizes, len(self))
+        return list(map(memory.copy, self.addresses.tolist(), sizes.tolist()))
+
     def gather(self, out: np.ndarray, threads: int = 1) -> np.ndarray:
         """Copy spans of one size into the rows of the contiguous array `out`."""
         assert isinstance(self.sizes, int) and out.nbytes == self.sizes * len(self)

@@ -21,7 +21,7 @@ from tensoryard.table import Reader
 from tensoryard.transforms import Draws, Pipeline, Plan
 
 _CHUNK_BYTES, _CHUNK_STEPS = 24 << 20, 64
-_LEAST_CHUNK_SAMPLES = 64  # For these a chunk may take twice the bytes.
+_LEAST_CHUNK_SAMPLES = 96  # For these a chunk may take three times the bytes.
 _GROUP_BYTES, _GROUP_SAMPLES = 256 << 20, 4096
 
 
@@ -65,7 +65,7 @@ class EpochPlan:
         """Records that are not `in_memory` are downloaded when they are found, so their groups stay small."""
         samples = min(_GROUP_BYTES // max(self._found_bytes(), 1), _GROUP_SAMPLES) if in_memory else 0
         chunk = self._chunk_steps
-        return _cut(steps, max(1, samples // self.share.batch_size // chunk) * chunk, growth=3)
+        return _cut(steps, max(1, samples // self.share.batch_size // chunk) * chunk, growth=7)
 
     def chunks(self, group: range) -> Iterator[range]:
         return _cut(group, self._chunk_steps, growth=1)
@@ -84,7 +84,7 @@ class EpochPlan:
         sample_bytes = max(sample_bytes, decoded_bytes)
         # Each sample also costs several arrays of int64 on the way.
         fitting = _CHUNK_BYTES // (sample_bytes + 64)
-        samples = max(fitting, min(2 * fitting, _LEAST_CHUNK_SAMPLES))
+        samples = max(fitting, min(3 * fitting, _LEAST_CHUNK_SAMPLES))
         return min(max(1, samples // self.share.batch_size), _CHUNK_STEPS)
 
 
@@ -97,7 +97,7 @@ def _cut(steps: range, most: int, growth: int) -> Iterator[range]:
         start = stop
 
 
-def make_batches(planned: Plan, samples: Samples, rows: slice, seconds: np.ndarray) -> list[Batch]:
+def make_batches(planned: Plan, samples: Samples, rows: slice, seconds: list[float]) -> list[Batch]:
     """Some rows of a group as finished batches. The time of each step is added to `seconds`."""
     pipeline, batch_size, batches = planned.pipeline, planned.batch_size, []
     for step, columns in enumerate(planned.batches(rows, seconds)):

@@ -10,8 +10,6 @@ from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-import numpy as np
-
 from tensoryard.format import Blocks
 from tensoryard.loader._batch import Batch
 from tensoryard.loader._device import Staged
@@ -21,8 +19,8 @@ from tensoryard.loader._read_ahead import Read
 from tensoryard.loader._stats import Stats
 from tensoryard.runtime import Task, Threads
 
-# Steps whose records are in memory. It makes batches of some of its rows, and adds their time to an array.
-_Group = Callable[[slice, np.ndarray], list[Batch]]
+# Steps whose records are in memory. It makes batches of some of its rows.
+_Group = Callable[[slice], list[Batch]]
 _Chunk = Task[list[Staged]]
 
 
@@ -107,7 +105,7 @@ class Prefetcher:
             current, upcoming = upcoming or prepared(group), None
             for chunk in plan.chunks(group):
                 rows = slice((chunk.start - group.start) * size, (chunk.stop - group.start) * size)
-                yield self._workers.submit(partial(_make, plan, [current], rows, self._stats))
+                yield self._workers.submit(partial(_make, plan, [current], rows))
                 if following and not upcoming:  # Early, so that it is ready when its turn comes.
                     upcoming = prepared(following)
 
@@ -125,17 +123,13 @@ def _prepare(
     sources = plan.reader.lazy_columns(pipeline.fields, samples.ids, blocks)
     reading_seconds = time.perf_counter() - began
     stats.read_seconds += reading_seconds
+    seconds = stats.step_seconds
     if processes is not None:
-        return lambda rows, seconds: processes.make_batches(sources, samples, rows, plan.output, seconds)
-    seconds = np.zeros(len(pipeline.steps))
+        return partial(processes.make_batches, sources, samples, output=plan.output, seconds=seconds)
     planned = pipeline.plan(sources, samples.ids, samples.draws, size, plan.output, seconds)
-    stats.step_seconds += seconds
-    return partial(make_batches, planned, samples)
+    return partial(make_batches, planned, samples, seconds=seconds)
 
 
-def _make(plan: EpochPlan, group: list[Callable[[], _Group]], rows: slice, stats: Stats) -> list[Staged]:
-    seconds = np.zeros(len(plan.pipeline.steps))
+def _make(plan: EpochPlan, group: list[Callable[[], _Group]], rows: slice) -> list[Staged]:
     make = group.pop()()  # Popped, since its error would hold this frame.
-    batches = make(rows, seconds)
-    stats.step_seconds += seconds
-    return [Staged(batch, plan.device) for batch in batches]
+    return [Staged(batch, plan.device) for batch in make(rows)]

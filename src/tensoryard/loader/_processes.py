@@ -20,7 +20,6 @@ from multiprocessing.connection import Pipe, wait
 from queue import SimpleQueue
 from typing import NamedTuple, NoReturn
 
-import numpy as np
 import torch
 
 from tensoryard.fields import LazyColumn
@@ -42,7 +41,7 @@ class _Job(NamedTuple):
 
 class _Done(NamedTuple):
     batches: list[Batch]
-    seconds: np.ndarray
+    seconds: list[float]
 
 
 class _Failed(NamedTuple):
@@ -88,7 +87,7 @@ class Processes:
         samples: Samples,
         rows: slice,
         output: Output,
-        seconds: np.ndarray,
+        seconds: list[float],
     ) -> list[Batch]:
         """Have a process make some rows. No more threads than there are `channels` may call this."""
         cells = {name: [spans[rows] for spans in source.spans] for name, source in sources.items()}
@@ -109,7 +108,8 @@ class Processes:
             free.put((pid, channel))
         if isinstance(reply, _Failed):
             raise reply.error from WorkerTraceback(f"in worker process {pid}:\n{reply.traceback}")
-        seconds += reply.seconds
+        for step, its_seconds in enumerate(reply.seconds):
+            seconds[step] += its_seconds
         return reply.batches
 
     def _fork(self, pipeline: Pipeline, batch_size: int) -> list[Channel]:
@@ -194,7 +194,7 @@ def _end_with(parent: int) -> None:
 def _answer(channel: Channel, pipeline: Pipeline, batch_size: int, output: Output) -> None:
     cells, samples = channel.receive()
     try:
-        seconds = np.zeros(len(pipeline.steps))
+        seconds = [0.0] * len(pipeline.steps)
         sources = {
             name: field.lazy_column(cells[name], samples.ids) for name, field in pipeline.fields.items()
         }

@@ -17,7 +17,7 @@ _LEAST_WAIT_SHARE = 0.2
 class Stats:
     def __init__(self, steps: list[StepInfo], on_threads: bool) -> None:
         self._steps, self._may_warn = steps, on_threads and not all(step.native for step in steps)
-        self.step_seconds = np.zeros(len(steps))  # Summed over the workers.
+        self.step_seconds = [0.0] * len(steps)  # All workers add to it.
         self.read_seconds = 0.0
         self.wait_seconds = 0.0
         self.loop_seconds = 0.0  # What the training loop took between its waits.
@@ -26,7 +26,7 @@ class Stats:
     def as_dict(self) -> dict[str, Any]:
         timed = [
             (StepInfo(None, "read", True), self.read_seconds),
-            *zip(self._steps, self.step_seconds.tolist()),
+            *zip(self._steps, self.step_seconds),
         ]
         steps = [
             {"column": step.column, "name": step.name, "seconds": seconds, "native": step.native}
@@ -39,8 +39,8 @@ class Stats:
         if not self._may_warn or self.wait_seconds < _LEAST_WAIT_SECONDS:
             return
         waiting = self.wait_seconds / (self.wait_seconds + self.loop_seconds)
-        in_python = self.step_seconds * [not step.native for step in self._steps]
-        work = self.step_seconds.sum() + self.read_seconds
+        in_python = np.where([step.native for step in self._steps], 0, self.step_seconds)
+        work = sum(self.step_seconds) + self.read_seconds
         if waiting < _LEAST_WAIT_SHARE or 2 * in_python.sum() <= work:
             return
         self._may_warn = False

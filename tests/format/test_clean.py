@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import sys
-import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -83,7 +82,7 @@ def test_the_fence_holds_without_room_for_a_manifest(tmp_path, monkeypatch, mome
     stalled, create, link, write = (
         stalled_writer(tmp_path),
         LocalFolder.create,
-        _local._link,
+        _local.link,
         LocalFolder.write,
     )
 
@@ -109,7 +108,7 @@ def test_the_fence_holds_without_room_for_a_manifest(tmp_path, monkeypatch, mome
         if moment == "before its draft":
             assert clean_without_room()
         else:
-            monkeypatch.setattr(_local, "_link", lambda *paths: clean_without_room() and link(*paths))
+            monkeypatch.setattr(_local, "link", lambda *paths: clean_without_room() and link(*paths))
         with pytest.raises(ty.Error, match="was cleaned"), stalled:
             pass
         assert len(ty.open(tmp_path)) == 3
@@ -137,7 +136,7 @@ def test_a_writer_whose_draft_is_cleaned_gets_the_fences_error(tmp_path, monkeyp
 
 
 def test_a_commit_that_only_loses_its_draft_is_made_again(tmp_path, monkeypatch):
-    link, lost = _local._link, []
+    link, lost = _local.link, []
 
     def lose_the_first(draft, path):
         if not lost:
@@ -145,7 +144,7 @@ def test_a_commit_that_only_loses_its_draft_is_made_again(tmp_path, monkeypatch)
         link(draft, path)
 
     writer = stalled_writer(tmp_path)
-    monkeypatch.setattr(_local, "_link", lose_the_first)
+    monkeypatch.setattr(_local, "link", lose_the_first)
     assert len(writer.close()) == 5_000 and lost
 
 
@@ -236,22 +235,21 @@ def test_a_mount_without_hard_links_is_refused_at_the_start(tmp_path, monkeypatc
 
 
 def exit_while_a_thread_maps(path):
+    """A part is mapped at each line of weakref's exit hook, as a worker thread may do at any moment."""
     storage, ran, kept = open_storage(path), [], []
     storage.write("file", [b"x"], 1)
-    owners = [threading.Event() for _ in range(20_000)]
-    for owner in owners:
-        weakref.finalize(owner, int).atexit = False
     for _ in range(20):
         weakref.finalize(storage, ran.append, 1)
 
-    def keep_mapping():
-        while len(kept) < 30_000:
+    def map_meanwhile(frame, event, argument):
+        if frame.f_code.co_filename == weakref.__file__:
             kept.append(storage.map("file"))
+            return map_meanwhile
 
-    sys.setswitchinterval(1e-6)
-    threading.Thread(target=keep_mapping, daemon=True).start()
+    sys.settrace(map_meanwhile)
     weakref.finalize._exitfunc()
-    return len(ran)
+    sys.settrace(None)
+    return len(ran) if kept else None
 
 
 def test_the_users_finalizers_run_at_exit_while_threads_map_parts(tmp_path):

@@ -16,24 +16,16 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from tensoryard.errors import CorruptError, MismatchError, PeerError
+from tensoryard.errors import MismatchError, PeerError
 from tensoryard.format import decode, encode
 from tensoryard.ranks._mailbox import Mailbox
+from tensoryard.ranks._shared_errors import Attempts, SharedError
 from tensoryard.runtime import polls
 
 TIMEOUT = 600.0
 _LINGER_SECONDS, _LINGER_SECONDS_AFTER_FAILURE = 30.0, 2.0
 _MOST_RANKS_NAMED = 16
 _SILENCE = "no answer from"
-_SHARED_KINDS = {kind.__name__: kind for kind in (CorruptError, MismatchError, FileNotFoundError)}
-
-
-class SharedError(Exception):
-    """Carries an `error` that every rank has at the same step, so the agreement is still of use."""
-
-    def __init__(self, error: Exception) -> None:
-        super().__init__(error)
-        self.error = error
 
 
 def _timeout_of(group: Any) -> float:
@@ -119,26 +111,8 @@ class Agreement:
         The first CorruptError, MismatchError or FileNotFoundError of either function is a SharedError on all
         ranks. It leaves `with` as an error of its own type, not as a PeerError.
         """
-        own: list[Exception] = []
-
-        def attempt(function: Callable[..., Any], *arguments: Any) -> tuple[str | None, Any]:
-            """(None, the result), or the name and the text of the error."""
-            try:
-                return None, function(*arguments)
-            except tuple(_SHARED_KINDS.values()) as error:
-                own.append(error)
-                name = next(name for name, kind in _SHARED_KINDS.items() if isinstance(error, kind))
-                return name, str(error)
-
-        def judge(reports: list[Any]) -> tuple[str | None, Any]:
-            failures = [report for report in reports if report[0]]
-            return failures[0] if failures else attempt(decide, [result for _, result in reports])
-
-        failure, result = self.decide(attempt(work), judge, root)
-        if failure:
-            kind = _SHARED_KINDS[failure]
-            raise SharedError(own.pop() if own and isinstance(own[0], kind) else kind(result))
-        return result
+        attempts = Attempts()
+        return attempts.outcome(*self.decide(attempts.report(work), partial(attempts.judge, decide), root))
 
     def gather(self, value: Any, root: int = 0) -> list[Any] | None:
         """Every rank's value on `root`, None elsewhere."""

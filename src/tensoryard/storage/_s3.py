@@ -194,7 +194,11 @@ class S3Folder(Storage):
     def copy(self, name: str, source: Storage, source_name: str) -> None:
         if not isinstance(source, S3Folder) or source._bucket_name != self._bucket_name:
             raise OSError(errno.EXDEV, "S3 copies only within a bucket", source.where(source_name))
-        source._request(source_name, lambda s3: s3.copy(source._prefix + source_name, self._prefix + name))
+        try:
+            self._request(name, lambda s3: s3.copy(source._prefix + source_name, self._prefix + name))
+        except OSError:
+            source.stat(source_name)  # Servers differ in how they report a missing source.
+            raise
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -57,6 +57,8 @@ class ResumableDestination(Destination):
     def flush(self, writer: PartWriter, rank: int) -> None:
         writer.spill()
         if parts := writer.parts[self.flushed_parts :]:
+            if not self.in_doubt:  # Other ranks have most likely committed, and a lost race costs a write.
+                self.head = read_manifest(self.storage, self.head)
             self.commit(self._schema, [{**part, "rank": rank} for part in parts], {}, ids=True)
             self.flushed_parts += len(parts)
             self.flushed_records += sum(part["records"] for part in parts)

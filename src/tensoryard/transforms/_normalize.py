@@ -68,7 +68,8 @@ class Normalize(SampleTransform):
         return canvas.is_rgb
 
     def apply(self, value: Value, context: Context) -> Value:
-        if isinstance(value, list) and all(map(_is_rgb, value)):  # As a Python step left them.
+        is_picture = context.field is None or context.field.is_picture
+        if is_picture and isinstance(value, list) and all(map(_is_rgb, value)):  # As a Python step left them.
             value = as_canvas(value, context)
         if isinstance(value, Canvas) and value.is_rgb:
             value.look_up(self.lookup)

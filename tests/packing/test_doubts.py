@@ -183,6 +183,9 @@ def test_hugging_faces_metadata(tmp_path, name, level):
     assert columns(quietly(tmp_path / level / name))["text"] == ["photo 1", "photo 0"]
     with pytest.raises(ty.SchemaError, match="^a/2.jpg: in the metadata it has no row"):
         pack(write(tmp_path, ["a/2.jpg"]), fields=["image", "text"])
+    for n in 1, 2:
+        (tmp_path / f"a/{n}.jpg").unlink()
+    warned("1 image.* not there, such as 'a/1.jpg'", tmp_path, fields=["image", "text"])
 
 
 def test_members_and_columns_that_are_left_out(tmp_path, parquet):

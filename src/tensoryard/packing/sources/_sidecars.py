@@ -11,7 +11,7 @@ from tensoryard.fields import Array, Field, Schema, Text
 from tensoryard.packing.sources._classes import numbered
 from tensoryard.packing.sources._list_columns import Column, cell_value
 from tensoryard.packing.sources._list_files import ListFile, open_text
-from tensoryard.packing.sources._remarks import LeftOut
+from tensoryard.packing.sources._remarks import doubt
 from tensoryard.storage import File, file_in, files_at
 
 METADATA_NAMES = ("metadata.jsonl", "metadata.csv")
@@ -32,7 +32,7 @@ def caption_name(image_name: str) -> str:
 class Sidecars:
     """Gives those of the fields `wanted` that it can. A column of the metadata comes before a .txt file."""
 
-    def __init__(self, images: Sequence[File], wanted: Collection[str], left_out: LeftOut) -> None:
+    def __init__(self, images: Sequence[File], wanted: Collection[str], has_all_images: bool) -> None:
         self._storage = images[0].storage
         self._rows: dict[str, list[_Row]] = {}
         self.files = self._metadata_files(images) if wanted else []
@@ -42,8 +42,11 @@ class Sidecars:
             self.schema.pop("label", None)
         elif self.schema.get("label") == Text():
             self.classes, self.schema["label"] = numbered(self._labels), Array("int64")
-        if strays := self._rows.keys() - {image.name for image in images}:
-            left_out.add("row(s) of metadata", f"there is no image {min(strays)!r}", len(strays))
+        if has_all_images and (strays := self._rows.keys() - {image.name for image in images}):
+            doubt(
+                f"the metadata names {len(strays)} image(s) that are not there, such as {min(strays)!r}; to "
+                "make each a bad input, pack that file as a list"
+            )
         self._captions = [name for name in CAPTION_FIELDS if name in wanted and name not in self.schema]
         if self._captions:
             names = [caption_name(image.name) for image in images]

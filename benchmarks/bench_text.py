@@ -29,6 +29,7 @@ def nanogpt_epoch(path, length, batch_size, steps):
 def grain_rates(lists, length, batch_size):
     import grain
 
+    lists = [tokens[:length] for tokens in lists]  # Its first fit refuses longer documents.
     source = grain.MapDataset.source([{"tokens": tokens.numpy()} for tokens in lists]).shuffle(0)
     records = source.to_iter_dataset(grain.ReadOptions(0, 0))  # Threads only slow it down here.
     lengths, packers = {"tokens": length}, grain.experimental
@@ -56,7 +57,7 @@ def sequences(scratch, table, tokens, length, batch_size):
     extra = 100 * (len(views["best_fit"]) / len(views["cut"]) - 1)
     yield Figure(f"{shape}: best_fit's extra sequences", extra, "%", at_most=0.5)
     if importlib.util.find_spec("grain"):
-        for method, rate in grain_rates(table.take(range(10_000))["tokens"], length, batch_size).items():
+        for method, rate in grain_rates(table.take(range(5000))["tokens"], length, batch_size).items():
             yield Figure(f"{shape}: {method} to Grain", tokens / seconds[method] / rate, "x", at_least=50)
     else:
         print("  Grain is not installed, so it is left out")

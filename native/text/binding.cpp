@@ -14,6 +14,15 @@ constexpr int64_t kIgnored = -100;  // The label that torch's cross entropy leav
 
 using Numbers = Vector<const int64_t>;
 
+// Documents are short and far apart, so the processor cannot foresee them. Ask for a later one's start.
+// Unless this is inlined, GCC takes it for a function without effects, and drops the call.
+[[gnu::always_inline]] inline void prefetch_ahead(const Numbers& addresses, size_t now) {
+  constexpr size_t kDocumentsAhead = 6, kLines = 6, kLineBytes = 64;
+  if (now + kDocumentsAhead >= addresses.size()) return;
+  const auto* start = reinterpret_cast<const char*>(addresses(now + kDocumentsAhead));
+  for (size_t line = 0; line < kLines; ++line) __builtin_prefetch(start + line * kLineBytes);
+}
+
 size_t pack(const Numbers& lengths, int64_t capacity, const Vector<uint16_t>& rows,
             const Vector<int64_t>& documents, const Vector<int64_t>& shared_rows) {
   const std::vector<Window> windows = best_fit({lengths.data(), lengths.size()}, capacity, rows.data());
@@ -105,6 +114,7 @@ void fill_tokens(const Numbers& borders, const Numbers& counts, int64_t capacity
                  bool as_labels) {
   with_integer(kind, [&]<typename Token>(Token) {
     const auto write = [&](int64_t piece, int64_t* to) {
+      prefetch_ahead(addresses, piece);
       std::copy_n(reinterpret_cast<const Token*>(addresses(piece)), stored(piece), to);
       if (stored(piece) < counts(piece)) to[stored(piece)] = eos;
       if (as_labels) to[0] = kIgnored;
@@ -138,6 +148,7 @@ void pad_rows(const Numbers& addresses, const Numbers& sizes, const Numbers& wid
               const Vector<const uint8_t>& padding, bool left, const Vector<uint8_t>& out) {
   uint8_t* row = out.data();
   for (size_t i = 0; i < addresses.size(); row += widths(i++)) {
+    prefetch_ahead(addresses, i);
     const int64_t size = sizes(i), rest = widths(i) - size;
     std::copy_n(reinterpret_cast<const uint8_t*>(addresses(i)), size, left ? row + rest : row);
     std::copy_n(padding.data(), rest, left ? row : row + size);

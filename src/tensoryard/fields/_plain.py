@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields._field import Field, Strip
-from tensoryard.format import UINT8
+from tensoryard.fields._field import Field, LazyColumn, Strip
+from tensoryard.format import UINT8, Output, Spans
 from tensoryard.storage import Buffer
 
 MAX_JSON_DEPTH = 100
@@ -21,6 +22,21 @@ MAX_JSON_DEPTH = 100
 class _OneByteString(Field):
     def strips(self, name: str) -> list[Strip]:
         return [Strip(name, UINT8, None)]
+
+    @abstractmethod
+    def from_bytes(self, stored: list[bytes]) -> list[Any]:
+        """The values of a whole column, since a call for each would cost more than decoding does."""
+
+    def from_cells(self, cells: Sequence[memoryview]) -> Any:
+        return self.from_bytes([bytes(cells[0])])[0]
+
+    def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> LazyColumn:
+        return _ByteStrings(self, spans, ids)
+
+
+class _ByteStrings(LazyColumn):
+    def decode(self, output: Output) -> list[Any]:
+        return self.field.from_bytes(self.spans[0].copies())
 
 
 @dataclass(frozen=True)
@@ -32,8 +48,8 @@ class Bytes(_OneByteString):
             raise SchemaError(f"expected bytes, got {type(value).__name__}")
         return (bytes(value),)
 
-    def from_cells(self, cells: Sequence[memoryview]) -> bytes:
-        return bytes(cells[0])
+    def from_bytes(self, stored: list[bytes]) -> list[bytes]:
+        return stored
 
 
 @dataclass(frozen=True)
@@ -46,8 +62,8 @@ class Text(_OneByteString):
             raise SchemaError(f"expected str, got {type(value).__name__}")
         return (value.encode("utf-8", "surrogatepass"),)
 
-    def from_cells(self, cells: Sequence[memoryview]) -> str:
-        return str(cells[0], "utf-8", "surrogatepass")
+    def from_bytes(self, stored: list[bytes]) -> list[str]:
+        return [data.decode("utf-8", "surrogatepass") for data in stored]
 
 
 @dataclass(frozen=True)
@@ -58,8 +74,8 @@ class Json(_OneByteString):
         text = json.dumps(plain_json(value), separators=(",", ":"), ensure_ascii=False)
         return (text.encode("utf-8", "surrogatepass"),)
 
-    def from_cells(self, cells: Sequence[memoryview]) -> Any:
-        return json.loads(bytes(cells[0]))
+    def from_bytes(self, stored: list[bytes]) -> list[Any]:
+        return list(map(json.loads, stored))
 
 
 def plain_json(value: Any, depth: int = 0) -> Any:

@@ -139,11 +139,16 @@ class Stored(Records):
         self, strip: Strip, numbers: np.ndarray, rows: np.ndarray, blocks: Blocks | None
     ) -> SpanArrays:
         offsets_starts = self._places[strip.name][2][numbers]
-        present = offsets_starts >= 0 if strip.derived else slice(None)
-        pairs = self.parts.locate(numbers[present], (offsets_starts + rows * 8)[present], 16, blocks)
-        offsets = np.zeros((len(rows), 2), np.int64)
-        offsets[present] = pairs.gather(np.empty((len(pairs), 2), np.int64))
-        return self._between(strip, numbers, offsets.T)
+        if (
+            strip.derived and not (present := offsets_starts >= 0).all()
+        ):  # Where it is absent, cells are empty.
+            spans = SpanArrays(numbers, np.zeros_like(rows), np.zeros_like(rows))
+            _, spans.starts[present], spans.sizes[present] = self._varying(
+                strip, numbers[present], rows[present], blocks
+            )
+            return spans
+        pairs = self.parts.locate(numbers, offsets_starts + rows * 8, 16, blocks)
+        return self._between(strip, numbers, pairs.gather(np.empty((len(rows), 2), np.int64)).T)
 
     def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Blocks) -> None:
         """In three rounds, however many strips: closed parts, offsets and tiny cells, and all the rest."""

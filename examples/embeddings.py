@@ -45,7 +45,7 @@ def learn(head, optimizer, embeddings, labels):
 def new_state(device, table_file=None):
     head, optimizer = new_head(device)
     rows = ty.HostRows((ITEMS, WIDTH), torch.float32, device=device, path=table_file)
-    return {"rows": rows, "head": head, "optimizer": optimizer, "step": 0}
+    return {"rows": rows, "head": head, "optimizer": optimizer, "rng": ty.RandomState(), "step": 0}
 
 
 def train(state, until):

@@ -87,7 +87,8 @@ def train(model, table, options):
     loader = loader_of(table, options.global_batch // ranks, training=True)
     parallel = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
-    state = {"model": parallel, "optimizer": optimizer, "loader": loader, "step": 0, "batches": 0}
+    state = {"model": parallel, "optimizer": optimizer, "loader": loader, "rng": ty.RandomState()}
+    state |= {"step": 0, "batches": 0}
     checkpoints = ty.Checkpoints(options.checkpoints)
     if checkpoints.restore(state) is not None:
         say(f"resumed on {ranks} ranks after step {state['step']}")

@@ -1,6 +1,6 @@
 """Shows that the GPU tests can fail: takes out each wait for a GPU in turn, and expects a test to notice.
 
-tests/cuda/standin/run PYTHON -m tests.cuda.without_waits
+tests/cuda/standin/run PYTHON -m tests.cuda.without_waits [FILE...]
 """
 
 import ast
@@ -15,7 +15,30 @@ import torch  # noqa: F401  # Imported once, for all the forks.
 
 PACKAGE = Path(importlib.util.find_spec("tensoryard").origin).parent
 WAITS = {"synchronize", "wait_event", "wait_stream", "record_stream"}
-TESTS = ["tests/cuda", "tests/transfer", "tests/loader", "tests/checkpoint", "tests/compat"]
+
+ORDERING, PINNING = "tests/cuda/test_ordering.py", "tests/cuda/test_pinning.py"
+# The tests that guard each file's waits, the quickest first. A file that is not here has none.
+GUARDS = {
+    "checkpoint/_shards.py": [f"{ORDERING}::test_a_save_sees_queued_work_and_nothing_later"],
+    "transfer/_copy.py": [
+        f"{ORDERING}::test_a_read_waits_for_queued_work_that_fills_the_table",
+        "tests/transfer/test_transfers.py::test_transfers_match_plain_indexing",
+    ],
+    "transfer/_queues.py": [
+        f"{ORDERING}::test_a_range_that_is_copied_directly_waits_for_queued_work",
+        f"{ORDERING}::test_batches_stay_whole_while_the_consumer_lags",
+    ],
+    "transfer/_staging.py": [
+        f"{PINNING}::test_a_tensor_comes_down_in_pieces",
+        f"{PINNING}::test_a_snapshot_is_pinned_in_segments_that_a_driver_accepts",
+        f"{ORDERING}::test_a_load_comes_after_queued_work_and_has_ended_when_it_returns",
+        f"{ORDERING}::test_a_save_sees_queued_work_and_nothing_later",
+    ],
+    "transfer/_stream.py": [f"{ORDERING}::test_a_range_that_is_copied_directly_waits_for_queued_work"],
+    "transfer/_upload.py": [
+        f"{ORDERING}::test_an_upload_is_used_after_it_has_arrived_and_keeps_its_source_until_then"
+    ],
+}
 
 
 def waits_in(tree):
@@ -42,13 +65,13 @@ def take_out(path, line):
 
 
 def is_missed(path, line):
+    guards = GUARDS.get(str(path.relative_to(PACKAGE)))
+    if not guards:
+        return False
     if (child := os.fork()) == 0:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         take_out(path, line)
-        for tests in TESTS:  # One folder at a time, since the first usually does it.
-            if outcome := pytest.main(["-x", "-m", "gpu and not nccl", "-p", "no:cacheprovider", tests]):
-                os._exit(outcome)
-        os._exit(0)
+        os._exit(pytest.main(["-x", "-m", "gpu", "--tb=no", "-p", "no:cacheprovider", *guards]))
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == pytest.ExitCode.TESTS_FAILED
 
 

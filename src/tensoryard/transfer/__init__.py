@@ -1,6 +1,6 @@
 """Asynchronous copies of rows between host memory and a device."""
 
-from tensoryard.transfer._devices import resolve_device
+from tensoryard.transfer._devices import resolve_device, using
 from tensoryard.transfer._host_rows import HostRows
 from tensoryard.transfer._pinning import pool_for
 from tensoryard.transfer._queues import is_plain_memory

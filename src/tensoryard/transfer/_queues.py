@@ -45,7 +45,7 @@ class CpuQueue:
         return Passed()
 
     def order_caller_after(self, event: Event, *results: torch.Tensor) -> None:
-        event.synchronize()
+        """Make the caller's later work on `results` come after `event`."""
 
     @contextmanager
     def entered(self, after: Event = None) -> Iterator[None]:

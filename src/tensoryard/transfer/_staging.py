@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from tensoryard._native import rows
-from tensoryard.runtime import ALIGNMENT, BufferPool, as_tensor, zeroed_pages
+from tensoryard.runtime import ALIGNMENT, BufferPool, zeroed_pages
 from tensoryard.transfer._pinning import pinned_buffer, segments
 from tensoryard.transfer._queues import CudaQueue, Event, is_plain_memory
 
@@ -92,6 +93,10 @@ def snapshot(
             torch.cuda.current_stream(gpu).synchronize()
 
 
+def _strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
 def host_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """A `snapshot` in memory that the next call uses again once these copies are dropped.
 
@@ -104,10 +109,11 @@ def host_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     for device, positions in positions_on.items():
         sizes = [tensors[position].nbytes for position in positions]
         starts = [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
-        block = _snapshot_pool(device).take(starts[-1])
-        for position, start, size in zip(positions, starts, sizes):
-            like = tensors[position]
-            copies[position] = as_tensor(block[start : start + size], like.shape, like.dtype)
+        block = torch.from_numpy(_snapshot_pool(device).take(starts[-1] + ALIGNMENT))
+        typed = cache(block.view)  # One call of torch for each tensor, since there may be many tiny ones.
+        for position, start in zip(positions, starts):
+            shape, dtype = tensors[position].shape, tensors[position].dtype
+            copies[position] = typed(dtype).as_strided(shape, _strides(shape), start // dtype.itemsize)
     snapshot(tensors, copies)
     return copies
 

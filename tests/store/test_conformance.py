@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 import tensoryard as ty
 from tensoryard.ranks import Agreement
-from tensoryard.runtime import for_each
+from tensoryard.runtime import for_each, polls
+from tensoryard.store._as_torch import TorchAdapter
 from tests.launch import run_ranks
 
 on_each_backend = pytest.mark.parametrize("place", ["folder", "redis", "TCPStore"], indirect=True)
@@ -196,14 +197,15 @@ def test_the_adapters_timeout_is_ours_and_torchs(store):
     assert isinstance(caught.value, ty.StoreTimeout)
 
 
-def test_torchs_barrier_waits_for_a_rank_that_is_later_than_its_first_slice(tmp_path):
+def test_torchs_barrier_waits_for_a_rank_that_is_later_than_its_first_slice(tmp_path, monkeypatch):
+    slices = []  # Of 10 ms in place of torch's 10 s.
+    monkeypatch.setattr(TorchAdapter, "_seconds", lambda self, timeout: slices.append(timeout) or 0.01)
+
     def arrive(rank):
-        time.sleep(0.3 * rank)
+        assert rank == 0 or any(len(slices) > 2 for _ in polls(30))
         store = dist.PrefixStore("p", ty.connect(tmp_path).as_torch())
-        # What TORCH_DIST_INIT_BARRIER=1 runs, with slices of 50 ms in place of 10 s.
-        dist.distributed_c10d._store_based_barrier(
-            rank, store, "group", 2, timedelta(seconds=60), timedelta(milliseconds=50)
-        )
+        # What TORCH_DIST_INIT_BARRIER=1 runs.
+        dist.distributed_c10d._store_based_barrier(rank, store, "group", 2, timedelta(seconds=60))
         return store.add("store_based_barrier_key:group", 0)
 
     assert for_each(arrive, range(2), 2) == [2, 2]

@@ -63,6 +63,16 @@ def test_copies_and_tree_maps_keep_the_ids():
         assert (other["x"].tolist(), other.ids.tolist(), other.valid.tolist()) == ([0, 1], [0, 1], [True] * 2)
 
 
+def test_light_columns_stay_with_their_images():
+    table = table_of(
+        {"n": ty.Array("int64"), "image": ty.Image(), "name": ty.Text()},
+        [range(300), [np.full((4, 5, 3), n % 256, np.uint8) for n in range(300)], list(map(str, range(300)))],
+    )
+    for batch in ty.Loader(table, 7, "random", transforms={"image": [ty.RandomCrop(2)]}):
+        assert list(batch) == ["n", "image", "name"] and batch["name"] == list(map(str, batch.ids.tolist()))
+        assert torch.equal(batch["n"], batch.ids) and (batch["image"][:, 0, 0, 0] == batch.ids % 256).all()
+
+
 def abandon_iterators(path):
     loader = ty.Loader(path, 8, "random", workers=2, transforms={"image": [ty.Resize((64, 64))]})
 

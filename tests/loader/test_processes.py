@@ -17,7 +17,7 @@ import torch
 import tensoryard as ty
 from tensoryard.runtime import polls
 from tests.loader.test_batches import of_every_type
-from tests.samples import numbers, same
+from tests.samples import numbers, same, table_of
 
 
 def with_pid(record, rng):
@@ -63,6 +63,13 @@ def test_batches_are_those_of_threads(location):
     ):
         assert same(dict(ours), dict(theirs)) and torch.equal(ours.ids, theirs.ids)
         assert ours["image"].stride() == theirs["image"].stride()
+
+
+def test_mixtures_of_sequences_work_too():
+    documents = table_of({"tokens": ty.Array("uint16", (None,))}, [[range(n % 9) for n in range(60)]])
+    data = ty.mix({"a": (ty.sequences(documents, 8), 2), "b": (ty.sequences(documents, 8, eos=9), 1)})
+    expected, batches = (list(ty.Loader(data, 4, "random", processes=n, id_columns=True)) for n in (0, 1))
+    assert same([dict(batch) for batch in batches], [dict(batch) for batch in expected])
 
 
 def test_global_generators_are_seeded_for_each_sample():

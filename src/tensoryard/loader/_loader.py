@@ -280,5 +280,6 @@ class Sampler:
 
     def __iter__(self) -> Iterator[int]:
         plan = self._loader._plan(self._loader._pipeline, self._loader._tracker.upcoming())
-        groups = plan.groups(range(plan.share.steps), in_memory=True)
-        return (record_id for steps in groups for record_id in plan.samples(steps).labels["ids"].tolist())
+        steps = range(plan.share.steps)
+        pieces = (steps[start : start + 64] for start in steps[::64])
+        return (record_id for piece in pieces for record_id in plan.samples(piece).labels["ids"].tolist())

@@ -22,7 +22,7 @@ from tensoryard.transforms import Draws, Pipeline, Plan
 
 _CHUNK_BYTES, _CHUNK_STEPS = 24 << 20, 64
 _LEAST_CHUNK_SAMPLES = 96  # For these a chunk may take three times the bytes.
-_GROUP_BYTES, _GROUP_SAMPLES = 256 << 20, 4096
+_GROUP_SAMPLES = 4096
 
 
 class Samples(NamedTuple):
@@ -61,19 +61,17 @@ class EpochPlan:
         ids, draws = self.ids_at(picks.places), Draws((self.seed, self.epoch.number), picks.keys)
         return Samples(ids, draws, {**self.order.labels(ids), "valid": valid})
 
-    def groups(self, steps: range, in_memory: bool) -> Iterator[range]:
-        """Records that are not `in_memory` are downloaded when they are found, so their groups stay small."""
-        samples = min(_GROUP_BYTES // max(self._found_bytes(), 1), _GROUP_SAMPLES) if in_memory else 0
-        chunk = self._chunk_steps
-        return _cut(steps, max(1, samples // self.share.batch_size // chunk) * chunk, growth=7)
+    def groups(self, steps: range, most_bytes: int) -> Iterator[range]:
+        """Whole chunks, of up to `most_bytes` of records if that is more than one."""
+        strips = self.reader.strips(self.pipeline.fields)
+        if sum(strip.cell_bytes or 0 for strip in strips) > self.record_bytes:
+            most_bytes = 0  # The view computes its cells as they are found, which workers should share.
+        samples = min(most_bytes // max(self.record_bytes, 1), _GROUP_SAMPLES)
+        chunks = max(1, samples // self.share.batch_size // self._chunk_steps)
+        return _cut(steps, chunks * self._chunk_steps, growth=7)
 
     def chunks(self, group: range) -> Iterator[range]:
         return _cut(group, self._chunk_steps, growth=1)
-
-    def _found_bytes(self) -> int:
-        """What finding a record brings into memory. A computed view's cells exceed what it stores."""
-        strips = self.reader.strips(self.pipeline.fields)
-        return max(self.record_bytes, sum(strip.cell_bytes or 0 for strip in strips))
 
     @cached_property
     def _chunk_steps(self) -> int:

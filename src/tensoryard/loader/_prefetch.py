@@ -39,7 +39,6 @@ class Prefetcher:
         self, plan: EpochPlan, reads: Iterator[Read], workers: int, processes: Processes | None, stats: Stats
     ) -> None:
         self._plan, self._reads, self._processes, self._stats = plan, reads, processes, stats
-        self._remote = any(source.parts.remote for source in plan.reader.sources())
         workers = workers if processes is None else processes.channels
         self._ahead = workers + 1 if workers else 0
         self._reader, self._workers = Threads(min(workers, 1)), Threads(workers)
@@ -86,12 +85,12 @@ class Prefetcher:
             self._open.popleft()
         while len(self._open) < 2 and (read := next(self._reads, None)):
             blocks = None if read.fetch is None else self._reader.submit(read.fetch)
-            self._open.append(_OpenRead(read.steps, self._chunks(read.steps, blocks)))
+            self._open.append(_OpenRead(read.steps, self._chunks(read, blocks)))
         for _, chunks in self._open:
             while len(self._pending) < count and (chunk := next(chunks, None)):
                 self._pending.append(chunk)
 
-    def _chunks(self, steps: range, blocks: Task[Blocks] | None) -> Iterator[_Chunk]:
+    def _chunks(self, read: Read, blocks: Task[Blocks] | None) -> Iterator[_Chunk]:
         """Jobs begin in order, so a chunk never waits for a group that no worker has taken."""
         plan, size = self._plan, self._plan.share.batch_size
 
@@ -100,7 +99,7 @@ class Prefetcher:
             # A group of one chunk is prepared by the worker that makes it, which saves a switch of threads.
             return job if next(plan.chunks(group)) == group else self._workers.submit(job).result
 
-        groups, upcoming = plan.groups(steps, in_memory=blocks is not None or not self._remote), None
+        groups, upcoming = plan.groups(read.steps, read.group_bytes), None
         for group, following in pairwise(chain(groups, [range(0)])):
             current, upcoming = upcoming or prepared(group), None
             for chunk in plan.chunks(group):

@@ -20,12 +20,14 @@ _LEAST_BYTES = 32 << 20  # A smaller read would not keep enough requests under w
 _LOCAL_RUNS, _REMOTE_RUNS = 32, 128
 _GOES_AT_ONCE = 3  # Some wait for storage while another checks its bytes.
 _BYTES_FOR_AN_ID = 64  # In the arrays that find a scattered record.
+_GROUP_BYTES = 256 << 20
 _IDS_AT_ONCE = 1 << 16
 
 
 class Read(NamedTuple):
     steps: range
     fetch: Callable[[], Blocks] | None
+    group_bytes: int  # How many bytes of its records may be found at once.
 
 
 class ReadAhead:
@@ -52,13 +54,15 @@ class ReadAhead:
         # In other orders, and in later epochs, the page cache serves a table that fits in it well enough.
         cold = plan.order.reads_runs and not all(parts.all_checked for parts in part_sets)
         self._wanted = bool(budget and stored and strips) and (self._remote or self._beyond_memory or cold)
+        on_demand = not self._wanted and (self._remote or self._beyond_memory)
+        self._group_bytes = 0 if on_demand else min(_GROUP_BYTES, memory // 32)
         self._buffer_bytes = min(self._room, 2 * stored + _LEAST_BYTES)
         self._buffers = BufferPool()  # Fresh pages would cost more than reading into them does.
 
     def reads(self) -> Iterator[Read]:
         """Windows, joined until they are worth a read."""
         if not self._wanted:
-            yield Read(range(self._plan.share.steps), None)
+            yield Read(range(self._plan.share.steps), None, self._group_bytes)
             return
         joined, size = list[Window](), 0.0
         for window in self._windows():
@@ -106,7 +110,8 @@ class ReadAhead:
         return len(window.steps) * self._plan.share.batch_size * sample_bytes
 
     def _read_of(self, windows: list[Window]) -> Read:
-        return Read(range(windows[0].steps.start, windows[-1].steps.stop), partial(self._fetch, windows))
+        steps = range(windows[0].steps.start, windows[-1].steps.stop)
+        return Read(steps, partial(self._fetch, windows), self._group_bytes)
 
     def _fetch(self, windows: Iterable[Window]) -> Blocks:
         plan, check = self._plan, stop_check()

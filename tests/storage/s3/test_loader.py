@@ -67,6 +67,12 @@ def test_also_after_a_resume_on_another_world_size(url, proxy, world_size, batch
     assert sorted(ids) == list(range(SIZE))
 
 
+def test_worker_processes_need_no_connection_of_their_own(url, proxy):
+    loader = ty.Loader(url, 64, "quasi_random", processes=2)
+    assert sorted(served(loader)) == list(range(SIZE))
+    assert proxy.downloaded() < 1.25 * SIZE * MEAN_BYTES
+
+
 def test_random_order_works_and_names_the_better_one(url, bucket):
     with pytest.warns(UserWarning, match='order="quasi_random"'):
         loader = ty.Loader(url, 16, "random", indices=range(0, SIZE, 40))

@@ -36,8 +36,30 @@ int64_t first_damaged(const Vector<const int64_t>& addresses, const Vector<const
   return -1;
 }
 
+// Whether all blocks of the spans are flagged. Span i lies in part numbers[i], whose blocks have the flags
+// from first_blocks[numbers[i]] on. `sizes` holds one entry for all spans, or one for each.
+bool all_flagged(const Vector<const bool>& flags, const Vector<const int64_t>& first_blocks,
+                 const Vector<const int64_t>& block_sizes, const Vector<const int64_t>& numbers,
+                 const Vector<const int64_t>& starts, const Vector<const int64_t>& sizes) {
+  const size_t spans = numbers.size();
+  if (starts.size() != spans || (sizes.size() != 1 && sizes.size() != spans) ||
+      first_blocks.size() <= block_sizes.size())
+    throw std::invalid_argument("unequal lengths");
+  for (size_t i = 0; i < spans; ++i) {
+    const uint64_t part = numbers(i), start = starts(i), size = sizes(sizes.size() == 1 ? 0 : i);
+    if (part >= block_sizes.size()) throw std::out_of_range("there is no such part");
+    if (size == 0) continue;
+    const uint64_t first = first_blocks(part) + start / block_sizes(part);
+    const uint64_t last = first_blocks(part) + (start + size - 1) / block_sizes(part);
+    if (first > last || last >= flags.size()) throw std::out_of_range("a span lies outside its part");
+    if (std::memchr(flags.data() + first, 0, last - first + 1)) return false;
+  }
+  return true;
+}
+
 const Submodule submodule("checksums", [](nb::module_ module) {
   module.def("first_damaged", &first_damaged, WithoutGil());
+  module.def("all_flagged", &all_flagged, WithoutGil());
 });
 
 }  // namespace

@@ -3,3 +3,11 @@ import numpy as np
 def first_damaged(
     addresses: np.ndarray, sizes: np.ndarray, block_sizes: np.ndarray, checksums: np.ndarray
 ) -> int: ...
+def all_flagged(
+    flags: np.ndarray,
+    first_blocks: np.ndarray,
+    block_sizes: np.ndarray,
+    numbers: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+) -> bool: ...

@@ -129,7 +129,9 @@ class PartSet:
         addresses = bases + starts
         owners: list[Any] = [self]
         read_ahead = None if blocks is None else blocks.extents.get(self._key)
-        if self.all_checked and read_ahead is None:
+        if read_ahead is None and (
+            self.all_checked or (bases.all() and self._were_checked(numbers, starts, sizes))
+        ):
             return Spans(addresses, sizes, owners)
         spans = SpanArrays(numbers, starts, np.broadcast_to(sizes, len(numbers)))
         missing = np.flatnonzero(spans.sizes)
@@ -195,6 +197,12 @@ class PartSet:
     def _read_by_range(self, number: int, start: int, stop: int) -> memoryview:
         spans = self.locate(np.array([number]), np.array([start]), stop - start)
         return memoryview(bytes(spans.views()[0]))
+
+    def _were_checked(self, numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray | int) -> bool:
+        first_blocks, block_sizes = self._layout.first_blocks, self._layout.block_sizes
+        return checksums.all_flagged(
+            self._checked, first_blocks, block_sizes, numbers, starts, np.atleast_1d(sizes)
+        )
 
     def _worth_caching(self, spans: SpanArrays) -> bool:
         return self.remote and spans.sizes.sum() <= _SMALL_SPAN * len(spans.sizes)

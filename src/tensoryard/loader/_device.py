@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tensoryard.loader._batch import Batch, TakenApart
-from tensoryard.transfer import Upload, upload
+from tensoryard.transfer import Upload, upload, using
 
 
 class Staged:
@@ -18,7 +18,7 @@ class Staged:
             self._apart = TakenApart(batch)
             self._tensors = self._apart.tensors
             if device.type == "cuda":
-                with torch.cuda.device(device):  # Or pinning would open a context on GPU 0.
+                with using(device):  # Or pinning would open a context on GPU 0.
                     self._tensors = [_pinned(tensor) for tensor in self._tensors]
 
     def start_upload(self) -> None:

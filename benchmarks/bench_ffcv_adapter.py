@@ -11,6 +11,7 @@ import tensoryard as ty
 from benchmarks.harness import Figure, median_seconds
 from benchmarks.peers import WORKERS, drain
 from benchmarks.photos import photo_folder
+from tests.compat import ffcv_custom
 from tests.compat import ffcv_program as program
 from tests.compat.ffcv_program import ADAPTER, MEAN, STD
 
@@ -62,9 +63,13 @@ def small_images(scratch):
             f.Cutout(4, grey),
         ]
         contenders[package] = shuffled(f, path, 512, [*steps, f.ToTensor(), f.ToTorchImage()])
+        custom = [f.SimpleRGBImageDecoder(), ffcv_custom.operations(f).Corner(), f.ToTensor()]
+        contenders[f"{package}, custom"] = shuffled(f, path, 512, custom)
     seconds = median_seconds(contenders, pause=0.2)
     yield Figure("32 x 32 images: adapter", SMALL_IMAGES / seconds[ADAPTER], "images/s")
     yield Figure("32 x 32 images: to FFCV", seconds["ffcv"] / seconds[ADAPTER], "x")
+    ratio = seconds["ffcv, custom"] / seconds[f"{ADAPTER}, custom"]
+    yield Figure("32 x 32 images, a custom operation that loops over them: to FFCV", ratio, "x")
 
 
 def agreement(scratch):

@@ -1,3 +1,4 @@
+import pickle
 import threading
 from unittest import mock
 
@@ -35,6 +36,12 @@ def test_without_a_seed_numpy_chooses_one():
         np.random.seed(seed)
         orders.append(values(f.Loader(numbers(50), 10, order=RANDOM)))
     assert orders[0] == orders[1] != orders[2]
+
+
+def test_a_pickled_loader_goes_on_with_the_next_epoch():
+    loader = f.Loader(numbers(50), 8, order=RANDOM)
+    values(loader)
+    assert values(pickle.loads(pickle.dumps(loader))) == values(loader)
 
 
 def test_batches_may_be_kept():

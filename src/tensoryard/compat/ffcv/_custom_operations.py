@@ -28,6 +28,9 @@ class Code:
         self.functions: dict[tuple[str | int, ...], _Functions] = {}
         self.lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Code, ()  # A copy of a loader generates its own.
+
 
 class _Declared(NamedTuple):
     functions: _Functions

@@ -113,6 +113,9 @@ class Loader:
         self.next_epoch += 1
         return EpochIterator(iter(self._loader), epoch)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loader": None}
+
     def next_traversal_order(self) -> Any:
         """The record ids that this rank will load in the next epoch."""
         return self.traversal_order.sample_order(self.next_epoch)

@@ -16,10 +16,9 @@ from tests.text.support import documents, lognormal
 DOCUMENTS, EOS = 300_000, 50256
 
 
-def nanogpt_epoch(path, length, batch_size, steps):
-    """Its get_batch: windows that know no documents, as int64 inputs and targets."""
+def nanogpt_epoch(data, length, batch_size, steps):
+    """Its get_batch: windows that know no documents. It maps the file anew each time, which we spare it."""
     for _ in range(steps):
-        data = np.memmap(path, np.uint16, "r")
         starts = torch.randint(len(data) - length, (batch_size,))
         for shift in 0, 1:
             windows = [data[start + shift : start + shift + length] for start in starts.tolist()]
@@ -46,7 +45,13 @@ def sequences(scratch, table, tokens, length, batch_size):
     loaders = {
         method: ty.Loader(view, batch_size, "random", workers=WORKERS) for method, view in views.items()
     }
-    nanogpt = partial(nanogpt_epoch, scratch / "train.bin", length, batch_size, len(loaders["cut"]))
+    nanogpt = partial(
+        nanogpt_epoch,
+        np.memmap(scratch / "train.bin", np.uint16, "r"),
+        length,
+        batch_size,
+        len(loaders["cut"]),
+    )
     seconds = median_seconds({**{m: drain(each) for m, each in loaders.items()}, "nanoGPT": nanogpt})
     shape = f"{batch_size} x {length}"
     yield from (

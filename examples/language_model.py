@@ -109,6 +109,7 @@ def train(folder, weights, steps, save_every, die=False):
             say(f"step {step}: loss {loss.item():.2f}")
     checkpoints.wait()
     if die:  # The steps since the last checkpoint are lost, and their samples will come again.
+        say(f"killing the ranks after step {steps}, which torchrun will report as a failure")
         dist.barrier()
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -124,7 +125,7 @@ def train(folder, weights, steps, save_every, die=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder, for the tables and the checkpoints")
-    parser.add_argument("--run", choices=["first", "later"], help="be one rank of this run")
+    parser.add_argument("run", nargs="?", choices=["first", "later"], help="be one rank of this run")
     options = parser.parse_args()
     if options.run is None:
         prepare(options.folder)
@@ -136,7 +137,7 @@ def main():
                 "--standalone",
                 f"--nproc-per-node={ranks}",
             ]
-            subprocess.run([*torchrun, __file__, options.folder, "--run", run], check=run == "later")
+            subprocess.run([*torchrun, __file__, options.folder, run], check=run == "later")
         return
     dist.init_process_group("gloo")
     if options.run == "first":

@@ -42,6 +42,10 @@ class Selection {
   void draw(const Grid<In>& source, Out fill, Out* out) const {
     const int64_t width = std::ssize(columns_);
     const int32_t* const columns = columns_.data();
+    // The first run of columns that need no test, which is nearly always all that are not filled.
+    const int64_t begin =
+        std::ranges::find_if(columns_, [](int32_t x) { return x != kOutside; }) - columns_.begin();
+    const int64_t end = std::find(columns + begin, columns + width, kOutside) - columns;
     for (size_t y = 0; y < rows_.size(); ++y, out += width) {
       if (y > 0 && rows_[y] == rows_[y - 1]) {
         std::copy_n(out - width, width, out);
@@ -49,7 +53,10 @@ class Selection {
         std::fill_n(out, width, fill);
       } else {
         const Grid<In> row{source.data + rows_[y] * source.size.width * sizeof(In), {}};
-        for (int64_t x = 0; x < width; ++x) {
+        std::fill_n(out, begin, fill);
+#pragma GCC unroll 8
+        for (int64_t x = begin; x < end; ++x) out[x] = static_cast<Out>(row.at(columns[x], 0));
+        for (int64_t x = end; x < width; ++x) {
           out[x] = columns[x] == kOutside ? fill : static_cast<Out>(row.at(columns[x], 0));
         }
       }

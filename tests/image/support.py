@@ -53,6 +53,7 @@ class Crop:
     window: tuple
     orientation: int = 1
     flip: bool = False
+    interpolation: Interpolation = Interpolation.BILINEAR
 
     @classmethod
     def whole(cls, size, resized=None):
@@ -81,7 +82,7 @@ def by_pillow(source, crop):
     image = source.image
     if crop.orientation != 1:
         image = image.transpose(PIL.Image.Transpose[TURNS[crop.orientation]])
-    image = image.crop(corners(crop.box)).resize(crop.resized, PIL.Image.Resampling.BILINEAR)
+    image = image.crop(corners(crop.box)).resize(crop.resized, PIL.Image.Resampling[crop.interpolation.name])
     return np.asarray(image.crop(corners(crop.window)))[:, :: -1 if crop.flip else 1]
 
 
@@ -90,7 +91,7 @@ def step(kind, rect=(0, 0, 0, 0), mode=0, values=(0,), fill=0):
 
 
 def steps_for(crop):
-    resize = step(StepKind.RESIZE, (0, 0, *crop.resized), Interpolation.BILINEAR)
+    resize = step(StepKind.RESIZE, (0, 0, *crop.resized), crop.interpolation)
     flip = step(StepKind.MIRROR if crop.flip else StepKind.SKIP)
     return [step(StepKind.CROP, crop.box), resize, step(StepKind.CROP, crop.window), flip]
 

@@ -161,6 +161,16 @@ def test_numbers_follow_a_smooth_image_by_their_nearest(follower):
         assert ours.shape[-2:] == expected.shape and (ours == expected).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_a_stack_of_no_masks_follows_too(rng, dtype):
+    for _ in range(20):
+        image = canvas_of(np.zeros((37, 45, 3), np.uint8))
+        shape = random_moves(rng, image, PIL.Image.new("L", (45, 37)), Interpolation.BILINEAR).shape
+        masks = Canvas([torch.zeros(0, 37, 45, dtype=dtype)], None, np.arange(1))
+        masks.follow(image.geometry)
+        assert masks.finish()[0].shape == (0, *shape)
+
+
 def test_a_depth_map_is_interpolated(rng):
     for _ in range(60):
         depth = rng.uniform(0, 80, (37, 45)).astype(np.float32)

@@ -2,13 +2,14 @@
 
 import io
 import math
+from dataclasses import replace
 
 import numpy as np
 import PIL.Image
 import pytest
 
 from tensoryard._native import images
-from tensoryard.image import kernel_counts, scan_jpeg
+from tensoryard.image import Interpolation, kernel_counts, scan_jpeg
 from tests.image.support import (
     Crop,
     Refused,
@@ -187,9 +188,12 @@ def test_psnr_of_training_crops(rng, origin):
     assert np.mean([bool(source.index) for source in sources]) > 0.95
     assert all(len(source.index) <= 0.04 * len(source.data) for source in sources)
     crops = [training_crop(rng, *source.image.size) for source in sources]
-    for variants in (sources, [source.without_index() for source in sources]):
-        scores = [psnr(by_kernels(*job), by_pillow(*job)) for job in zip(variants, crops)]
-        assert np.mean(scores) >= 48 and min(scores) >= 35
+    for interpolation in list(Interpolation)[1:]:
+        crops = [replace(crop, interpolation=interpolation) for crop in crops]
+        expected = list(map(by_pillow, sources, crops))
+        for variants in (sources, [source.without_index() for source in sources]):
+            scores = list(map(psnr, map(by_kernels, variants, crops), expected))
+            assert np.mean(scores) >= 48 and min(scores) >= 35
     for source in sources:
         assert_crops_are_exact(source, rng, 0)
 

@@ -17,7 +17,7 @@ def checked_tensors(column: Column, ids: np.ndarray) -> ImageBatch | list[torch.
     """A column as images for the native kernels if it is uint8 RGB, and else as a list."""
     tensors = list(column)
     for record, value in zip(ids, tensors):
-        if not isinstance(value, torch.Tensor) or value.ndim < 2 or value.numel() == 0:
+        if not isinstance(value, torch.Tensor) or value.ndim < 2 or 0 in value.shape[-2:]:
             got = f"shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else type(value).__name__
             raise ValueError(f"record {record}: an image transform needs a (..., H, W) tensor; got {got}")
     if all(t.dtype == torch.uint8 and t.shape[:-2] == (3,) and t.is_cpu for t in tensors):
@@ -83,6 +83,8 @@ def _places(image: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
 def _blended(
     image: torch.Tensor, step: np.void, blend: Callable[[torch.Tensor, np.void], torch.Tensor]
 ) -> torch.Tensor:
+    if image.numel() == 0:  # Such as the masks of a record without objects.
+        return image.new_empty((*image.shape[:-2], *step["size"][::-1].tolist()))
     planes = image.reshape(1, -1, *image.shape[-2:]).to(torch.promote_types(image.dtype, torch.float32))
     planes = blend(planes, step)
     if not image.is_floating_point():

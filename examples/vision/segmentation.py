@@ -37,15 +37,15 @@ def loader_of(table, options):
 
 
 def loss_of(model, batch):
-    scores = nn.functional.interpolate(model(batch["image"]), batch["mask"].shape[1:], mode="bilinear")
-    return nn.functional.cross_entropy(scores, batch["mask"].long(), ignore_index=IGNORED)
+    classes = batch["mask"][:, 8::16, 8::16].long()  # This network gives one answer for each 16 x 16 patch.
+    return nn.functional.cross_entropy(model(batch["image"]), classes, ignore_index=IGNORED)
 
 
 def main(arguments=None):
     options = parse_arguments(__doc__, 320, arguments)
     table = ty.open(options.table)
     table = table if "mask" in table.schema else with_made_up_masks(table)
-    model = nn.Sequential(encoder(64), nn.Conv2d(64, CLASSES, 1))
+    model = nn.Sequential(encoder(64), nn.Conv2d(64, CLASSES, 3, padding=1))
     return fit(model, loader_of(table, options), loss_of, options.epochs)
 
 

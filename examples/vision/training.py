@@ -15,7 +15,7 @@ def parse_arguments(description, size, arguments=None):
     parser.add_argument("table")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=16, help="for each rank")
-    parser.add_argument("--size", type=int, default=size, help="pixels along a crop's side")
+    parser.add_argument("--size", type=int, default=size, help="a crop's side, a multiple of 16")
     return parser.parse_args(arguments)
 
 

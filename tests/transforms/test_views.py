@@ -82,3 +82,12 @@ def test_bad_views_are_refused(table):
         load(table, {"a": T.Views("photo", [])})
     with pytest.raises(ValueError, match="name of another column"):
         load(table, {"a": T.Views("image", [T.RandomResizedCrop(8, report="label")])})
+
+
+def test_processes_give_the_batches_of_threads(table):
+    steps = [T.RandomResizedCrop(8), T.RandomApply([lambda image: 255 - image]), T.Normalize(0, 1)]
+    options = {
+        "transforms": {"image": T.Views("image", steps, count=2)},
+        "batch_transforms": [T.MixUp(num_classes=16)],
+    }
+    assert same(*(list(map(dict, ty.Loader(table, 8, processes=n, **options))) for n in (0, 1)))

@@ -85,7 +85,7 @@ class Chain:
         largest = max((step.sample_bytes for step in self.steps), default=0)
         shape = self.field.decoded_shape if self.field.takes_files else (0,)
         if shape is None or None in shape:
-            if not any(step.moves and hasattr(step, "size") for step in self.steps):
+            if not any(step.moves and getattr(step, "size", None) for step in self.steps):
                 return None
             shape = (0,)  # A crop or resize decides the size.
         return max(largest, 4 * math.prod(shape)) * (self.count or 1)  # type: ignore[arg-type]

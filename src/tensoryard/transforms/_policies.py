@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from tensoryard.image import Canvas, Column
 from tensoryard.transforms._arguments import checked_probability, finite_numbers
@@ -44,12 +45,12 @@ class Compose(SampleTransform):
         return iter(self.transforms)
 
     def apply(self, value: Any, context: Context) -> Any:
-        return _in_order(flattened(self.transforms, "Compose"), value, context)
+        return _in_order(flattened(self.transforms, "Compose", for_batches=False), value, context)
 
 
 def flattened(given: Iterable[Step] | Step, place: str, for_batches: bool | None = None) -> list[Transform]:
     """One step or several, as a flat list of transforms. `place` says in errors where they were given."""
-    if isinstance(given, Compose | list | tuple):
+    if isinstance(given, Compose | list | tuple | torch.nn.ModuleList):
         return [step for each in given for step in flattened(each, place, for_batches)]
     step = as_transform(given, place, PerBatch if for_batches else PerSample)  # type: ignore[arg-type]
     if None not in (for_batches, step.for_batches) and step.for_batches != for_batches:

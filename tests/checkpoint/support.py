@@ -1,5 +1,8 @@
 """States to save, and ways to compare them."""
 
+import importlib.util
+import os
+
 import numpy as np
 import torch
 from torch import nn
@@ -7,6 +10,9 @@ from torch.distributed.tensor import DTensor
 
 from tensoryard.format._manifest import read_manifest
 from tensoryard.storage import open_storage
+from tests.support import require
+
+GPT2 = "openai-community/gpt2"
 
 
 def assert_same(found, expected, path=""):
@@ -102,3 +108,14 @@ class Stateful:
 def state_at(step):
     """A state in which every value tells the step, so that a mixture shows."""
     return {"step": step, **{name: torch.full((5000,), step + shift) for shift, name in enumerate("abcd")}}
+
+
+def gpt2_folder():
+    """In Hugging Face's cache; the test is skipped without it."""
+    require(importlib.util.find_spec("transformers"), "pip install transformers")
+    from huggingface_hub import try_to_load_from_cache
+
+    files = ["config.json", "model.safetensors"]
+    paths = [try_to_load_from_cache(GPT2, name) for name in files]
+    require(all(isinstance(path, str) for path in paths), f"hf download {GPT2} {' '.join(files)}")
+    return os.path.dirname(paths[0])

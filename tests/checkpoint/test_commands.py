@@ -1,7 +1,5 @@
 """info, verify, clean and export on checkpoints."""
 
-import importlib.util
-
 import torch
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
@@ -10,12 +8,18 @@ from torch.distributed.fsdp import fully_shard
 import tensoryard as ty
 from tensoryard.format._part import new_writer_id, part_name
 from tensoryard.storage import open_storage
-from tests.checkpoint.support import assert_same, data_parts, flipped, make_model, rewrite, state_at
+from tests.checkpoint.support import (
+    GPT2,
+    assert_same,
+    data_parts,
+    flipped,
+    gpt2_folder,
+    make_model,
+    rewrite,
+    state_at,
+)
 from tests.cli.test_cli import facts, run
 from tests.launch import run_ranks
-from tests.support import require
-
-GPT2 = "openai-community/gpt2"
 
 
 def test_info_verify_and_clean(location):
@@ -80,10 +84,5 @@ def export_gpt2(rank, folder):
 
 
 def test_an_exported_gpt2_gives_the_same_logits(big_folder):
-    require(importlib.util.find_spec("transformers"), "pip install transformers")
-    from huggingface_hub import try_to_load_from_cache
-
-    files = ["config.json", "model.safetensors"]
-    cached = all(isinstance(try_to_load_from_cache(GPT2, name), str) for name in files)
-    require(cached, f"hf download {GPT2} {' '.join(files)}")
+    gpt2_folder()
     run_ranks(export_gpt2, 2, big_folder)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +36,8 @@ _LAYOUT, _CHUNKS, _BOXES, _HASHES = (RESERVED_PREFIX + n for n in ("layout", "ch
 _INDEX_BLOCK_BYTES = 1 << 20
 
 
-class Chunk(NamedTuple):
+@dataclass(slots=True)
+class Chunk:
     """A box of a stored tensor, which lies in one piece in one part."""
 
     tensor: int
@@ -94,17 +95,21 @@ class Index:
 
     def chunks_over(self, tensor: int, offsets: Shape, sizes: Shape) -> list[PlacedChunk]:
         """The chunks that may overlap a box."""
-        first, stop = self._first_rows[tensor : tensor + 2]
-        boxes, ndim = self.boxes[self._first_boxes[tensor] : self._first_boxes[tensor + 1]], len(sizes)
+        first, stop, ndim = self._first_rows[tensor], self._first_rows[tensor + 1], len(sizes)
+        where = slice(self._first_boxes[tensor], self._first_boxes[tensor + 1])
         if stop - first == 1:  # The usual case, which arrays would slow down.
-            (_, part, start), box = self.rows[first].tolist(), tuple(boxes.tolist())
-            return [PlacedChunk(part, start, box[:ndim], box[ndim:])]
-        starts, lengths = np.hsplit(boxes.reshape(stop - first, 2 * ndim), 2)
+            rows, box = self._views[0], tuple(self._views[1][where])
+            return [PlacedChunk(rows[first, 1], rows[first, 2], box[:ndim], box[ndim:])]
+        starts, lengths = np.hsplit(self.boxes[where].reshape(stop - first, 2 * ndim), 2)
         overlap = ((starts < np.add(offsets, sizes)) & (starts + lengths > offsets)).all(1)
         found = zip(
             self.rows[first:stop][overlap].tolist(), starts[overlap].tolist(), lengths[overlap].tolist()
         )
         return [PlacedChunk(part, start, tuple(at), tuple(size)) for (_, part, start), at, size in found]
+
+    @cached_property
+    def _views(self) -> tuple[Any, Any]:
+        return self.rows.data, self.boxes.data
 
     def damaged(self, cause: str) -> CorruptError:
         return CorruptError(f"the index of {self.where} is damaged: {cause}; restore it from a copy")
@@ -125,9 +130,9 @@ def write_index(
 def _layout_text(layout: Layout) -> bytes:
     holders: dict[frozenset[int], int] = {}
     entries = []
-    for parent, key, variants in layout.entries:
-        numbered = [(holders.setdefault(v.holders, len(holders)), v.kind, v.detail) for v in variants]
-        entries.append((parent, key_tree(key), numbered))
+    for entry in layout.entries:
+        numbered = [(holders.setdefault(v.holders, len(holders)), v.kind, v.detail) for v in entry.variants]
+        entries.append((entry.parent, key_tree(entry.key), numbered))
     tensors = [(tensor.dtype.name, tensor.shape) for tensor in layout.tensors]
     return to_json({"holders": list(map(sorted, holders)), "entries": entries, "tensors": tensors})
 
@@ -161,23 +166,21 @@ def _parse_layout(text: bytes, world_size: int) -> Layout:
     holders = dict(enumerate(map(frozenset, document["holders"])))
     type_of = cache(lambda dtype, *shape: TensorType(dtype_of(dtype), shape))  # Layers repeat.
     tensors = [type_of(dtype, *shape) for dtype, shape in document["tensors"]]
-    entries = [
-        Entry(
-            parent, key_of(key), [Variant(holders[ranks], kind, detail) for ranks, kind, detail in variants]
-        )
-        for parent, key, variants in document["entries"]
-    ]
-    layout = Layout(world_size, entries, tensors)
-    if not layout.children(-1):
-        raise ValueError("it has no root")
-    for number, entry in enumerate(entries):
-        if not -1 <= entry.parent < number or not entry.variants:
+    entries, lengths = [], []
+    for number, (parent, key, stored) in enumerate(document["entries"]):
+        if not -1 <= parent < number or not stored:
             raise ValueError(f"entry {number} has no value, or a wrong parent")
-        for _, kind, detail in entry.variants:
+        variants = []
+        for ranks, kind, detail in stored:
             if kind in WITH_TENSOR and not 0 <= detail < len(tensors):
                 raise ValueError(f"entry {number} refers to a tensor that is not listed")
-            if kind in SEQUENCES and not all(place in layout.children(number) for place in range(detail)):
-                raise ValueError(f"an item of entry {number} is missing")
+            if kind in SEQUENCES:
+                lengths.append((number, detail))
+            variants.append(Variant(holders[ranks], kind, detail))
+        entries.append(Entry(parent, key_of(key), variants))
+    layout = Layout(world_size, entries, tensors)
+    if not entries or not all(place in layout.children(n) for n, size in lengths for place in range(size)):
+        raise ValueError("an entry is missing")
     return layout
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, OrderedDict, defaultdict
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -40,7 +41,8 @@ class TensorType(NamedTuple):
         return f"{self.dtype.name} {self.shape}"
 
 
-class Variant(NamedTuple):
+@dataclass(slots=True)
+class Variant:
     """One value of a key, and the ranks that saved it."""
 
     holders: frozenset[int]
@@ -48,7 +50,8 @@ class Variant(NamedTuple):
     detail: Any
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class Entry:
     """One key of a dict, or one position of a list. It has several variants if ranks' values differ."""
 
     parent: int  # -1 for the root.

@@ -102,11 +102,11 @@ def shard_of(tensor: Any) -> Shard:
         raise SchemaError("it is on the meta device; give it memory first, as Module.to_empty does")
     if local.layout != torch.strided or local.is_nested:
         raise SchemaError("it is sparse or nested; use a dense tensor")
-    dtype, shape = dtype_of(tensor.dtype), tuple(tensor.shape)
+    dtype, shape, whole = _described(tensor.dtype, tensor.shape)
     if local.data_ptr() == local.storage_offset() * dtype.itemsize and local.numel():
         raise SchemaError("its memory has been freed, as FSDP does with gathered weights; use the module")
     if mesh is None:
-        return Shard(local, dtype, shape, _whole(shape))
+        return Shard(local, dtype, shape, whole)
     if (coordinate := mesh.get_coordinate()) is None:
         return Shard(local, dtype, shape, (), mesh)
     regions, local_shape = _regions(shape, tuple(tensor.placements), tuple(mesh.shape), tuple(coordinate))
@@ -119,6 +119,10 @@ def shard_of(tensor: Any) -> Shard:
 
 
 @lru_cache(4096)
+def _described(dtype: torch.dtype, size: torch.Size) -> tuple[DType, Shape, tuple[Region, ...]]:
+    return dtype_of(dtype), tuple(size), _whole(tuple(size))
+
+
 def _whole(shape: Shape) -> tuple[Region, ...]:
     return () if 0 in shape else (Region(origin(shape), shape, origin(shape)),)
 

@@ -54,7 +54,8 @@ class Weights:
             raise SchemaError(f"two tensors are named {name!r}; export a key that holds only one of them")
 
     def _collect(self, number: int, path: KeyPath, root_name: str) -> None:
-        _, kind, detail = self._state.variant(number)
+        variant = self._state.variant(number)
+        kind, detail = variant.kind, variant.detail
         if kind in FROM_ITEMS or kind in SEQUENCES:
             for key, child in self._index.layout.children(number).items():
                 if kind in FROM_ITEMS or key in range(detail):

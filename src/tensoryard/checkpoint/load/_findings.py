@@ -77,4 +77,4 @@ class Findings(Rebuilder):
         except MismatchError as error:
             self.fault(number, error)
             return None
-        return variant and Saved(number, variant)
+        return None if variant is None else Saved(number, variant)

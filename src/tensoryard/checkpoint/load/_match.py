@@ -92,7 +92,10 @@ class Match(Findings):
         if kind == "opaque":
             raise Misfit("torch pickled it, so only dcp.load with our StorageReader can load it")
         if isinstance(target, torch.Tensor) or is_array(target):
-            return self._tensor(saved, target, fit)
+            is_writable = isinstance(target, torch.Tensor) or can_share(target)
+            if is_writable and (fit is Fit.EXACT or kind in TENSORS):
+                return self._tensors.tensor(saved, target, fit)
+            return self._rebuild(saved, None, Fit.FREE)
         if is_generator(target):
             return self._tensors.generator(saved, target)
         if type(target) is not dict and has_state(target):
@@ -109,14 +112,6 @@ class Match(Findings):
         if kind in SEQUENCES and isinstance(target, (list, tuple)):
             return self._fill_sequence(saved, target)
         raise self.misfit(saved, f"a {type(target).__name__}")
-
-    def _tensor(self, saved: Saved, target: Any, fit: Fit) -> Any:
-        is_numpy = not isinstance(target, torch.Tensor)
-        if (is_numpy and not can_share(target)) or (
-            fit is not Fit.EXACT and saved.variant.kind not in TENSORS
-        ):
-            return self._rebuild(saved, None, Fit.FREE)
-        return self._tensors.tensor(saved, target, fit)
 
     def _container(self, saved: Saved, target: Any, container: ContainerType) -> Any:
         contents = container.contents(target)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,7 +17,8 @@ from tensoryard.checkpoint.load._reads import read_tensor, same_values
 from tensoryard.errors import SchemaError
 
 
-class _Filled(NamedTuple):
+@dataclass(slots=True)
+class _Filled:
     tensor: int  # The stored one.
     entry: int
 

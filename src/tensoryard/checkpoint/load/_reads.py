@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import attrgetter, mul
@@ -18,11 +16,11 @@ import torch
 from tensoryard._native import rows
 from tensoryard.checkpoint._boxes import Box, Shape, origin, slabs
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index, PlacedChunk
-from tensoryard.checkpoint._layout import TensorType
 from tensoryard.checkpoint._shards import Region, Shard, finish_device_work
-from tensoryard.format import committed_files, open_parts
-from tensoryard.runtime import ALIGNMENT, HUGE_PAGE, BufferPool, for_each, zeroed_pages
-from tensoryard.storage import Range, Storage
+from tensoryard.checkpoint.load._memory import ask_for_huge_pages, is_own_disk, memory_at
+from tensoryard.format import DType, committed_files, dtype_of, open_parts
+from tensoryard.runtime import ALIGNMENT, BufferPool, for_each
+from tensoryard.storage import Range
 from tensoryard.transfer import is_plain_memory, upload_buffer
 
 _THREADS = 4  # Each holds about CHUNK_BYTES, and on S3 as much again.
@@ -34,17 +32,9 @@ class _Copy:
 
     start: int
     size: int
-    dtype: torch.dtype  # As stored.
+    dtype: DType  # As stored.
     target: torch.Tensor
     strides: list[int] | None  # Of the target's elements within the span. None: the bytes go as they are.
-
-
-def new_tensor(stored: TensorType) -> torch.Tensor:
-    """Room for all of a stored tensor."""
-    if stored.nbytes < 2 * HUGE_PAGE:
-        return torch.empty(stored.shape, dtype=stored.dtype.in_torch, device="cpu")
-    # Huge pages fill several times faster than torch's own fresh memory.
-    return stored.dtype.tensor(zeroed_pages(stored.nbytes).view(stored.dtype.carrier).reshape(stored.shape))
 
 
 class Reads:
@@ -55,11 +45,11 @@ class Reads:
         self._copies: dict[int, list[_Copy]] = defaultdict(list)  # By part.
         self._targets: list[Shard] = []
         self._buffers = BufferPool()
-        self._may_map = _is_own_disk(index.storage)
+        self._may_map = is_own_disk(index.storage)
 
     def add(self, tensor: int, target: Shard) -> None:
         """Have `target`, whose whole shape is that of a stored tensor, filled from it."""
-        dtype = self._index.layout.tensors[tensor].dtype.in_torch
+        dtype = self._index.layout.tensors[tensor].dtype
         self._targets.append(target)
         for region in target.regions:
             missing = math.prod(region.sizes)
@@ -71,33 +61,38 @@ class Reads:
     def add_box(self, tensor: int, offsets: Shape, target: torch.Tensor) -> None:
         """Have `target` filled from the box of its own shape at `offsets`."""
         regions = (Region(offsets, tuple(target.shape), origin(offsets)),) if target.numel() else ()
-        self.add(tensor, Shard(target, *self._index.layout.tensors[tensor], regions))
+        self.add(
+            tensor, Shard(target, dtype_of(target.dtype), self._index.layout.tensors[tensor].shape, regions)
+        )
 
-    def _add_overlap(self, chunk: PlacedChunk, dtype: torch.dtype, target: Shard, region: Region) -> int:
+    def _add_overlap(self, chunk: PlacedChunk, dtype: DType, target: Shard, region: Region) -> int:
         """Return the number of elements that the chunk and the region share."""
-        offsets, sizes, start, itemsize = region.offsets, region.sizes, chunk.start, dtype.itemsize
-        strides = None
+        offsets, sizes, start = region.offsets, region.sizes, chunk.start
         count = span = math.prod(sizes)
-        if (chunk.offsets, chunk.sizes) != (offsets, sizes):
+        if chunk.offsets != offsets or chunk.sizes != sizes:
             stops = [min(a + m, b + n) for a, m, b, n in zip(offsets, sizes, chunk.offsets, chunk.sizes)]
             offsets = tuple(map(max, offsets, chunk.offsets))
             sizes = tuple(max(stop - at, 0) for stop, at in zip(stops, offsets))
             if (count := math.prod(sizes)) == 0:
                 return 0
-            strides = _strides(chunk.sizes)
-            start += itemsize * sum((at - first) * n for at, first, n in zip(offsets, chunk.offsets, strides))
-            span = 1 + sum(map(mul, sizes, strides)) - sum(strides)
-        is_aligned = start % itemsize == 0 or self._index.is_foreign
-        if not (is_aligned and 0 <= start <= self._index.parts[chunk.part]["data_size"] - span * itemsize):
+            steps = _strides(chunk.sizes)
+            start += dtype.itemsize * sum(
+                (at - first) * n for at, first, n in zip(offsets, chunk.offsets, steps)
+            )
+            span = 1 + sum(map(mul, sizes, steps)) - sum(steps)
+        size = span * dtype.itemsize
+        is_aligned = start % dtype.itemsize == 0 or self._index.is_foreign
+        if not (is_aligned and 0 <= start <= self._index.parts[chunk.part]["data_size"] - size):
             raise self._index.damaged("it places a chunk outside its part")
         view = target.view(offsets, sizes)
-        as_stored = span == count and view.dtype == dtype and is_plain_memory(view)
-        strides = None if as_stored else strides or _strides(sizes)
-        self._copies[chunk.part].append(_Copy(start, span * itemsize, dtype, view, strides))
+        as_stored = span == count and dtype is target.dtype and is_plain_memory(view)
+        strides = None if as_stored else _strides(chunk.sizes)
+        self._copies[chunk.part].append(_Copy(start, size, dtype, view, strides))
         return count
 
     def run(self) -> None:
         finish_device_work(self._targets)
+        ask_for_huge_pages([target.local for target in self._targets])
         read = self._read_foreign if self._index.is_foreign else self._read
         try:
             for_each(lambda batch: read(*batch), self._batches(), _THREADS)
@@ -143,7 +138,7 @@ class Reads:
             addresses = [buffer.ctypes.data + offset for offset in offsets]
             direct = [(copy, copy.target.data_ptr()) for copy in copies if copy.strides is None]
             ranges = [
-                Range(part["name"], part["header_size"] + copy.start, _memory_at(address, copy.size))
+                Range(part["name"], part["header_size"] + copy.start, memory_at(address, copy.size))
                 for copy, address in [*direct, *zip(staged, addresses)]
             ]
             with committed_files():
@@ -158,18 +153,6 @@ def _gpu_of(copies: list[_Copy]) -> torch.device | None:
     return next(
         (copy.target.device for copy in copies if copy.strides is not None and copy.target.is_cuda), None
     )
-
-
-def _memory_at(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-
-
-def _is_own_disk(storage: Storage) -> bool:
-    """On a network disk, a mapped file that another host deletes would end this process with SIGBUS."""
-    with suppress(OSError):
-        device = os.stat(storage.where()).st_dev
-        return storage.is_local and os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
-    return False
 
 
 def _runs_of_blocks(copies: list[_Copy], block_size: int, data_size: int) -> list[range]:
@@ -198,7 +181,7 @@ def _copy_out(copies: list[_Copy], addresses: list[int], gpu: torch.device | Non
     rows.copy_spans(sources, targets, sizes, 1)
     for copy, address in zip(copies, addresses):
         if copy.strides is not None:
-            span = torch.frombuffer(_memory_at(address, copy.size), dtype=copy.dtype)
+            span = torch.frombuffer(memory_at(address, copy.size), dtype=copy.dtype.in_torch)
             values = span.as_strided(copy.target.shape, copy.strides)
             with torch.inference_mode():  # Also lets tensors that were made in this mode be filled.
                 copy.target.detach().copy_(values, non_blocking=copy.target.device == gpu)

@@ -11,7 +11,8 @@ from tensoryard.checkpoint._generators import GENERATOR_BY_KIND, state_in
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index
 from tensoryard.checkpoint._layout import BYTES, MAPPINGS, SEQUENCES, TENSORS, Variant
 from tensoryard.checkpoint._shards import shard_of
-from tensoryard.checkpoint.load._reads import Reads, new_tensor, read_tensor
+from tensoryard.checkpoint.load._memory import new_tensor
+from tensoryard.checkpoint.load._reads import Reads, read_tensor
 from tensoryard.errors import Error
 from tensoryard.format import decode, from_tree, path_text
 

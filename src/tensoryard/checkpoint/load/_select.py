@@ -57,7 +57,7 @@ def _renamed(index: Index, new_name: Callable[[str], str | None]) -> Index:
     leaves = list(_leaves(layout, index.root, ()))
     for number, _ in leaves:
         while number != index.root and entries[number].parent != _DETACHED:
-            entries[number] = entries[number]._replace(parent=_DETACHED)
+            entries[number] = replace(entries[number], parent=_DETACHED)
             number = layout.entries[number].parent
     placed: dict[tuple[int, Any], int] = {}  # By parent and key.
     new_dict = Variant(layout.holders(index.root), "dict", None)

@@ -6,6 +6,7 @@ import errno
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +15,19 @@ import torch
 from tensoryard.checkpoint._boxes import Shape
 from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._index import KIND, ChunkTable, write_index
-from tensoryard.checkpoint._layout import Layout
-from tensoryard.checkpoint._shards import stream_bytes
+from tensoryard.checkpoint._layout import Layout, TensorType
+from tensoryard.checkpoint._shards import Shard, stream_bytes
 from tensoryard.errors import Error
 from tensoryard.format import (
     CHECKSUMS,
     PART_BYTES,
     Change,
+    DType,
     Manifest,
     NewTensor,
     PartEntry,
     clean,
     commit,
-    dtype_of,
     new_writer_id,
     part_name,
     read_manifest,
@@ -43,18 +44,23 @@ _SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 8 << 10, 1 << 20
 _LEAST_CHUNK_WEIGHT, _LONGEST_NAME = 2048, 200
 
 
-class ChunkData(NamedTuple):
-    """The values of a chunk, and its name in its part. Only people and other tools read that name."""
-
-    name: str
+@dataclass(slots=True)
+class ChunkData:
+    name: str  # In its part. Only people and other tools read that.
+    dtype: DType
+    sizes: Shape
     values: torch.Tensor
 
     @staticmethod
-    def of(name: str, whole_shape: Shape, offsets: Sequence[int], values: torch.Tensor) -> ChunkData:
-        name = name[-_LONGEST_NAME:].encode(errors="replace").decode()
-        if values.shape != whole_shape:
+    def of(
+        name: str, whole: TensorType | Shard, offsets: Sequence[int], sizes: Shape, values: torch.Tensor
+    ) -> ChunkData:
+        name = name[-_LONGEST_NAME:]
+        if not name.isascii():
+            name = name.encode(errors="replace").decode()
+        if sizes != whole.shape:
             name = f"{name}@{','.join(map(str, offsets))}"
-        return ChunkData(name, values)
+        return ChunkData(name, whole.dtype, sizes, values)
 
 
 class Written(NamedTuple):
@@ -105,12 +111,12 @@ def _pack_into_parts(chunks: Sequence[ChunkData]) -> list[_NewPart]:
 
 
 def _new_part(chunks: Sequence[ChunkData], numbers: list[int]) -> _NewPart:
-    numbers.sort(key=lambda number: -chunks[number].values.itemsize)  # As write_part will.
+    numbers.sort(key=lambda number: -chunks[number].dtype.itemsize)  # As write_part will.
     tensors, starts, names = [], [0], {CHECKSUMS, "__metadata__"}
-    for name, values in map(chunks.__getitem__, numbers):
-        names.add(name := unique_name(name, names))
-        tensors.append(NewTensor(name, dtype_of(values.dtype), values.shape, stream_bytes(values)))
-        starts.append(starts[-1] + values.nbytes)
+    for chunk in map(chunks.__getitem__, numbers):
+        names.add(name := unique_name(chunk.name, names))
+        tensors.append(NewTensor(name, chunk.dtype, chunk.sizes, stream_bytes(chunk.values)))
+        starts.append(starts[-1] + chunk.values.nbytes)
     block_size = max(1 << (starts.pop() // _BLOCKS_PER_PART).bit_length(), _SMALLEST_BLOCK_BYTES)
     return _NewPart(numbers, tensors, starts, min(block_size, _LARGEST_BLOCK_BYTES))
 

@@ -15,6 +15,7 @@ from tensoryard.checkpoint._boxes import origin
 from tensoryard.checkpoint._index import Chunk, ChunkTable, key_of, to_json
 from tensoryard.checkpoint._layout import ROOT, WITH_TENSOR, Entry, Layout, TensorType, Variant
 from tensoryard.checkpoint.planner import (
+    BytesIOWriteData,
     ChunkStorageMetadata,
     MetadataIndex,
     TensorProperties,
@@ -26,6 +27,8 @@ from tensoryard.checkpoint.planner import (
 from tensoryard.checkpoint.save._describe import Description
 from tensoryard.checkpoint.save._draft import unique_name
 from tensoryard.format import dtype_of
+
+_BUNDLE_BYTES = 64 << 10
 
 
 @dataclass
@@ -45,12 +48,12 @@ class Plan:
         def filled(variant: Variant) -> Variant:
             if variant.kind != "value":
                 return variant
-            return variant._replace(detail=values_of(lowest(variant.holders))[variant.detail])
+            return Variant(variant.holders, "value", values_of(lowest(variant.holders))[variant.detail])
 
         entries = list(self.entries)
-        for number, (parent, key, variants) in enumerate(entries):
-            if len(variants) > 1 or variants[0].kind == "value":
-                entries[number] = Entry(parent, key, [*map(filled, variants)])
+        for number, entry in enumerate(entries):
+            if len(entry.variants) > 1 or entry.variants[0].kind == "value":
+                entries[number] = Entry(entry.parent, entry.key, [*map(filled, entry.variants)])
         return Layout(self.world_size, entries, self.tensors)
 
 
@@ -59,6 +62,7 @@ class _Form:
 
     def __init__(self, dtype: str, shape: list[int], regions: list[Any], mesh: int | None) -> None:
         self.type, self.mesh = TensorType(dtype_of(dtype), tuple(shape)), mesh
+        self.nbytes = self.type.nbytes
         self.boxes = tuple((torch.Size(offsets), torch.Size(sizes)) for offsets, sizes, _ in regions)
         # An empty box tells the planner of the tensor, so that it notices if no rank holds any of it.
         empty = torch.Size(origin(shape)), torch.Size(origin(shape) or (0,))
@@ -116,6 +120,7 @@ def make_plan(descriptions: Sequence[Description], chunk_bytes: int) -> Plan:
 def _merge_keys(descriptions: Sequence[Description]) -> tuple[list[_Key], np.ndarray]:
     keys: list[_Key] = []
     entry_numbers: list[int] = []
+    content_of = cache(_Content)
     numbers: dict[tuple[int, str | bytes], int] = {}  # By the parent's number and the key.
     for rank, description in enumerate(descriptions):
         entries, forms, form_numbers = json.loads(description.structure)
@@ -131,9 +136,9 @@ def _merge_keys(descriptions: Sequence[Description]) -> tuple[list[_Key], np.nda
             merged.append(number)
             form = forms[form_numbers[detail]] if kind in WITH_TENSOR else None
             if form is None:
-                content = _Content(kind, None if kind == "value" else detail, None, fingerprint)
+                content = content_of(kind, None if kind == "value" else detail, None, fingerprint)
             else:  # The shards of one DTensor differ, and are one value nonetheless.
-                content = _Content(kind, form.type, form.mesh, fingerprint if form.mesh is None else 0)
+                content = content_of(kind, form.type, form.mesh, fingerprint if form.mesh is None else 0)
             keys[number].values.setdefault(content, {})[rank] = _Copy(detail, form, fingerprint)
         entry_numbers += merged
     return keys, np.array(entry_numbers, np.uint64)
@@ -155,14 +160,25 @@ def _distinct_values(key: _Key) -> dict[_Content, _Copies]:
     return distinct
 
 
+@dataclass(slots=True)
+class _Stored:
+    number: int
+    name: str
+    copies: _Copies
+
+
 class _Tensors:
     """The tensors to store, and the chunks of them that each rank could write."""
 
     def __init__(self, world_size: int) -> None:
         self.types: list[TensorType] = []
         self._numbers: dict[object, int] = {}  # By the shards that a tensor consists of.
-        self._by_name: dict[str, tuple[int, _Copies]] = {}
+        self._by_name: dict[str, _Stored] = {}
         self._offers: list[list[WriteItem]] = [[] for _ in range(world_size)]
+        # The planner gets small tensors in bundles, each under its first one's name, since they can be many.
+        self._bundles: dict[str, list[_Stored]] = {}
+        self._open_bundle: list[_Stored] = []
+        self._room = 0
 
     def add(self, name: str, copies: _Copies) -> int:
         """Return the tensor's number, which is an earlier one if the two are tied."""
@@ -175,15 +191,26 @@ class _Tensors:
         if number == len(self.types):
             self.types.append(first.form.type)
             name = unique_name(name, self._by_name)
-            self._by_name[name] = number, copies
-            whole = self._items(name, first, WriteItemType.TENSOR) if is_whole else None
-            for rank, copy in copies.items():
-                self._offers[rank] += whole or self._items(name, copy, WriteItemType.SHARD)
+            stored = self._by_name[name] = _Stored(number, name, copies)
+            if is_whole and 0 < first.form.nbytes <= _BUNDLE_BYTES // 4:
+                self._bundle(stored, first.form.nbytes)
+            else:
+                whole = _items(name, first, WriteItemType.TENSOR) if is_whole else None
+                for rank, copy in copies.items():
+                    self._offers[rank] += whole or _items(name, copy, WriteItemType.SHARD)
         return number
 
-    def _items(self, name: str, copy: _Copy, kind: WriteItemType) -> list[WriteItem]:
-        boxes = copy.form.planner_boxes if copy.form else []
-        return [WriteItem(MetadataIndex(name, box.chunk.offsets), kind, None, box) for box in boxes]
+    def _bundle(self, stored: _Stored, nbytes: int) -> None:
+        if nbytes > self._room or stored.copies.keys() != self._open_bundle[0].copies.keys():
+            self._open_bundle = self._bundles[stored.name] = []
+            self._room = _BUNDLE_BYTES
+            item = WriteItem(
+                MetadataIndex(stored.name), WriteItemType.BYTE_IO, BytesIOWriteData(_BUNDLE_BYTES)
+            )
+            for rank in stored.copies:
+                self._offers[rank].append(item)
+        self._open_bundle.append(stored)
+        self._room -= nbytes
 
     def assign(self, chunk_bytes: int) -> tuple[ChunkTable, list[bytes]]:
         """All chunks, and each rank's orders."""
@@ -191,10 +218,16 @@ class _Tensors:
         for rank, items in enumerate(plan_writes(self._offers, chunk_bytes)):
             own = []
             for item in items:
-                assert item.tensor_data is not None
-                number, copies = self._by_name[item.index.fqn]
-                box = item.tensor_data.chunk
-                chunks.append(Chunk(number, box.offsets, box.sizes))
-                own.append((copies[rank].detail, item.index.fqn, box.offsets, box.sizes))
+                for stored in self._bundles.get(item.index.fqn) or [self._by_name[item.index.fqn]]:
+                    copy = stored.copies[rank]
+                    assert copy.form is not None
+                    box = (item.tensor_data or copy.form.planner_boxes[0]).chunk
+                    chunks.append(Chunk(stored.number, box.offsets, box.sizes))
+                    own.append((copy.detail, stored.name, box.offsets, box.sizes))
             orders.append(to_json(own))
         return ChunkTable(chunks), orders
+
+
+def _items(name: str, copy: _Copy, kind: WriteItemType) -> list[WriteItem]:
+    boxes = copy.form.planner_boxes if copy.form else []
+    return [WriteItem(MetadataIndex(name, box.chunk.offsets), kind, None, box) for box in boxes]

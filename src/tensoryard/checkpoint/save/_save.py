@@ -147,8 +147,8 @@ class Save:
 def _ordered_chunks(state: FlatState, orders: bytes) -> list[ChunkData]:
     chunks = []
     for number, name, offsets, sizes in json.loads(orders):
-        shard = state.shards[number]
-        chunks.append(ChunkData.of(name, shard.shape, offsets, shard.view(offsets, tuple(sizes))))
+        shard, sizes = state.shards[number], tuple(sizes)
+        chunks.append(ChunkData.of(name, shard, offsets, sizes, shard.view(offsets, sizes)))
     return chunks
 
 

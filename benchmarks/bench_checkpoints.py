@@ -5,6 +5,7 @@ import shutil
 import statistics
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,11 +15,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import tensoryard as ty
-from benchmarks.harness import Figure, timed
+from benchmarks.harness import Figure, median_seconds, timed
 from tensoryard.checkpoint import CHUNK_BYTES
 from tensoryard.checkpoint._collector import collector_paused
+from tensoryard.checkpoint.save import _plan_cache
 from tensoryard.checkpoint.save._describe import Description
-from tensoryard.checkpoint.save._plan import make_plan
+from tensoryard.format import decode, encode
 from tests.launch import run_ranks
 from tests.support import memory_mb, reset_peak_memory
 
@@ -73,10 +75,12 @@ def measure(rank, scratch, workload, dcp_rounds):
     samples = {name: [] for name in contenders}
     for round_ in range(3):
         together(clear)
+        _plan_cache._last = None  # As in a job's first save.
         for name, work in contenders.items():
             if round_ < dcp_rounds or not name.startswith("DCP"):
                 samples[name].append(together(work))
     results = {name: statistics.median(seconds) for name, seconds in samples.items()}
+    results["save again"] = statistics.median(together(contenders["save"]) for _ in range(3))
     if workload == "large":
         results["memory"] = max(extra_mb(contenders[name]) for name in ("save", "load"))
         results["stall"] = stall_over_memcpy(state, ours)
@@ -97,26 +101,40 @@ def stall_over_memcpy(state, path):
     return statistics.median(stalls[1:]) / statistics.median(copies[1:])
 
 
+def replacing(rank, scratch):
+    """Each save replaces the last, of 600 MB, and so also deletes it."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled|Detected an existing")
+    state, writer = make_state(_GPT2 + _BLOCK * 4), partial(dcp.FileSystemWriter, thread_count=2)
+    contenders = {
+        "ours": lambda: ty.save(state, scratch / "replaced"),
+        "DCP": lambda: dcp.save(state, storage_writer=writer(scratch / "replaced by DCP")),
+    }
+    seconds = median_seconds(contenders)
+    return seconds["DCP"] / seconds["ours"]
+
+
 def planning_seconds(ranks, tensors=1000):
-    """The first rank's work on a state that all ranks shard: from their messages to their orders."""
-    entries = [(-1, None, "dict", None), *((0, f"t{n}", "tensor", n) for n in range(tensors))]
+    """The first rank's work on a state that all ranks shard, from their messages to their orders: twice."""
+    entries = [(-1, None, "dict", None), (0, "step", "value", 0)]
+    entries += [(0, f"t{n}", "tensor", n) for n in range(tensors)]
 
-    def message(rank):
+    def message(rank, step):
         form = "float32", (8 * ranks, 4096), [((8 * rank, 0), (8, 4096), (0, 0))], 1
-        structure = json.dumps([entries, [form], [0] * tensors]).encode()
-        return Description(structure, b"[]", np.zeros(len(entries), np.uint64))
-
-    messages = [message(rank) for rank in range(ranks)]
+        fingerprints = np.zeros(len(entries), np.uint64)
+        fingerprints[1] = step
+        return encode((json.dumps([entries, [form], [0] * tensors]).encode(), b"[%d]" % step, fingerprints))
 
     @collector_paused()  # As in a save.
-    def plan():
-        make_plan(messages, CHUNK_BYTES).layout(messages)
+    def plan(messages):
+        descriptions = [Description(*decode(message)) for message in messages]
+        plan = _plan_cache.plan_for(descriptions, CHUNK_BYTES)
+        return plan.layout(descriptions), [encode(orders) for orders in plan.orders]
 
-    return timed(plan)
+    return [timed(partial(plan, [message(rank, step) for rank in range(ranks)])) for step in (1, 2)]
 
 
 def run(scratch):
-    for workload, dcp_rounds, save_target, load_target in (("large", 3, 1, 2), ("many tensors", 1, 8, 8)):
+    for workload, dcp_rounds, save_target, load_target in (("large", 3, 1.2, 2), ("many tensors", 1, 8, 8)):
         for ranks in (1, 2):
             found = run_ranks(
                 measure, ranks, scratch, workload, dcp_rounds, with_group=ranks > 1, timeout=600
@@ -125,10 +143,12 @@ def run(scratch):
             for verb, target in (("save", save_target), ("load", load_target)):
                 yield Figure(f"{label}: {verb}", found[verb], "s")
                 yield Figure(f"{label}: {verb}, against DCP", found[f"DCP {verb}"] / found[verb], "x", target)
+            yield Figure(f"{label}: save again, over the last", found["save again"], "s")
             if workload == "large":
                 yield Figure(f"{label}: stall of save_async", found["stall"], "memcpys", at_most=1.5)
                 yield Figure(f"{label}: memory beyond the state", found["memory"], "MB", at_most=256)
-    for ranks in (256, 1024):
-        yield Figure(
-            f"planning 1,000 sharded tensors on {ranks:,} simulated ranks", planning_seconds(ranks), "s"
-        )
+    (ratio,) = run_ranks(replacing, 1, scratch, with_group=False, timeout=600)
+    yield Figure("replacing 600 MB, 1 rank: against DCP", ratio, "x", at_least=1.2)
+    first, again = planning_seconds(1024)
+    yield Figure("planning 1,000 sharded tensors on 1,024 simulated ranks", first, "s")
+    yield Figure("  in the next save", again, "s", at_most=1)

@@ -2,6 +2,7 @@
 #include "binding.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <stdexcept>
 
@@ -31,6 +32,27 @@ size_t pack(const Numbers& lengths, int64_t capacity, const Vector<uint16_t>& ro
     shared_rows(i) = windows[i].shared_rows;
   }
   return windows.size();
+}
+
+bool bisect(const Numbers& marks, int64_t stride, int64_t finest_step, int64_t documents,
+            const Numbers& positions, const Vector<int64_t>& firsts, const Vector<int64_t>& starts,
+            const Vector<int64_t>& steps) {
+  const int shift = std::countr_zero(static_cast<uint64_t>(stride));
+  bool unfinished = false;
+  for (size_t i = 0; i < positions.size(); ++i) {
+    for (; steps(i) >= finest_step; steps(i) /= 2) {
+      const int64_t probe = firsts(i) + steps(i);
+      if (probe >= documents) continue;
+      const int64_t start = steps(i) >= stride ? marks(probe >> shift) - 1 : -1;
+      if (start < 0) break;  // Not known yet.
+      if (start <= positions(i)) {
+        firsts(i) = probe;
+        starts(i) = start;
+      }
+    }
+    unfinished |= steps(i) >= finest_step;
+  }
+  return unfinished;
 }
 
 nb::bytes members(const Vector<const uint16_t>& rows, const Numbers& starts, const Numbers& stops,
@@ -157,6 +179,7 @@ void pad_rows(const Numbers& addresses, const Numbers& sizes, const Numbers& wid
 
 void bind(nb::module_ module) {
   module.def("best_fit", &pack, WithoutGil());
+  module.def("bisect", &bisect, WithoutGil());
   module.def("members", &members);
   module.def("trim", &trim, WithoutGil());
   module.def("fill_tokens", &fill_tokens, WithoutGil());

@@ -11,6 +11,19 @@ def best_fit(
 ) -> int:
     """Fill uint16 `rows` for each document and the other two for each window; return the windows' number."""
 
+def bisect(
+    marks: ndarray,
+    stride: int,
+    finest_step: int,
+    documents: int,
+    positions: ndarray,
+    firsts: ndarray,
+    starts: ndarray,
+    steps: ndarray,
+    /,
+) -> bool:
+    """Advance each search (the last three arrays) as far as `marks` go. Tell whether any is unfinished."""
+
 def members(rows: ndarray, starts: ndarray, stops: ndarray, wanted: ndarray, counts: ndarray, /) -> bytes:
     """For each i, the documents from `starts[i]` to `stops[i]` whose row is `wanted[i]`, and their count."""
 

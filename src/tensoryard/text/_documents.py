@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
+from tensoryard._native import text
 from tensoryard.fields import Strip
 from tensoryard.table import Records
 
 _MOST_MARKS = 1 << 21  # 16 MB.
 _FINEST_STEP = 8  # A search ends this near, since a step costs as much as a few documents too many.
+
+
+class Around(NamedTuple):
+    firsts: np.ndarray
+    stops: np.ndarray
+    starts: np.ndarray  # The positions of the first documents.
 
 
 class Documents:
@@ -33,24 +42,19 @@ class Documents:
         """Where these documents start. The number of documents gives the end."""
         return self.records.bytes_before(self.tokens, ids) // self.tokens.dtype.itemsize + ids * self.extra
 
-    def around(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each position, the start and stop of a short range of documents that holds it."""
-        firsts, step = np.zeros_like(positions), 1 << len(self).bit_length()
-        last = max(len(self) - 1, 0) // _FINEST_STEP * _FINEST_STEP
-        while (step := step // 2) >= _FINEST_STEP:
-            probes = firsts + step
-            inside = probes <= last
-            probes *= inside
-            found = self._marked(probes) if step >= self._stride else self.positions(probes)
-            firsts += step * (inside & (found <= positions))
-        return firsts, np.minimum(firsts + _FINEST_STEP, len(self))
-
-    def _marked(self, ids: np.ndarray) -> np.ndarray:
-        """As `positions`, but what is read of multiples of the stride is remembered."""
-        marks = ids // self._stride
-        found = self._marks[marks]
-        if not found.all():
-            unknown = marks[found == 0]
-            self._marks[unknown] = self.positions(unknown * self._stride) + 1
-            found = self._marks[marks]
-        return found - 1
+    def around(self, positions: np.ndarray) -> Around:
+        """For each position, a short range of documents that holds it, found by bisection."""
+        firsts, starts = np.zeros((2, len(positions)), np.int64)
+        steps = np.full(len(positions), 1 << len(self).bit_length())
+        while text.bisect(
+            self._marks, self._stride, _FINEST_STEP, len(self), positions, firsts, starts, steps
+        ):
+            rows = np.flatnonzero(steps >= _FINEST_STEP)  # These searches have to read their next probe.
+            probes = firsts[rows] + steps[rows]
+            found = self.positions(probes)
+            is_mark = probes % self._stride == 0
+            self._marks[probes[is_mark] // self._stride] = found[is_mark] + 1
+            passed = found <= positions[rows]
+            firsts[rows[passed]], starts[rows[passed]] = probes[passed], found[passed]
+            steps[rows] //= 2
+        return Around(firsts, np.minimum(firsts + _FINEST_STEP, len(self)), starts)

@@ -56,14 +56,10 @@ class Cut:
         streams = np.searchsorted(self.rows_before, rows, side="right") - 1
         starts = self.tokens_before[streams] + (rows - self.rows_before[streams]) * length
         stops = np.minimum(starts + length, self.tokens_before[streams + 1])
-        firsts, ends = documents.around(np.concatenate([starts, stops - 1]))
-        firsts, ends = (
-            firsts[: len(starts)],
-            np.minimum(ends[len(starts) :], self.documents_before[streams + 1]),
-        )
-        return Contents(
-            ends - firsts, counted_from(firsts, ends - firsts), starts - documents.positions(firsts)
-        )
+        found, count = documents.around(np.concatenate([starts, stops - 1])), len(rows)
+        firsts = found.firsts[:count]
+        counts = np.minimum(found.stops[count:], self.documents_before[streams + 1]) - firsts
+        return Contents(counts, counted_from(firsts, counts), starts - found.starts[:count])
 
 
 @dataclass(frozen=True, eq=False)

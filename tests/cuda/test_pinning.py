@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import tensoryard as ty
-from tensoryard.transfer import _pinning, _staging, host_bytes, host_copies, pool_for
+from tensoryard.transfer import _pinning, _staging, host_bytes, host_copies, pool_for, upload_buffer
+from tests.cuda.support import late_copy
 from tests.launch import run_alone
 
 pytestmark = pytest.mark.gpu
@@ -80,6 +81,18 @@ def test_a_tensor_comes_down_in_pieces(count, monkeypatch):
     monkeypatch.setattr(_staging, "PIECE_BYTES", 4000)
     tensor = torch.rand(count, 2, device="cuda")[:, 0]
     assert b"".join(bytes(piece) for piece in host_bytes(tensor)) == tensor.cpu().numpy().tobytes()
+
+
+def test_a_buffer_is_filled_again_only_after_its_upload():
+    targets = torch.zeros(2, 1000, dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()
+    for value, target in enumerate(targets, 1):
+        with upload_buffer(1000, targets.device) as buffer:
+            buffer[:] = value
+            late_copy(target, torch.from_numpy(buffer))
+        del buffer
+    torch.cuda.synchronize()
+    assert targets[:, 0].tolist() == [1, 2]
 
 
 def after_a_fork():

@@ -31,7 +31,7 @@ GUARDS = {
     "transfer/_staging.py": [
         f"{PINNING}::test_a_tensor_comes_down_in_pieces",
         f"{PINNING}::test_a_snapshot_is_pinned_in_segments_that_a_driver_accepts",
-        f"{ORDERING}::test_a_load_comes_after_queued_work_and_has_ended_when_it_returns",
+        f"{PINNING}::test_a_buffer_is_filled_again_only_after_its_upload",
         f"{ORDERING}::test_a_save_sees_queued_work_and_nothing_later",
     ],
     "transfer/_stream.py": [f"{ORDERING}::test_a_range_that_is_copied_directly_waits_for_queued_work"],

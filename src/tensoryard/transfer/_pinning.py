@@ -25,7 +25,7 @@ class _Pinned:
     Torch's own allocator would round the size up to a power of two, and keep the memory for ever.
     """
 
-    _is_exiting = sys.is_finalizing  # Kept here, since at exit the module's names may be gone.
+    _is_exiting = staticmethod(sys.is_finalizing)  # Kept here, since at exit the globals may be gone.
 
     def __init__(self, pages: np.ndarray, device: torch.device, in_segments: bool) -> None:
         self._pages, self._device, self._process = pages, device, os.getpid()

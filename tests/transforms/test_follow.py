@@ -85,6 +85,19 @@ def test_a_box_with_no_area_left_goes_with_its_labels_before_they_are_padded(tab
     assert batch["boxes"][0].shape == (0, 4) and batch["classes"].tolist() == [[-1, -1, -1]]
 
 
+def test_a_record_without_objects_is_no_error():
+    schema = {
+        "image": ty.Image(),
+        "boxes": ty.Array("int32", (None, 4)),
+        "masks": ty.Array("uint8", (None, 48, 64)),
+    }
+    table = table_of(schema, [[picture()] * 2, [[], BOXES], [[], np.ones((2, 48, 64))]])
+    followers = {"boxes": [T.BoxesOf("image", ["masks"])], "masks": [T.GeometryOf("image")]}
+    batch = load(table, {"image": [T.Resize(24)], **followers})
+    assert same(batch["boxes"], [torch.zeros(0, 4), torch.tensor(BOXES) / 2])
+    assert [masks.shape for masks in batch["masks"]] == [(0, 24, 32), (2, 24, 32)]
+
+
 def test_views_follow_views(table):
     crops = T.Views("image", [T.RandomResizedCrop(16, interpolation="nearest")], count=3)
     batch = load(

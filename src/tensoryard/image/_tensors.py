@@ -21,8 +21,14 @@ def checked_tensors(column: Column, ids: np.ndarray) -> ImageBatch | list[torch.
             got = f"shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else type(value).__name__
             raise ValueError(f"record {record}: an image transform needs a (..., H, W) tensor; got {got}")
     if all(t.dtype == torch.uint8 and t.shape[:-2] == (3,) and t.is_cpu for t in tensors):
-        return ImageBatch.of_pixels([tensor.numpy().transpose(1, 2, 0) for tensor in tensors])
+        return ImageBatch.of_pixels([_interleaved(tensor.numpy()) for tensor in tensors])
     return tensors
+
+
+def _interleaved(planes: np.ndarray) -> np.ndarray:
+    """NumPy copies plane by plane several times as fast as it copies a transposed array."""
+    pixels = planes.transpose(1, 2, 0)
+    return pixels if pixels.flags.c_contiguous else np.stack(list(planes), 2)
 
 
 def run_with_torch(image: torch.Tensor, steps: Sequence[Step], row: int) -> torch.Tensor:

@@ -90,7 +90,8 @@ class RandomAffine(ImageTransform):
 
     `degrees` is a range, or the largest angle in either direction. `translate` is the largest shift, as
     shares of (width, height). `scale` is a range of factors. `shear` is like `degrees`, for the x axis;
-    four numbers are a range for each axis. What is left bare gets the colour `fill`.
+    four numbers are a range for each axis. What is left bare gets the colour `fill`. `interpolation` is
+    "nearest", "bilinear" or "bicubic".
 
     Example:
         T.RandomAffine(10, translate=(0.1, 0.1), scale=(0.9, 1.1), interpolation="bilinear")

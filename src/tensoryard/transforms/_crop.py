@@ -35,7 +35,7 @@ class RandomResizedCrop(ImageTransform):
     `scale` is the range of the share, and `ratio` that of width over height. If ten tries find no box that
     fits, the centre is taken. `interpolation` is "nearest", "bilinear", "bicubic" or "lanczos", or several to
     choose from at random. `report` names an int64 column to add, of (left, top, width, height) in the
-    upright image.
+    upright image. `antialias` must be True.
 
     Example:
         T.RandomResizedCrop(224, scale=(0.2, 1), interpolation="bicubic")

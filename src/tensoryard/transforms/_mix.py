@@ -74,9 +74,10 @@ class PairTransform(Transform):
 class MixUp(PairTransform):
     """Blend each pair of neighbours in the batch, by a weight that it draws from Beta(`alpha`, `alpha`).
 
-    It goes in `batch_transforms`. The column `label`, of class numbers below `num_classes` or of weights,
-    becomes float32 weights of shape (B, num_classes), with label `smoothing`. With an even batch size, the
-    result is the same on any number of ranks. The last sample of an odd batch stays as it is.
+    It goes in `batch_transforms`, and blends the column `image`. The column `label`, of class numbers below
+    `num_classes` or of weights, becomes float32 weights of shape (B, num_classes), with label `smoothing`.
+    With an even batch size, the result is the same on any number of ranks. The last sample of an odd batch
+    stays as it is.
 
     Example:
         ty.Loader(table, 128, transforms=..., batch_transforms=[T.MixUp(alpha=0.8, num_classes=1000)])
@@ -89,7 +90,8 @@ class MixUp(PairTransform):
 class CutMix(PairTransform):
     """Swap a rectangle between each pair of neighbours, and mix their labels by its area.
 
-    The share of the area is drawn from Beta(`alpha`, `alpha`), before clipping. The rest is as in `MixUp`.
+    The share of the area is drawn from Beta(`alpha`, `alpha`), before clipping. `image`, `label`,
+    `num_classes`, `smoothing` and the guarantees are as in `MixUp`.
 
     Example:
         T.RandomChoice([T.MixUp(alpha=0.8, num_classes=1000), T.CutMix(alpha=1.0, num_classes=1000)])

@@ -28,7 +28,7 @@ class Resize(ImageTransform):
     """Resize to (height, width), or the shorter side to one number, keeping the aspect ratio.
 
     With one number, `max_size` caps the longer side; with `size=None`, it sets that side. `interpolation` is
-    "nearest", "bilinear", "bicubic" or "lanczos".
+    "nearest", "bilinear", "bicubic" or "lanczos". `antialias` must be True: as in Pillow, it is always on.
 
     Example:
         T.Resize(800, max_size=1333)
@@ -68,6 +68,8 @@ class Resize(ImageTransform):
 class RandomResize(ImageTransform):
     """Resize the shorter side to a random length from `min_size` up to, but not including, `max_size`.
 
+    `interpolation` and `antialias` are as in `Resize`.
+
     Example:
         [T.RandomResize(260, 1040), T.RandomCrop(480, pad_if_needed=True)]
     """
@@ -93,6 +95,8 @@ class RandomResize(ImageTransform):
 @dataclass(frozen=True)
 class RandomShortestSize(ImageTransform):
     """Resize the shorter side to one of `min_size`, but keep the longer side within `max_size`.
+
+    `interpolation` and `antialias` are as in `Resize`.
 
     Example:
         T.RandomShortestSize(range(480, 801, 32), max_size=1333)
@@ -125,6 +129,8 @@ class ScaleJitter(ImageTransform):
     """Resize to fit within `target_size`, times a random factor in `scale_range`.
 
     As in torchvision's code, `target_size` is (width, height).
+
+    `interpolation` and `antialias` are as in `Resize`.
 
     Example:
         [T.ScaleJitter((1024, 1024)), T.RandomCrop(1024, pad_if_needed=True)]

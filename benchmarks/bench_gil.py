@@ -14,10 +14,11 @@ import numpy as np
 
 import tensoryard as ty
 from benchmarks.harness import Figure, in_fresh_process
+from benchmarks.peers import drain
 from benchmarks.photos import photo_folder
 from tests.samples import encoded, images, picture
 
-SAMPLES = 20_000
+PHOTOS, PNGS, ROUNDS = 10_000, 20_000, 3
 NORMALIZE = ty.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 PHOTO_STEPS = [ty.RandomResizedCrop(224), ty.RandomHorizontalFlip(), NORMALIZE]
 PNG_STEPS = [ty.RandomCrop(32, padding=4), ty.RandomHorizontalFlip(), NORMALIZE]
@@ -30,23 +31,24 @@ def loader_of(path, copies, batch_size, steps):
     return ty.Loader(table, batch_size, "random", workers=1, transforms={"image": steps})
 
 
-def measure(path, copies, batch_size, steps, warm):
+def epoch(loader):
     """CPU and GIL seconds for each sample."""
     released_seconds = ctypes.CDLL(os.environ["LD_PRELOAD"]).released_seconds
     released_seconds.restype = ctypes.c_double
-    loader = loader_of(path, copies, batch_size, steps)
-    next(iter(other := loader_of(path, 1, batch_size, steps)))  # Imports and buffers.
-    if warm:
-        for start in range(0, loader.num_samples, 256):
-            loader.table.take(slice(start, start + 256), decode=False)
-    del other
-    began, released, samples = time.process_time(), released_seconds(), 0
-    for batch in loader:
-        samples += len(batch["image"])
+    began, released = time.process_time(), released_seconds()
+    drain(loader)()
     cpu, released = time.process_time() - began, released_seconds() - released
     if not released:
         raise RuntimeError("this Python has no shared libpython, so the GIL cannot be timed")
-    return cpu / samples, (cpu - released) / samples
+    return cpu / loader.num_samples, (cpu - released) / loader.num_samples
+
+
+def measure(path, copies, batch_size, steps, warm):
+    """The median of some epochs, after one that is not timed."""
+    first = loader_of(path, copies, batch_size, steps)
+    drain(first)()
+    epochs = [epoch(first if warm else loader_of(path, copies, batch_size, steps)) for _ in range(ROUNDS)]
+    return sorted(epochs, key=lambda seconds: seconds[0] / seconds[1])[ROUNDS // 2]
 
 
 def run(scratch):
@@ -54,9 +56,9 @@ def run(scratch):
     source = Path(__file__).with_name("gil_clock.cpp")
     subprocess.run(["c++", "-O2", "-shared", "-fPIC", source, "-o", clock, "-ldl"], check=True)
     photos, few, pngs = scratch / "photos.table", scratch / "few.table", scratch / "pngs.table"
-    table = ty.pack(photo_folder(scratch, SAMPLES // 2), photos)
+    table = ty.pack(photo_folder(scratch, PHOTOS), photos)
     ty.pack(table.select(np.arange(100) * 97), few)
-    images([encoded(picture(32, 32, seed), "PNG") for seed in range(200)] * (SAMPLES // 200), pngs)
+    images([encoded(picture(32, 32, seed), "PNG") for seed in range(200)] * (PNGS // 200), pngs)
     workloads = {
         "warm photos, batches of 128": (photos, 1, 128, PHOTO_STEPS, True, 64),
         "the first epoch": (photos, 1, 128, PHOTO_STEPS, False, 32),

@@ -6,6 +6,7 @@ import io
 import mmap
 import os
 import pickle
+import select
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -47,6 +48,12 @@ class Channel:
 
     def __init__(self, connection: Connection, memory: SharedMemory) -> None:
         self.connection, self._memory = connection, memory
+        self._poller = select.poll()  # `Connection.poll` would build a selector at each call.
+        self._poller.register(connection, select.POLLIN)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether a message has come, or the other end is gone."""
+        return bool(self._poller.poll(seconds * 1000))
 
     def send(self, message: Any) -> None:
         file = io.BytesIO()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import os
 import pickle
+import selectors
 import signal
 import sys
 import time
@@ -16,7 +17,7 @@ import traceback
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import Pipe
 from queue import SimpleQueue
 from typing import NamedTuple, NoReturn
 
@@ -95,7 +96,7 @@ class Processes:
         pid, channel = free.get_nowait()
         try:
             channel.send(_Job(cells, samples.cut(rows)))
-            while not channel.connection.poll(_POLL_SECONDS):
+            while not channel.wait(_POLL_SECONDS):
                 if _fate(pid):  # Its own children may keep its end of the channel open.
                     raise EOFError
             reply: _Done | _Failed = channel.receive(output.allocate)
@@ -173,10 +174,12 @@ def _live(channels: list[Channel], pipeline: Pipeline, batch_size: int, parent: 
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         torch.set_num_threads(1)
         start_thread(lambda: _end_with(parent), "watchdog", daemon=True)
-        output, by_connection = Output(BufferPool().take), {each.connection: each for each in channels}
+        output, selector = Output(BufferPool().take), selectors.DefaultSelector()
+        for channel in channels:
+            selector.register(channel.connection, selectors.EVENT_READ, channel)
         while True:
-            for connection in wait(by_connection):
-                _answer(by_connection[connection], pipeline, batch_size, output)  # type: ignore[index]
+            for ready, _ in selector.select():
+                _answer(ready.data, pipeline, batch_size, output)
     except (EOFError, ConnectionError):
         pass
     except BaseException:

@@ -20,7 +20,8 @@ _LEAST_BYTES = 32 << 20  # A smaller read would not keep enough requests under w
 _LOCAL_RUNS, _REMOTE_RUNS = 32, 128
 _GOES_AT_ONCE = 3  # Some wait for storage while another checks its bytes.
 _BYTES_FOR_AN_ID = 64  # In the arrays that find a scattered record.
-_GROUP_BYTES = 256 << 20
+# One worker finds a group's records. It checks them only the first time, so later it can take more.
+_GROUP_BYTES, _WARM_GROUP_BYTES = 256 << 20, 1 << 30
 _IDS_AT_ONCE = 1 << 16
 
 
@@ -52,10 +53,11 @@ class ReadAhead:
         self._remote = any(parts.remote for parts in part_sets)
         self._beyond_memory = min(plan.order.size * self._record_bytes, stored) > memory
         # In other orders, and in later epochs, the page cache serves a table that fits in it well enough.
-        cold = plan.order.reads_runs and not all(parts.all_checked for parts in part_sets)
+        warm = all(parts.all_checked for parts in part_sets)
+        cold = plan.order.reads_runs and not warm
         self._wanted = bool(budget and stored and strips) and (self._remote or self._beyond_memory or cold)
         on_demand = not self._wanted and (self._remote or self._beyond_memory)
-        self._group_bytes = 0 if on_demand else min(_GROUP_BYTES, memory // 32)
+        self._group_bytes = 0 if on_demand else min(_WARM_GROUP_BYTES if warm else _GROUP_BYTES, memory // 32)
         self._buffer_bytes = min(self._room, 2 * stored + _LEAST_BYTES)
         self._buffers = BufferPool()  # Fresh pages would cost more than reading into them does.
 

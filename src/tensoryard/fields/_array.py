@@ -30,7 +30,16 @@ _SIZED = str.maketrans("lL", "qQ")  # With "=", struct checks ranges, but takes 
 
 @dataclass(frozen=True, init=False)
 class Array(Field):
-    """A tensor of one dtype. A None in `shape` is a length that differs from record to record."""
+    """A field of numbers or tensors. A value that would change in its dtype is refused.
+
+    Args:
+        dtype: A name, a torch dtype or a NumPy dtype.
+        shape: That of one value. A None is a length that differs from record to record; a batch of such
+            values is a list, where others are stacked.
+
+    Example:
+        schema = {"label": ty.Array("int64"), "boxes": ty.Array("float32", (None, 4))}
+    """
 
     dtype: torch.dtype
     shape: tuple[int | None, ...]

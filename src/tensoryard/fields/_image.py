@@ -52,11 +52,22 @@ class _Picture(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Image(Rendered):
-    """An image, which comes out as upright RGB uint8 of shape (3, H, W).
+    """A field of images, which come out as upright RGB uint8 of shape (3, H, W).
 
-    By default files are kept byte for byte and pixels as raw pixels; `encode` stores every image as "jpeg"
-    (at `quality`), "png" or "raw". `max_side` shrinks larger images. `size` promises the (height, width) of
-    all images, so that batches are stacked; it resizes nothing. `exif=False` ignores the orientation tag.
+    It takes a file's bytes or path, a PIL image, an HWC array or a CHW tensor. Each is checked in full when
+    it is put. By default files are kept byte for byte, and pixels as raw pixels.
+
+    Args:
+        size: Promises the (height, width) of all images, so that batches are stacked. It resizes nothing.
+        encode: Store every image as "jpeg", "png" or "raw".
+        quality: Of the JPEGs that this field encodes.
+        max_side: Shrink images with a longer side.
+        exif: False ignores the orientation tag.
+        size_inferred: `size` is no promise: an image of another size is taken, and removes it from the
+            table's schema. `ty.pack` sets this when all images happen to have one size.
+
+    Example:
+        schema = {"image": ty.Image(max_side=512), "label": ty.Array("int64")}
     """
 
     size: tuple[int, int] | None = None
@@ -64,7 +75,6 @@ class Image(Rendered):
     quality: int = 90
     max_side: int | None = None
     exif: bool = True
-    # `pack` found that all images have `size`. Nobody promised it, so another image only removes it.
     size_inferred: bool = dataclasses.field(default=False, compare=False, kw_only=True)
 
     is_picture = True

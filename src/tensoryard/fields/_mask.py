@@ -31,6 +31,9 @@ class Mask(Rendered):
     The numbers are kept: a palette's indices never become colours, and one that `dtype` cannot hold is an
     error. Transforms resize a mask by nearest neighbour.
 
+    Args:
+        dtype: uint8, int8, uint16, int16, int32 or int64. Numbers must also fit int32.
+
     Example:
         schema = {"image": ty.Image(), "mask": ty.Mask()}
         transforms = {"image": [T.RandomResizedCrop(320)], "mask": [T.GeometryOf("image", fill=255)]}

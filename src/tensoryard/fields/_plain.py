@@ -41,7 +41,11 @@ class _ByteStrings(LazyColumn):
 
 @dataclass(frozen=True)
 class Bytes(_OneByteString):
-    """A byte string of any length."""
+    """A field of byte strings of any length. A batch of them is a list.
+
+    Example:
+        schema = {"audio": ty.Bytes()}
+    """
 
     def to_cells(self, value: Any) -> Sequence[Buffer]:
         if not isinstance(value, bytes | bytearray | memoryview):
@@ -54,7 +58,11 @@ class Bytes(_OneByteString):
 
 @dataclass(frozen=True)
 class Text(_OneByteString):
-    """A string of any length."""
+    """A field of strings of any length. A batch of them is a list.
+
+    Example:
+        schema = {"caption": ty.Text()}
+    """
 
     # Lone surrogates pass, since that is how Python spells a file name that is not UTF-8.
     def to_cells(self, value: Any) -> Sequence[Buffer]:
@@ -68,7 +76,13 @@ class Text(_OneByteString):
 
 @dataclass(frozen=True)
 class Json(_OneByteString):
-    """Nested dicts with string keys, lists, strings, finite numbers, booleans and None."""
+    """A field of nested dicts with string keys, lists, strings, finite numbers, booleans and None.
+
+    Tuples come back as lists. What JSON would change in any other way is refused.
+
+    Example:
+        schema = {"annotations": ty.Json()}
+    """
 
     def to_cells(self, value: Any) -> Sequence[Buffer]:
         text = json.dumps(plain_json(value), separators=(",", ":"), ensure_ascii=False)

@@ -85,6 +85,7 @@ template <typename T>
 struct AddedRow {
   [[gnu::always_inline]] static void copy(uint8_t* to, const uint8_t* from, size_t bytes,
                                           const uint8_t* next) {
+    if (bytes == sizeof(T)) return add_elements<T>(to, from, sizeof(T));  // A table of counts, say.
     for (size_t at = 0; at < std::min(bytes, 8 * kLine); at += kLine) __builtin_prefetch(next + at, 1);
     add_elements<T>(to, from, bytes);
   }
@@ -206,6 +207,12 @@ template <typename Row>
 [[gnu::always_inline]] inline void scatter_share(const Rows rows, size_t share, size_t shares) {
   constexpr size_t kBatch = 4096;
   const size_t ahead = rows.ahead();
+  if (shares == 1 && !std::is_same_v<Row, StreamedRow>) {
+    for (size_t i = 0; i < rows.count; ++i)
+      Row::copy(rows.in_table(i), rows.in_packed(i), rows.bytes,
+                rows.in_table(std::min(i + ahead, rows.count - 1)));
+    return;
+  }
   size_t own[kBatch];
   for (size_t i = 0; i < rows.count;) {
     size_t found = 0;

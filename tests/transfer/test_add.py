@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given
@@ -74,3 +76,11 @@ def test_a_table_can_be_added_to_itself():
     rows = ty.HostRows((3,))
     rows.add(rows.state_dict()["rows"].copy_(torch.tensor([1, 10, 100])), [1, 2, 0])
     assert rows.pull([0, 1, 2]).wait().tolist() == [101, 11, 110]
+
+
+def test_callers_on_several_threads_lose_no_update():
+    rows, index = ty.HostRows((4, 64), "int64"), torch.arange(4).repeat(500)
+    ones = torch.ones(2000, 64, dtype=torch.int64)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda values: rows.add(values, index), [ones, ones.T.contiguous().T] * 100))
+    assert (rows.state_dict()["rows"] == 200 * 500).all()

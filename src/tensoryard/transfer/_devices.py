@@ -19,6 +19,8 @@ def resolve_device(device: torch.device | str | int) -> torch.device:
         return device
     if not torch.cuda.is_available():
         raise ValueError(f'device is "{device}", but torch finds no GPU; use "cpu"')
+    if device.index is not None and device.index >= torch.cuda.device_count():
+        raise ValueError(f'device is "{device}", but torch finds only {torch.cuda.device_count()} GPUs')
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 

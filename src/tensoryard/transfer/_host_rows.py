@@ -19,7 +19,7 @@ from tensoryard.transfer._pinning import pinned_table
 from tensoryard.transfer._queues import is_plain_memory
 from tensoryard.transfer._selection import ADDED_AS, Action, Integers, Selection
 from tensoryard.transfer._staging import snapshot
-from tensoryard.transfer._stream import Stream, Transfer, submit
+from tensoryard.transfer._stream import Stream, Transfer, add_at_once, submit
 
 BACKLOG_BYTES = 128 << 20  # Pushes may run ahead of the table by about twice this.
 _BOOKKEEPING_BYTES = 4 << 10  # What a queued push costs besides its values.
@@ -129,12 +129,11 @@ class HostRows:
         check_rows("values", values, self._table, 0)
         if len(values) != selection.total:
             raise MismatchError(
-                f"values has {len(values)} rows, but index and count select {selection.total}"
+                f"values has {len(values)} rows, but index and count select {selection.total}; "
+                "name a row of the table for each"
             )
         if action is Action.ADD and self._can_add_at_once(values):
-            transfer = submit(self._stream, self._table, values, selection, action)
-            transfer._ended.wait()
-            return transfer
+            return add_at_once(self._stream, self._table, values, selection)
         own = self._new_rows(len(values), values.device if values.is_cpu else self.device)
         if own.is_cpu:
             snapshot([values], [own])

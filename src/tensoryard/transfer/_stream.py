@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 import weakref
 from functools import partial
@@ -14,7 +15,7 @@ from tensoryard.transfer._copy import Copy
 from tensoryard.transfer._devices import resolve_device
 from tensoryard.transfer._pinning import pool_for
 from tensoryard.transfer._queues import CpuQueue, CudaQueue, Event, is_plain_memory
-from tensoryard.transfer._selection import Action, Integers, Selection
+from tensoryard.transfer._selection import Action, Integers, Selection, move_rows
 
 Failures = dict[int, Exception]  # Those that no caller has seen yet, by id, oldest first.
 
@@ -56,7 +57,7 @@ class Transfer:
 
     def _carry_out(self, copy: Copy) -> None:
         # Inference mode lets this thread write to every kind of tensor.
-        with torch.inference_mode(), copy.queue.entered(copy.ready), copy.guard():
+        with self._stream._running, torch.inference_mode(), copy.queue.entered(copy.ready), copy.guard():
             try:
                 copy.issue()
                 self._copied = copy.queue.record()
@@ -88,6 +89,7 @@ class Stream:
         self._queue = CudaQueue(self.device) if on_gpu else CpuQueue()
         self._staging = pool_for(self.device, growing=True)
         self._worker = Worker()
+        self._running = threading.Lock()  # Held by whichever thread moves this stream's rows.
         self._last_ended: Latch | None = None
         self._failures: Failures = {}
         weakref.finalize(self, _warn_of, self._failures)
@@ -131,6 +133,16 @@ def submit(
     transfer = Transfer(stream, result)
     stream._worker.submit(partial(transfer._run, [copy]))
     stream._last_ended = transfer._ended
+    return transfer
+
+
+def add_at_once(stream: Stream, table: torch.Tensor, values: torch.Tensor, selection: Selection) -> Transfer:
+    """Add plain host memory to the table on this thread, which is quicker than waking an idle stream's."""
+    if values.numel():
+        with stream._running:
+            move_rows(table, selection, 0, values, torch.get_num_threads(), Action.ADD)
+    transfer = Transfer(stream, None)
+    transfer._ended.open()
     return transfer
 
 

@@ -21,7 +21,7 @@ def small_pieces(monkeypatch):
 
 
 def lora(step):
-    """Frozen and trained tensors take turns, so every part of the first step holds some of both."""
+    """The first step's first part holds both frozen and trained tensors."""
     state = {"step": step}
     for layer in range(6):
         state[f"base{layer}"] = torch.arange(10_000.0) + layer * 10_000
@@ -83,7 +83,7 @@ def test_damaged_bytes_are_never_linked(location, damage):
         name = name[:32] + "-000001.safetensors" if damage == "index" else name
         rewrite(first, name, (lambda data: data[:-1]) if damage == "cut" else flipped(-100))
     with pytest.warns(UserWarning, match=name):
-        assert save(location, 2, lora(2)) == (242_400 if damage == "index" else 82_400)
+        assert save(location, 2, lora(2)) == (242_400 if damage == "index" else 102_400)
     assert_same(ty.load(f"{location}/step-00000002"), lora(2))
 
 

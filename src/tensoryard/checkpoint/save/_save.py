@@ -46,9 +46,12 @@ def save(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> 
 def save_async(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> Saving:
     """Like `save`, but return once the state is copied. It first waits for an earlier background save.
 
-    saving = ty.save_async(state, "runs/final")
-    ...  # Training goes on, and may change the state.
-    saving.wait()
+    Every rank of `group` must call it. The checkpoint at `path` is replaced once all have written their
+    parts; the handle's `wait` returns then, or raises if any rank failed.
+
+        saving = ty.save_async(state, "runs/final")
+        ...  # Training goes on, and may change the state.
+        saving.wait()
     """
     saving = Save("save_async", storage_at(path), group).prepare(state)
     saving._start()

@@ -95,15 +95,28 @@ def _cut(steps: range, most: int, growth: int) -> Iterator[range]:
         start = stop
 
 
-def make_batches(planned: Plan, samples: Samples, rows: slice, seconds: list[float]) -> list[Batch]:
-    """Some rows of a group as finished batches. The time of each step is added to `seconds`."""
-    pipeline, batch_size, batches = planned.pipeline, planned.batch_size, []
-    for step, columns in enumerate(planned.batches(rows, seconds)):
-        own = slice(rows.start + step * batch_size, rows.start + (step + 1) * batch_size)
-        labels = {name: values[own] for name, values in samples.labels.items()}
-        batch = labelled(columns, labels)
-        if pipeline.batch_steps:
-            finished = pipeline.finish(batch, samples.ids[own], samples.draws[own], planned.output, seconds)
-            batch = labelled(finished, labels)
-        batches.append(batch)
-    return batches
+class Group:
+    """Samples whose draws are made. The time of each step is added to `seconds`."""
+
+    def __init__(self, planned: Plan, samples: Samples, seconds: list[float]) -> None:
+        self._planned, self._samples, self._seconds = planned, samples, seconds
+        # Cut here in one loop, which costs far less than after each render.
+        size = planned.batch_size
+        self._labels = [
+            {name: values[start : start + size] for name, values in samples.labels.items()}
+            for start in range(0, len(samples.ids), size)
+        ]
+
+    def make_batches(self, rows: slice) -> list[Batch]:
+        planned, samples, batches = self._planned, self._samples, []
+        pipeline, size = planned.pipeline, planned.batch_size
+        for step, columns in enumerate(planned.batches(rows, self._seconds), rows.start // size):
+            batch = labelled(columns, self._labels[step])
+            if pipeline.batch_steps:
+                own = slice(step * size, (step + 1) * size)
+                finished = pipeline.finish(
+                    batch, samples.ids[own], samples.draws[own], planned.output, self._seconds
+                )
+                batch = labelled(finished, self._labels[step])
+            batches.append(batch)
+        return batches

@@ -13,14 +13,14 @@ from typing import NamedTuple
 from tensoryard.format import Blocks
 from tensoryard.loader._batch import Batch
 from tensoryard.loader._device import Staged
-from tensoryard.loader._plan import EpochPlan, make_batches
+from tensoryard.loader._plan import EpochPlan, Group
 from tensoryard.loader._processes import Processes
 from tensoryard.loader._read_ahead import Read
 from tensoryard.loader._stats import Stats
 from tensoryard.runtime import Task, Threads
 
-# Steps whose records are in memory. It makes batches of some of its rows.
-_Group = Callable[[slice], list[Batch]]
+# Makes batches of some rows of a group, whose records are in memory.
+_Maker = Callable[[slice], list[Batch]]
 _Chunk = Task[list[Staged]]
 
 
@@ -94,7 +94,7 @@ class Prefetcher:
         """Jobs begin in order, so a chunk never waits for a group that no worker has taken."""
         plan, size = self._plan, self._plan.share.batch_size
 
-        def prepared(group: range) -> Callable[[], _Group]:
+        def prepared(group: range) -> Callable[[], _Maker]:
             job = partial(_prepare, plan, blocks, self._processes, self._stats, group)
             # A group of one chunk is prepared by the worker that makes it, which saves a switch of threads.
             return job if next(plan.chunks(group)) == group else self._workers.submit(job).result
@@ -111,7 +111,7 @@ class Prefetcher:
 
 def _prepare(
     plan: EpochPlan, reading: Task[Blocks] | None, processes: Processes | None, stats: Stats, steps: range
-) -> _Group:
+) -> _Maker:
     """Find the records of some steps, check them, and make their draws."""
     began, size, pipeline = time.perf_counter(), plan.share.batch_size, plan.pipeline
     try:
@@ -126,9 +126,9 @@ def _prepare(
     if processes is not None:
         return partial(processes.make_batches, sources, samples, output=plan.output, seconds=seconds)
     planned = pipeline.plan(sources, samples.ids, samples.draws, size, plan.output, seconds)
-    return partial(make_batches, planned, samples, seconds=seconds)
+    return Group(planned, samples, seconds).make_batches
 
 
-def _make(plan: EpochPlan, group: list[Callable[[], _Group]], rows: slice) -> list[Staged]:
+def _make(plan: EpochPlan, group: list[Callable[[], _Maker]], rows: slice) -> list[Staged]:
     make = group.pop()()  # Popped, since its error would hold this frame.
     return [Staged(batch, plan.device) for batch in make(rows)]

@@ -27,7 +27,7 @@ from tensoryard.fields import LazyColumn
 from tensoryard.format import Output, Spans
 from tensoryard.loader._batch import Batch
 from tensoryard.loader._channel import Channel, SharedMemory
-from tensoryard.loader._plan import Samples, make_batches
+from tensoryard.loader._plan import Group, Samples
 from tensoryard.runtime import BufferPool, start_thread
 from tensoryard.transforms import Pipeline
 
@@ -202,7 +202,7 @@ def _answer(channel: Channel, pipeline: Pipeline, batch_size: int, output: Outpu
             name: field.lazy_column(cells[name], samples.ids) for name, field in pipeline.fields.items()
         }
         planned = pipeline.plan(sources, samples.ids, samples.draws, batch_size, output, seconds)
-        batches = make_batches(planned, samples, slice(0, len(samples.ids)), seconds)
+        batches = Group(planned, samples, seconds).make_batches(slice(0, len(samples.ids)))
         _flush_output()
         try:
             channel.send(_Done(batches, seconds))

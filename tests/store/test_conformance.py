@@ -189,6 +189,8 @@ def test_the_adapter_answers_as_a_torch_store_does(store):
         ]
 
     assert answers(store.as_torch()) == answers(dist.HashStore())
+    with pytest.raises(ValueError, match="a value for each key; got 1 for 2"):
+        store.as_torch().multi_set(["u", "v"], ["1"])
 
 
 def test_the_adapters_timeout_is_ours_and_torchs(store):

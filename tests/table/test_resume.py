@@ -75,6 +75,33 @@ def test_flushed_records_stay_and_the_rest_is_done_again(location, small_parts):
     assert len(finished.gather()) == 6_000
 
 
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_sample_that_an_earlier_job_finished_is_refused(tmp_path, asks):
+    first = resume(tmp_path)
+    put(first, 9, 3)
+    first.flush()
+    with pytest.raises(FileExistsError, match="'resume'"):
+        ty.RankWriter(tmp_path, SCHEMA)
+    writer = resume(tmp_path)
+    if asks:
+        writer.remaining(numbers(10))
+    for repeat in lambda: put(writer, 2, 9), lambda: writer.put([9], id=3):
+        with pytest.raises(ty.MismatchError, match="sample [39] is already done.*indices="):
+            repeat()
+    writer.put_batch([[0, 0]], ids=[8, 9], valid=[True, False])
+    put(writer, -1, 2, 2, 10)
+    assert writer.gather().ids.tolist() == [-1, 2, 2, 3, 8, 9, 10]
+
+
+def test_remaining_counts_samples_and_nothing_else(tmp_path):
+    dataset, writer = numbers(100, tmp_path / "data"), resume(tmp_path / "out")
+    for wrong in ty.Loader(dataset, 10), {"train": dataset}, 100:
+        with pytest.raises(TypeError, match="whole dataset or its path"):
+            writer.remaining(wrong)
+    for right in tmp_path / "data", str(tmp_path / "data"), list(range(100)):
+        assert writer.remaining(right).tolist() == list(range(100))
+
+
 def test_a_job_that_another_has_resumed_cannot_flush(location):
     earlier = resume(location)
     put(earlier, 0)

@@ -89,7 +89,9 @@ class TorchAdapter(dist.Store):
         return [self.get(key) for key in keys]
 
     def multi_set(self, keys: list[str], values: list[str]) -> None:
-        for key, value in zip(keys, values, strict=True):
+        if len(keys) != len(values):
+            raise ValueError(f"multi_set needs a value for each key; got {len(values)} for {len(keys)}")
+        for key, value in zip(keys, values):
             self.set(key, value)
 
     def has_extended_api(self) -> bool:

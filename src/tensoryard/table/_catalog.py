@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import errno
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -125,10 +126,16 @@ class Destination:
             content = {**content, **extra, "metadata": {**content["metadata"], **metadata}}
         return Change(KIND, content, parts, append=True)
 
+    def warn_of_uncommitted(self, count: int, call: str) -> None:
+        where = self.storage.where()
+        warnings.warn(f"{count} records for {where} were never committed; call {call}()", stacklevel=1)
+
     def check_mode(self, head: Manifest) -> None:
         if head.kind is None:
             return
         if self.mode == "create":
             remedy = "use the mode 'append' or 'overwrite'" if head.kind == KIND else "use another path"
+            if "job" in head.content:
+                remedy = "use the mode 'resume' to go on with its job, or 'overwrite' to lose its records"
             raise FileExistsError(errno.EEXIST, f"A {head.kind} exists here; {remedy}", self.storage.where())
         head.expect(KIND, self.storage)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
+import os
 import threading
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from tensoryard.errors import SchemaError
 from tensoryard.fields import SAMPLE_IDS, Array, Field, checked_schema, exactly_as, naming
-from tensoryard.format import INT64, DType, dtype_of, new_writer_id
+from tensoryard.format import INT64, DType, dtype_of, new_writer_id, read_manifest
 from tensoryard.ranks import Agreement
 from tensoryard.storage import Location, open_storage
 from tensoryard.table._catalog import MODES, Destination
@@ -95,7 +95,11 @@ class RankWriter:
             parts = self._parts_for(with_id := id is not None)
             place = f"record {parts.next_id}" if with_id else None
             cells = self._plain.encode(record, place)
-            record_id = parts.add([*cells, _id_cell(id, place)] if with_id else cells)
+            if with_id:
+                cells.append(_id_cell(id, place))
+                if self._resumable:
+                    self._resumable.check_new(np.frombuffer(cells[-1], "<i8"))
+            record_id = parts.add(cells)
             self._with_ids = with_id
             return record_id
 
@@ -111,6 +115,8 @@ class RankWriter:
                 and not (mask := _one_per_row("valid", valid, dtype_of("bool"), count)).all()
             ):
                 values = [_rows(column, np.flatnonzero(mask)) for column in values]
+            if self._resumable:
+                self._resumable.check_new(values[-1])
             record_ids = parts.put_batch(values)
             if record_ids or ids is not None:
                 self._with_ids = ids is not None
@@ -137,16 +143,17 @@ class RankWriter:
         with self._lock:
             self._resuming("flush").flush(self._parts, self._ranks.rank)
 
-    def remaining(self, table: Table) -> torch.Tensor:
+    def remaining(self, table: Table | Location) -> torch.Tensor:
         """The ids of the samples of `table` that have no record yet, ascending, for a loader's `indices`.
 
-        Every rank calls this, and gets the same int64 tensor. It flushes first, and needs mode="resume".
+        `table` is the whole dataset, or its path. Every rank calls this, and gets the same int64 tensor. It
+        flushes first, and needs mode="resume". From then on, putting a sample that is done raises.
         """
         with self._lock:
             destination = self._resuming("remaining")
             with self._next_call() as ranks, ranks:
                 self.flush()
-                return torch.from_numpy(destination.remaining(ranks, len(table)))
+                return torch.from_numpy(destination.remaining(ranks, _samples_in(table)))
 
     def gather(self, dst: int = 0) -> Table | None:
         """Commit all ranks' records as one table, and return it on `dst`. Every rank calls this.
@@ -184,8 +191,7 @@ class RankWriter:
             return
         flushed = self._resumable.flushed_records if self._resumable else 0
         if lost := self._parts.next_id - len(self._before) - flushed:
-            where = self._destination.storage.where()
-            warnings.warn(f"{lost} records for {where} were never committed; call gather()", stacklevel=1)
+            self._destination.warn_of_uncommitted(lost, "gather")
 
     @property
     def _parts(self) -> PartWriter:
@@ -219,6 +225,16 @@ class RankWriter:
                 "before it; give all records one, or none"
             )
         return self._identified if with_ids else self._plain
+
+
+def _samples_in(dataset: Any) -> int:
+    if isinstance(dataset, str | os.PathLike):
+        storage = open_storage(dataset)
+        return len(table_of(storage, read_manifest(storage)))
+    # A loader has a length too, of batches, and a dict one of splits.
+    if isinstance(dataset, Mapping | bytes) or not hasattr(dataset, "__getitem__"):
+        raise TypeError(f"remaining() takes the whole dataset or its path; got a {type(dataset).__name__}")
+    return len(dataset)
 
 
 def _id_cell(sample_id: Any, place: str | None) -> bytes:

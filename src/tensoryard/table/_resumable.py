@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -33,6 +34,8 @@ class ResumableDestination(Destination):
             raise ValueError("mode='resume' needs a path, since records in RAM do not outlive the job")
         self._schema, self._job = schema, ""
         self.flushed_parts = self.flushed_records = 0
+        self._earlier_parts: Sequence[PartEntry] = ()
+        self._which_done: Callable[[np.ndarray], np.ndarray] | None = None
         super().__init__(storage, "append")
 
     def check_mode(self, head: Manifest) -> None:
@@ -53,6 +56,20 @@ class ResumableDestination(Destination):
 
         self._job, number = ranks.together(lambda: None, commit_name)
         ranks.together(lambda: self._catch_up(number))
+        self._earlier_parts = self.head.parts
+
+    def check_new(self, sample_ids: np.ndarray) -> None:
+        """Refuse a sample that an earlier job finished, or that `remaining` has found to be done."""
+        if self._which_done is None:
+            if not self._earlier_parts:
+                return
+            done = [stored_sample_ids(self.storage, parts) for parts in _in_groups(self._earlier_parts)]
+            self._which_done = partial(_in_sorted, np.sort(np.concatenate(done)))
+        if len(repeated := sample_ids[self._which_done(sample_ids)]):
+            raise MismatchError(
+                f"sample {repeated[0]} is already done in {self.storage.where()}, and would be there twice; "
+                "give the loader indices=writer.remaining(table), or start afresh in another path"
+            )
 
     def flush(self, writer: PartWriter, rank: int) -> None:
         writer.spill()
@@ -71,6 +88,7 @@ class ResumableDestination(Destination):
         """Collective: the ids below `samples` that no record has. One rank reads, and sends a bit mask."""
         self.collect(ranks, 0)
         missing = ranks.together(lambda: samples, self._missing_bits)
+        self._which_done = partial(_not_missing, missing, samples)
         return np.flatnonzero(np.unpackbits(missing, count=samples))
 
     def _missing_bits(self, counts: list[int]) -> np.ndarray:
@@ -103,6 +121,16 @@ class ResumableDestination(Destination):
             "ranks share, or S3",
             self.storage.where(),
         )
+
+
+def _in_sorted(done: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    return np.searchsorted(done, ids) != np.searchsorted(done, ids, "right")
+
+
+def _not_missing(missing_bits: np.ndarray, samples: int, ids: np.ndarray) -> np.ndarray:
+    done = (ids >= 0) & (ids < samples)
+    done[done] = missing_bits[ids[done] // 8] & (0x80 >> ids[done] % 8) == 0
+    return done
 
 
 def _in_groups(parts: Sequence[PartEntry]) -> Iterator[Sequence[PartEntry]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
@@ -107,8 +106,7 @@ class TableWriter:
         if self._closed or self._in_ram:
             return
         if lost := self._parts.next_id - (self._committed_records or len(self._before)):
-            where = self._destination.storage.where()
-            warnings.warn(f"{lost} records for {where} were never committed; call close()", stacklevel=1)
+            self._destination.warn_of_uncommitted(lost, "close")
 
     def _open_parts(self) -> PartWriter:
         if self._closed:

@@ -15,7 +15,7 @@ from xxhash import xxh3_64, xxh3_64_digest
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.format._dtypes import DType, dtype_of
 from tensoryard.format._safetensors import StoredTensor, parse_header, safetensors_header
-from tensoryard.storage import Buffer, Range, Storage
+from tensoryard.storage import Buffer, Range, Repeatable, Storage
 
 RESERVED_PREFIX = "__ty/"
 CHECKSUMS = RESERVED_PREFIX + "checksums"
@@ -109,11 +109,13 @@ def write_part(
                 raise SchemaError(f"tensor {tensor.name!r} changed its size while it was written")
 
     def content() -> Iterator[Buffer]:
+        checksums.clear()
         yield header
         yield from _with_checksums(data(), block_size, checksums)
         yield checksums
 
-    storage.write(name, content(), file_size(entry))
+    comes_once = any(isinstance(tensor.chunks, Iterator) for tensor in tensors)
+    storage.write(name, content() if comes_once else Repeatable(content), file_size(entry))
     entry["checksum"] = xxh3_64(header + checksums).hexdigest()
     return entry
 

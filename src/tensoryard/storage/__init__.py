@@ -8,6 +8,6 @@ from tensoryard.storage._files import File, file_in, is_hidden, walk
 from tensoryard.storage._globs import Found, file_at, files_at, find, in_natural_order
 from tensoryard.storage._local import LocalFolder
 from tensoryard.storage._memory import Memory
-from tensoryard.storage._protocol import Buffer, FencedError, Location, Range, Storage
+from tensoryard.storage._protocol import Buffer, FencedError, Location, Range, Repeatable, Storage
 from tensoryard.storage._s3 import S3Folder
 from tensoryard.storage._urls import is_url, joined, open_storage

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from tensoryard.storage._protocol import Buffer, FencedError
+from tensoryard.storage._protocol import Buffer, FencedError, cut
 
 _WRITE_BUFFER_BYTES, _WRITE_BEHIND_BYTES = 256 << 10, 4 << 20
 _NO_LINKS = (errno.ENOSYS, errno.EPERM, errno.EOPNOTSUPP)
@@ -37,7 +37,7 @@ def _make_folder(path: str) -> None:
 def write_behind(file: BinaryIO, chunks: Iterable[Buffer]) -> None:
     """Keep the disk busy while the file grows, so that little is left for fsync."""
     started = written = 0
-    for chunk in chunks:
+    for chunk in cut(chunks, _WRITE_BEHIND_BYTES):
         written += file.write(chunk)
         if written - started >= _WRITE_BEHIND_BYTES and hasattr(os, "posix_fadvise"):
             # Linux starts to write these pages and, since they are not clean yet, keeps them cached.

@@ -34,6 +34,25 @@ class FileInfo(NamedTuple):
     version: int | str  # Changes with the content: the time of the last change on a disk, the ETag on S3.
 
 
+class Repeatable:
+    """Chunks that can be made again from the first, so that an upload of any size can begin anew."""
+
+    def __init__(self, make: Callable[[], Iterable[Buffer]]) -> None:
+        self._make = make
+
+    def __iter__(self) -> Iterator[Buffer]:
+        return iter(self._make())
+
+
+def cut(chunks: Iterable[Buffer], most_bytes: int) -> Iterator[Buffer]:
+    """The same bytes, with each longer chunk as several views."""
+    for chunk in chunks:
+        if len(chunk) <= most_bytes:
+            yield chunk
+        else:
+            yield from (memoryview(chunk)[at : at + most_bytes] for at in range(0, len(chunk), most_bytes))
+
+
 def pieces_of(ranges: Iterable[Range], most_bytes: int) -> Iterator[Range]:
     for name, start, into in ranges:
         for at in range(0, len(into), most_bytes):
@@ -88,7 +107,8 @@ class Storage(ABC):
     def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
         """Durably create or replace a file of `size` bytes, which appears whole or not at all.
 
-        Each chunk is consumed before the next is asked for.
+        Each chunk is consumed before the next is asked for. After a passing fault, `chunks` is read again if
+        it is no iterator: see `Repeatable`.
         """
 
     @abstractmethod

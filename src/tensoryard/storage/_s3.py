@@ -10,11 +10,19 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensoryard.runtime import for_each
-from tensoryard.storage._protocol import Buffer, FileInfo, NameTest, Range, Storage, pieces_of
+from tensoryard.storage._protocol import (
+    Buffer,
+    FileInfo,
+    NameTest,
+    Range,
+    Repeatable,
+    Storage,
+    cut,
+    pieces_of,
+)
 from tensoryard.storage._s3_bucket import Bucket, bucket_for, has_botocore
 from tensoryard.storage._s3_errors import Remedy, UnreadableKey, failure_of, is_of_obstore
 
@@ -29,7 +37,7 @@ READS_AT_ONCE = 64  # In a whole process.
 READ_BYTES = 4 << 20
 UPLOADS_AT_ONCE = 6  # For each file.
 UPLOAD_BYTES = 8 << 20
-_MOST_BYTES_KEPT = 128 << 20  # An upload up to this size is kept in memory, so that it can begin again.
+_MOST_BYTES_KEPT = 128 << 20  # Of an upload whose chunks come only once, so that it can begin again.
 _QUICK_UPLOAD_BYTES = 256 << 10
 _MOST_UPLOADS = 10_000  # S3's limit on the pieces of one object.
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
@@ -53,6 +61,18 @@ def _check_process() -> None:
 
 def _info(name: str, about: ObjectMeta) -> FileInfo:
     return FileInfo(name, about["size"], about["e_tag"] or about["last_modified"].isoformat())
+
+
+def _kept(pieces: Iterator[Buffer]) -> Repeatable:
+    sent: list[Buffer] = []
+
+    def from_the_first() -> Iterator[Buffer]:
+        yield from sent.copy()
+        for piece in pieces:
+            sent.append(piece)
+            yield piece
+
+    return Repeatable(from_the_first)
 
 
 class S3Folder(Storage):
@@ -168,24 +188,20 @@ class S3Folder(Storage):
 
     def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
         # obstore may hold on to a piece after asking for the next, so it gets copies.
-        views = (memoryview(chunk) for chunk in chunks)
-        unsent = (bytes(v[at : at + UPLOAD_BYTES]) for v in views for at in range(0, len(v), UPLOAD_BYTES))
-        sent, can_repeat = list[bytes](), size <= _MOST_BYTES_KEPT
-
-        def keep(piece: bytes) -> bytes:
-            sent.append(piece)
-            return piece
+        copies: Iterable[Buffer] = Repeatable(lambda: map(bytes, cut(chunks, UPLOAD_BYTES)))
+        comes_once = isinstance(chunks, Iterator)
+        if is_kept := comes_once and size <= _MOST_BYTES_KEPT:
+            copies = _kept(iter(copies))
 
         def put(client: S3Store) -> None:
-            pieces = chain(sent.copy(), map(keep, unsent)) if can_repeat else unsent
             client.put(
                 self._prefix + name,
-                pieces if size > UPLOAD_BYTES else b"".join(pieces),
+                iter(copies) if size > UPLOAD_BYTES else b"".join(copies),
                 chunk_size=max(UPLOAD_BYTES, -(-size // _MOST_UPLOADS)),
                 max_concurrency=UPLOADS_AT_ONCE,
             )
 
-        self._request(name, put, upload_bytes=size, can_repeat=can_repeat)
+        self._request(name, put, upload_bytes=size, can_repeat=is_kept or not comes_once)
 
     def create(self, name: str, data: bytes, check: Callable[[], None] = lambda: None) -> None:
         check()

@@ -123,6 +123,16 @@ def test_a_request_timeout_is_retried(location, proxy, size):
     assert not faults and found == data[:10] and storage.read("file") == data
 
 
+@pytest.mark.parametrize("code", ["RequestTimeout", "ExpiredToken", "PermanentRedirect"])
+def test_an_upload_too_large_to_keep_begins_again(location, proxy, monkeypatch, code):
+    monkeypatch.setattr(_s3, "_MOST_BYTES_KEPT", 0)
+    record, faults = np.random.default_rng(0).bytes(9 << 20), [refusal(400, code)]
+    proxy.fault = lambda method, path: faults.pop() if "partNumber=2" in path and faults else None
+    with ty.TableWriter(location, {"x": ty.Bytes()}) as writer:
+        writer.put([record])
+    assert not faults and ty.open(location)[0]["x"] == record
+
+
 def test_a_slow_upload_is_not_cut(location, proxy, monkeypatch):
     monkeypatch.setattr(_s3_bucket, "SILENCE", timedelta(seconds=0.1))
     proxy.upload_delay, puts = 0.05, []

@@ -24,6 +24,14 @@ def storage_at(path: Location) -> Storage:
     return open_storage(path)
 
 
+def is_own_disk(storage: Storage) -> bool:
+    """Whether an open file outlives its name. On a network disk, another host can take it away."""
+    with suppress(OSError):
+        device = os.stat(storage.where()).st_dev
+        return storage.is_local and os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
+    return False
+
+
 def step_name(step: int) -> str:
     return f"step-{step:08d}"
 

@@ -272,6 +272,16 @@ def test_fifty_background_saves_keep_memory_flat(tmp_path):
     assert late_mb < early_mb + 8 and late_files == early_files
 
 
+def test_a_replaced_checkpoint_gives_its_room_back(tmp_path):
+    for value in range(2):
+        ty.save({"w": torch.full((3 << 20,), float(value))}, tmp_path)
+    assert leftovers(tmp_path) == []
+    _draft.wait_for_freeing()
+    assert not [
+        fd for fd in os.listdir("/proc/self/fd") if str(tmp_path) in os.path.realpath(f"/proc/self/fd/{fd}")
+    ]
+
+
 def peak_beyond_the_state(path):
     state = {"plain": torch.ones(80 << 20), "turned": torch.ones(8 << 10, 10 << 10).T}  # 320 MB each.
     reset_peak_memory()

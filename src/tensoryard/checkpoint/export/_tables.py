@@ -16,7 +16,7 @@ import torch
 
 from tensoryard.errors import SchemaError
 from tensoryard.fields import Bytes, Field, Image, Json, Text
-from tensoryard.storage import Storage
+from tensoryard.storage import Repeatable, Storage
 from tensoryard.table import Table
 
 _BATCH_BYTES, _MOST_RECORDS = 16 << 20, 1 << 16
@@ -44,8 +44,12 @@ def export_table(table: Table, storage: Storage, name: str) -> ExportedTable:
     with tempfile.TemporaryFile() as file:
         TABLE_WRITERS[name[name.rindex(".") :]](table, file)
         size = file.seek(0, io.SEEK_END)
-        file.seek(0)
-        storage.write(name, iter(partial(file.read, _COPY_BYTES), b""), size)
+
+        def pieces() -> Iterator[bytes]:
+            file.seek(0)
+            return iter(partial(file.read, _COPY_BYTES), b"")
+
+        storage.write(name, Repeatable(pieces), size)
     return ExportedTable(len(table), columns, size)
 
 

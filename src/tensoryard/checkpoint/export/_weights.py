@@ -18,7 +18,7 @@ from tensoryard.checkpoint._shards import stream_bytes
 from tensoryard.checkpoint.load import FROM_ITEMS, Reads, WholeState
 from tensoryard.errors import SchemaError
 from tensoryard.format import DType, KeyPath, path_text, safetensors_header
-from tensoryard.storage import Buffer, Storage
+from tensoryard.storage import Buffer, Repeatable, Storage
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD = re.compile(r"model-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
@@ -105,7 +105,7 @@ class Weights:
         described = [(weight.name, *weight.type) for weight in weights]
         header = safetensors_header(described, metadata={"format": "pt"})  # transformers asks for this.
         size = len(header) + sum(weight.type.nbytes for weight in weights)
-        storage.write(name, chain([header], self._stream(weights)), size)
+        storage.write(name, Repeatable(lambda: chain([header], self._stream(weights))), size)
         return size
 
     def _stream(self, weights: list[_Weight]) -> Iterator[Buffer]:

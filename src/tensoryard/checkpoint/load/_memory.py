@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import os
-from contextlib import suppress
 
 import torch
 
 from tensoryard.checkpoint._layout import TensorType
 from tensoryard.runtime import HUGE_PAGE, zeroed_pages
-from tensoryard.storage import Storage
 from tensoryard.transfer import is_plain_memory
 
 _madvise = ctypes.CDLL(None).madvise
@@ -28,14 +25,6 @@ def new_tensor(stored: TensorType) -> torch.Tensor:
 
 def memory_at(address: int, size: int) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-
-
-def is_own_disk(storage: Storage) -> bool:
-    """On a network disk, a mapped file that another host deletes would end this process with SIGBUS."""
-    with suppress(OSError):
-        device = os.stat(storage.where()).st_dev
-        return storage.is_local and os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
-    return False
 
 
 def ask_for_huge_pages(tensors: list[torch.Tensor]) -> None:

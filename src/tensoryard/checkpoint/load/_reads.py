@@ -15,9 +15,10 @@ import torch
 
 from tensoryard._native import rows
 from tensoryard.checkpoint._boxes import Box, Shape, origin, slabs
+from tensoryard.checkpoint._folders import is_own_disk
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index, PlacedChunk
 from tensoryard.checkpoint._shards import Region, Shard, finish_device_work
-from tensoryard.checkpoint.load._memory import ask_for_huge_pages, is_own_disk, memory_at
+from tensoryard.checkpoint.load._memory import ask_for_huge_pages, memory_at
 from tensoryard.format import DType, committed_files, dtype_of, open_parts
 from tensoryard.runtime import ALIGNMENT, BufferPool, for_each
 from tensoryard.storage import Range
@@ -45,7 +46,7 @@ class Reads:
         self._copies: dict[int, list[_Copy]] = defaultdict(list)  # By part.
         self._targets: list[Shard] = []
         self._buffers = BufferPool()
-        self._may_map = is_own_disk(index.storage)
+        self._may_map = is_own_disk(index.storage)  # Elsewhere a deleted file would mean SIGBUS.
 
     def add(self, tensor: int, target: Shard) -> None:
         """Have `target`, whose whole shape is that of a stored tensor, filled from it."""

@@ -17,6 +17,7 @@ from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._index import KIND, ChunkTable, write_index
 from tensoryard.checkpoint._layout import Layout, TensorType
 from tensoryard.checkpoint._shards import Shard, stream_bytes
+from tensoryard.checkpoint.save._freeing import freed_later, wait_for_freeing
 from tensoryard.errors import Error
 from tensoryard.format import (
     CHECKSUMS,
@@ -145,6 +146,7 @@ class Draft:
         return part_name(self.writer, *numbers)
 
     def make_room(self) -> None:
+        wait_for_freeing()
         _replaceable(self.storage, read_manifest(self.storage))
         clean(self.storage)  # Or a job that dies in every save would fill the disk.
 
@@ -195,7 +197,7 @@ class Draft:
             return Change(KIND, {"world_size": layout.world_size, "index": len(parts) - 1, **content}, parts)
 
         commit(self.storage, head, replace)
-        with after_commit(self.storage):
+        with after_commit(self.storage), freed_later(self.storage, head.parts):
             clean(self.storage)
 
 

@@ -74,6 +74,20 @@ def test_a_range_that_is_copied_directly_waits_for_queued_work(on_a_stream):
     assert table.all()
 
 
+def test_a_read_is_used_after_it_has_arrived(on_a_stream, monkeypatch):
+    table, stream = torch.ones(100, 1024).pin_memory(), ty.Stream("cuda")
+    result, release = torch.zeros(100, 1024, device="cuda"), threading.Event()
+    # The stream's thread waits for the copy too, which on the stand-in would carry it out.
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: release.wait())
+    with stream._queue.entered():
+        keep_busy(200_000_000)
+    try:
+        assert ty.async_read(table, result, offset=0, count=100, stream=stream).wait().all()
+    finally:
+        release.set()
+        torch.cuda.synchronize()
+
+
 @pytest.mark.parametrize("destination", ["cuda", "cpu"])
 @pytest.mark.parametrize("rows", [{"index": range(100)}, {"offset": 0, "count": 100}], ids=["index", "range"])
 def test_a_read_waits_for_queued_work_that_fills_the_table(on_a_stream, destination, rows):

@@ -65,6 +65,14 @@ def test_a_refused_pin_costs_only_a_warning(pins, save, tmp_path):
     assert torch.equal(loaded, weights)
 
 
+def test_a_table_that_the_driver_will_not_pin_still_works(pins):
+    pins.limit = 1 << 20
+    with pytest.warns(UserWarning, match="cannot pin 4,096,000 bytes"):
+        rows = ty.HostRows((1000, 1024), device="cuda")
+    rows.push(torch.ones(50, 1024, device="cuda"), offset=10, count=50)
+    assert rows.pull(offset=0, count=100).wait().sum() == 50 * 1024
+
+
 def test_save_and_load_go_through_a_little_pinned_memory(pins, tmp_path):
     weights, loaded = torch.rand(80 << 20, device="cuda"), torch.empty(80 << 20, device="cuda")
     ty.save({"weights": weights}, tmp_path / "saved")

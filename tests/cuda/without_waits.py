@@ -1,6 +1,8 @@
-"""Shows that the GPU tests can fail: takes out each wait for a GPU in turn, and expects a test to notice.
+"""Shows that the GPU tests can fail: takes out each wait and event in turn, and expects a test to notice.
 
 tests/cuda/standin/run PYTHON -m tests.cuda.without_waits [FILE...]
+
+It means something only if the tests pass as the code is, so `make test-cuda` runs them first.
 """
 
 import ast
@@ -14,7 +16,7 @@ import pytest
 import torch  # noqa: F401  # Imported once, for all the forks.
 
 PACKAGE = Path(importlib.util.find_spec("tensoryard").origin).parent
-WAITS = {"synchronize", "wait_event", "wait_stream", "record_stream"}
+WAITS = {"synchronize", "wait_event", "wait_stream", "record_stream", "record_event", "order_caller_after"}
 
 ORDERING, PINNING = "tests/cuda/test_ordering.py", "tests/cuda/test_pinning.py"
 # The tests that guard each file's waits, the quickest first. A file that is not here has none.
@@ -34,7 +36,10 @@ GUARDS = {
         f"{PINNING}::test_a_buffer_is_filled_again_only_after_its_upload",
         f"{ORDERING}::test_a_save_sees_queued_work_and_nothing_later",
     ],
-    "transfer/_stream.py": [f"{ORDERING}::test_a_range_that_is_copied_directly_waits_for_queued_work"],
+    "transfer/_stream.py": [
+        f"{ORDERING}::test_a_range_that_is_copied_directly_waits_for_queued_work",
+        f"{ORDERING}::test_a_read_is_used_after_it_has_arrived",
+    ],
     "transfer/_upload.py": [
         f"{ORDERING}::test_an_upload_is_used_after_it_has_arrived_and_keeps_its_source_until_then"
     ],
@@ -44,7 +49,7 @@ GUARDS = {
 def waits_in(tree):
     for node in ast.walk(tree):
         match node:
-            case ast.Expr(ast.Call(ast.Attribute(owner, name))) if name in WAITS:
+            case ast.Call(ast.Attribute(owner, name)) if name in WAITS:
                 if ast.unparse(owner) not in ("self", "self._stream"):  # These wait for our own threads.
                     yield node
 
@@ -58,13 +63,14 @@ def take_out(path, line):
             return get_code(loader, name)
         tree = ast.parse(path.read_text())
         (wait,) = (wait for wait in waits_in(tree) if wait.lineno == line)
-        wait.value = ast.Constant(None)
+        # The arguments are still made. So `record_event` returns an event that nothing has recorded.
+        wait.func = ast.parse("lambda first=None, *rest: first", mode="eval").body
         return compile(ast.fix_missing_locations(tree), path, "exec")
 
     importlib.machinery.SourceFileLoader.get_code = get_changed_code
 
 
-def is_missed(path, line):
+def is_noticed(path, line):
     guards = GUARDS.get(str(path.relative_to(PACKAGE)))
     if not guards:
         return False
@@ -81,7 +87,7 @@ def main():
         for wait in waits_in(ast.parse(path.read_text())):
             place = f"{path.relative_to(PACKAGE)}:{wait.lineno}"
             if place.startswith(tuple(sys.argv[1:] or [""])):
-                verdicts.append(is_missed(path, wait.lineno))
+                verdicts.append(is_noticed(path, wait.lineno))
                 verdict = "a test fails" if verdicts[-1] else "NO TEST FAILS"
                 print(f"{verdict} without {place}: {ast.unparse(wait)}", flush=True)
     sys.exit(not verdicts or not all(verdicts))

@@ -35,6 +35,7 @@ class Copy:
     action: Action
     staging: torch.Tensor | None  # The caller's buffer, or else the stream's once it is needed.
     threads: int
+    in_memory: bool  # The table is known not to be a mapped file.
     ready: Event  # The caller's stream at the time of the call.
 
     def guard(self) -> AbstractContextManager[object]:
@@ -60,7 +61,7 @@ class Copy:
             (self._read_staged if self.action is Action.READ else self._write_staged)(first)
 
     def _move(self, first: int, packed: torch.Tensor) -> None:
-        move_rows(self.table, self.selection, first, packed, self.threads, self.action)
+        move_rows(self.table, self.selection, first, packed, self.threads, self.action, self.in_memory)
 
     def _copy_ranges_directly(self) -> int:
         """Return how many rows that were: all those of the ranges, or none."""

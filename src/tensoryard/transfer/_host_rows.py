@@ -65,7 +65,7 @@ class HostRows:
             data = zeroed_pages(nbytes)
         with torch.inference_mode(False):  # Or it could not be filled in place outside that mode.
             self._table = as_tensor(data, sizes, self.dtype)
-        self._is_mapped = path is not None
+        self._in_memory = path is None
         self._pool = BufferPool()
         self._backlog = 0  # Bytes pushed since `_milestone`.
         self._milestone: Transfer | None = None
@@ -83,7 +83,15 @@ class HostRows:
         """Start reading the ranges, then the indexed rows. `wait()` returns them in a new tensor."""
         selection = Selection(len(self), index, offset, count)
         result = self._new_rows(selection.total, self.device)
-        return submit(self._stream, self._table, result, selection, Action.READ, result=result)
+        return submit(
+            self._stream,
+            self._table,
+            result,
+            selection,
+            Action.READ,
+            result=result,
+            in_memory=self._in_memory,
+        )
 
     def push(
         self, values: torch.Tensor, index: Integers = None, offset: Integers = None, count: Integers = None
@@ -139,13 +147,13 @@ class HostRows:
             snapshot([values], [own])
         else:
             own.copy_(values)
-        transfer = submit(self._stream, self._table, own, selection, action)
+        transfer = submit(self._stream, self._table, own, selection, action, in_memory=self._in_memory)
         self._limit_backlog(transfer, own.nbytes + selection.index.nbytes + _BOOKKEEPING_BYTES)
         return transfer
 
     def _can_add_at_once(self, values: torch.Tensor) -> bool:
         """Whether adding `values` takes about as long as copying them, so that the copy can be spared."""
-        if self._is_mapped or self.device.type != "cpu" or not is_plain_memory(values):
+        if not self._in_memory or self.device.type != "cpu" or not is_plain_memory(values):
             return False
         return self._stream._is_idle() and not overlap(values, self._table)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -62,7 +63,12 @@ def segments(address: int, nbytes: int) -> list[slice]:
 
 def pinned_table(nbytes: int, device: torch.device) -> np.ndarray:
     """Zeros that a forked child shares. It would copy private pages at once, since they are pinned."""
-    return np.asarray(_Pinned(zeroed_pages(nbytes, shared=True), device, in_segments=False))
+    pages = zeroed_pages(nbytes, shared=True)
+    try:
+        return np.asarray(_Pinned(pages, device, in_segments=False))  # Whole, so that any range is one copy.
+    except MemoryError as error:
+        warnings.warn(f"{error}; ranges of this table go through staging, which is slower", stacklevel=3)
+        return pages
 
 
 def pinned_buffer(nbytes: int, device: torch.device, in_segments: bool = False) -> np.ndarray:

@@ -65,7 +65,7 @@ class CudaQueue(CpuQueue):
         self._device, self._side = device, torch.cuda.Stream(device)
 
     def copies_reach(self, host: torch.Tensor) -> bool:
-        with torch.cuda.device(self._device):
+        with using(self._device):
             return host.is_contiguous() and host.is_pinned()
 
     def record_caller(self) -> Event:

@@ -102,14 +102,24 @@ def _overlap(offsets: np.ndarray, counts: np.ndarray) -> bool:
 
 
 def move_rows(
-    table: torch.Tensor, selection: Selection, first: int, packed: torch.Tensor, threads: int, action: Action
+    table: torch.Tensor,
+    selection: Selection,
+    first: int,
+    packed: torch.Tensor,
+    threads: int,
+    action: Action,
+    in_memory: bool,
 ) -> None:
-    """Move the rows from position `first` on between the table and `packed`, a contiguous host tensor."""
+    """Move the rows from position `first` on between the table and `packed`, a contiguous host tensor.
+
+    Unless the table is known to be `in_memory`, its rows are first asked of the disk, all at once.
+    """
     base, stride = table.data_ptr(), table.stride(0) * table.element_size()
     address, row_bytes, stop = packed.data_ptr(), packed.nbytes // len(packed), first + len(packed)
 
     def move_indexed(index: np.ndarray, address: int) -> None:
-        rows.page_in(base, stride, index, row_bytes)
+        if not in_memory:
+            rows.page_in(base, stride, index, row_bytes)
         if action is Action.ADD:
             rows.add(base, stride, index, row_bytes, address, threads, ADDED_AS[table.dtype])
         else:

@@ -117,6 +117,7 @@ def submit(
     *,
     result: torch.Tensor | None = None,
     buffer: torch.Tensor | None = None,
+    in_memory: bool = False,
 ) -> Transfer:
     """Queue a transfer whose arguments are checked. A read's `wait()` returns `result`."""
     copy = Copy(
@@ -128,6 +129,7 @@ def submit(
         action,
         staging=buffer,
         threads=torch.get_num_threads(),
+        in_memory=in_memory,
         ready=stream._queue.record_caller(),
     )
     transfer = Transfer(stream, result)
@@ -140,7 +142,7 @@ def add_at_once(stream: Stream, table: torch.Tensor, values: torch.Tensor, selec
     """Add plain host memory to the table on this thread, which is quicker than waking an idle stream's."""
     if values.numel():
         with stream._running:
-            move_rows(table, selection, 0, values, torch.get_num_threads(), Action.ADD)
+            move_rows(table, selection, 0, values, torch.get_num_threads(), Action.ADD, in_memory=True)
     transfer = Transfer(stream, None)
     transfer._ended.open()
     return transfer

@@ -99,6 +99,14 @@ class Field(ABC):
         """Whether values that `other` has stored may be appended to this field."""
         return self == other
 
+    def can_keep(self, other: Field, cells: Sequence[memoryview]) -> bool:
+        """Whether these cells of `other` can be copied into this field as they are."""
+        return self == other
+
+    def stored_file(self, cells: Sequence[memoryview]) -> bytes | None:
+        """The picture file that these cells hold, if they hold one."""
+        return None
+
     def common_with(self, other: Field) -> Field | None:
         """A field that can read the values of both, for `concat`; None if there is none."""
         return self if self == other else None

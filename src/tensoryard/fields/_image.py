@@ -120,6 +120,19 @@ class Image(Rendered):
         # With one size for both, "raw" is left out of the comparison too, as inferring a size leaves it out.
         return sizes_fit and self.with_inferred_size((1, 1)) == other.with_inferred_size((1, 1))
 
+    def can_keep(self, other: Field, cells: Sequence[memoryview]) -> bool:
+        if self == other:
+            return True
+        if not isinstance(other, Image) or other._pixel_shape:
+            return False
+        height, width, _, _ = INFO.unpack(cells[1])
+        fits = self.max_side is None or max(height, width) <= self.max_side
+        return fits and self == replace(other, size=None, max_side=self.max_side)
+
+    def stored_file(self, cells: Sequence[memoryview]) -> bytes | None:
+        is_raw = self._pixel_shape or INFO.unpack(cells[1])[3] == Encoding.RAW
+        return None if is_raw else bytes(cells[0])
+
     def common_with(self, other: Field) -> Field | None:
         if not isinstance(other, Image):
             return None
@@ -136,11 +149,8 @@ class Image(Rendered):
         ours = self.strips(name)
         if len(ours) == len(common.strips(name)):
             return ours
-        return [
-            ours[0],
-            self.info([], 1).astype("<i4").tobytes(),
-            b"",
-        ]  # One plain tensor, read as any images.
+        # One plain tensor, read as any images: all have the same info, and no seek index.
+        return [ours[0], self.info([], 1).astype("<i4").tobytes(), b""]
 
     def picture_of(self, value: torch.Tensor) -> np.ndarray:
         return value.permute(1, 2, 0).numpy()

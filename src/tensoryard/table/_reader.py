@@ -90,9 +90,8 @@ class Reader:
                 lengths[rows] = self.records.cell_sizes(data, rows.start, rows.stop) // data.dtype.itemsize
             else:
                 (spans,) = self.records.find(others, np.arange(rows.start, rows.stop))
-                lengths[rows] = spans.gather(np.empty((len(spans), len(shape)), np.int64))[
-                    :, shape.index(None)
-                ]
+                shapes = spans.gather(np.empty((len(spans), len(shape)), np.int64))
+                lengths[rows] = shapes[:, shape.index(None)]
         return lengths
 
     def image_info(self, name: str, ids: np.ndarray) -> np.ndarray:

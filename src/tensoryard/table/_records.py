@@ -12,10 +12,7 @@ import numpy as np
 from tensoryard._native import mixing
 from tensoryard.errors import CorruptError, DecodeError
 from tensoryard.fields import Schema, Strip
-from tensoryard.format import (
-    Blocks,
-    Spans,
-)
+from tensoryard.format import Blocks, Spans
 from tensoryard.table._locations import Locations
 
 if TYPE_CHECKING:

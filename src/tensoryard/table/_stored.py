@@ -139,9 +139,8 @@ class Stored(Records):
         self, strip: Strip, numbers: np.ndarray, rows: np.ndarray, blocks: Blocks | None
     ) -> SpanArrays:
         offsets_starts = self._places[strip.name][2][numbers]
-        if (
-            strip.derived and not (present := offsets_starts >= 0).all()
-        ):  # Where it is absent, cells are empty.
+        if strip.derived and not (present := offsets_starts >= 0).all():
+            # Where the strip is absent, cells are empty.
             spans = SpanArrays(numbers, np.zeros_like(rows), np.zeros_like(rows))
             _, spans.starts[present], spans.sizes[present] = self._varying(
                 strip, numbers[present], rows[present], blocks

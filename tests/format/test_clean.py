@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import tensoryard as ty
-from tensoryard.format import _manifest, clean, erase, read_manifest
+from tensoryard.format import _clean, _commit, _manifest, clean, erase, read_manifest
 from tensoryard.storage import LocalFolder, _local, open_storage
 from tests.cli.test_cli import facts, run
 from tests.launch import run_alone
@@ -160,7 +160,72 @@ def test_a_copy_without_its_newest_manifest_is_reported(location, field, values)
         ty.open(location).verify()
     for command in "verify", "info":
         assert facts(command, location)["in_no_manifest"]["records"] == 999
+    assert not facts("verify", location, "--strict", code=1)["ok"]
     assert facts("clean", location, "--dry-run")["records"] == facts("clean", location)["records"] == 999
+    assert facts("verify", location, "--strict")["ok"]
+
+
+def test_a_copy_without_any_manifest_is_reported_before_it_is_cleaned(tmp_path, monkeypatch):
+    numbers(1_001, tmp_path)
+    (tmp_path / "manifest-00000001.json").unlink()
+    with pytest.raises(FileNotFoundError, match="copy that lacks its manifests"):
+        ty.open(tmp_path)
+    assert "1,001 records" in run("verify", tmp_path, code=1).stderr
+
+    def refuse(*_):
+        raise OSError("got as far as deleting")
+
+    monkeypatch.setattr(LocalFolder, "delete", refuse)
+    warning, error = run("clean", tmp_path, code=1).stderr.splitlines()
+    assert "1,001 records" in warning and "keep the original" in warning and "as far as" in error
+
+
+def test_a_damaged_newest_manifest_names_the_way_back(tmp_path):
+    numbers(3, tmp_path)
+    stalled_writer(tmp_path).close()
+    (newest := tmp_path / "manifest-00000002.json").write_bytes(b"")
+    with pytest.raises(ty.CorruptError, match="Moving only that file away"):
+        ty.open(tmp_path)
+    newest.unlink()
+    assert len(ty.open(tmp_path)) == 3
+
+
+@pytest.fixture
+def short_memory(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    for module in _clean, _commit:
+        monkeypatch.setattr(module, "MANIFESTS_KEPT", 8)
+        monkeypatch.setattr(module, "FENCED_KEPT", 1)
+
+
+def test_repeated_saves_to_one_path_leave_a_bounded_history(tmp_path, short_memory):
+    for step in range(12):
+        ty.save({"step": step}, tmp_path)
+    assert len(list(tmp_path.glob("manifest-*"))) == 8
+    assert len(read_manifest(open_storage(tmp_path)).fenced) == 2 and ty.load(tmp_path) == {"step": 11}
+    assert facts("verify", tmp_path)["ok"]
+
+
+@pytest.mark.parametrize("saves, number_is_free", [(3, False), (6, True)])
+def test_a_save_that_stalls_until_it_is_forgotten_fails(
+    tmp_path, monkeypatch, short_memory, saves, number_is_free
+):
+    create = LocalFolder.create
+
+    def stall(storage, name, *arguments):
+        monkeypatch.setattr(LocalFolder, "create", create)
+        stalled = {path.name[:32] for path in tmp_path.glob("*.safetensors")}
+        for step in range(saves):
+            ty.save({"step": step}, tmp_path)
+        assert stalled.isdisjoint(read_manifest(storage).fenced)
+        assert (tmp_path / name).exists() != number_is_free
+        create(storage, name, *arguments)
+
+    ty.save({"step": "first"}, tmp_path)
+    monkeypatch.setattr(LocalFolder, "create", stall)
+    with pytest.raises(ty.Error, match="was cleaned"):
+        ty.save({"step": "stalled"}, tmp_path)
+    assert ty.load(tmp_path) == {"step": saves - 1}
 
 
 def test_overwritten_parts_are_not_taken_for_lost_ones(tmp_path):

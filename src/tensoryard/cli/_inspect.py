@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ import click
 import numpy as np
 
 from tensoryard.cli import _checkpoints
-from tensoryard.cli._terminal import json_option, progress_bar, report
+from tensoryard.cli._terminal import json_option, printable, progress_bar, report
 from tensoryard.errors import CorruptError, Error
 from tensoryard.format import (
     Manifest,
@@ -50,6 +51,7 @@ def describe_table(storage: Storage, *, with_index: bool = True) -> dict[str, An
         "path": storage.where(),
         "kind": manifest.kind,
         "records": len(table),
+        **({"sample_ids": True} if manifest.content.get("ids") else {}),
         "parts": len(manifest.parts),
         "bytes": sum(map(file_size, manifest.parts)),
         "schema": {name: repr(kind) for name, kind in table.schema.items()},
@@ -115,12 +117,13 @@ def _verify_once(root: Storage, progress: Callable[[int, int], None]) -> _Findin
 
 @click.command()
 @click.argument("path")
+@click.option("--strict", is_flag=True, help="Also fail if a table has parts that no manifest names.")
 @json_option
-def verify(path: str, as_json: bool) -> None:
+def verify(path: str, strict: bool, as_json: bool) -> None:
     """Read every byte of a table or a checkpoint, and name each damaged file.
 
-    It also reports the parts of a table that no manifest names. What a running job replaces or retires
-    meanwhile is no damage.
+    It warns of the parts of a table that no manifest names; check a copy with --strict, which fails on them.
+    What a running job replaces or retires meanwhile is no damage.
     """
     root = open_storage(path)
     with progress_bar("Verifying", in_bytes=True) as progress:
@@ -129,17 +132,20 @@ def verify(path: str, as_json: bool) -> None:
             if found.folders or found.damaged:
                 break
             if not found.changed and sorted(root.names()) == listed:
+                warn_of_unlisted(root, unlisted_parts(root, Manifest()))
                 cause = "No table or checkpoint has been committed here"
                 raise FileNotFoundError(errno.ENOENT, cause, root.where())
         else:
             raise Error(
                 f"{root.where()} is replaced faster than it can be read; verify it when the job rests"
             )
-    facts = {"path": root.where(), "ok": not found.damaged, "parts": found.parts, "bytes": found.bytes}
-    if as_json or not found.damaged:
+    incomplete = [f"{root.where()} has {found.unlisted}"] if strict and found.unlisted.parts else []
+    faults = incomplete + found.damaged
+    facts = {"path": root.where(), "ok": not faults, "parts": found.parts, "bytes": found.bytes}
+    if as_json or not faults:
         report(facts | {"damaged": found.damaged} | _unlisted_facts(found.unlisted), as_json)
-    if found.damaged:
-        raise CorruptError(". ".join(found.damaged))
+    if faults:
+        raise click.ClickException("\nError: ".join(map(printable, faults)))
 
 
 @click.command()
@@ -150,20 +156,37 @@ def clean(path: str, dry_run: bool, as_json: bool) -> None:
     """Delete what killed writers and overwritten tables left behind.
 
     A writer that is still at work there fails at its next commit, and so may a reader of an overwritten
-    table. Files that are not tensoryard's are never touched. `records` counts those in the deleted parts that
-    no manifest names: if the folder is a copy, look at it with --dry-run first. It works on a full disk.
+    table. Files that are not tensoryard's are never touched. It warns before it deletes parts that no
+    manifest names: if the folder is a copy, look at it with --dry-run first. It works on a full disk.
     """
     root = open_storage(path)
     if not root.names():
         raise FileNotFoundError(errno.ENOENT, "No such folder, or an empty one", root.where())
     head = read_manifest(root)
     is_table = head.kind == "table" or (head.kind is None and len(_checkpoints.storages(root)) == 1)
-    records = {"records": unlisted_parts(root, head).records} if is_table else {}
+    records = {}
     deleted, emptied, freed = list[str](), 0, 0
     for storage in _checkpoints.storages(root):
+        unlisted = unlisted_parts(storage, head if storage is root else read_manifest(storage))
+        if is_table and storage is root:
+            records["records"] = unlisted.records
+        if unlisted.parts:
+            what = unlisted if is_table else f"{unlisted.bytes:,} bytes in parts that no manifest names"
+            warnings.warn(
+                f"{storage.where()} has {what}, and they {'would' if dry_run else 'will'} be deleted. If "
+                "it is a copy, its newest manifest is missing: keep the original, and copy it again",
+                stacklevel=1,
+            )
         sizes = clean_storage(storage, dry_run=dry_run)
         files = [storage.where(name) for name in sizes if not manifest_number(name)]
         deleted += files
         emptied, freed = emptied + len(sizes) - len(files), freed + sum(sizes.values())
-    facts = {"path": root.where(), "dry_run": dry_run, "deleted": deleted, **records}
+    for file in () if as_json else deleted:
+        click.echo(printable(file))
+    facts = {
+        "path": root.where(),
+        "dry_run": dry_run,
+        "deleted": deleted if as_json else len(deleted),
+        **records,
+    }
     report(facts | {"emptied_manifests": emptied, "bytes": freed}, as_json)

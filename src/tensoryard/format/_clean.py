@@ -9,6 +9,8 @@ from contextlib import suppress
 
 from tensoryard.format._commit import FENCE_MARKER, commit
 from tensoryard.format._manifest import (
+    FENCED_KEPT,
+    MANIFESTS_KEPT,
     Change,
     Manifest,
     manifest_name,
@@ -67,7 +69,8 @@ def clean(storage: Storage, *, dry_run: bool = False) -> dict[str, int]:
         return freed | file_sizes(storage, unused_files(names, head))
 
     def fence(head: Manifest) -> Change:
-        return Change(head.kind, head.content, head.parts, fence=_unused_writers(names, head))
+        writers, gone = _unused_writers(names, head), _long_gone(storage, head)
+        return Change(head.kind, head.content, head.parts, fence=writers, forget=gone)
 
     try:
         head = commit(storage, head, fence)
@@ -85,7 +88,18 @@ def clean(storage: Storage, *, dry_run: bool = False) -> dict[str, int]:
                 raise
             return freed  # The markers stay, and fence until a later clean-up has room.
     _empty(storage, manifests)
+    if head.forgets:
+        old = [manifest_name(n) for n in manifest_numbers(names) if n <= head.number - MANIFESTS_KEPT]
+        for_each(storage.delete, old, _FILES_AT_ONCE)
     return freed | _delete(storage, unused_files(names, head))
+
+
+def _long_gone(storage: Storage, head: Manifest) -> list[str]:
+    """A checkpoint's oldest fenced writers, if they have no file that a slow clean-up could yet delete."""
+    if not head.forgets or len(head.fenced) <= FENCED_KEPT:
+        return []
+    with_files = set(map(_writer, storage.names()))  # Listed after `head` was read.
+    return [writer for writer in head.fenced[:-FENCED_KEPT] if writer not in with_files]
 
 
 def _delete_behind_markers(storage: Storage, markers: list[str], unused: list[str]) -> dict[str, int]:
@@ -113,7 +127,7 @@ def _filled_manifests(storage: Storage, names: list[str]) -> dict[str, int]:
 
 
 def _empty(storage: Storage, manifests: Iterable[str]) -> None:
-    # Deleting one would free its number, and let a stalled writer commit into the past.
+    # Deleting a recent one would free its number, and let a stalled writer commit into the past.
     with suppress(FencedError):  # Another clean-up is at work, and does the rest.
         for name in manifests:
             storage.write(name, [], 0)

@@ -10,9 +10,12 @@ from contextlib import suppress
 from functools import partial
 
 from tensoryard.format._manifest import (
+    FENCED_KEPT,
+    MANIFESTS_KEPT,
     Change,
     Manifest,
     manifest_name,
+    newest_listed,
     read_manifest,
     successor,
 )
@@ -33,7 +36,8 @@ def commit(storage: Storage, head: Manifest, decide: Callable[[Manifest], Change
     """Atomically apply `decide(newest state)`, deciding anew whenever another writer comes first.
 
     `head` is the newest state that the caller knows. After an exception of the storage's own the commit
-    may still have happened, so its parts must not be deleted.
+    may still have happened, so its parts must not be deleted. Where `head.forgets`, the caller must have seen
+    its parts after it read `head`, since `fenced` may no longer tell that they are gone.
     """
     races_lost = 0
     while True:
@@ -46,7 +50,8 @@ def commit(storage: Storage, head: Manifest, decide: Callable[[Manifest], Change
             raise _fenced(storage)
         state, data = successor(head, change)
         try:
-            if _create(storage, manifest_name(state.number), data, writers):
+            is_ours = _create(storage, manifest_name(state.number), data, writers)
+            if is_ours and (head.kind == "table" or not _is_in_the_past(storage, state.number)):
                 return state
         except FencedError:  # A clean-up deletes all drafts of manifests, also of writers that it spares.
             _check_markers(storage, writers)
@@ -58,6 +63,13 @@ def commit(storage: Storage, head: Manifest, decide: Callable[[Manifest], Change
         earlier, head = head, read_manifest(storage, head)
         if new and new <= head.names_since(earlier):
             return head  # Ours after all: a clean-up emptied it before we could read it back.
+        if head.forgets and len(head.fenced) >= FENCED_KEPT and not new.issubset(storage.names()):
+            raise _fenced(storage)
+
+
+def _is_in_the_past(storage: Storage, number: int) -> bool:
+    """A writer that stalled during many saves may have taken a number that a clean-up has freed."""
+    return newest_listed(storage) >= number + MANIFESTS_KEPT and read_manifest(storage).forgets
 
 
 def _create(storage: Storage, name: str, data: bytes, writers: set[str]) -> bool:

@@ -21,6 +21,8 @@ FORMAT_VERSION = 1
 KNOWN_FEATURES = frozenset({"content_in"})
 # Content up to this size is repeated in every manifest, so that readers without "content_in" can open it.
 REPEATED_CONTENT_BYTES = 64 << 10
+# A checkpoint that is saved again and again keeps only so many manifests, and fenced ids without files.
+MANIFESTS_KEPT, FENCED_KEPT = 128, 64
 _PREFIX = "manifest-"
 _NAME_BETWEEN_SLASHES = re.compile("/" + _PREFIX + r"([0-9]{8,})\.json(?=/)")
 _SEAL = b'{"checksum":"%b",'
@@ -45,11 +47,19 @@ class Manifest:
     chain: Sequence[ChainLink] = ()  # Those that it extends, oldest first, and then itself.
     content_in: int = 0  # The earlier manifest that holds the content, if this one does not.
 
+    @property
+    def forgets(self) -> bool:
+        """Whether old manifests and fenced ids go. A table's stay, since its writers may rest for days."""
+        return self.kind == "checkpoint"
+
     def expect(self, kind: str, storage: Storage) -> Manifest:
         if self.kind is None:
             cause = f"No {kind} has been committed here"
             if any(map(writer_of, storage.names())):
-                cause += ", but a writer has begun one (the mode 'resume' continues a pack that was killed)"
+                cause += (
+                    ", but a writer has begun one (the mode 'resume' continues a pack that was killed), or "
+                    "this is a copy that lacks its manifests"
+                )
             raise FileNotFoundError(errno.ENOENT, cause, storage.where())
         if self.kind != kind:
             raise MismatchError(f"{storage.where()} holds a {self.kind}, not a {kind}; use another path")
@@ -71,6 +81,7 @@ class Change:
     parts: Sequence[PartEntry]
     append: bool = False  # Keep the parts that are there, before `parts`.
     fence: Sequence[str] = ()
+    forget: Sequence[str] = ()  # Ids to take out of `fenced`.
 
 
 def manifest_name(number: int) -> str:
@@ -98,7 +109,8 @@ def successor(head: Manifest, change: Change) -> tuple[Manifest, bytes]:
     if change.append and change.content is head.content:
         is_large = head.content_in or len(json.dumps(head.content)) > REPEATED_CONTENT_BYTES
         content_in = (head.content_in or head.number) if is_large else 0
-    number, fenced = head.number + 1, sorted({*head.fenced, *change.fence})
+    number, forgotten = head.number + 1, set(change.forget)
+    fenced = [writer for writer in dict.fromkeys([*head.fenced, *change.fence]) if writer not in forgotten]
     document = {
         "version": FORMAT_VERSION,
         "requires": ["content_in"] if content_in else [],
@@ -180,7 +192,12 @@ def _known_chain(storage: Storage, number: int, known: Manifest) -> list[ChainLi
 
 
 def _read_chain(storage: Storage, number: int, data: bytes, known: Manifest) -> Manifest:
-    newest = _unseal(storage, number, data)
+    try:
+        newest = _unseal(storage, number, data)
+    except CorruptError as error:
+        if not _read_if_present(storage, number - 1):
+            raise
+        raise CorruptError(f"{error}. Moving only that file away gives the commit before it") from None
     documents, shared = [newest], list[ChainLink]()
     while (earlier := documents[0]["extends"]) and not (shared := _known_chain(storage, earlier, known)):
         documents.insert(0, _read_earlier(storage, earlier))
@@ -198,12 +215,12 @@ def _read_chain(storage: Storage, number: int, data: bytes, known: Manifest) -> 
     return Manifest(number, newest["kind"], content, parts, newest["fenced"], chain, content_in)
 
 
-def _newest_listed(storage: Storage) -> int:
+def newest_listed(storage: Storage) -> int:
     return max(manifest_numbers(storage.names(_PREFIX)), default=0)
 
 
 def _newest_from(storage: Storage, number: int) -> int:
-    """Numbers have no gaps, so growing steps find the newest sooner than a listing would."""
+    """A table's numbers have no gaps, so growing steps find the newest sooner than a listing would."""
     step = 1
     while step:
         try:
@@ -219,7 +236,10 @@ def read_manifest(storage: Storage, known: Manifest | None = None) -> Manifest:
 
     With a `known` earlier state, only what has been added since is read.
     """
-    number, data = _newest_from(storage, known.number) if known else _newest_listed(storage), None
+    number = (
+        _newest_from(storage, known.number) if known and known.kind == "table" else newest_listed(storage)
+    )
+    data = None
     while True:
         # A listing may lag behind, on network disks above all.
         while (later := _read_if_present(storage, number + 1)) is not None:
@@ -228,7 +248,7 @@ def read_manifest(storage: Storage, known: Manifest | None = None) -> Manifest:
             return Manifest()
         if data is None:
             data = _read_if_present(storage, number)
-        if data is None and (listed := _newest_listed(storage)) != number:  # The folder is being erased.
+        if data is None and (listed := newest_listed(storage)) != number:  # The folder is being erased.
             number = listed
             continue
         try:

@@ -25,6 +25,9 @@ class Unlisted(NamedTuple):
     records: int = 0
     bytes: int = 0
 
+    def __str__(self) -> str:
+        return f"{self.records:,} records, in {self.parts:,} of its parts, that no manifest names"
+
 
 def unlisted_parts(storage: Storage, head: Manifest) -> Unlisted:
     """They are a writer's that is at work or was killed, or the folder has lost its newest manifest."""
@@ -50,9 +53,8 @@ def _records_in(storage: Storage, name: str) -> int:
 def warn_of_unlisted(storage: Storage, unlisted: Unlisted) -> None:
     if unlisted.parts:
         warnings.warn(
-            f"{storage.where()} has {unlisted.records:,} records, in {unlisted.parts:,} of its parts, that "
-            "no manifest names. If it is a copy, its newest manifest is missing: copy it again. Otherwise "
-            "their writer is at work or was killed, and `tensoryard clean` deletes them",
+            f"{storage.where()} has {unlisted}. If it is a copy, its newest manifest is missing: copy it "
+            "again. Otherwise their writer is at work or was killed, and `tensoryard clean` deletes them",
             stacklevel=3,
         )
 

@@ -41,6 +41,20 @@ def test_a_peek_in_a_resumed_epoch_does_not_warn():
     assert [len(next(iter(loader)).ids) for _ in loader] == [4, 4]
 
 
+@pytest.mark.parametrize("by_sampler", [False, True])
+def test_leaving_a_resumed_epoch_warns_unless_another_is_chosen(by_sampler):
+    def after_leaving(epoch):
+        loader = shuffling()
+        loader.load_state_dict(state_after(1))
+        next(iter(loader))
+        (loader.sampler if by_sampler else loader).set_epoch(epoch)
+        return ids(loader)
+
+    assert after_leaving(1) == epochs(2)[1]
+    with pytest.warns(UserWarning, match="resumed epoch 0 was dropped"):
+        assert after_leaving(0) == epochs(1)[0]
+
+
 def test_iterators_made_in_advance_get_an_epoch_each():
     loader = shuffling()
     first, second = iter(loader), iter(loader)

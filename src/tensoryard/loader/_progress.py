@@ -44,6 +44,7 @@ class Tracker:
         self._unstarted: Progress | None = None  # The newest iterator, until it hands out a batch.
         self._redirected = False  # Whether `_chosen` was given to that iterator too.
         self._resumed: Progress | None = None  # The newest iterator that began in mid-epoch.
+        self._last = replace(self.current)  # The last to hand out a batch, or a copy of what was loaded.
 
     def share(self, taken: int = 0) -> Share:
         return replace(self._whole_share, size=self.order.size, taken=taken)
@@ -58,8 +59,11 @@ class Tracker:
     def load(self, order: Order, start: Epoch) -> None:
         self.order, self._resumed, self._unstarted = order, None, None
         self._choose(start)
+        self._last = replace(self.current)
 
     def set_epoch(self, number: int) -> None:
+        if self._resumed is not None and self._resumed.start.number != number:
+            self._resumed = None  # Its epoch is left on purpose.
         if self._chosen is None or self._chosen.start.number != number:
             skip = self._skip
             self._choose(Epoch(number))
@@ -102,9 +106,10 @@ class Tracker:
 
     def count_batch(self, progress: Progress) -> None:
         if not progress.steps:
+            progress.order.check_start(self._last.position, progress.start)
             self._start(progress)
         progress.steps += 1
-        self.current = progress
+        self.current = self._last = progress
 
     def close(self, progress: Progress) -> None:
         """A peek, which is dropped after one batch at most, leaves the loader where it was."""

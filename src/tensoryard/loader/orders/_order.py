@@ -52,9 +52,7 @@ class Window(NamedTuple):
     steps: range
     run: int = 1  # How many neighbours lie together.
     spread: float = 1  # How many records those runs hold for each one that these steps take.
-    ranges: Callable[[], np.ndarray] | None = (
-        None  # Of their places, where that is quicker than to pick each.
-    )
+    ranges: Callable[[], np.ndarray] | None = None  # Of their places, if quicker than to pick each.
 
 
 @dataclass(frozen=True)
@@ -120,6 +118,9 @@ class Order(ABC):
     def resumed(self, state: Mapping[str, Any], epoch: Epoch) -> tuple[Order, Epoch]:
         """The order that goes on from a state which stopped at `epoch`, and where it does so."""
         return self, epoch
+
+    def check_start(self, reached: Epoch, start: Epoch) -> None:  # noqa: B027
+        """An iterator hands out its first batch at `start`, and the loader had got to `reached`."""
 
     def labels(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         """The attributes of a batch of these records, apart from `valid`."""

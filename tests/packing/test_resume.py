@@ -3,6 +3,7 @@ import os
 import random
 import shutil
 import signal
+import tarfile
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tensoryard.packing import PackOptions, pack_with
 from tensoryard.packing._journal import Journal
 from tensoryard.storage import LocalFolder, open_storage
 from tests.launch import Died, run_alone
+from tests.packing.support import columns, mask_file, tar, write
 from tests.samples import encoded, image_folder, picture
 from tests.support import flip_bit
 
@@ -308,6 +310,35 @@ def test_a_part_that_vanishes_is_never_committed(tmp_path):
     with pytest.raises(ty.Error, match="it is not there"):
         pack(Numbers(95, lambda: next(tmp_path.glob("*.safetensors")).unlink()), tmp_path)
     assert not list(tmp_path.glob("manifest*"))
+
+
+def test_a_resumed_pack_tells_what_its_finished_pieces_saw(tmp_path):
+    source = tar(tmp_path / "a.tar", {"labels": b"1", "0.seg.png": mask_file([[0, 1]])})
+    with pytest.raises(KeyboardInterrupt):
+        pack(source, tmp_path / "table", schema=None, progress=stop_after(1))
+    finished = parts_in(tmp_path / "table")
+    with pytest.warns(UserWarning, match="has a palette"), pytest.warns(UserWarning, match="1 tar member"):
+        pack(source, tmp_path / "table", schema=None)
+    assert parts_in(tmp_path / "table") == finished
+
+
+@pytest.mark.parametrize("source", ["images", "images.csv", "shards"])
+def test_files_that_the_first_release_was_packing_can_be_resumed(tmp_path, monkeypatch, source):
+    """The archive has the sources with their dates, and what the release left when it was interrupted."""
+    with tarfile.open(Path(__file__).with_name("unfinished.tar.xz")) as archive:
+        for member in archive:
+            write(tmp_path, {member.name: archive.extractfile(member).read()})
+            os.utime(tmp_path / member.name, (0, member.mtime))
+    table = tmp_path / f"{source}.ty"
+    (finished,) = parts_in(table)
+    with monkeypatch.context() as patch:  # A plan names the place of its source.
+        patch.setattr("os.path.realpath", lambda path: str(path).replace(str(tmp_path), "/data"))
+        resumed = pack(tmp_path / source, table, schema=None)
+    afresh = pack(tmp_path / source, None, "create", None)
+    assert (columns(resumed), resumed.schema) == (columns(afresh), afresh.schema) and len(resumed) == 20
+    assert {name[:32] for name in parts_in(table)} == {finished[:32]}  # The same pack, by its writer id.
+    assert finished in parts_in(table) or source != "images"
+    assert_tidy(table)
 
 
 def test_notes_of_the_first_format_can_be_resumed(tmp_path):

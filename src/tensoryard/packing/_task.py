@@ -15,7 +15,7 @@ from xxhash import xxh3_128_hexdigest
 from tensoryard.errors import CorruptError
 from tensoryard.fields import Schema
 from tensoryard.format import PartEntry, verify_part
-from tensoryard.packing._journal import Journal
+from tensoryard.packing._journal import Journal, Note
 from tensoryard.packing.engines import WorkerLost
 from tensoryard.packing.sources import LeftOut, PartSink, Source
 from tensoryard.storage import Storage, open_storage
@@ -37,10 +37,20 @@ class Packed(NamedTuple):
 
     parts: list[PartEntry]
     skipped: list[str]
-    dropped: int = 0
-    left_out: LeftOut | None = None
-    doubts: Mapping[str, str] | None = None  # By field.
+    dropped: int
+    left_out: LeftOut
+    doubts: Mapping[str, str]  # By field.
     storage: Storage | None = None  # Holds the parts, for a table in RAM.
+
+    def to_receipt(self) -> Note:
+        remarks = {"dropped": self.dropped, "left_out": self.left_out.to_json(), "doubts": self.doubts}
+        return {"parts": self.parts, "skipped": self.skipped, **remarks}
+
+    @classmethod
+    def from_receipt(cls, receipt: Note) -> Packed:
+        """The first release's have no remarks."""
+        dropped, left_out = receipt.get("dropped", 0), LeftOut(receipt.get("left_out", ()))
+        return cls(receipt["parts"], receipt["skipped"], dropped, left_out, receipt.get("doubts", {}))
 
 
 @dataclass(frozen=True)
@@ -62,9 +72,7 @@ class PackPiece:
         if self.resumed and (packed := _finished(piece, journal)):
             return packed
         packed = self._pack(piece, storage)
-        journal.write_receipt(
-            piece.number, {"inputs": piece.digest, "parts": packed.parts, "skipped": packed.skipped}
-        )
+        journal.write_receipt(piece.number, {"inputs": piece.digest, **packed.to_receipt()})
         return packed
 
     def on_cluster(self, piece: Piece, storage: Storage | None) -> Packed:
@@ -102,4 +110,4 @@ def _finished(piece: Piece, journal: Journal) -> Packed | None:
             verify_part(journal.storage, part)
     except CorruptError:
         return None
-    return Packed(receipt["parts"], receipt["skipped"])
+    return Packed.from_receipt(receipt)

@@ -193,10 +193,10 @@ def map_on_threads(
     work: Work, tasks: Iterable[Any], workers: int | None, storage: Storage | None
 ) -> Generator[Any, None, None]:
     """For work that hardly holds the GIL, which forks and the copying of their pages would only slow."""
-    count = usable_cores() if workers is None else workers
+    count = 2 * (usable_cores() if workers is None else workers)  # Each waits for the disk half of the time.
     with Threads(count, "pack") as threads:
         start = partial(_started, threads, lambda task: Outcome(work(task, storage)))
-        yield from in_order(start, tasks, lambda: max(count, 1))
+        yield from in_order(start, tasks, lambda: count)
 
 
 def _map_in_processes(

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tensoryard.fields import SAMPLE_IDS, Field, Image, Schema, naming
-from tensoryard.image import Encoding
+from tensoryard.fields import SAMPLE_IDS, Field, Schema, naming
 from tensoryard.packing.sources._shards import check_fields
 from tensoryard.packing.sources._sink import Sink
 from tensoryard.packing.sources._source import Choices, Source, ranges_by_count
@@ -63,7 +61,7 @@ class TableSource(Source):
     def _cells(self, index: int, schema: Schema) -> list[Buffer]:
         stored, cells = reader_of(self._table).cells(index), list[Buffer]()
         for name, field in schema.items():
-            if name in stored and _is_stored_as(field, self._schema[name], stored[name]):
+            if name in stored and field.can_keep(self._schema[name], stored[name]):
                 cells += stored[name]
             else:
                 with naming(f"item {index}, field {name!r}"):
@@ -78,20 +76,5 @@ class TableSource(Source):
         if name == SAMPLE_IDS.name:
             return self._ids[index]
         field, cells = self._schema[name], stored[name]
-        is_file = field.is_picture and len(cells) > 1 and _info(cells)[3] != Encoding.RAW
-        return bytes(cells[0]) if is_file and wanted.takes_files else field.from_cells(cells)
-
-
-def _info(cells: list[memoryview]) -> list[int]:
-    """An image's height, width, orientation and encoding."""
-    return np.frombuffer(cells[1], "<i4").tolist()
-
-
-def _is_stored_as(wanted: Field, field: Field, cells: list[memoryview]) -> bool:
-    """Whether a value of `field` is all that `wanted` asks, so that an image need not be encoded again."""
-    if wanted == field:
-        return True
-    if not isinstance(wanted, Image) or not isinstance(field, Image) or len(cells) != len(wanted.strips("")):
-        return False
-    is_alike = wanted == dataclasses.replace(field, size=None, max_side=wanted.max_side)
-    return is_alike and (wanted.max_side is None or max(_info(cells)[:2]) <= wanted.max_side)
+        file = field.stored_file(cells) if wanted.takes_files else None
+        return field.from_cells(cells) if file is None else file

@@ -50,6 +50,10 @@ def parquet(tmp_path):
         in_folders(*"01ABC"),
         [f"n{n}/n{n}_name.jpg" for n in range(10, 30)],
         ["a.jpg", "b.jpg"],
+        [f"{name}/{n}_{name}.jpg" for name in ("cat", "dog") for n in range(3)],
+        [f"{name}/{name}.{n}.jpg" for name in ("class_0", "class_1") for n in range(3)],
+        ["cat/1.jpg", "cat/2.jpg", "dog/10.jpg", "dog/20.jpg"],
+        ["7_left.jpg", "7_right.jpg", "8_left.jpg", "8_right.jpg"],
     ],
 )
 def test_a_plain_folder_gets_no_warning(tmp_path, names):
@@ -87,6 +91,10 @@ def test_splits_are_not_classes(tmp_path):
         ),
         ([f"case{n}/scan.jpg" for n in range(9)], "each holds one sample"),
         (in_folders("seg_train", "seg_test"), "splits, not classes"),
+        ([f"{name}.png" for n in (1, 10) for name in (f"HR/{n}", f"LR/{n}x2")], "same samples"),
+        (in_folders("a/abbey", "a/airport", "b/bar"), "may lie deeper.*'a' has the folders"),
+        (in_folders("train/cat", "train/dog", "unlabeled"), "may lie deeper"),
+        (in_folders("part1", "part2"), "only count them"),
     ],
 )
 def test_folders_that_are_not_classes(tmp_path, names, cause):
@@ -106,6 +114,33 @@ def test_labels_that_shift_between_folders(tmp_path, has_empty_folder):
         val = quietly(tmp_path / "val", classes=classes)
         assert columns(val)["label"] == [0, 2] and val.metadata == train.metadata
     assert columns(quietly(tmp_path / "val", {"label": ty.Text()})) == {"label": ["cat", "eel"]}
+
+
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("train/images", "val/images"),
+        ("Training", "PublicTest"),
+    ],
+)
+def test_labels_that_shift_between_splits_of_other_shapes(tmp_path, train, val):
+    write(tmp_path, in_folders(*(f"{train}/{name}" for name in "abc"), f"{val}/a", f"{val}/c"))
+    quietly(tmp_path / train)
+    warned("'c' is label 1 here and 2 there", tmp_path / val)
+
+
+@pytest.mark.parametrize("ends", [(".jpg", ".png"), ("_sat.jpg", "_mask.png"), (".png", "_mask.png")])
+def test_masks_among_the_images(tmp_path, ends):
+    write(tmp_path, [f"{n}{end}" for n in range(3) for end in ends])
+    assert len(warned("files of one sample", tmp_path)) == len(quietly(tmp_path / "*")) == 6
+
+
+def test_fields_does_not_hide_what_may_be_samples(tmp_path):
+    write(write(tmp_path / "a", ["0.jpg"]), {"0.xml": "<a/>", "labels.csv": "x", "1.dcm": "x"})
+    warned(r"^not packed: 1 .dcm file[^;]*;[^;]*$", tmp_path / "a", fields=["image"])
+    warned("1 tar member", tar(tmp_path / "a.tar", {"labels": b"1", **samples([0])}), fields=["jpg"])
+    warned("README_labels.csv", write(tmp_path / "b", {"0.jpg": JPEGS[0], "README_labels.csv": "x"}))
 
 
 def test_labels_that_shift_between_lists(tmp_path):
@@ -202,6 +237,8 @@ def test_tars_that_are_not_webdataset(tmp_path):
     warned("records of 50 .jpg fields.*extract it", tar(tmp_path / "a.tar", pets))
     inner = tar(tmp_path / "inner.tar", samples([0])).read_bytes()
     warned("holds archives.*extract", tar(tmp_path / "b.tar", {"n01.tar": inner, "n02.tar": inner}))
+    warned("only images", tar(tmp_path / "n01.tar", {"n01_7.JPEG": JPEGS[0]}))
+    quietly(tar(tmp_path / "000.tar", {"0007.jpg": JPEGS[0]}))
     np.savez(tmp_path / "c.npz", **{f"sample{n}": np.zeros((4, 4)) for n in range(100)})
     warned("4 records of 100 fields", tmp_path / "c.npz")
 
@@ -210,6 +247,20 @@ def test_splits_by_other_names(tmp_path, parquet):
     for stem in "train", "eval":
         parquet(f"{stem}-00000-of-00001.parquet", x=[[1]])
     assert len(warned("different stems.*eval-00000.*glob", tmp_path)) == len(quietly(tmp_path / "**")) == 2
+
+
+@pytest.mark.parametrize(
+    ("stems", "cause"),
+    [
+        (["a-0-of-3", "a-2-of-3"], "2 of the 3 shards"),
+        (["a-0-of-1", "a-0-of-2", "a-1-of-2"], "may come twice"),
+        (["en/a-0", "de/a-0"], "different stems"),
+    ],
+)
+def test_shards_that_are_not_one_whole_set(tmp_path, stems, cause):
+    content = tar(tmp_path / ".tar", samples([0])).read_bytes()
+    write(tmp_path, {f"{stem}.tar": content for stem in stems})
+    assert len(warned(cause, tmp_path)) == len(quietly(tmp_path / "**")) == len(stems)
 
 
 def listed(tmp_path, heading, cells):
@@ -238,10 +289,24 @@ def test_a_lone_column_of_free_text_is_text(tmp_path, heading, cells):
         (["haze", "road", "haze road"], "several labels"),
         ([f"AB{n}" for n in range(10)], "10 classes for 10 rows"),
         (["cat", "cat"], "every label is 0"),
+        ([0] * 8, "is 0 in every row"),
+        (['"[1, 2]"', "[1]"], "several labels"),
+        (["train", "test", "train"], "look like splits"),
     ],
 )
 def test_labels_that_are_no_classes(tmp_path, cells, cause):
     warned(cause, listed(tmp_path, "label", cells))
+
+
+def test_row_numbers_are_no_labels(tmp_path):
+    warned("'number', counts the rows", listed(tmp_path, "number", range(1, 9)))
+    quietly(listed(tmp_path, "age", range(20, 28)))
+
+
+def test_quotes_that_are_text_do_not_join_rows(tmp_path):
+    write(tmp_path, {"a.tsv": 'text\tlabel\n"an open quote\t0\nbetween\t1\nits end"\t0\n"a\nb"\t1\n'})
+    packed, (skipped,) = skipping(tmp_path / "a.tsv")
+    assert packed["text"] == ["a\nb"] and "line 2: a quote joins 3 lines" in skipped
 
 
 @pytest.mark.parametrize("odd", ["n/a", "twelve"])
@@ -334,9 +399,10 @@ def test_a_huge_member_is_refused_before_it_is_read(tmp_path, monkeypatch):
     header.type = tarfile.GNUTYPE_LONGNAME
     with pytest.raises(ty.CorruptError, match="^a.tar.gz: a header .*limit"):
         pack(write(tmp_path, {"a.tar.gz": gzip.compress(header.tobuf())}))
-    for module in "_tar", "_tar_samples":
-        monkeypatch.setattr(f"tensoryard.packing.sources.{module}.MOST_SAMPLE_BYTES", 5000)
-    packed, (skipped,) = skipping(
-        tar(tmp_path / "b.tar", {"x.jpg": bytes(6000), "x.cls": b"9", **samples([1])})
-    )
-    assert packed["cls"] == [1] and skipped.startswith("b.tar, sample 'x'")
+    monkeypatch.setattr("tensoryard.packing.sources._tar_samples.MOST_SAMPLE_BYTES", 5000)
+    members = {"x.mp4": bytes(1 << 20), "y.mp4": b"y"}
+    packed, (skipped,) = skipping(tar(tmp_path / "b.tar.gz", members, "w:gz"))
+    assert packed["mp4"] == [b"y"] and skipped.startswith("b.tar.gz, sample 'x'")
+    assert columns(quietly(tar(tmp_path / "b.tar", members)))["mp4"] == list(members.values())
+    noise = {"x.mp4": np.random.default_rng(0).bytes(9000)}
+    assert columns(quietly(tar(tmp_path / "c.tar.gz", noise, "w:gz")))["mp4"] == list(noise.values())

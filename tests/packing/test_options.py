@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import tensoryard as ty
 from tensoryard import sources
 from tensoryard.cli import main
-from tests.packing.support import JPEGS, columns, pack, quietly, samples, tar, write
+from tests.packing.support import JPEGS, columns, mask_file, pack, quietly, samples, tar, write
 
 TEXTS = [{"id": n, "text": "word " * (n % 5)} for n in range(100)]
 
@@ -81,6 +81,9 @@ def test_an_unknown_class_is_a_bad_input(tmp_path):
         ({"fields": ["id"], "schema": {"text": ty.Text()}}, ty.SchemaError, "fields leaves them out"),
         ({"map": "lower"}, TypeError, "function of one record"),
         ({"map": lambda record: None}, ty.SchemaError, "dropped all"),
+        ({"map": lambda record: [record, record]}, ty.SchemaError, "^item 0: .*one record.*not a list"),
+        ({"map": lambda record: iter([record])}, ty.SchemaError, "one record"),
+        ({"map": lambda record: {"t": []}}, ty.SchemaError, "'t' is an empty list.*schema"),
         ({"metadata": {"a": object()}}, ty.SchemaError, "metadata"),
     ],
 )
@@ -98,6 +101,16 @@ def test_map_runs_on_the_workers_and_may_drop(tmp_path, small_pieces):
     assert pack(path, narrow, map=tokenise, fields=["text"]).schema == narrow
     for source in path, iter(TEXTS):
         assert os.getpid() not in columns(pack(source, map=lambda _: os.getpid(), workers=1))["data"]
+
+
+def test_the_ids_of_texts_are_not_taken_for_images_nearby(tmp_path):
+    write(write(tmp_path, ["images/1.jpg"]), {"a.jsonl": "\n".join(map(json.dumps, TEXTS))})
+    assert len(quietly(tmp_path / "a.jsonl", map=tokenise)) == 80
+
+
+def test_a_map_that_returns_nothing_is_noticed():
+    with pytest.warns(UserWarning, match="None for all 100 inputs"):
+        assert len(pack(TEXTS, {"id": ty.Array("int64")}, map=lambda record: None)) == 0
 
 
 def test_a_random_map_does_not_depend_on_the_workers():
@@ -191,6 +204,15 @@ def test_the_command_line_has_the_same_options(tmp_path):
     assert "Missing argument 'DST'" in run(tmp_path, code=2).stderr
 
 
+def test_masks_from_the_command_line(tmp_path):
+    write(tmp_path, {"a.jpg": JPEGS[0], "m.png": mask_file([[0, 3]]), "a.csv": "image,seg\na.jpg,m.png\n"})
+    for mode in "create", "append":
+        result = run(tmp_path / "a.csv", tmp_path / "t", "--mask", "seg", "--mode", mode, "--workers", 0)
+        assert result.stderr == "" and ty.open(tmp_path / "t")[-1]["seg"].tolist() == [[0, 3]]
+    assert "not their masks" in run(tmp_path, "--dry-run", "--mask", "seg", "--max-side", 8, code=2).stderr
+    assert "no field 'mask'" in run(tmp_path / "a.csv", "--dry-run", "--mask", "mask", code=1).stderr
+
+
 def test_a_dry_run_tells_how_the_source_is_understood(tmp_path):
     root = write(
         tmp_path / "pets", {"1/a.jpg": JPEGS[0], "1/a.txt": "x", "2/a.jpg": JPEGS[1], "2/b.jpg": "?"}
@@ -212,3 +234,5 @@ def test_a_dry_run_looks_only_at_a_part_of_a_large_source(tmp_path, monkeypatch)
     for source, classes in ("images", ["a", "b", "c"]), ("a.csv", ["x", "y"]):
         facts = json.loads(run(tmp_path / source, "--dry-run", "--json").stdout)
         assert facts["classes"] == classes and "only a part" in facts["inputs"]
+    facts = json.loads(run(tmp_path / "images/*/*.jpg", "--dry-run", "--json").stdout)
+    assert len(facts["classes"]) == 1 and "only a part" in facts["inputs"] and not facts["warnings"]

@@ -33,6 +33,7 @@ EXPECTED = {
     "nano.ty": {"tokens": DOCUMENTS},
     "coco.ty": {"image": JPEGS[:2], "boxes": [[[1, 2, 4, 6]], []], "classes": [[1], []]},
     "voc.ty": {"image": JPEGS[:1]},
+    "masked.ty": {"image": JPEGS[:1]},
     "tokens.ty": {"tokens": [[1, 2, 1]]},
 }
 
@@ -59,6 +60,9 @@ def prepare(root):
         "coco/annotations/instances_train2017.json": json.dumps(coco),
         "VOC2012/ImageSets/Segmentation/train.txt": "x\n",
         "VOC2012/SegmentationClass/x.png": mask_file([[0, 3]]),
+        "masked/pairs.csv": "image,mask\n0.jpg,0.png\n",
+        "masked/0.jpg": JPEGS[0],
+        "masked/0.png": mask_file([[0, 3]]),
         "captioned/0.txt": "A cat\n",
         "imagefolder/metadata.jsonl": '{"file_name": "0.jpg", "text": "A dog"}\n',
         "web/0.jsonl.gz": gzip.compress(b'{"text": "a b a"}\n{"text": ""}\n'),
@@ -92,5 +96,5 @@ def test_each_recipe_gives_the_right_table_without_a_warning(tmp_path, monkeypat
     for name, expected in EXPECTED.items():
         packed = columns(ty.open(name))
         assert {field: packed[field] for field in expected} == expected, name
-    assert ty.open("voc.ty")[0]["mask"].tolist() == [[0, 3]]
+    assert [ty.open(name)[0]["mask"].tolist() for name in ("voc.ty", "masked.ty")] == [[[0, 3]]] * 2
     assert ty.open("imagenet-val.ty").metadata == {"classes": ["n01", "n02"]}

@@ -45,6 +45,7 @@ class _Destination(click.Argument):
     help="The class names in order, a file with one on each line, or a table.",
 )
 @click.option("--metadata", metavar="JSON", help="An object to store with the table.")
+@click.option("--mask", metavar="A,B", help="The fields that hold masks, whose class numbers are kept.")
 @click.option("--image", metavar="COLUMN", help="For a list: the images' column, by name or position from 0.")
 @click.option("--label", metavar="COLUMN", help="For a list: the labels' column.")
 @click.option("--root", metavar="FOLDER", help="For a list: the folder of the images.")
@@ -125,10 +126,13 @@ def _source(path: str, flags: dict[str, Any]) -> Any:
 
 
 def _options(flags: dict[str, Any]) -> PackOptions:
+    if flags["mask"] and flags["max_side"]:
+        raise click.UsageError("--max-side would shrink the images and not their masks; leave it out")
     return PackOptions(
         **_given(flags, "workers", "mode", "on_error", "engine"),
         image_options=_given(flags, "max_side", "encode", "quality"),
         fields=None if flags["fields"] is None else _names(flags["fields"].split(",")),
+        masks=_names((flags["mask"] or "").split(",")),
         classes=None if flags["classes"] is None else _classes(flags["classes"]),
         metadata=None if flags["metadata"] is None else _json_object(flags["metadata"]),
     )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields import Field, Schema, Text, checked_schema, schema_to_json
+from tensoryard.fields import Field, Mask, Schema, Text, checked_schema, schema_to_json
 from tensoryard.packing.engines import ENGINES, engine_named
 from tensoryard.packing.sources import Choices, Source, rewritten, source_of
 from tensoryard.table import MODES, Table, checked_metadata
@@ -28,11 +28,12 @@ class PackOptions:
     on_error: str = "raise"
     engine: str = "local"
     progress: Callable[[int, int | None], Any] = lambda done, total: None
-    image_options: Mapping[str, Any] = field(default_factory=dict)  # For every image field.
     fields: Any = None
     classes: Any = None
     map: Callable[[Any], Any] | None = None
     metadata: Mapping[str, Any] | None = None
+    image_options: Mapping[str, Any] = field(default_factory=dict)  # For every image field.
+    masks: Sequence[str] = ()  # The fields that are masks, whatever was inferred.
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -76,6 +77,11 @@ class PackOptions:
     def final_schema(self, inferred: Schema, appends: bool = False) -> Schema:
         """The inferred fields, with the user's types and image options."""
         schema = checked_schema({**inferred, **(self.schema or {})})
+        for name in self.masks:
+            if name not in schema:
+                raise SchemaError(f"there is no field {name!r} for --mask; the fields are {list(schema)}")
+            if not isinstance(schema[name], Mask):
+                schema[name] = Mask()
         if "max_side" in self.image_options and not appends:  # A table's images may no longer have its size.
             schema = {name: field.with_options(size=None) for name, field in schema.items()}
         return {name: field.with_options(**self.image_options) for name, field in schema.items()}
@@ -85,6 +91,8 @@ class PackOptions:
         options = {"on_error": self.on_error, **self.image_options}
         if self.fields is not None:
             options["fields"] = self.fields
+        if self.masks:
+            options["masks"] = list(self.masks)
         if self.map is not None:
             options["map"] = getattr(self.map, "__name__", type(self.map).__name__)
         return {"schema": self.schema and schema_to_json(dict(self.schema)), "options": options}

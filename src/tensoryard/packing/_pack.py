@@ -65,9 +65,7 @@ def pack(
         progress: True draws a bar on standard error. A function gets the inputs done and their total.
     """
     with progress_for(progress) as report:
-        options = PackOptions(
-            schema, workers, mode, on_error, engine, report, {}, fields, classes, map, metadata
-        )
+        options = PackOptions(schema, workers, mode, on_error, engine, report, fields, classes, map, metadata)
         return pack_with(source, path, options)
 
 
@@ -94,8 +92,7 @@ def pack_with(given: Any, path: Location | None, options: PackOptions) -> Table:
     destination.check_schema(schema_from_json(plan["schema"]), plan.get("ids", False))
     destination.journal = journal
     source.all_fields = plan["inferred"] and options.fields is None
-    if options.fields is None:
-        source.left_out.warn()
+    source.left_out.warn()
 
     skip, resumed = options.on_error == "skip", bool(found and found.pieces)
     work = PackPiece(source, written_schema(plan), journal.writer, skip, resumed)
@@ -147,15 +144,16 @@ def _collect(
         skipped += packed.skipped
         done += packed.dropped + len(packed.skipped) + sum(part["records"] for part in packed.parts)
         options.progress(done, source.inputs)
-        left_out.update(packed.left_out or LeftOut())
-        for name, text in (packed.doubts or {}).items():
+        left_out.update(packed.left_out)
+        for name, text in packed.doubts.items():
             if name not in doubted:
                 doubted.add(name)
                 warnings.warn(text, stacklevel=4)
-    if options.fields is None:
-        left_out.warn()
+    left_out.warn()
     if skipped and not parts:
         raise SchemaError(f"all {len(skipped)} inputs are bad; the first is {skipped[0]}")
+    if done and not parts:
+        warnings.warn(f"map returned None for all {done:,} inputs, so there are no records", stacklevel=4)
     journal.check_open()
     for name in sorted({part["name"] for part in parts} - set(storage.names(journal.writer))):
         try:

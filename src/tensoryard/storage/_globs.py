@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import cache
-from itertools import product
+from itertools import islice, product
 from math import prod
 from typing import NamedTuple
 
@@ -24,10 +24,11 @@ _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*,[^{}]*)\}")
 class Found(NamedTuple):
     files: list[File]
     folder: Storage | None = None  # If the path named a whole folder; its files are in no order then.
+    is_partial: bool = False  # Whether the path may name more files than these.
 
 
-def find(path: str) -> Found:
-    """A name that exists is taken as it is, whatever characters it has."""
+def find(path: str, most: int | None = None) -> Found:
+    """A name that exists is taken as it is, whatever characters it has. A glob stops at about `most`."""
     storage = open_storage(path)
     if storage.is_local:
         if os.path.isdir(path):
@@ -40,10 +41,10 @@ def find(path: str) -> Found:
         return Found([file])
     if not _is_pattern(path):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-    files = _matches(path)
-    if not any(file.size for file in files):
+    found = _matches(path, most)
+    if not any(file.size for file in found.files):
         raise FileNotFoundError(errno.ENOENT, "No file matches this pattern", path)
-    return Found(files)
+    return found
 
 
 def file_at(path: str) -> File:
@@ -69,26 +70,42 @@ def _is_pattern(text: str) -> bool:
     return glob.has_magic(text) or bool(_BRACES.search(text))
 
 
-def _matches(path: str) -> list[File]:
+def _matches(path: str, most: int | None) -> Found:
     names, fixed = path.rstrip("/").split("/"), 0
     while fixed < len(names) - 1 and (
         not _is_pattern(names[fixed]) or os.path.isdir("/".join(names[: fixed + 1]))
     ):
         fixed += 1
     storage = open_storage("/".join(names[:fixed]) + "/" if fixed else ".")
-    listing = {} if storage.is_local else {file.name: file for file in walk(storage)}
+    patterns = list(islice(_expanded("/".join(names[fixed:])), most))
+    listing, is_cut = ({}, False) if storage.is_local else _listing(storage, patterns, most)
     files: dict[str, File] = {}
-    for pattern in _expanded("/".join(names[fixed:])):
+    for pattern in patterns:
         if not glob.has_magic(pattern) and pattern in listing:
             found = [listing[pattern]]
         elif storage.is_local:
-            found = list(_local_matches(storage, pattern))
+            found = list(islice(_local_matches(storage, pattern), most))
         else:
             found = [file for name, file in listing.items() if _fits(name.split("/"), pattern.split("/"))]
-        if not found and not glob.has_magic(pattern):  # A gap in a range is reported, not passed over.
-            found = [File(storage, pattern, 0)]
+        if not found and not glob.has_magic(pattern) and not is_cut:
+            found = [File(storage, pattern, 0)]  # A gap in a range is reported, not passed over.
         files.update((file.name, file) for file in sorted(found, key=in_natural_order))
-    return list(files.values())
+        if is_full := most is not None and len(files) >= most:
+            break
+    return Found(list(files.values()), is_partial=is_cut or is_full)
+
+
+def _listing(storage: Storage, patterns: list[str], most: int | None) -> tuple[dict[str, File], bool]:
+    """A remote folder's files, and whether the listing was cut: after `most`, once one of them fits."""
+    listing, names, has_match = {}, set(patterns), False
+    globs = [pattern.split("/") for pattern in patterns if glob.has_magic(pattern)]
+    for file in walk(storage):
+        listing[file.name] = file
+        if most is not None:
+            has_match = has_match or file.name in names or any(_fits(file.name.split("/"), g) for g in globs)
+            if has_match and len(listing) >= most:
+                return listing, True
+    return listing, False
 
 
 def _local_matches(storage: Storage, pattern: str) -> Iterator[File]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensoryard as ty
+from tensoryard.storage import find, open_storage
 from tensoryard.storage._s3 import S3Folder
 from tests.packing.test_resume import ALL, Numbers, assert_tidy, interrupted, pack, parts_in, values
 from tests.samples import encoded, picture
@@ -43,6 +44,17 @@ def test_a_file_in_a_bucket_that_changes_but_keeps_its_size_is_noticed(bucket, s
     put("cat/1.bmp", encoded(picture(8, 8, 2), "BMP"))
     with pytest.raises(FileExistsError, match="no pack of this source"):
         resume()
+
+
+def test_a_glob_can_stop_early(bucket, tmp_path):
+    for root in bucket, str(tmp_path):
+        for name in "a/0.txt", "a/1.txt", "a/2.txt", "b/0.tar", "b/1.tar", "b/2.tar":
+            open_storage(root).write(name, [b"x"], 1)
+        for pattern in "/*/*.tar", "/{b,c}/{0..2}.tar":
+            files, _, is_partial = find(root + pattern, most=2)
+            assert is_partial and 1 <= len(files) <= 2 and all(file.size for file in files)
+        files, _, is_partial = find(root + "/*/*.tar", most=9)
+        assert len(files) == 3 and not is_partial
 
 
 def test_a_closure_reaches_the_workers_of_a_source_in_a_bucket(bucket):

@@ -87,6 +87,9 @@ def test_wrong_or_missing_options_are_named(tmp_path, monkeypatch, small_pieces)
         pack(Tokens(path, dtype="uint16", eos=70_000))
     with pytest.raises(ty.SchemaError, match="are uint16, not int32"):
         pack(Tokens(megatron(tmp_path, documents()), dtype="int32"))
+    np.array([50_000, 2], "<u2").tofile(tmp_path / "signed.bin")
+    with pytest.warns(UserWarning, match="negative tokens"):
+        pack(ty.sources.Tokens(tmp_path / "signed.bin", "int16", 2))
     with pytest.warns(UserWarning, match="may be wider than uint16"):
         pack(Tokens(path, dtype=np.uint16, eos=EOS))
     monkeypatch.setattr("tensoryard.packing.sources._tokens.MOST_DOCUMENT_TOKENS", 100)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensoryard.packing.sources._remarks import doubt
+from tensoryard.packing.sources._values import split_of
 
 FEWEST_ROWS_TO_JUDGE = 8  # Fewer rows may well have a class each.
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
@@ -28,6 +29,10 @@ def doubt_classes(place: str, classes: Mapping[str, int]) -> None:
         doubt(
             f"{place}: the label {together!r} looks like several labels, but is one class of {len(classes)}; "
             "to split such labels, make the field ty.Text() in schema=, or use map="
+        )
+    elif splits := splits_among(classes):
+        doubt(
+            f"{place}: the labels {splits} look like splits; if they are the classes, name them with classes="
         )
     elif renumbered := _renumbered(classes):
         doubt(
@@ -51,10 +56,17 @@ def doubt_shift(place: str, classes: Mapping[str, int], other_place: str, others
         )
 
 
+def splits_among(classes: Mapping[str, int]) -> list[str]:
+    """One class among many may well be called "train"."""
+    splits = [name for name in classes if split_of(name)]
+    return splits if len(set(map(split_of, splits))) > 1 and 2 * len(splits) >= len(classes) else []
+
+
 def _several_in_one(classes: Mapping[str, int]) -> str | None:
     for name in classes:
         words = _SEPARATOR.split(name)
-        if len(words) > 1 and all(word in classes or _INTEGER.fullmatch(word) for word in words):
+        is_list = name.startswith("[") and name.endswith("]")  # As pandas writes one.
+        if len(words) > 1 and (is_list or all(word in classes or _INTEGER.fullmatch(word) for word in words)):
             return name
     return None
 

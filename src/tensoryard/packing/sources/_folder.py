@@ -10,7 +10,7 @@ from typing import Any
 from tensoryard.errors import SchemaError
 from tensoryard.fields import Array, Image, Schema, Text
 from tensoryard.packing.sources._classes import doubt_classes
-from tensoryard.packing.sources._folder_checks import check_class_folders
+from tensoryard.packing.sources._folder_checks import check_class_folders, doubt_companions
 from tensoryard.packing.sources._images import images_at
 from tensoryard.packing.sources._sidecars import Sidecars
 from tensoryard.packing.sources._sink import Sink
@@ -49,6 +49,8 @@ class FolderSource(Source):
             check_class_folders(self._images, self._labels, choices.is_whole_folder)
         elif choices.doubts_labels:
             doubt_classes(self._root, self._sidecars.classes)
+        if choices.is_whole_folder:
+            doubt_companions(self._images)
 
     def metadata(self) -> dict[str, Any]:
         classes = self._labels or self._sidecars.classes

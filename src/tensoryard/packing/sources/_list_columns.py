@@ -111,6 +111,9 @@ class Column:
     def has_a_class_for_each(self, rows: int) -> bool:
         return rows >= FEWEST_ROWS_TO_JUDGE and 10 * len(self.names) > 9 * rows
 
+    def counts_rows(self, rows: int) -> bool:
+        return self.has_a_class_for_each(rows) and all(str(row) in self.names for row in range(1, rows))
+
     def is_free_text(self, rows: int) -> bool:
         """Whether a column that might be the label holds sentences, or something else for each row."""
         has_words = any(map(_WORD.search, self.names)) or self._has_codes

@@ -22,6 +22,7 @@ _DELIMITERS = ",;\t| "
 _NO_DELIMITER = "\uffff"  # No character of text.
 _DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d[\d.]*,\d+")  # Not one that may mark thousands.
 _JSON_NAME = re.compile(r".*\.(json|jsonl|ndjson)(\.gz|\.zst)?", re.IGNORECASE | re.DOTALL)
+_WITHOUT_QUOTES = "if quotes are only text here, pass ty.pack a csv.DictReader with quoting=csv.QUOTE_NONE"
 _USUAL_HEADING = re.compile(r"text|content|sentence\d?|prompt|question|label|id|file_name", re.IGNORECASE)
 
 
@@ -103,7 +104,7 @@ class CsvFile(ListFile):
                 number = reader.line_num + 1
         except csv.Error as error:
             raise CorruptError(
-                f"{self.file.name}, line {number}: a quote is out of place ({error})"
+                f"{self.file.name}, line {number}: a quote is out of place ({error}); {_WITHOUT_QUOTES}"
             ) from None
 
     def _head(self, delimiter: str) -> list[Line]:
@@ -192,6 +193,12 @@ class CsvFile(ListFile):
         if len(cells) > len(self._names):
             cause = f"it has {len(cells)} cells for {len(self._names)} columns"
             return Row(line.number, f"{cause}; put quotes around a value with {self._delimiter!r} in it")
+        if self._delimiter == "\t" and len(cells) > 1:  # Many such files leave their quotes unescaped.
+            tabs = [text.count("\t") for text in "\t".join(cells).split("\n")]
+            if len(tabs) > 1 and set(tabs) == {len(self._names) - 1}:
+                return Row(
+                    line.number, f"a quote joins {len(tabs)} lines that look like rows; {_WITHOUT_QUOTES}"
+                )
         cells = cells + [""] * (len(self._names) - len(cells))
         return Row(line.number, {name: cell for name, cell in zip(self._names, cells) if name})
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tensoryard.errors import Error, SchemaError
 from tensoryard.fields import Array, Image, Schema, Text, checked_schema, naming
-from tensoryard.packing.sources._classes import doubt_classes, doubt_shift, numbered
+from tensoryard.packing.sources._classes import FEWEST_ROWS_TO_JUDGE, doubt_classes, doubt_shift, numbered
 from tensoryard.packing.sources._images import Finder, images_at, is_image_name
 from tensoryard.packing.sources._list_columns import LABEL_NAMES, PROSE_NAME, Column, cell_value
 from tensoryard.packing.sources._list_files import Row
@@ -71,6 +71,8 @@ class ListSource(Source):
             self._classes, self._schema["label"] = numbered(columns[label].names), Array("int64")
             if choices.doubts_labels:
                 self._doubt_labels(columns[label], finder)
+        elif label and choices.doubts_labels and self._schema["label"] == Array("int64"):
+            self._doubt_numbers(label, columns[label])
 
     def _rows(self) -> Iterator[tuple[int, Row]]:
         rows = ((number, row) for number, one in enumerate(self._lists) for row in one.file.rows())
@@ -127,6 +129,19 @@ class ListSource(Source):
                 choices = dataclasses.replace(self.choices, has_classes=True)
                 other = ListSource([file_at(path)], choices, dataclasses.replace(self._layout, root=None))
                 doubt_shift(place, self._classes, path, other._classes)
+
+    def _doubt_numbers(self, name: str, column: Column) -> None:
+        is_guess = self._layout.label is None and name.lower() not in LABEL_NAMES
+        if len(column.names) == 1 and self._count >= FEWEST_ROWS_TO_JUDGE and not self.is_partial:
+            cause = f"is {min(column.names)} in every row"
+        elif is_guess and column.counts_rows(self._count):
+            cause = "counts the rows"
+        else:
+            return
+        doubt(
+            f"{self.files[0].name}: the label, column {name!r}, {cause}; choose another column with "
+            f"{list_option('label')}, or leave it out with fields="
+        )
 
     def _other_splits(self, finder: Finder) -> Iterator[str]:
         """As train.csv is to val.csv, or train/labels.csv to val/labels.csv."""

@@ -16,7 +16,7 @@ from tensoryard.packing.sources._formats import FORMATS, IMAGES, ROWS, Format, f
 from tensoryard.packing.sources._remarks import is_litter
 from tensoryard.packing.sources._sidecars import METADATA_NAMES, caption_name
 from tensoryard.packing.sources._source import PREVIEW_INPUTS, Choices, Source
-from tensoryard.packing.sources._splits import check_one_split
+from tensoryard.packing.sources._splits import check_one_split, doubt_shard_count
 from tensoryard.packing.sources._table import TableSource
 from tensoryard.runtime import for_each
 from tensoryard.storage import File, Found, find, in_natural_order, is_hidden, open_storage, walk
@@ -38,8 +38,10 @@ _NEXT_STEPS = {
 
 
 def source_at(path: str, choices: Choices) -> Source:
-    is_partial = choices.is_preview and (sample := _sample_of_folder(path)) is not None
-    files, folder = sample if is_partial and sample else find(path)
+    if choices.is_preview:
+        files, folder, is_partial = _sample_of_folder(path) or find(path, PREVIEW_INPUTS)
+    else:
+        files, folder, is_partial = find(path)
     tops = [file.name for file in files if "/" not in file.name]
     if folder:  # The table that this folder is being packed into is none of its inputs.
         files = [file for file in files if not _is_of_a_table(file.name)]
@@ -58,10 +60,16 @@ def source_at(path: str, choices: Choices) -> Source:
     if folder and kind is not IMAGES:
         found[kind].sort(key=in_natural_order)
         check_one_split(path, found[kind], kind.has_one_stem)
-    source = kind.source(found[kind], dataclasses.replace(choices, is_whole_folder=bool(folder)))
+        if not is_partial:
+            doubt_shard_count(path, found[kind])
+    choices = dataclasses.replace(choices, is_whole_folder=bool(folder), is_cut=is_partial and not folder)
+    source = kind.source(found[kind], choices)
     source.format, source.is_partial = source.format or kind.name, source.is_partial or is_partial
     used = {file.name for file in chain(found[kind], source.files, found[IMAGES] if has_readme else ())}
-    _count_unused([file for file in files if file.name not in used], found[IMAGES], source)
+    unused = [file for file in files if file.name not in used]
+    if choices.fields and not choices.is_preview:
+        unused = _without_columns(unused, found[IMAGES])
+    _count_unused(unused, found[IMAGES], source)
     return source
 
 
@@ -79,7 +87,7 @@ def _sample_of_folder(path: str) -> Found | None:
         return None
     tops = [file for file in first if "/" not in file.name]
     if 2 * len(tops) > len(first):
-        return Found(first, storage)
+        return Found(first, storage, is_partial=True)
     names = [name for name in storage.names() if not is_hidden(name) and not format_of(name)]
 
     def some_in(name: str) -> list[File]:
@@ -87,7 +95,8 @@ def _sample_of_folder(path: str) -> Found | None:
             return list(islice(walk(storage, name), max(2, PREVIEW_INPUTS // len(names))))
         return []
 
-    return Found([*tops, *chain(*for_each(some_in, names, 32 if storage.is_remote else 1))], storage)
+    inner = for_each(some_in, names, 32 if storage.is_remote else 1)
+    return Found([*tops, *chain(*inner)], storage, is_partial=True)
 
 
 def _why_not(path: str, files: Sequence[File], tops: Sequence[str]) -> str:
@@ -118,6 +127,18 @@ def _chosen(path: str, found: Mapping[Format, list[File]], has_readme: bool) -> 
             f"{path} holds {examples}; choose with a glob such as {os.path.join(path, example)!r}"
         )
     return kinds[0]
+
+
+def _without_columns(files: list[File], images: Sequence[File]) -> list[File]:
+    """`fields` has left out what only says more about the images. Other files may be lost samples."""
+
+    def stem(file: File) -> str:
+        return posixpath.splitext(posixpath.basename(file.name))[0]
+
+    if not files or not images:
+        return files
+    stems = set(map(stem, images))
+    return [file for file in files if stem(file) not in stems and format_of(file.name) is not ROWS]
 
 
 def _count_unused(files: Sequence[File], images: Sequence[File], source: Source) -> None:

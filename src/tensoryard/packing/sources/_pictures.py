@@ -33,7 +33,7 @@ def picture_doubt(name: str, value: Any, is_only_picture: bool) -> str | None:
 
 def _doubt(name: str, image: PIL.Image.Image, is_only_picture: bool) -> str | None:
     may_be_mask = not is_only_picture or _MASK_NAME.search(name)
-    remedy = f"if they are class numbers, make {name!r} a ty.Mask() with ty.pack(..., schema=)"
+    remedy = f"if they are class numbers, make {name!r} a ty.Mask() in schema=, or pass --mask {name}"
     if image.mode == "P" and may_be_mask:
         return f"has a palette, so its numbers become colours; {remedy}"
     if image.mode.startswith("I") and (may_be_mask or 0 < np.asarray(image).max() < _DARK):

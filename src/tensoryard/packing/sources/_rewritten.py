@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import numbers
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from tensoryard.fields import SAMPLE_IDS, Array, Field, Image, Schema, Text
 from tensoryard.image import identify
 from tensoryard.packing.sources._classes import class_name
 from tensoryard.packing.sources._datasets import seeded
-from tensoryard.packing.sources._infer import SAMPLE_RECORDS, as_record, infer_schema, readable
+from tensoryard.packing.sources._infer import SAMPLE_RECORDS, as_record, infer_schema, readable, with_names
 from tensoryard.packing.sources._sink import Sink, peek
 from tensoryard.packing.sources._source import Source
 from tensoryard.packing.sources._values import SCHEMA_ARGUMENT
@@ -131,6 +131,11 @@ class Mapped(_Rewritten):
         sample_id = record.pop(SAMPLE_IDS.name, None) if self.has_ids else None
         if (result := self._function(record)) is None:
             return None
+        if isinstance(result, list | Iterator):
+            raise SchemaError(
+                f"map returns one record, such as {{'tokens': ids}}, and not a {type(result).__name__}; to "
+                "make several of one input, pass ty.pack a generator of them"
+            )
         result = as_record(result)
         if sample_id is None:
             return result
@@ -142,7 +147,17 @@ class Mapped(_Rewritten):
         if not records:
             raise SchemaError(f"map dropped all the first records, so give the schema: {SCHEMA_ARGUMENT}")
         schema = infer_schema(map(_with_images_marked, records))
+        for name in schema:
+            if all(_is_empty_list(with_names(record).get(name)) for record in records):
+                raise SchemaError(
+                    f"field {name!r} is an empty list in the first {len(records)} records of map, so give "
+                    f"the schema: {SCHEMA_ARGUMENT}"
+                )
         return {name: _kept(field, self._given.get(name)) for name, field in schema.items()}
+
+
+def _is_empty_list(value: Any) -> bool:
+    return isinstance(value, list) and not value
 
 
 def _with_images_marked(record: Record) -> Record:

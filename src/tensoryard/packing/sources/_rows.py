@@ -45,7 +45,7 @@ class List(Described):
                 raise TypeError(f"{name} is a column's name or its position; got {column!r}")
 
     def open(self, choices: Choices) -> Source:
-        files, folder = find(self.location)
+        files, folder, _ = find(self.location)
         if folder:
             raise ValueError(f"{self.location} is a folder; give the list's file, and the folder as its root")
         return ListSource(files, choices, Layout(self.image, self.label, self.root))
@@ -65,12 +65,20 @@ def _is_text(file: File, choices: Choices) -> bool:
     """It raises for what may be a list whose images were not found."""
     if "image" in (choices.wanted or ()):
         return False
+    text, is_txt = TextShard(file), file.name.lower().endswith(".txt")
+    if (
+        (choices.has_map or choices.fields)
+        and not is_txt
+        and text.holds_text()
+        and not text.names_image_files()
+    ):
+        return True  # Its ids may well be the names of some images nearby.
     try:
         ImageList(file, Finder(), Layout())
     except NoImageColumn as error:
-        if file.name.lower().endswith(".txt"):
+        if is_txt:
             raise SchemaError(f"{error}. To pack plain text, pass an iterable of its documents") from None
-        if choices.wanted or choices.has_map or TextShard(file).holds_text():
+        if choices.wanted or choices.has_map or text.holds_text():
             return True
         raise SchemaError(*error.args) from None
     except FileNotFoundError:

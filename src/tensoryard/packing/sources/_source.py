@@ -39,10 +39,11 @@ class Choices:
     skips: bool = False
     is_preview: bool = False
     is_whole_folder: bool = False  # The path names a folder, and no glob has chosen among its files.
+    is_cut: bool = False  # A preview has only a glob's first files, so whole classes may be missing.
 
     @property
     def doubts_labels(self) -> bool:
-        return not self.has_classes and (self.wanted is None or "label" in self.wanted)
+        return not self.has_classes and not self.is_cut and "label" in (self.wanted or ["label"])
 
 
 NO_CHOICES = Choices()
@@ -87,7 +88,7 @@ class Source(ABC):
             raise SchemaError(
                 f"the source has no field {missing[0]!r}; its fields{before} are {list(schema)}"
             )
-        for name in schema if self.choices.fields else ():
+        for name in schema if self.choices.fields and self.choices.is_preview else ():
             if name not in wanted:
                 self.left_out.add(f"column {name!r}", "it is not in fields")
         return {name: schema[name] for name in wanted}

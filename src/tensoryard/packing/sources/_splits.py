@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from tensoryard.packing.sources._remarks import doubt
@@ -13,6 +14,8 @@ from tensoryard.storage import File
 _PARTITION = re.compile(r"[^/]*=[^/]*/")
 _NUMBER = re.compile(r"[0-9a-f]{8,}|[0-9]+")
 _COUNTER = re.compile(r"[a-z]{0,2}")  # As `split` counts its files: aa, ab.
+_HEX_COUNTER = re.compile(r"[a-f]{0,2}")  # Folders such as en/ and fr/ are none.
+_ONE_OF = re.compile(r"(.*?)[0-9]+-of-([0-9]{1,9})")
 
 
 def check_one_split(path: str, files: Sequence[File], has_one_stem: bool = True) -> None:
@@ -27,8 +30,28 @@ def check_one_split(path: str, files: Sequence[File], has_one_stem: bool = True)
         doubt(f"the shards in {path} have different stems ({examples}), so they may be splits; {remedy}")
 
 
+def doubt_shard_count(path: str, files: Sequence[File]) -> None:
+    """Names like train-00001-of-00004 tell when a shard is missing, or is left from an older upload."""
+    matches = filter(None, (_ONE_OF.match(file.name) for file in files))
+    counts = Counter((match[1], int(match[2])) for match in matches)
+    for (start, total), count in counts.items():
+        if count < total:
+            return doubt(f"{path} has {count} of the {total} shards {start}*; to pack only those, use a glob")
+    totals: dict[str, int] = {}
+    for start, total in counts:
+        if (other := totals.setdefault(start, total)) != total:
+            return doubt(
+                f"{path} has the shards {start}* as a set of {other} and as one of {total}, so records may "
+                "come twice; choose one with a glob"
+            )
+
+
 def _stem(name: str) -> tuple[str, ...]:
     """The name of each folder and of the file, up to its first number."""
     *folders, file = _PARTITION.sub("", name).split("/")
-    starts = (_NUMBER.split(word, maxsplit=1)[0] for word in [*folders, file.partition(".")[0]])
-    return tuple("" if _COUNTER.fullmatch(start) else start for start in starts)
+    return (*(_start(folder, _HEX_COUNTER) for folder in folders), _start(file.partition(".")[0], _COUNTER))
+
+
+def _start(word: str, counter: re.Pattern[str]) -> str:
+    start = _NUMBER.split(word, maxsplit=1)[0]
+    return "" if counter.fullmatch(start) else start

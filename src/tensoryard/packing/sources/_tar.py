@@ -23,10 +23,10 @@ from tensoryard.packing.sources._source import PIECE_BYTES, Choices
 from tensoryard.packing.sources._tar_samples import (
     GROUPING,
     KEY_FIELD,
-    MOST_SAMPLE_BYTES,
     Sample,
     doubt_layout,
     member_field,
+    sample_limit,
     sample_record,
     too_large_text,
 )
@@ -92,7 +92,7 @@ class TarShard(Shard):
                     if header.isdir() or is_hidden(header.name) or _README.fullmatch(header.name):
                         continue
                     if match:
-                        is_read = contents and header.isfile() and header.size <= MOST_SAMPLE_BYTES
+                        is_read = contents and header.isfile() and header.size <= sample_limit(self.file.size)
                         data = _content(archive, header) if is_read else None
                         yield Sample(match[1], header.offset, [(match[2].lower(), data)], header.size)
                     elif header.size and not is_litter(header.name):
@@ -125,8 +125,8 @@ class TarShard(Shard):
                     if sample:
                         yield sample
                     sample = member
-                if sample.size > MOST_SAMPLE_BYTES:  # At once: to pass over it can take long.
-                    yield sample._replace(members=[(member.members[0][0], None)])
+                if sample.size > sample_limit(self.file.size):  # At once: to pass over it can take long.
+                    yield sample._replace(members=[(member.members[0][0], None)], is_too_large=True)
                     sample, too_large = None, member.key
         except CutError as error:
             if sample and needed and {KEY_FIELD, *dict(sample.members)}.issuperset(needed):
@@ -144,7 +144,7 @@ class TarShard(Shard):
         try:
             with closing(self._samples(range(self.file.size))) as samples:
                 for sample in islice(samples, SAMPLE_RECORDS):
-                    if sample.size > MOST_SAMPLE_BYTES:
+                    if sample.is_too_large:
                         if guesses:
                             break
                         if choices.skips:
@@ -161,7 +161,7 @@ class TarShard(Shard):
                 raise
         fields = infer_schema(guesses) if guesses else {}
         if fields and not choices.wanted:
-            doubt_layout(fields, guesses, keys)
+            doubt_layout(self.name, fields, guesses, keys)
         return {**fields, KEY_FIELD: Text()} if KEY_FIELD in (choices.wanted or ()) else fields
 
     def spans(self, schema: Schema, piece_bytes: int) -> Iterator[range]:

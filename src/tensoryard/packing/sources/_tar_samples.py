@@ -18,6 +18,7 @@ from tensoryard.packing.sources._values import SCHEMA_ARGUMENT, parsed_json, wit
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 KEY_FIELD = "__key__"
 MOST_SAMPLE_BYTES = 512 << 20
+_MOST_EXPANSION = 100  # A sample may be larger still, up to so many times its tar's size.
 _FIELDS: dict[str, Field] = dict.fromkeys(("txt", "text", "transcript", "caption"), Text())
 _FIELDS |= dict.fromkeys(("json", "jsn"), Json())
 _INTEGER_ENDINGS = ("cls", "cls2", "class", "count", "index", "inx", "id")
@@ -30,11 +31,13 @@ class Sample(NamedTuple):
     key: str
     start: int  # In the tar.
     members: list[tuple[str, bytes | None]]  # Each field's name and content; None for a link.
-    size: int  # Above MOST_SAMPLE_BYTES, `members` only names the one that passed the limit.
+    size: int
+    is_too_large: bool = False  # Then `members` only names the one that passed the limit.
 
 
-def doubt_layout(fields: Schema, samples: list[dict[str, Any]], keys: set[str]) -> None:
+def doubt_layout(tar_name: str, fields: Schema, samples: list[dict[str, Any]], keys: set[str]) -> None:
     """The signs of a tar that is not in WebDataset's layout."""
+    own_start = tar_name.rpartition("/")[2].partition(".")[0] + "_"  # As n01_7.JPEG in ImageNet's n01.tar.
     fullest = max(samples, key=len)
     ending, count = Counter(map(_ending, fullest)).most_common(1)[0]
     if count > max(2, min(len(samples), 32)):
@@ -48,17 +51,23 @@ def doubt_layout(fields: Schema, samples: list[dict[str, Any]], keys: set[str]) 
             "the tar holds archives, and each would be one record of bytes; extract it, extract each of "
             "those into a folder of its name, and pack the folder above them"
         )
-    elif list(fields.values()) == [Image()] and all("/" in key for key in keys):
+    elif list(fields.values()) == [Image()] and all("/" in key or key.startswith(own_start) for key in keys):
         doubt(
-            "the tar holds only images, so there is no label; if its folders are classes, extract it and "
-            f"pack the folder, or keep the names by adding {KEY_FIELD!r} to fields="
+            "the tar holds only images, so there is no label; if it is a class or holds classes, extract it "
+            f"and pack the class folders, or keep the names by adding {KEY_FIELD!r} to fields="
         )
+
+
+def sample_limit(tar_bytes: int) -> int:
+    """A small compressed file must not fill the memory, but a long video is a sample like any other."""
+    return max(MOST_SAMPLE_BYTES, _MOST_EXPANSION * tar_bytes)
 
 
 def too_large_text(sample: Sample) -> str:
     return (
         f"with {sample.key}.{sample.members[0][0]} it has {sample.size:,} bytes, and the limit for a sample "
-        f"is {MOST_SAMPLE_BYTES >> 20} MiB; if it is no sample, extract the tar and pack what it holds"
+        f"is {MOST_SAMPLE_BYTES >> 20} MiB, or {_MOST_EXPANSION} times its tar's size if that is more; if it "
+        "really is so large, decompress the tar"
     )
 
 
@@ -91,7 +100,7 @@ def member_field(name: str, data: bytes) -> Field | None:
 
 
 def sample_record(sample: Sample, schema: Schema, all_fields: bool) -> dict[str, Any]:
-    if sample.size > MOST_SAMPLE_BYTES:
+    if sample.is_too_large:
         raise SchemaError(too_large_text(sample))
     members = dict(sample.members)
     if len(members) < len(sample.members):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.fields import Schema, Text
+from tensoryard.packing.sources._images import is_image_name
 from tensoryard.packing.sources._list_columns import PROSE_NAME, Column, cell_value, is_prose
 from tensoryard.packing.sources._list_files import HEAD_ROWS, Line, ListFile, open_text
 from tensoryard.packing.sources._list_images import is_image_heading
@@ -55,6 +56,10 @@ class TextShard(Shard):
         has_lists = any(isinstance(cell, list | dict) for cell in rows[0].values())
         columns = ([row.get(name) for row in rows[:HEAD_ROWS]] for name in names)
         return has_lists or any(map(PROSE_NAME.search, names)) or any(map(is_prose, columns))
+
+    def names_image_files(self) -> bool:
+        cells = (cell for row in self._sample()[:HEAD_ROWS] for cell in row.values())
+        return any(isinstance(cell, str) and is_image_name(cell) for cell in cells)
 
     def fields(self, choices: Choices) -> Schema:
         rows, columns = self._sample(), dict[str, Column]()
@@ -109,5 +114,6 @@ def _check_unicode(name: str, text: Any) -> None:
             text.encode()
     except UnicodeEncodeError as error:
         raise SchemaError(
-            f"field {name!r} is not valid text at character {error.start}; save the file as UTF-8"
+            f"field {name!r} is not valid text at character {error.start}; save the file as UTF-8, or for a "
+            "broken escape such as \\ud83d, leave such rows out with on_error='skip'"
         ) from None

@@ -56,10 +56,10 @@ class Tokens(Described):
     def open(self, choices: Choices) -> Source:
         path = self.location
         try:
-            files, folder = find(path)
+            files, folder, _ = find(path)
         except FileNotFoundError as error:
             try:
-                files, folder = find(path + ".idx")  # Megatron names a dataset by the files' common start.
+                files, folder, _ = find(path + ".idx")  # Megatron names a dataset by its files' stem.
             except FileNotFoundError:
                 raise error from None
         if folder:
@@ -214,6 +214,8 @@ class _DelimitedShard(_TokenShard):
         low, high = (np.count_nonzero(half > 3) for half in (sample[::2], sample[1::2]))
         if low >= 8 and 4 * low > len(sample) and high == 0:
             doubt(f"{self.name}: every second token is about 0, so the dtype may be wider than {self._dtype}")
+        elif (sample < 0).any():
+            doubt(f"{self.name}: read as {self._dtype}, it has negative tokens; dtype may be an unsigned one")
         elif self._eos not in sample:
             doubt(
                 f"{self.name}: its first {len(sample):,} tokens have no eos={self._eos}; check eos and dtype"

@@ -20,9 +20,9 @@ def split_of(name: str) -> str | None:
 
 
 def is_other_split(name: str, other: str) -> bool:
-    """As seg_train is to seg_test."""
+    """As seg_train is to seg_test, or Training to PublicTest."""
     rests = [[word for word in _words(one) if word not in _SPLITS] for one in (name, other)]
-    return split_of(other) not in (None, split_of(name)) and rests[0] == rests[1]
+    return split_of(other) not in (None, split_of(name)) and (rests[0] == rests[1] or not rests[1])
 
 
 def _words(name: str) -> list[str]:

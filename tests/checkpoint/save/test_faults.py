@@ -214,6 +214,7 @@ def test_kill_9_at_random_moments(tmp_path):
             assert_same(found, state_at(found["step"]))
             assert found["step"] >= acknowledged
     for saver in (OnePath(tmp_path / "one"), Linked(tmp_path / "steps")):
+        saver.save(10**6 - 1)  # One rank cuts other chunks than two, so this one links nothing.
         saver.save(10**6)
         saver.assert_tidy(10**6)
 

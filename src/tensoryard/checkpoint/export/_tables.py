@@ -15,7 +15,7 @@ import PIL.Image
 import torch
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields import Bytes, Field, Image, Json, Text
+from tensoryard.fields import Bytes, Field, Json, Text
 from tensoryard.storage import Repeatable, Storage
 from tensoryard.table import Table
 
@@ -127,7 +127,7 @@ def _write_parquet(table: Table, file: IO[bytes]) -> None:
 
 
 def _arrow_column(pa: Any, table: Table, name: str, field: Field, rows: np.ndarray) -> Any:
-    if isinstance(field, Image):  # As Hugging Face's datasets store one.
+    if field.is_picture:  # As Hugging Face's datasets store one.
         stored = table.take(rows, [name], decode=False)[name]
         files = [{"bytes": _image_file(data, table, name, row)} for data, row in zip(stored, rows)]
         return pa.array(files, pa.struct({"bytes": pa.binary(), "path": pa.string()}))

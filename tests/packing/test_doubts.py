@@ -53,6 +53,7 @@ def parquet(tmp_path):
         [f"{name}/{n}_{name}.jpg" for name in ("cat", "dog") for n in range(3)],
         [f"{name}/{name}.{n}.jpg" for name in ("class_0", "class_1") for n in range(3)],
         ["cat/1.jpg", "cat/2.jpg", "dog/10.jpg", "dog/20.jpg"],
+        [f"{name}/img{n}.jpg" for name, first in (("cat", 0), ("dog", 1)) for n in range(first, 30)],
         ["7_left.jpg", "7_right.jpg", "8_left.jpg", "8_right.jpg"],
     ],
 )

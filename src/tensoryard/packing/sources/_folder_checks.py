@@ -108,7 +108,8 @@ def _are_parallel(paths: Mapping[str, list[str]]) -> bool:
         return True
     stems = [{posixpath.splitext(path)[0] for path in within} for within in paths.values()]
     shortest = [min(some, key=lambda stem: (len(stem), stem)) for some in stems]
-    suffixes = [stem.removeprefix(min(shortest, key=len)) for stem in shortest]  # As in 0.png and 0x2.png.
+    bare = min(shortest, key=len)
+    suffixes = [stem[len(bare) :] if stem.startswith(bare) else "" for stem in shortest]  # As x2 in 0x2.png.
     first, *others = ({stem.removesuffix(suffix) for stem in some} for some, suffix in zip(stems, suffixes))
     paired = all(10 * len(first & other) >= 9 * max(len(first), len(other)) for other in others)
     endings = [{posixpath.splitext(path)[1].lower() for path in within} for within in paths.values()]

@@ -65,7 +65,7 @@ class Shard(ABC):
 
     @abstractmethod
     def read(self, span: Any, sink: Sink, all_fields: bool) -> None:
-        """With `all_fields`, a field that the sink's schema lacks is an error; without, it is left out."""
+        """Put records with just the fields of `sink.schema`. With `all_fields`, having more is an error."""
 
     def metadata(self) -> dict[str, Any]:
         return {}

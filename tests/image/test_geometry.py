@@ -191,12 +191,6 @@ def test_tensors_of_other_kinds_are_resized_as_pillow_does(rng, interpolation):
     assert np.allclose(canvas.finish()[0], expected, atol=0.01)
 
 
-def test_a_follower_of_another_size_names_its_record():
-    mask = Canvas(stored_mask(np.zeros((4, 5), np.uint8), "uint8"), None, np.array([17]))
-    with pytest.raises(ValueError, match=r"record 17 is 5 x 4 here.* is 4 x 5"):
-        mask.follow(canvas_of(np.zeros((5, 4, 3), np.uint8)).geometry)
-
-
 @pytest.mark.parametrize("fill", [-1, 256, 0.5])
 def test_a_fill_must_fit_the_mask(fill):
     mask = Canvas(stored_mask(np.zeros((4, 5), np.uint8), "uint8"), None, np.arange(1))

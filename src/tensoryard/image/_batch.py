@@ -6,6 +6,8 @@ import io
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -171,8 +173,14 @@ def _new_column(program: Program, mask: DType | None, allocate: Allocate | None)
     dtype, pixel = (mask, ()) if mask else (lookup.dtype if lookup else UINT8, (3,))
     column: Column
     if size is None:
-        arrays = [np.empty((1, height, width, *pixel), dtype.carrier) for width, height in sizes.tolist()]
-        column = [dtype.tensor(array[0] if mask else array[0].transpose(2, 0, 1)) for array in arrays]
+        # Each `map` is of a C function, so no Python runs for each image.
+        shapes = np.tile([1, 0, 0, *pixel], (len(sizes), 1))
+        shapes[:, 1:3] = sizes[:, ::-1]
+        arrays = list(map(partial(np.empty, dtype=dtype.carrier), shapes.tolist()))
+        planes = map(methodcaller("transpose", (0, 1) if mask else (2, 0, 1)), map(itemgetter(0), arrays))
+        column = list(map(torch.from_numpy, planes))
+        if not dtype.in_numpy:
+            column = list(map(methodcaller("view", dtype.in_torch), column))
     else:
         shape = len(sizes), *size, *pixel
         block = allocate(math.prod(shape) * dtype.itemsize) if allocate else None

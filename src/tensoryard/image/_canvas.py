@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tensoryard.format import dtype_of
-from tensoryard.image._batch import Allocate, Column, ImageBatch, Lookup, Program
+from tensoryard.image._batch import Allocate, Column, ImageBatch, Lookup, Program, UnreadableSample
 from tensoryard.image._files import MAX_PIXELS
 from tensoryard.image._geometry import Geometry
 from tensoryard.image._steps import STEP, Interpolation, Padding, Step, StepKind
@@ -36,6 +36,7 @@ class Canvas:
             sizes = self._source.sizes
         else:
             sizes = np.array([(tensor.shape[-1], tensor.shape[-2]) for tensor in self._source])
+        self.contiguous = False  # Set it to get RGB images plane by plane, and not channels last.
         self._views = views
         self.ids, self.sizes = (ids, sizes) if views == 1 else (ids.repeat(views), sizes.repeat(views, 0))
         self._first_sizes = self.sizes
@@ -138,13 +139,10 @@ class Canvas:
             self._move(StepKind.WARP, sizes, values=matrices, mode=interpolation, fill=fill)
 
     def follow(self, geometry: Geometry, fill: Any = 0, nearest: bool | None = None) -> None:
-        """Take the steps of another canvas. By default only masks and integer tensors take the nearest."""
-        for row in np.flatnonzero((self.sizes != geometry.before).any(1)):
-            (width, height), (other_width, other_height) = self.sizes[row], geometry.before[row]
-            raise ValueError(
-                f"record {self.ids[row]} is {width} x {height} here, but the image whose geometry it follows "
-                f"is {other_width} x {other_height}; both must have the same upright size"
-            )
+        """Take the steps of a canvas that began with these sizes.
+
+        By default only masks and integer tensors take the nearest pixel.
+        """
         tensors = self._source if isinstance(self._source, list) else []
         if nearest is None:
             nearest = bool(tensors) and not any(t.is_floating_point() or t.is_complex() for t in tensors)
@@ -226,31 +224,31 @@ class Canvas:
 
     def finish(self, allocate: Allocate | None = None) -> Column:
         """Compute the images: stacked, in memory from `allocate`, if their size is fixed, and else a list."""
-        source = self._source
-        if isinstance(source, ImageBatch):
-            return self._after_torch_steps(source.run([self._program()], allocate)[0])
-        self._check_pixel_counts()
-        return self._run_torch_steps([tensor for tensor in source for _ in range(self._views)])
+        if isinstance(self._source, ImageBatch):
+            return _render(self._source, [self], allocate)[0]
+        _check_pixel_counts(self.sizes, self.ids)
+        return self._run_torch_steps([tensor for tensor in self._source for _ in range(self._views)])
 
     def _program(self) -> Program:
         """The native part of the work."""
         if self.size is None or self.size[0] * self.size[1] > MAX_PIXELS:
-            self._check_pixel_counts()
+            _check_pixel_counts(self.sizes, self.ids)
         if not self._torch_steps:
             return Program(self._native_steps, self.sizes, self.size, self._lookup, self._first_row or 0)
         steps = self._own_native_steps()
         sizes = [self._first_sizes] + [step.rows["size"] for step in steps if step.moves_pixels]
         return Program(steps, sizes[-1], None, self._lookup)
 
-    def _check_pixel_counts(self) -> None:
-        for row in np.flatnonzero(self.sizes.prod(1, np.float64) > MAX_PIXELS):
-            width, height = self.sizes[row]
-            raise ValueError(
-                f"record {self.ids[row]} would be {width} x {height}, over {MAX_PIXELS:,} pixels"
-            )
-
-    def _after_torch_steps(self, column: Column) -> Column:
-        return self._run_torch_steps(list(column)) if self._torch_steps else column
+    def _after_kernels(self, column: Column) -> Column:
+        if self._torch_steps:
+            return self._run_torch_steps(list(column))
+        if not self.contiguous:
+            return column
+        return (
+            column.contiguous()
+            if isinstance(column, torch.Tensor)
+            else list(map(torch.Tensor.contiguous, column))
+        )
 
     def _run_torch_steps(self, images: Sequence[torch.Tensor]) -> Column:
         tensors = [run_with_torch(image, self._torch_steps, row) for row, image in enumerate(images)]
@@ -259,8 +257,6 @@ class Canvas:
 
 def finish_together(canvases: Sequence[Canvas], allocate: Allocate | None = None) -> list[Column]:
     """Finish each canvas. Those of the same stored images share one decode of each."""
-    if len(canvases) == 1:
-        return [canvases[0].finish(allocate)]
     columns: dict[Canvas, Column] = {}
     groups: dict[bytes, tuple[ImageBatch, list[Canvas]]] = {}
     for canvas in canvases:
@@ -269,9 +265,29 @@ def finish_together(canvases: Sequence[Canvas], allocate: Allocate | None = None
         else:
             columns[canvas] = canvas.finish(allocate)
     for source, group in groups.values():
-        for canvas, column in zip(group, source.run([canvas._program() for canvas in group], allocate)):
-            columns[canvas] = canvas._after_torch_steps(column)
+        columns.update(zip(group, _render(source, group, allocate)))
     return [columns[canvas] for canvas in canvases]
+
+
+def _render(source: ImageBatch, canvases: Sequence[Canvas], allocate: Allocate | None) -> list[Column]:
+    try:
+        columns = source.run([canvas._program() for canvas in canvases], allocate)
+    except UnreadableSample as error:
+        # The steps may be to blame. Only the kernels know which images between them are held whole.
+        for canvas in canvases:
+            failed = canvas[error.row : error.row + 1]
+            for step in failed.geometry.steps:
+                _check_pixel_counts(step.rows["size"], failed.ids)
+        raise
+    return list(map(Canvas._after_kernels, canvases, columns))
+
+
+def _check_pixel_counts(sizes: np.ndarray, ids: np.ndarray) -> None:
+    for row in np.flatnonzero(sizes.prod(1, np.float64) > MAX_PIXELS):
+        width, height = sizes[row]
+        raise ValueError(
+            f"record {ids[row]} would be {width} x {height}, over {MAX_PIXELS:,} pixels"
+        ) from None
 
 
 def _check_fits(fills: np.ndarray, dtype: np.dtype) -> None:

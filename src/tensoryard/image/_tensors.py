@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import PIL.Image
@@ -33,9 +34,52 @@ def _interleaved(planes: np.ndarray) -> np.ndarray:
 
 def run_with_torch(image: torch.Tensor, steps: Sequence[Step], row: int) -> torch.Tensor:
     """A new tensor, with the steps of one row done to `image`."""
-    for step in steps:
-        image = _after(image, step.rows[row : row + 1])
+    own = [step.rows[row : row + 1] for step in steps if step.rows["kind"][row] != StepKind.SKIP]
+    if _is_stack_of_masks(image, own):
+        return _as_masks(image, own)
+    for rows in _with_late_mirrors(own, image.shape[-1]):
+        image = _after(image, rows)
     return image.clone(memory_format=torch.contiguous_format)
+
+
+def _is_stack_of_masks(image: torch.Tensor, steps: list[np.ndarray]) -> bool:
+    """Whether the mask kernels can take each plane, as for instance masks."""
+    if not steps or image.is_floating_point() or image.is_complex() or not image.is_cpu or not image.numel():
+        return False
+    rows = np.concatenate(steps)
+    blends = np.isin(rows["kind"], (StepKind.RESIZE, StepKind.WARP)) & (rows["mode"] != Interpolation.NEAREST)
+    return not (blends.any() or (rows["kind"] > StepKind.WARP).any() or np.ptp(rows["fill"], axis=1).any())
+
+
+def _as_masks(image: torch.Tensor, steps: list[np.ndarray]) -> torch.Tensor:
+    planes, (width, height) = image.reshape(-1, *image.shape[-2:]).numpy(), steps[-1]["size"][0].tolist()
+    repeated = [Step(StepKind(rows["kind"][0]), rows.repeat(len(planes))) for rows in steps]
+    program = Program(repeated, repeated[-1].rows["size"], (height, width))
+    (masks,) = ImageBatch.of_pixels(list(planes), dtype_of(image.dtype)).run([program])
+    return cast(torch.Tensor, masks).view(*image.shape[:-2], height, width)
+
+
+def _with_late_mirrors(steps: list[np.ndarray], width: int) -> Iterator[np.ndarray]:
+    """Mirror after the first smooth resize, as the kernels do: rounding depends on the order."""
+    waiting: list[np.ndarray] = []
+    can_wait = True
+    for rows in steps:
+        kind = rows["kind"][0]
+        if kind == StepKind.MIRROR and can_wait:
+            waiting = [] if waiting else [rows]
+            continue
+        if kind == StepKind.CROP and waiting:
+            rows = rows.copy()
+            rows["corner"][0, 0] = width - rows["corner"][0, 0] - rows["size"][0, 0]
+        if kind == StepKind.CROP:
+            yield rows
+        else:
+            is_smooth_resize = kind == StepKind.RESIZE and rows["mode"][0] != Interpolation.NEAREST
+            yield from [rows, *waiting] if is_smooth_resize else [*waiting, rows]
+            waiting, can_wait = [], kind > StepKind.WARP  # Erasing starts afresh.
+        if kind <= StepKind.WARP:
+            width = rows["size"][0, 0]
+    yield from waiting
 
 
 def _after(image: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
@@ -44,8 +88,6 @@ def _after(image: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
     rect = ..., slice(top, top + height), slice(left, left + width)
     smooth = step["mode"] != Interpolation.NEAREST
     match step["kind"]:
-        case StepKind.SKIP:
-            return image
         case StepKind.CROP:
             return image[rect]
         case StepKind.MIRROR:

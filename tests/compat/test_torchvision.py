@@ -15,7 +15,7 @@ from tensoryard import transforms as T
 from tensoryard.compat.torchvision import convert
 from tests.samples import chw, images, picture, psnr, same, table_of
 from tests.support import require, sample_data
-from tests.transforms.support import load
+from tests.transforms.support import lines_for_each_sample, load
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("error:convert leaves")]
 torchvision = pytest.importorskip("torchvision")
@@ -122,6 +122,18 @@ def test_colours_are_within_two_levels(step):
     assert (ours.int() - step(chw(pixels))).abs().max() <= 2
 
 
+@pytest.mark.parametrize("name", ["brightness", "contrast", "saturation", "hue"])
+def test_colour_jitter_on_pil_photos(photos, name):
+    """Pillow's hue passes through 8-bit HSV, so there torchvision's own two results differ by more."""
+    originals = [image.resize((60, 40)) for image in photos[1]]
+    for amount in (-0.2, 0.03, 0.5) if name == "hue" else (0.3, 1.7):
+        step = v2.ColorJitter(**{name: (amount, amount)})
+        theirs = torch.stack([chw(step(image)) for image in originals]).float()
+        errors = (torch.stack(load(images(originals), convert(step))["image"]) - theirs).abs()
+        own_errors = (step(torch.stack([chw(image) for image in originals])) - theirs).abs()
+        assert errors.mean() < 0.6 and (errors <= (own_errors + 1 if name == "hue" else 2)).all()
+
+
 def assert_same_outcomes(step, count):
     """For a step with few possible results: each side gives the other's, about as often."""
     results = torch.stack(by_us(convert(step), count) + by_them(step, count)).flatten(1)
@@ -221,6 +233,11 @@ def test_draws_follow_the_same_distribution_and_no_step_can_be_left_out(recipe):
         if not isinstance(step, T.Normalize):
             fewer = steps[:position] + steps[position + 1 :]
             assert distance(features(by_us(fewer, count)), theirs) > limit, step
+
+
+@pytest.mark.parametrize("recipe", ["DeiT", "DeiT-III", "SimCLR"])
+def test_a_converted_recipe_runs_no_python_for_each_sample(recipe):
+    assert lines_for_each_sample(images([PIXELS] * 4), convert(RECIPES[recipe])) < 0.5
 
 
 def test_cutmix_draws_torchvisions_areas():

@@ -1,3 +1,6 @@
+import gc
+import sys
+
 import tensoryard as ty
 
 
@@ -8,3 +11,26 @@ def load(table, transforms, copies=1, **options):
     return next(
         iter(ty.Loader(table, len(indices), indices=indices, transforms=transforms, workers=0, **options))
     )
+
+
+def lines_for_each_sample(table, transforms, **options):
+    """How many more lines of Python run for each further sample of a batch."""
+
+    def lines_run(copies):
+        events, tracer = [], sys.gettrace()
+
+        def trace(frame, event, argument):
+            events.append(event)
+            return trace
+
+        gc.disable()  # Or finalizers would be counted.
+        sys.settrace(trace)
+        try:
+            load(table, transforms, copies, **options)
+        finally:
+            sys.settrace(tracer)
+            gc.enable()
+        return events.count("line")
+
+    load(table, transforms, **options)  # Fills the caches.
+    return (lines_run(12) - lines_run(2)) / (10 * len(table))

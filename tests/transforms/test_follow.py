@@ -98,6 +98,24 @@ def test_a_record_without_objects_is_no_error():
     assert [masks.shape for masks in batch["masks"]] == [(0, 24, 32), (2, 24, 32)]
 
 
+@pytest.mark.parametrize(
+    ("boxes", "classes"),
+    [
+        ((ty.Array("int16", (2, 4)), BOXES), (ty.Array("bfloat16", (2,)), [1, 2])),
+        ((ty.Array("float32", (None, None)), BOXES), (ty.Array("uint16", (None, 1)), [[1], [2]])),
+        ((ty.Array("uint8", (4,)), BOXES[0]), (ty.Array("int64"), 1)),
+        ((ty.Array("float32", (None,)), BOXES[0]), (ty.Array("int64", (None,)), [1])),
+        ((ty.Json(), BOXES), (ty.Json(), [1, 2])),
+    ],
+)
+def test_boxes_and_labels_may_be_stored_in_any_shape(boxes, classes):
+    fields = {"image": (ty.Image(), picture()), "boxes": boxes, "classes": classes}
+    table = table_of({name: field for name, (field, _) in fields.items()}, [[v] for _, v in fields.values()])
+    batch = load(table, {"image": [T.CenterCrop((8, 20))], "boxes": [T.BoxesOf("image", ["classes"])]}, 3)
+    assert same(batch["boxes"], [torch.tensor([[0.0, 0, 2, 6]])] * 3)
+    assert [torch.as_tensor(labels).flatten().tolist() for labels in batch["classes"]] == [[1]] * 3
+
+
 def test_views_follow_views(table):
     crops = T.Views("image", [T.RandomResizedCrop(16, interpolation="nearest")], count=3)
     batch = load(

@@ -7,9 +7,10 @@ import PIL.Image
 import pytest
 import torch
 
+import tensoryard as ty
 from tensoryard import transforms as T
 from tensoryard.image import Canvas
-from tests.samples import chw, images, picture, same
+from tests.samples import chw, images, picture, same, table_of
 from tests.transforms.support import load
 
 ALL = [
@@ -107,8 +108,15 @@ def test_normalize_after_a_python_step_is_one_native_call_and_stack_stacks(monke
     expected = torch.stack([record["image"][:, :8, :8] for record in table])
     assert same(column, (expected / 255 - 0.5) / 0.25) and len(lookups) == 1
     assert column.is_contiguous(memory_format=torch.channels_last)
+    assert same(load(table, [corner, T.Stack()])["image"], expected)
     with pytest.raises(ValueError, match="record 0 became.*record 1"):
         load(table, [torch.clone, T.Stack()])
+
+
+def test_stack_looks_at_one_batch_at_a_time():
+    table = table_of({"x": ty.Array("int64", (None,))}, [[[1] * (1 + row // 2) for row in range(40)]])
+    loader = ty.Loader(table, 2, transforms={"x": [T.Stack()]}, workers=0)
+    assert [batch["x"].shape for batch in loader] == [(2, length) for length in range(1, 21)]
 
 
 def test_noise_is_standard_normal_and_needs_floats():

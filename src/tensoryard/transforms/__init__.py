@@ -14,6 +14,7 @@ from tensoryard.transforms._affine import (
 )
 from tensoryard.transforms._arguments import checked_fill, drawn_interpolation
 from tensoryard.transforms._auto_augment import Operation, RandAugment, TrivialAugmentWide, Warp, record_layer
+from tensoryard.transforms._boxes import BoxesOf
 from tensoryard.transforms._chain import Views
 from tensoryard.transforms._colour import (
     ColorJitter,
@@ -33,7 +34,7 @@ from tensoryard.transforms._crop import (
 )
 from tensoryard.transforms._erase import Cutout, RandomErasing
 from tensoryard.transforms._flatten import Flatten
-from tensoryard.transforms._follow import BoxesOf, GeometryOf
+from tensoryard.transforms._follow import GeometryOf
 from tensoryard.transforms._mix import CutMix, MixUp
 from tensoryard.transforms._normalize import Normalize
 from tensoryard.transforms._pad import Pad

@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +73,11 @@ class Chain:
         self.followed = False  # Whether another column needs this one's geometry.
         self.timer = 0  # The number under which decoding is timed. The steps' numbers follow it.
 
+    @cached_property
+    def is_native(self) -> list[bool]:
+        """For each step. Other chains may add steps to this one, so it is worked out on first use."""
+        return [step.is_native_after(self.field, self.steps[:at]) for at, step in enumerate(self.steps)]
+
     @property
     def batchwise(self) -> bool:
         """Whether the chain must get one batch at a time."""
@@ -103,7 +108,9 @@ class Chain:
         canvas, taken = Canvas(source.batch, source.size, ids, views=self.count or 1), 0
         draws, context.reports = self._enter(canvas, ids, draws, context), {}
         lap(self.timer)
-        while taken < len(self.steps) and self.steps[taken].can_plan(canvas, context):
+        while (
+            taken < len(self.steps) and self.is_native[taken] and self.steps[taken].can_plan(canvas, context)
+        ):
             context.draws = draws.of(taken)
             self.steps[taken].apply(canvas, context)
             taken += 1
@@ -135,15 +142,18 @@ class Chain:
         if self.count and isinstance(value, LazyColumn):
             value = _repeated(decoded(value, context.output), self.count)
         remaining = while_wanted(self.steps[planned.steps_taken :])
+        timer = self.timer  # Of whoever pays for the pixel work that `value` still holds.
         for position, step in enumerate(remaining, planned.steps_taken):
-            if not step.native:
+            if not step.native or self.is_native[position] != (timer == self.timer):
                 value = decoded(value, context.output)
-                lap(self.timer)
+                lap(timer)
+            timer = self.timer if self.is_native[position] else self.timer + 1 + position
             context.stacked |= _is_stacked(value)
             context.draws = draws.of(position)
             value = step.apply(value, context)
             lap(self.timer + 1 + position)
         column = decoded(value, context.output)
+        lap(timer)
         if context.stacked and type(column) is list:  # Not `Batches`.
             column = collated(column, self.name, self.field, context.ids)
         if self.followed and context.canvases:

@@ -28,8 +28,8 @@ _MOST_TAPS = 255
 class ColorJitter(ImageTransform):
     """Change brightness, contrast, saturation and hue by random amounts, in random order.
 
-    Each argument is a range (min, max), or the largest distance from "unchanged". The first three are
-    factors, and `hue` is in turns of the colour wheel, up to 0.5.
+    Each argument is a range (min, max), or the largest distance from "unchanged". `brightness`, `contrast`
+    and `saturation` are factors, and `hue` is in turns of the colour wheel, up to 0.5.
 
     Example:
         T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], p=0.8)

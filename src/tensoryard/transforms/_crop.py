@@ -108,10 +108,10 @@ def centred(slack: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RandomCrop(ImageTransform):
-    """Crop to `size` anywhere, after padding all sides, (across, down), or (left, top, right, bottom).
+    """Crop to `size` anywhere, after adding `padding`: pixels on all sides, (across, down), or four sides.
 
-    An image that is still too small is an error, unless `pad_if_needed`. `padding_mode` is "constant" (with
-    the colour `fill`), "edge", "reflect" or "symmetric".
+    Four numbers are (left, top, right, bottom). An image that is still too small is an error, unless
+    `pad_if_needed`. `padding_mode` is "constant" (with the colour `fill`), "edge", "reflect" or "symmetric".
 
     Example:
         T.RandomCrop(32, padding=4, padding_mode="reflect")

@@ -1,23 +1,21 @@
-"""Columns that follow the geometry of another: masks, depth maps, boxes and the boxes' labels."""
+"""Columns that follow the geometry of another: masks, depth maps and second images."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
-from typing import Any
 
 import numpy as np
 import torch
 
-from tensoryard.fields import Field, as_numpy
-from tensoryard.image import Canvas, Column
+from tensoryard.fields import Field
+from tensoryard.image import Canvas
 from tensoryard.transforms._arguments import finite_numbers
-from tensoryard.transforms._transform import Context, Transform, Value, as_canvas, decoded
+from tensoryard.transforms._transform import Context, Transform, Value, as_canvas
 
 
 @dataclass(frozen=True)
-class _Follower(Transform):
+class Follower(Transform):
     column: str
     for_batches = False
     batchwise = False
@@ -45,7 +43,7 @@ class _Follower(Transform):
 
 
 @dataclass(frozen=True)
-class GeometryOf(_Follower):
+class GeometryOf(Follower):
     """Give this column the crops, resizes, flips and warps that `column` got, sample by sample.
 
     Each value must have the size of that column's upright image. A `ty.Mask` or an integer `Array` is
@@ -74,6 +72,9 @@ class GeometryOf(_Follower):
                     f"{field} cannot hold fill={self.fill!r}; use an integer from {low} to {high}"
                 )
 
+    def is_native_after(self, field: Field, earlier: Sequence[Transform]) -> bool:
+        return field.takes_files and not any(step.makes_floats for step in earlier)
+
     def can_plan(self, canvas: Canvas, context: Context) -> bool:
         return self.column in context.geometries
 
@@ -95,91 +96,3 @@ class GeometryOf(_Follower):
 def _integer_dtype(field: Field) -> torch.dtype | None:
     dtype = torch.uint8 if field.is_picture else getattr(field, "dtype", None)
     return None if dtype is None or dtype.is_floating_point or dtype.is_complex else dtype
-
-
-@dataclass(frozen=True)
-class BoxesOf(_Follower):
-    """Move boxes of (left, top, right, bottom), in pixels of the upright image, as `column` was moved.
-
-    Boxes are clipped to the image, and a turned box becomes the upright one around it. One with no area
-    left is dropped, together with its row in each column of `labels`. The result is a list of (boxes, 4)
-    tensors, as float32 unless they were stored in another floating-point dtype.
-
-    Example:
-        transforms={"image": [T.RandomResizedCrop(640)], "boxes": [T.BoxesOf("image", labels=["classes"])]}
-    """
-
-    labels: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        labels = [self.labels] if isinstance(self.labels, str) else self.labels
-        object.__setattr__(self, "labels", tuple(dict.fromkeys(labels)))
-
-    def check_leader(self, field: Field, steps: Sequence[Transform]) -> None:
-        super().check_leader(field, steps)
-        if getattr(field, "max_side", None) is not None:
-            raise ValueError(
-                f"{self.column!r} is {field}, so its images may have shrunk while the boxes did not; pack "
-                "them without max_side"
-            )
-
-    def companions(self, column: str) -> Mapping[str, Transform]:
-        return {label: _KeptRows(column) for label in self.labels}
-
-    def apply(self, value: Value, context: Context) -> Column:
-        samples = decoded(value, context.output)
-        stored = [self._rows(sample, record, context) for sample, record in zip(samples, context.ids)]
-        counts = [len(boxes) for boxes in stored]
-        owners = np.repeat(np.arange(len(stored)), counts)
-        boxes = context.geometries[self.column].boxes(np.concatenate(stored), owners)
-        is_float = isinstance(samples[0], torch.Tensor) and samples[0].is_floating_point()
-        moved = torch.from_numpy(boxes).to(samples[0].dtype if is_float else torch.float32)
-        kept = (moved[:, 2:] > moved[:, :2]).all(1)
-        context.kept_rows[context.column] = np.split(kept.numpy(), np.cumsum(counts)[:-1])
-        context.stacked = False
-        return list(moved[kept].split(np.bincount(owners[kept.numpy()], minlength=len(stored)).tolist()))
-
-    @staticmethod
-    def _rows(sample: Any, record: int, context: Context) -> np.ndarray:
-        boxes = as_numpy(sample).astype(np.float64)
-        place = f"record {record}, column {context.column!r}"
-        if boxes.size and (boxes.ndim not in (1, 2) or boxes.shape[-1] != 4):
-            raise ValueError(f"{place}: boxes must be rows of four numbers; got the shape {boxes.shape}")
-        boxes = boxes.reshape(-1, 4)
-        if not (np.isfinite(boxes).all() and (boxes[:, 2:] >= boxes[:, :2]).all()):
-            raise ValueError(
-                f"{place}: a box must be (left, top, right, bottom), not (left, top, width, height); "
-                f"got {boxes.tolist()!r:.200}"
-            )
-        return boxes
-
-
-@dataclass(frozen=True)
-class _KeptRows(Transform):
-    """Drops the rows of a label whose boxes were dropped."""
-
-    boxes: str
-    batchwise = False
-    name = "BoxesOf"
-
-    @property
-    def leader(self) -> str:
-        return self.boxes
-
-    def apply(self, value: Value, context: Context) -> Column:
-        results = []
-        for record, rows, kept in zip(
-            context.ids, decoded(value, context.output), context.kept_rows[self.boxes]
-        ):
-            rows = torch.atleast_1d(rows) if isinstance(rows, torch.Tensor) else rows
-            if not isinstance(rows, torch.Tensor | list) or len(rows) != len(kept):
-                raise ValueError(
-                    f"record {record} has {len(kept)} rows in {self.boxes!r}, so {context.column!r} "
-                    f"must be an array or a list of as many; got {rows!r:.200}"
-                )
-            results.append(
-                list(compress(rows, kept)) if isinstance(rows, list) else rows[torch.from_numpy(kept)]
-            )
-        context.stacked = False
-        return results

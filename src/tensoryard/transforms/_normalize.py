@@ -10,17 +10,18 @@ from typing import Any
 import PIL.Image
 import torch
 
+from tensoryard.fields import Field
 from tensoryard.format import dtype_of
 from tensoryard.image import Canvas, Lookup
-from tensoryard.transforms._transform import Context, SampleTransform, Value, as_canvas, decoded
+from tensoryard.transforms._transform import Context, SampleTransform, Transform, Value, as_canvas, decoded
 
 
 @dataclass(frozen=True)
 class Normalize(SampleTransform):
-    """(pixel / 255 - mean) / std for each channel, as `dtype`. Floating-point input is not divided by 255.
+    """(pixel / 255 - `mean`) / `std`, as `dtype`. Floating-point input is not divided by 255.
 
     So it stands for torchvision's ToTensor and Normalize together, and `Normalize(0, 1)` for ToTensor alone.
-    `inplace` has no effect: the input is never changed.
+    `mean` and `std` are one number, or one for each channel. `inplace` has no effect.
 
     Example:
         T.Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), dtype=torch.bfloat16)
@@ -31,6 +32,7 @@ class Normalize(SampleTransform):
     dtype: Any = torch.float32
     _: KW_ONLY
     inplace: bool = False
+    makes_floats = True
 
     def __post_init__(self) -> None:
         if not dtype_of(self.dtype).in_torch.is_floating_point:
@@ -63,6 +65,11 @@ class Normalize(SampleTransform):
             mean, std = mean.squeeze(), std.squeeze()
         scaled = values.to(mean.dtype) / 255 if values.dtype == torch.uint8 else values.to(mean.dtype)
         return ((scaled - mean) / std).to(dtype_of(self.dtype).in_torch)
+
+    def is_native_after(self, field: Field, earlier: Sequence[Transform]) -> bool:
+        if field.is_picture:
+            return super().is_native_after(field, earlier)
+        return not earlier and None not in (field.decoded_shape or ())  # One call for the stacked column.
 
     def can_plan(self, canvas: Canvas, context: Context) -> bool:
         return canvas.is_rgb

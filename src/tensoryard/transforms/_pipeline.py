@@ -65,7 +65,8 @@ class Pipeline:
         for chain in chains.values():
             chain.timer = len(self.steps)
             self.steps.append(StepInfo(chain.name, "decode", True))
-            self.steps += [StepInfo(chain.name, step.name, step.native) for step in chain.steps]
+            for step, is_native in zip(chain.steps, chain.is_native):
+                self.steps.append(StepInfo(chain.name, step.name, is_native))
         self.map_timer = len(self.steps)
         self.steps += [StepInfo(None, "map", False)] if self.map else []
         self.steps += [StepInfo(None, step.name, step.native) for step in self.batch_steps]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensoryard.fields import Field
 from tensoryard.image import Canvas, Column
 from tensoryard.transforms._arguments import checked_probability, finite_numbers
 from tensoryard.transforms._mix import PairTransform, mixed
@@ -146,6 +147,13 @@ class _Policy(ImageTransform):
     @property
     def native(self) -> bool:
         return all(step.native for step in self.leaves)
+
+    def is_native_after(self, field: Field, earlier: Sequence[Transform]) -> bool:
+        return self.only_records and super().is_native_after(field, earlier)
+
+    @property
+    def makes_floats(self) -> bool:
+        return any(step.makes_floats for step in self.leaves)
 
     @property
     def for_batches(self) -> bool:

@@ -13,7 +13,7 @@ import torch
 from tensoryard.fields import Field, Schema
 from tensoryard.image import Canvas, Column
 from tensoryard.runtime import while_wanted
-from tensoryard.transforms._transform import Context, Transform, Value, decoded, stack_if_alike
+from tensoryard.transforms._transform import Context, Transform, Value, as_tensor, decoded, stack_if_alike
 
 Step = Transform | Callable[..., Any]
 RecordMap = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
@@ -56,20 +56,21 @@ def _size_of(image: Any) -> tuple[int, ...]:
 class Stack(Transform):
     """Make one tensor of a column whose samples have one shape, where the loader cannot know that in advance.
 
-    A Python step leaves images of any size as a list. Samples that differ after all are an error.
+    A Python step leaves images of any size as a list, and this stacks what it returned: tensors, arrays,
+    numbers, or PIL images, which become uint8 (3, H, W). Samples of one batch that differ in shape after all
+    are an error that names the records. Values of other types stay a list.
 
     Example:
         [my_own_resize, T.Normalize(mean, std), T.Stack()]
     """
 
     for_batches = False
-    batchwise = False
 
     def apply(self, value: Value, context: Context) -> Value:
         context.stacked = True
         if isinstance(value, Canvas):
             stack_if_alike(value)
-        return value
+        return list(map(as_tensor, value)) if isinstance(value, list) else value
 
 
 class PerBatch(_Function):

@@ -7,7 +7,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import Any
+from itertools import dropwhile
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -34,6 +35,13 @@ class Moves(IntEnum):
     AT_RANDOM = 2
 
 
+class KeptRows(NamedTuple):
+    """Which boxes are left."""
+
+    kept: np.ndarray  # A bool for each box of all samples, one sample after the other.
+    counts: np.ndarray  # How many boxes each sample had.
+
+
 @dataclasses.dataclass
 class Context:
     """What a step knows of the samples that it works on."""
@@ -47,7 +55,7 @@ class Context:
     # What the columns made so far have left for the batch and for the columns that follow them.
     reports: dict[str, Column] = dataclasses.field(default_factory=dict)
     geometries: dict[str, Geometry] = dataclasses.field(default_factory=dict)
-    kept_rows: dict[str, list[np.ndarray]] = dataclasses.field(default_factory=dict)
+    kept_rows: dict[str, KeptRows] = dataclasses.field(default_factory=dict)
 
     # The column being made. `field` is None for a whole batch.
     column: str = ""
@@ -77,8 +85,17 @@ class Transform(ABC):
 
     @property
     def native(self) -> bool:
-        """False if Python runs for each sample."""
+        """False if the step runs the user's code, which may return anything."""
         return True
+
+    def is_native_after(self, field: Field, earlier: Sequence[Transform]) -> bool:
+        """False if, at this place in a chain, the step works on one sample at a time, in Python or torch."""
+        return self.native
+
+    @property
+    def makes_floats(self) -> bool:
+        """Whether it turns uint8 levels into other numbers, which the kernels can then only erase."""
+        return False
 
     @property
     def for_batches(self) -> bool | None:
@@ -131,6 +148,11 @@ class SampleTransform(Transform):
     @property
     def batchwise(self) -> bool:
         return False
+
+    def is_native_after(self, field: Field, earlier: Sequence[Transform]) -> bool:
+        on_floats = list(dropwhile(lambda step: not step.makes_floats, [*earlier, self]))[1:]
+        only_erases = all(step.native and not step.moves and not step.makes_floats for step in on_floats)
+        return field.takes_files and only_erases
 
     def __call__(self, image: torch.Tensor | PIL.Image.Image) -> Any:
         """Transform a (C, H, W) tensor or a PIL image, with draws from torch's global generator.

@@ -132,6 +132,22 @@ def test_one_random_step_for_two_fields_warns(table):
 
 
 @pytest.mark.parametrize(
+    ("name", "steps"),
+    [("mask", []), ("mask", [T.RandomCrop(8)]), ("array", [T.RandomResizedCrop(8)])],
+)
+def test_a_mask_that_does_not_follow_its_image_warns(table, name, steps):
+    with pytest.warns(UserWarning, match=rf"give '{name}' \[GeometryOf\('image'\)\]"):
+        load(table, {name: steps, "image": [T.RandomResizedCrop(8)]}, fields=["image", name])
+
+
+@pytest.mark.filterwarnings("error")
+def test_two_images_and_other_arrays_may_move_apart(table):
+    transforms = {"image": [T.RandomCrop(8)], "twin": [T.RandomCrop(8)], "mask": [T.GeometryOf("twin")]}
+    batch = load(table, transforms, copies=4)
+    assert not same(batch["image"], batch["twin"])
+
+
+@pytest.mark.parametrize(
     ("transforms", "message"),
     [
         ({"mask": [T.GeometryOf("photo")]}, "names 'photo'"),
@@ -148,6 +164,11 @@ def test_one_random_step_for_two_fields_warns(table):
         ({"boxes": [T.BoxesOf("image", ["kinds"])]}, "names 'kinds'"),
         ({"boxes": [T.BoxesOf("image", ["depth"])]}, "record 0 has 2 rows in 'boxes'"),
         ({"boxes": [lambda boxes: boxes.flip(1), T.BoxesOf("image")]}, "record 0.*not .left, top, width"),
+        ({"boxes": [T.GeometryOf("image")]}, "for boxes, use BoxesOf"),
+        ({"mask": [T.GeometryOf("image"), T.Normalize(0, 1)]}, "class numbers"),
+        ({"mask": [T.GeometryOf("image")], "a": T.Views("image", [])}, "its views instead, such as 'a'"),
+        ({"a": [T.Views("image", [])]}, "not a step in a list"),
+        ({"mask": T.Views("image", [])}, "would replace the field"),
         ({"depth": [T.BoxesOf("image")]}, "record 0.*rows of four"),
     ],
 )

@@ -179,3 +179,15 @@ def test_noise_is_standard_normal_and_needs_floats():
 def test_a_wrong_argument_raises_where_the_transform_is_made(call):
     with pytest.raises(ValueError):
         eval(call, dict(vars(T)))
+
+
+def test_statistics_in_levels_warn():
+    with pytest.warns(UserWarning, match="divide mean and std by 255") as caught:
+        load(images([picture()]), [T.Normalize((123.7, 116.3, 103.5), (58.4, 57.1, 57.4))])
+    assert caught[0].filename.endswith("support.py")
+
+
+def test_a_list_of_contiguous_images_is_still_contiguous_after_normalize():
+    table, steps = images([picture()]), [torch.Tensor.contiguous, T.Normalize(0, 1)]
+    assert load(table, steps)["image"][0].is_contiguous()
+    assert load(table, [*steps, T.Stack()])["image"].is_contiguous(memory_format=torch.channels_last)

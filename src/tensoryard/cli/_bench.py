@@ -84,6 +84,7 @@ def _step_seconds(loader: ty.Loader) -> dict[str, float]:
     """The workers' time in each step. Native image steps run inside their column's decode."""
     seconds: dict[str, float] = {}
     for step in loader.stats()["steps"]:
-        name = f"{step['column']}, {step['name']}{'' if step['native'] else ' (Python)'}"
+        column = "" if step["column"] is None else f"{step['column']}, "
+        name = f"{column}{step['name']}{'' if step['native'] else ' (Python)'}"
         seconds[name] = round(seconds.get(name, 0) + step["seconds"], 3)
     return seconds

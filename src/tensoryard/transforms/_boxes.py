@@ -56,8 +56,9 @@ class BoxesOf(Follower):
     """Move boxes of (left, top, right, bottom), in pixels of the upright image, as `column` was moved.
 
     Boxes are clipped to the image, and a turned box becomes the upright one around it. One with no area
-    left is dropped, together with its row in each column of `labels`. The result is a list of (boxes, 4)
-    tensors, as float32 unless they were stored in another floating-point dtype.
+    left is dropped, together with its row in each column of `labels`: name there every column that has a
+    row for each box, or it will no longer line up. The result is a list of (boxes, 4) tensors, as float32
+    unless they were stored in another floating-point dtype.
 
     Example:
         transforms={"image": [T.RandomResizedCrop(640)], "boxes": [T.BoxesOf("image", labels=["classes"])]}

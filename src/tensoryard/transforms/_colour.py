@@ -47,6 +47,10 @@ class ColorJitter(ImageTransform):
             limits: Any = getattr(self, name)
             if np.ndim(limits) == 0:
                 (reach,) = finite_numbers(name, limits or 0, 1).tolist()
+                if not 0 <= reach <= high - unchanged:
+                    raise ValueError(
+                        f"{name} must be from 0 to {high - unchanged:g}, or a range; got {limits!r}"
+                    )
                 limits = (max(unchanged - reach, low), unchanged + reach)
             if (limits := checked_range(name, limits, low, high)) != (unchanged, unchanged):
                 kinds.append(Edit[name.upper()])

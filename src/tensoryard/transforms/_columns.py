@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import graphlib
+import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensoryard.fields import Schema
 from tensoryard.transforms._chain import Chain, Views
@@ -21,6 +22,10 @@ def chains_of(schema: Schema, loaded: Schema, transforms: ColumnTransforms | Non
         raise TypeError("transforms must map field names to lists, like {'image': [ty.Resize(256)]}")
     given = {}
     for name, entry in (transforms or {}).items():
+        if isinstance(entry, list | tuple) and any(isinstance(step, Views) for step in entry):
+            raise ValueError(f"Views is a whole entry, not a step in a list: write {{{name!r}: Views(...)}}")
+        if isinstance(entry, Views) and entry.field != name and name in loaded:
+            raise ValueError(f"the views {name!r} would replace the field of that name; choose a new name")
         if not isinstance(entry, Views) and name not in loaded:
             raise ValueError(f"transforms names {name!r}, but the loaded fields are {list(loaded)}")
         given[name] = entry if isinstance(entry, Views) else Views(name, entry)
@@ -31,7 +36,8 @@ def chains_of(schema: Schema, loaded: Schema, transforms: ColumnTransforms | Non
     chains = {name: Chain(name, views, schema[views.field]) for name, views in (plain | given).items()}
     _add_companions(chains)
     _check_added_columns(chains)
-    _warn_of_shared_steps(chains)
+    if advice := next(_columns_left_behind(list(chains.values())), None):
+        warnings.warn(advice, stacklevel=6)
     return chains
 
 
@@ -58,7 +64,9 @@ def leaders_first(chains: dict[str, Chain]) -> list[Chain]:
 
 def _column(chains: dict[str, Chain], name: str, user: str) -> Chain:
     if name not in chains:
-        raise ValueError(f"{user} names {name!r}, but the batch's columns are {list(chains)}")
+        views = [chain.name for chain in chains.values() if chain.source == name]
+        hint = f"; name its views instead, such as {views[0]!r}" if views else ""
+        raise ValueError(f"{user} names {name!r}, but the batch's columns are {list(chains)}{hint}")
     return chains[name]
 
 
@@ -79,15 +87,22 @@ def _check_added_columns(chains: dict[str, Chain]) -> None:
         names.append(name)
 
 
-def _warn_of_shared_steps(chains: dict[str, Chain]) -> None:
-    owners: dict[int, Chain] = {}
-    for chain in chains.values():
-        for step in chain.steps:
-            first = owners.setdefault(id(step), chain)
-            if step.moves is Moves.AT_RANDOM and first.source != chain.source:
-                warnings.warn(
-                    f"{step.name} is given to both {first.name!r} and {chain.name!r}, and draws for each "
-                    f"separately; to move them together, give {chain.name!r} [GeometryOf({first.name!r})]",
-                    stacklevel=7,
+def _columns_left_behind(chains: list[Chain]) -> Iterator[str]:
+    """Advice on columns that seem meant to move with another, and do not."""
+    tied = {
+        name for chain in chains for step in chain.steps if step.leader for name in (chain.name, step.leader)
+    }
+    for first, second in itertools.permutations(chains, 2):
+        drawn = [step for step in first.steps if step.moves is Moves.AT_RANDOM]
+        if not drawn or first.source == second.source:
+            continue
+        advice = f"to move them together, give {second.name!r} [GeometryOf({first.name!r})]"
+        is_annotation = first.field.is_picture and not second.field.is_picture and second.name not in tied
+        for step in drawn:
+            if any(step is other or (is_annotation and step == other) for other in second.steps):
+                yield (
+                    f"{step.name} is given to both {first.name!r} and {second.name!r}, and draws for each "
+                    f"separately; {advice}"
                 )
-                return
+        if is_annotation and second.field.takes_files:
+            yield f"{first.name!r} gets {drawn[0].name}, and the mask {second.name!r} does not follow; {advice}"

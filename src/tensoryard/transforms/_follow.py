@@ -82,9 +82,14 @@ class GeometryOf(Follower):
         canvas, geometry = as_canvas(value, context), context.geometries[self.column]
         for row in np.flatnonzero((canvas.sizes != geometry.before).any(1)):
             ours, theirs = (" x ".join(map(str, sizes[row])) for sizes in (canvas.sizes, geometry.before))
+            advice = (
+                "for boxes, use BoxesOf"
+                if canvas.sizes[row, 0] == 4
+                else "store them at one size, without max_side"
+            )
             raise ValueError(
                 f"record {context.ids[row]}: {context.column!r} is {ours} pixels, but {self.column!r} is "
-                f"{theirs} when upright; store them at one size, without max_side"
+                f"{theirs} when upright; {advice}"
             )
         assert context.field is not None
         holds_classes = not context.field.is_picture and _integer_dtype(context.field) is not None

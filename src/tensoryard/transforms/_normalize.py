@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -66,6 +67,18 @@ class Normalize(SampleTransform):
         scaled = values.to(mean.dtype) / 255 if values.dtype == torch.uint8 else values.to(mean.dtype)
         return ((scaled - mean) / std).to(dtype_of(self.dtype).in_torch)
 
+    def check(self, field: Field, earlier: Sequence[Transform]) -> None:
+        if not field.takes_files or not all(step.native and not step.makes_floats for step in earlier):
+            return
+        if not field.is_picture:
+            raise ValueError(f"Normalize would turn the class numbers of {field} into fractions")
+        if all((each > 1).all() for each in self._statistics):
+            warnings.warn(
+                f"{self} seems to be in levels of 0 to 255, but it divides the pixels by 255 first; divide "
+                "mean and std by 255",
+                stacklevel=9,
+            )
+
     def is_native_after(self, field: Field, earlier: Sequence[Transform]) -> bool:
         if field.is_picture:
             return super().is_native_after(field, earlier)
@@ -77,7 +90,10 @@ class Normalize(SampleTransform):
     def apply(self, value: Value, context: Context) -> Value:
         is_picture = context.field is None or context.field.is_picture
         if is_picture and isinstance(value, list) and all(map(_is_rgb, value)):  # As a Python step left them.
+            # In a list, contiguous tensors stay so, as they would through torch.
+            were_contiguous = all(isinstance(each, torch.Tensor) and each.is_contiguous() for each in value)
             value = as_canvas(value, context)
+            value.contiguous = were_contiguous and not context.stacked
         if isinstance(value, Canvas) and value.is_rgb:
             value.look_up(self.lookup)
             return value

@@ -156,7 +156,7 @@ class Plan:
                 chain, names = group[0], [each.name for each in group]
                 canvases = [cast(Canvas, planned[name].value) for name in names]
                 columns.update(zip(names, finish_together(canvases, output.allocate)))
-                lap(chain.timer)
+                lap(chain.timer)  # One pass makes them all, so the first pays for it.
             for chain in pipeline.chains:
                 if chain.name in self.ready:
                     continue

@@ -70,6 +70,7 @@ class Stack(Transform):
         context.stacked = True
         if isinstance(value, Canvas):
             stack_if_alike(value)
+            value.contiguous = False  # Stacked images are channels last.
         return list(map(as_tensor, value)) if isinstance(value, list) else value
 
 

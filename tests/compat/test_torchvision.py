@@ -3,6 +3,7 @@
 import inspect
 import random
 import warnings
+from collections import defaultdict
 
 import numpy as np
 import PIL.Image
@@ -172,16 +173,19 @@ def test_each_of_timms_operations(name):
 
 def features(results):
     """Rows of numbers, about in levels, that tell where pixels went and what became of their colours."""
-    rows = []
+    alike = defaultdict(list)
     for image in results:
-        pixels = image.numpy() * (1.0 if image.dtype == torch.uint8 else 57.0)
-        _, height, width = pixels.shape
-        corners = [part.mean((1, 2)) for part in (pixels[:, : height // 3], pixels[:, :, : width // 3])]
-        detail = 8 * abs(np.diff(pixels, axis=2)).mean()
-        colour, slope = abs(pixels[0] - pixels[1]).mean(), np.diff(pixels, axis=2).mean() * width
-        spread = [pixels.std(), pixels.max(), detail, colour, slope]
-        rows.append([*corners[0], *corners[1], *spread, 9 * height, 9 * width])
-    return np.array(rows)
+        alike[image.shape].append(image.numpy())
+    return np.concatenate([features_of_stack(np.stack(each)) for each in alike.values()])
+
+
+def features_of_stack(stack):
+    pixels, whole = stack * np.float32(1 if stack.dtype == np.uint8 else 57), (1, 2, 3)
+    count, _, height, width = pixels.shape
+    corners = [part.mean((2, 3)) for part in (pixels[:, :, : height // 3], pixels[..., : width // 3])]
+    slopes, colour = np.diff(pixels, axis=3), abs(pixels[:, 0] - pixels[:, 1]).mean((1, 2))
+    spread = [pixels.std(whole), pixels.max(whole), 8 * abs(slopes).mean(whole), slopes.mean(whole) * width]
+    return np.column_stack([*corners, *spread, colour, np.tile([9 * height, 9 * width], (count, 1))])
 
 
 def distance(first, second, slack=1.5):
@@ -299,6 +303,13 @@ def test_unknown_steps_get_the_type_they_expect_and_one_warning():
         steps = convert(pipeline)
     assert len(caught) == 1 and same(by_us(steps), by_them(pipeline))
     assert seen == [PIL.Image.Image, torch.float32] * 2
+
+
+@pytest.mark.parametrize("last", [v1.Grayscale(3), v2.RGB(), v1.RandomVerticalFlip(1)])
+def test_one_grey_channel_takes_colour_steps_in_python(last):
+    pipeline = v1.Compose([v1.Grayscale(), v1.CenterCrop(20), v1.ColorJitter((2, 2)), last, v1.ToTensor()])
+    with pytest.warns(UserWarning, match="Grayscale, ColorJitter"):
+        assert same(by_us(convert(pipeline)), by_them(pipeline))
 
 
 def test_a_pipeline_for_tensors_gets_tensors_and_a_python_resize_is_stacked():

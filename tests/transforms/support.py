@@ -13,7 +13,7 @@ def load(table, transforms, copies=1, **options):
     )
 
 
-def lines_for_each_sample(table, transforms, **options):
+def lines_for_each_sample(table, transforms, more_copies=30, **options):
     """How many more lines of Python run for each further sample of a batch."""
 
     def lines_run(copies):
@@ -32,5 +32,6 @@ def lines_for_each_sample(table, transforms, **options):
             gc.enable()
         return events.count("line")
 
-    load(table, transforms, **options)  # Fills the caches.
-    return (lines_run(12) - lines_run(2)) / (10 * len(table))
+    # Caches and the pool of buffers add lines to some runs, so the least of several counts.
+    few, many = (min(lines_run(copies) for _ in range(3)) for copies in (2, 2 + more_copies))
+    return (many - few) / (more_copies * len(table))

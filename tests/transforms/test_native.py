@@ -108,7 +108,8 @@ def test_a_recipe_runs_no_python_for_each_sample(table, recipe):
 def test_stats_name_the_steps_that_work_sample_by_sample(table, transforms, slow):
     found = steps_in_python(table, transforms, fields=list(transforms))
     assert [name for _, name in found] == slow and all(found.values())
-    assert (lines_for_each_sample(table, transforms, fields=list(transforms)) >= 1) == bool(slow)
+    lines = lines_for_each_sample(table, transforms, 3 if slow else 30, fields=list(transforms))
+    assert lines > 2 if slow else lines < 0.5
 
 
 def test_the_time_in_torch_is_not_counted_as_decoding(table, monkeypatch):

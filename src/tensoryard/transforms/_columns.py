@@ -105,4 +105,4 @@ def _columns_left_behind(chains: list[Chain]) -> Iterator[str]:
                     f"separately; {advice}"
                 )
         if is_annotation and second.field.takes_files:
-            yield f"{first.name!r} gets {drawn[0].name}, and the mask {second.name!r} does not follow; {advice}"
+            yield f"{first.name!r} gets {drawn[0].name}, but not the mask {second.name!r}; {advice}"

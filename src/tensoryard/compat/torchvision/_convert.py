@@ -114,55 +114,56 @@ class _Walk:
 
     is_pil: bool
     unknown: list[str]
-    owed: T.Normalize | None = None  # A conversion to floats that has been put off.
+    put_off: T.Normalize | None = None  # A conversion to floats that is still to come.
     is_float: bool = False  # Ours really are floats.
+    is_grey: bool = False  # They have one channel, which the colour kernels do not take.
     steps: list[T.Step] = dataclasses.field(default_factory=list)
 
     def through(self, given: Sequence[Any]) -> list[T.Step]:
         for step in given:
             if isinstance(step, T.Transform):
-                self._pay()
+                self._convert_now()
                 self.steps.append(step)
                 if isinstance(step, T.Normalize):
                     self.is_pil, self.is_float = False, True
             elif not (self._conversion(step) or self._policy(step) or self._native(step)):
                 self._python(step)
-        self._pay()
+        self._convert_now()
         return self.steps
 
-    def _pay(self) -> None:
-        if self.owed is not None:
-            self.steps.append(self.owed)
-            self.owed, self.is_float = None, True
+    def _convert_now(self) -> None:
+        if self.put_off is not None:
+            self.steps.append(self.put_off)
+            self.put_off, self.is_float = None, True
 
     def _conversion(self, step: Any) -> bool:
         name = known_name(step)
-        if name in _TO_FLOAT and not (self.owed or self.is_float):
+        if name in _TO_FLOAT and not (self.put_off or self.is_float):
             self._to_float(getattr(step, "dtype", torch.float32), scale=name != "timm.ToTensor")
         elif name in _TO_DTYPE and isinstance(step.dtype, torch.dtype):
             return self._to_dtype(step.dtype, scale=getattr(step, "scale", True))
         elif name == "Normalize":
             self._normalize(np.ravel(step.mean), np.ravel(step.std))
         elif name == "ToPILImage" and step.mode in (None, "RGB") and not self.is_float:
-            if self.owed is not None and self.owed.std != 1:
+            if self.put_off is not None and self.put_off.std != 1:
                 return False
-            self.is_pil, self.owed = True, None
+            self.is_pil, self.put_off = True, None
         elif name in _TO_UINT8 | _TO_FLOAT:
             self.is_pil = False
         else:
-            return name in _WITHOUT_EFFECT
+            return name in _WITHOUT_EFFECT and not (name == "RGB" and self.is_grey)
         return True
 
     def _to_float(self, dtype: torch.dtype, scale: bool) -> None:
-        self.is_pil, self.owed = False, T.Normalize(0, 1 if scale else 1 / 255, dtype)
+        self.is_pil, self.put_off = False, T.Normalize(0, 1 if scale else 1 / 255, dtype)
 
     def _to_dtype(self, dtype: torch.dtype, scale: bool) -> bool:
         if self.is_pil:
             return False
         if not dtype.is_floating_point:
-            return dtype == torch.uint8 and not (self.owed or self.is_float)
-        if self.owed is not None:
-            self.owed = dataclasses.replace(self.owed, dtype=dtype)
+            return dtype == torch.uint8 and not (self.put_off or self.is_float)
+        if self.put_off is not None:
+            self.put_off = dataclasses.replace(self.put_off, dtype=dtype)
         elif not self.is_float:
             self._to_float(dtype, scale)
         elif self.steps and isinstance(last := self.steps[-1], T.Normalize):
@@ -172,23 +173,23 @@ class _Walk:
         return True
 
     def _normalize(self, mean: np.ndarray, std: np.ndarray) -> None:
-        owed = self.owed or T.Normalize(0, 1)
-        scaled = [tuple((each.astype(np.float64) * owed.std).tolist()) for each in (mean, std)]  # type: ignore[operator]
-        self.steps.append(T.Normalize(scaled[0], scaled[1], owed.dtype))
-        self.is_pil, self.owed, self.is_float = False, None, True
+        put_off = self.put_off or T.Normalize(0, 1)
+        scaled = [tuple((each.astype(np.float64) * put_off.std).tolist()) for each in (mean, std)]  # type: ignore[operator]
+        self.steps.append(T.Normalize(scaled[0], scaled[1], put_off.dtype))
+        self.is_pil, self.put_off, self.is_float = False, None, True
 
     def _native(self, step: Any) -> bool:
-        if self.is_float and known_name(step) in COLOUR:
+        if (self.is_float or self.is_grey) and known_name(step) in COLOUR:
             return False
         # How many of our levels make one of the pipeline's units.
-        unit = 1 if self.owed is None else round(255 * self.owed.std)  # type: ignore[operator, arg-type]
+        unit = 1 if self.put_off is None else round(255 * self.put_off.std)  # type: ignore[operator, arg-type]
         native = native_step(step, Inputs(self.is_pil, unit))
         if (
             native is None
-            and self.owed is not None
+            and self.put_off is not None
             and known_name(step) in ("RandomErasing", "timm.RandomErasing")
         ):
-            self._pay()  # Noise needs floats.
+            self._convert_now()  # Noise needs floats.
             return self._native(step)
         if native is not None:
             self.steps.append(native)
@@ -200,13 +201,13 @@ class _Walk:
             return False
         branches, unknown = [], list[str]()
         for branch in [step.transforms] if name == "RandomApply" else step.transforms:
-            inner = _Walk(self.is_pil, unknown, self.owed, self.is_float)
+            inner = _Walk(self.is_pil, unknown, self.put_off, self.is_float, self.is_grey)
             for each in _flat(branch):
                 if known_name(each) not in _WITHOUT_EFFECT and not (
                     inner._policy(each) or inner._native(each)
                 ):
                     inner._python(each)
-                if known_name(each) in _TO_UINT8 | _TO_FLOAT | _TO_DTYPE or inner.owed is not self.owed:
+                if known_name(each) in _TO_UINT8 | _TO_FLOAT | _TO_DTYPE or inner.put_off is not self.put_off:
                     return False  # The branches would end in different types.
             branches.append(T.Compose(inner.steps))
         if any(branch.transforms for branch in branches):
@@ -220,7 +221,7 @@ class _Walk:
         return True
 
     def _python(self, step: Any) -> None:
-        self._pay()
+        self._convert_now()
         self.unknown.append(_name_of(step))
         if self.steps and isinstance(last := self.steps[-1], PythonSteps) and last.wants_pil == self.is_pil:
             self.steps[-1] = PythonSteps((*last.steps, step), self.is_pil)
@@ -231,3 +232,5 @@ class _Walk:
             self.is_float = step.dtype != torch.uint8
         elif known_name(step) == "ToPILImage":
             self.is_pil, self.is_float = True, False
+        elif known_name(step) == "Grayscale":
+            self.is_grey = step.num_output_channels == 1

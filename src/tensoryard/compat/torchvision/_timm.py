@@ -58,16 +58,12 @@ class Op:
                 return T.Operation(
                     _ENHANCERS[name.removesuffix("Increasing")], np.maximum(1 + 0.9 * signed, 0.1)
                 )
-            case "Posterize" | "PosterizeIncreasing" | "PosterizeOriginal" as name:
-                steps = np.floor(4 * level)
-                bits = (
-                    steps
-                    if name == "Posterize"
-                    else 4 - steps
-                    if name == "PosterizeIncreasing"
-                    else 4 + steps
-                )
-                return T.Operation(Edit.POSTERIZE, bits.clip(0, 8))
+            case "Posterize":
+                return T.Operation(Edit.POSTERIZE, np.floor(4 * level).clip(0, 8))
+            case "PosterizeIncreasing":
+                return T.Operation(Edit.POSTERIZE, (4 - np.floor(4 * level)).clip(0, 8))
+            case "PosterizeOriginal":
+                return T.Operation(Edit.POSTERIZE, (4 + np.floor(4 * level)).clip(0, 8))
             case "Solarize" | "SolarizeIncreasing" as name:
                 threshold = np.minimum(np.floor(256 * level), 256)
                 return T.Operation(Edit.SOLARIZE, threshold if name == "Solarize" else 256 - threshold)

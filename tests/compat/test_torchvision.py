@@ -312,6 +312,19 @@ def test_one_grey_channel_takes_colour_steps_in_python(last):
         assert same(by_us(convert(pipeline)), by_them(pipeline))
 
 
+def test_the_preset_of_a_models_weights_is_native():
+    preset = torchvision.models.ResNet50_Weights.DEFAULT.transforms()
+    (ours,), (theirs,) = by_us(convert(preset)), by_them(preset)
+    assert ours.shape == theirs.shape and (ours - theirs).abs().max() <= 2 / 255 / min(STD)
+
+
+def test_steps_that_were_not_converted_point_to_convert():
+    with pytest.warns(UserWarning, match="RandomResizedCrop runs in Python.*convert"):
+        by_us([v2.RandomResizedCrop(8)])
+    with pytest.raises(TypeError, match="use the MixUp and CutMix of tensoryard"):
+        load(images([PIXELS]), [], batch_transforms=[timm.data.Mixup()])
+
+
 def test_a_pipeline_for_tensors_gets_tensors_and_a_python_resize_is_stacked():
     pipeline = [v2.Resize((8, 8), antialias=False), v2.ToDtype(torch.float32, scale=True)]
     with warnings.catch_warnings(record=True):

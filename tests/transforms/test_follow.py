@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,8 @@ import tensoryard as ty
 from tensoryard import transforms as T
 from tests.samples import encoded, picture, same, table_of
 from tests.transforms.support import load
+
+pytestmark = pytest.mark.filterwarnings("ignore:the columns that follow", "ignore:.*to move them together")
 
 BOXES = [[4, 6, 24, 26], [40, 28, 60, 44]]
 MOVES = {
@@ -140,10 +144,16 @@ def test_a_mask_that_does_not_follow_its_image_warns(table, name, steps):
         load(table, {name: steps, "image": [T.RandomResizedCrop(8)]}, fields=["image", name])
 
 
-@pytest.mark.filterwarnings("error")
-def test_two_images_and_other_arrays_may_move_apart(table):
+def test_a_python_step_in_a_followed_column_warns(table):
+    with pytest.warns(UserWarning, match="cannot see what its Python step clone does"):
+        load(table, {"image": [torch.clone], "mask": [T.GeometryOf("image")]})
+
+
+def test_two_images_may_move_apart(table):
     transforms = {"image": [T.RandomCrop(8)], "twin": [T.RandomCrop(8)], "mask": [T.GeometryOf("twin")]}
-    batch = load(table, transforms, copies=4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        batch = load(table, transforms, copies=12)
     assert not same(batch["image"], batch["twin"])
 
 

@@ -63,7 +63,12 @@ def show(
     asked = steps if isinstance(steps, dict) else {field: steps}
     if boxes:
         asked = {**asked, boxes: [T.BoxesOf(field)]}
-    guessed = {} if isinstance(steps, dict) else _annotations(table, field)
+    guessed = _annotations(table, field)
+    if isinstance(steps, dict):  # It says itself what follows the image.
+        used = {entry.field if isinstance(entry, T.Views) else name for name, entry in asked.items()}
+        if left_out := [name for name in guessed if name not in used]:
+            warnings.warn(f"{pipeline} does not move {' and '.join(left_out)} with the image", stacklevel=1)
+        guessed = {}
     try:
         tiles = list(_tiles(table, ids, guessed | asked, size, seed))
     except ValueError as error:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tensoryard.fields import Schema
 from tensoryard.transforms._chain import Chain, Views
 from tensoryard.transforms._follow import GeometryOf
-from tensoryard.transforms._python import Step
+from tensoryard.transforms._python import PerSample, Step, is_foreign
 from tensoryard.transforms._transform import Moves
 
 ColumnTransforms = Mapping[str, Sequence[Step] | Step | Views]
@@ -36,8 +36,9 @@ def chains_of(schema: Schema, loaded: Schema, transforms: ColumnTransforms | Non
     chains = {name: Chain(name, views, schema[views.field]) for name, views in (plain | given).items()}
     _add_companions(chains)
     _check_added_columns(chains)
-    if advice := next(_columns_left_behind(list(chains.values())), None):
-        warnings.warn(advice, stacklevel=6)
+    for doubts in (_columns_left_behind, _unseen_python_steps, _unconverted_steps):
+        if advice := next(doubts(list(chains.values())), None):
+            warnings.warn(advice, stacklevel=6)
     return chains
 
 
@@ -106,3 +107,23 @@ def _columns_left_behind(chains: list[Chain]) -> Iterator[str]:
                 )
         if is_annotation and second.field.takes_files:
             yield f"{first.name!r} gets {drawn[0].name}, but not the mask {second.name!r}; {advice}"
+
+
+def _unseen_python_steps(chains: list[Chain]) -> Iterator[str]:
+    leaders = {step.leader for chain in chains for step in chain.steps}
+    for chain in chains:
+        for step in chain.steps:
+            if chain.name in leaders and not step.native:
+                yield (
+                    f"the columns that follow {chain.name!r} cannot see what its Python step {step.name} "
+                    "does; if that moves pixels, they will not line up"
+                )
+
+
+def _unconverted_steps(chains: list[Chain]) -> Iterator[str]:
+    for step in (step for chain in chains for step in chain.steps):
+        if isinstance(step, PerSample) and is_foreign(step.function):
+            yield (
+                f"{step.name} runs in Python, on one uint8 tensor at a time; pass the pipeline through "
+                "tensoryard.compat.torchvision.convert, for native steps, and PIL images where needed"
+            )

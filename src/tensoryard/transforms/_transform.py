@@ -70,7 +70,10 @@ class Transform(ABC):
 
     @abstractmethod
     def apply(self, value: Any, context: Context) -> Any:
-        """The new column or, in `batch_transforms`, the new dict of columns."""
+        """The new column or, in `batch_transforms`, the new dict of columns.
+
+        A column may still be undecoded: `decoded(value, context.output)` gives its tensor or list.
+        """
 
     def check(self, field: Field, earlier: Sequence[Transform]) -> None:  # noqa: B027
         """Raise if this step cannot follow `earlier` on a column of `field`."""

@@ -52,6 +52,9 @@ def convert(pipeline: Any) -> T.Compose:
 def _flat(pipeline: Any) -> Iterator[Any]:
     if known_name(pipeline) == "Compose":
         pipeline = pipeline.transforms
+    elif known_name(pipeline) == "ImageClassification" and pipeline.antialias:  # A model's own preset.
+        resize = T.Resize(pipeline.resize_size, interpolation=pipeline.interpolation)
+        pipeline = [resize, T.CenterCrop(pipeline.crop_size), T.Normalize(pipeline.mean, pipeline.std)]
     if isinstance(pipeline, list | tuple | T.Compose) or type(pipeline) in (
         torch.nn.Sequential,
         torch.nn.ModuleList,

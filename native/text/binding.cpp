@@ -6,6 +6,7 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "image/kernels.h"
 #include "text/best_fit.h"
 
 namespace tensoryard::text {
@@ -98,14 +99,15 @@ void trim(const Numbers& borders, const Numbers& skips, const Numbers& lengths, 
 // Calls `write(piece, out)` for each piece that is not empty, and `pad(out, end)` for the rest of each row.
 void each_piece(const Numbers& borders, const Numbers& counts, int64_t capacity, int64_t* out, auto write,
                 auto pad) {
-  for (size_t row = 0; row + 1 < borders.size(); ++row) {
-    int64_t* end = out + capacity;
-    for (int64_t piece = borders(row); piece < borders(row + 1); out += counts(piece++)) {
-      if (counts(piece) > 0) write(piece, out);
+  image::run_vectorised([&] {
+    for (size_t row = 0; row + 1 < borders.size(); ++row) {
+      int64_t *to = out + row * capacity, *end = to + capacity;
+      for (int64_t piece = borders(row); piece < borders(row + 1); to += counts(piece++)) {
+        if (counts(piece) > 0) write(piece, to);
+      }
+      pad(to, end);
     }
-    pad(out, end);
-    out = end;
-  }
+  });
 }
 
 // Calls `use` with a zero of the integer type that has this many bytes, negative for a signed one.

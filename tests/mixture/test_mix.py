@@ -12,6 +12,8 @@ import tensoryard as ty
 from tests.samples import images, numbers, picture, same, table_of
 from tests.text.support import documents, lognormal
 
+pytestmark = pytest.mark.filterwarnings("error:the mixture")
+
 LENGTHS = {"a": 7, "b": 1, "c": 20, "d": 12}
 TABLES = {
     name: table_of({"x": ty.Array("int64")}, [100 * number + np.arange(length)])
@@ -109,7 +111,20 @@ def test_a_resume_on_other_ranks_gives_the_batches_of_an_unbroken_run(drop_last)
         assert first + steps(data, after, 20 - stop) == unbroken
     (jumping,) = loaders(data, 6, drop_last=drop_last)
     jumping.set_epoch(2)
-    assert steps(data, [jumping], 2) == unbroken[2 * len(jumping) :][:2]
+    with pytest.warns(UserWarning, match="with no state"):
+        assert steps(data, [jumping], 2) == unbroken[2 * len(jumping) :][:2]
+
+
+def test_leaving_an_epoch_early_warns_but_a_peek_and_a_deliberate_skip_do_not():
+    (loader,), (resumed,) = loaders(mixture(20, a=1, c=1)), loaders(mixture(20, a=2, c=1))
+    next(iter(loader))
+    loader.set_epoch(0)
+    list(islice(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    resumed.skip(1)
+    assert len(list(resumed)) == 2
+    with pytest.warns(UserWarning, match="skips 12 samples, since epoch 0 was not finished.*size="):
+        next(iter(loader))
 
 
 def test_a_checkpoint_restores_into_a_mixture_of_other_sources(tmp_path):
@@ -207,24 +222,8 @@ def test_version_1_of_the_order_and_the_state():
     """Saved states depend on these. A change needs a new MIXTURE_VERSION, beside this one."""
     data = mixture(a=0.5, c=0.3, d=0.2)
     (loader,) = loaders(data, 16, seed=3)
-    assert next(iter(loader))["x"].tolist() == [
-        3,
-        211,
-        2,
-        308,
-        4,
-        218,
-        5,
-        307,
-        6,
-        208,
-        1,
-        213,
-        0,
-        305,
-        3,
-        207,
-    ]
+    first = [3, 211, 2, 308, 4, 218, 5, 307, 6, 208, 1, 213, 0, 305, 3, 207]
+    assert next(iter(loader))["x"].tolist() == first
     state = {
         "version": 1,
         "mixture": 1,
@@ -244,4 +243,12 @@ def test_version_1_of_the_order_and_the_state():
     loader.load_state_dict(state)
     assert next(iter(loader))["x"].tolist() == [6, 100, 4, 301]
     loader.set_epoch(10**12)
-    assert next(iter(loader))["x"].tolist() == [6, 0, 303, 2, 100, 5, 305, 4]
+    with pytest.warns(UserWarning, match="skips"):
+        assert next(iter(loader))["x"].tolist() == [6, 0, 303, 2, 100, 5, 305, 4]
+
+
+def test_a_source_under_another_name_warns_that_it_starts_afresh():
+    (before,), (after,) = loaders(mixture(a=1, c=1)), loaders(ty.mix({"A": (TABLES["a"], 1)}))
+    next(iter(before))
+    with pytest.warns(UserWarning, match="'A' starts afresh.*same records as 'a'"):
+        after.load_state_dict(before.state_dict())

@@ -58,6 +58,9 @@ def mix(sources: Mapping[str, tuple[Table | Location, float]], size: int | None 
     source goes on where it stood. `batch.source` is each sample's source, by its position in `sources`, and
     `batch.ids` count within it.
 
+    A loader warns if it skips samples, because an epoch was left early, or if it resumes by `set_epoch` or
+    `skip` without a state, which is only right for an unchanged mixture.
+
     Args:
         sources: For each name, a table (or its path) and a weight. Only the weights' ratios matter.
         size: The samples in an epoch. By default, all the sources' records together.
@@ -88,7 +91,7 @@ def _checked_source(name: Any, source: Any) -> tuple[Table, float]:
     table, weight = source
     table = open_table(table) if isinstance(table, str | os.PathLike) else table
     if not isinstance(table, Table):
-        raise TypeError(f"source {name!r} must be a table or its path; got a {type(table).__name__}")
+        raise TypeError(f"source {name!r} must be a table or its path; got {type(table).__name__}")
     if getattr(weight, "shape", None) == ():  # As from a tensor of weights.
         weight = weight.item()
     if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:

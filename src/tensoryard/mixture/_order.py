@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +72,28 @@ class MixtureOrder(Order):
         rest = self.size - anchor.taken
         return anchor.drawn + rest - rest % self._multiple + (epoch - anchor.epoch - 1) * whole
 
+    def check_start(self, reached: Epoch, start: Epoch) -> None:
+        """A place is computed from its epoch's number, so the streams jump unless all before it was taken."""
+        skipped = self._drawn_at(start) - self._drawn_at(reached)
+        if skipped <= 0:
+            return
+        if not self._drawn_at(reached):
+            warnings.warn(
+                f"the mixture starts {skipped:,} samples in, with no state; that repeats and loses samples "
+                "if its weights, sources or size have changed. To go on where each source stood, call "
+                "loader.load_state_dict first (under Lightning, save with every_n_train_steps)",
+                stacklevel=4,
+            )
+        elif start.number > reached.number:
+            warnings.warn(
+                f"the mixture skips {skipped:,} samples, since epoch {reached.number} was not finished, and "
+                "they only come in their sources' next pass; for shorter epochs, pass size= to ty.mix",
+                stacklevel=4,
+            )
+
+    def _drawn_at(self, epoch: Epoch) -> int:
+        return self._drawn_before(epoch.number) + epoch.taken
+
     def pick(self, epoch: Epoch, positions: np.ndarray) -> Picks:
         sources, earlier = self._blend.sources(self._drawn_before(epoch.number) + positions)
         lengths = self._lengths[sources]
@@ -84,7 +107,7 @@ class MixtureOrder(Order):
         return {"ids": ids - self._first_ids[sources], "source": sources}
 
     def state(self, epoch: Epoch) -> dict[str, Any]:
-        drawn = self._drawn_before(epoch.number) + epoch.taken
+        drawn = self._drawn_at(epoch)
         cursors = (self._blend.counts(drawn) + self._leads).tolist()
         ours = [_Cursor(source.name, source.records, at) for source, at in zip(self._sources, cursors)]
         # Lists, since checkpoint formats that flatten dicts would refuse a state with other sources.
@@ -97,13 +120,27 @@ class MixtureOrder(Order):
             if cursor.records != source.records:
                 raise MismatchError(
                     f"source {source.name!r} has changed: the state has records={cursor.records!r}, and the "
-                    f"mixture {source.records!r}; pass the same records, or a new name to start it afresh"
+                    f"mixture {source.records!r}; pass the same records (for sequences, the same length, "
+                    "method, eos and mask too), or a new name to start it afresh"
                 )
-            cursors.append(operator.index(cursor.given))
+            cursors.append(cursor)
+        _warn_of_renamed([c for c in cursors if not c.given], saved.values())
         if epoch.taken and self.size - epoch.taken < self._multiple:  # Nothing is left of a shorter epoch.
             epoch = Epoch(epoch.number + 1)
         order = copy.copy(self)
         order._anchor = _Anchor(epoch.number, epoch.taken, operator.index(state["drawn"]))
-        order._leads = np.array(cursors) - self._blend.counts(order._anchor.drawn)
+        given = np.array([operator.index(cursor.given) for cursor in cursors])
+        order._leads = given - self._blend.counts(order._anchor.drawn)
         order._absent = list(saved.values())
         return order, epoch
+
+
+def _warn_of_renamed(unstarted: Iterable[_Cursor], absent: Iterable[_Cursor]) -> None:
+    old_names = {cursor.records: cursor.name for cursor in absent if cursor.given}
+    for cursor in unstarted:
+        if cursor.records in old_names:
+            warnings.warn(
+                f"the mixture's source {cursor.name!r} starts afresh, though the state has the same records "
+                f"as {old_names[cursor.records]!r}; keep that name to go on where it stood",
+                stacklevel=5,
+            )

@@ -110,6 +110,7 @@ def ids_in(views):
     return [view.take(slice(None))["x"].tolist() for view in views]
 
 
+@pytest.mark.filterwarnings("ignore:the split of")
 def test_split_shares_the_records_out():
     table = numbers(10)
     assert (
@@ -126,6 +127,7 @@ def test_split_shares_the_records_out():
 
 
 @given(st.lists(st.integers(0, 3), max_size=80), st.booleans())
+@pytest.mark.filterwarnings("ignore:the split of")
 def test_a_stratified_split_shares_out_each_class(labels, as_text):
     field, values = (ty.Text(), list(map(str, labels))) if as_text else (ty.Array("uint8"), labels)
     table = numbers(len(labels)).with_columns(table_of({"label": field}, [values]))
@@ -194,3 +196,15 @@ def test_joining_columns_one_by_one_asks_each_field_a_fixed_number_of_times():
         joined = reduce(ty.Table.with_columns, tables)
         assert [column.item() for column in joined.take([1]).values()] == [1] * 100
     assert strips.call_count <= 300
+
+
+def test_habits_from_other_libraries_are_answered():
+    table = numbers(7)
+    with pytest.raises(TypeError, match="stratify is the name of a field"):
+        table.split([0.5, 0.5], stratify=[0, 1, 0, 1, 0, 1, 0])
+    with pytest.raises(TypeError, match="seed must be an integer"):
+        table.split([0.5, 0.5], seed=None)
+    with pytest.raises(TypeError, match="got function"):
+        table.select(lambda record: True)
+    with pytest.warns(UserWarning, match="split of 0.01 is empty"):
+        table.split([0.99, 0.01])

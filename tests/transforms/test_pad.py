@@ -74,3 +74,8 @@ def test_each_batch_is_padded_to_its_own_longest(after):
         expected = pad_sequence(table.take(batch.ids)["tokens"], batch_first=True).long()
         assert same(batch["tokens"], -expected if after else expected)
         assert same(batch["mask"], (expected != 0).long())
+
+
+def test_a_missing_pad_token_is_refused_at_once():
+    with pytest.raises(ValueError, match="pad with the eos token"):
+        ty.Pad(value=None)

@@ -31,6 +31,10 @@ def checked_id(record_id: Any, length: int) -> int:
 
 def checked_ids(ids: Ids, length: int, *, from_end: bool = True, masks: bool = False) -> np.ndarray:
     """A private int64 copy of `ids`, each from 0 to `length` - 1. With `masks`, booleans choose ids."""
+    if callable(ids):
+        raise TypeError(
+            f"expected ids or a mask, got {type(ids).__name__}; table.take reads a column to test"
+        )
     ids = range(length)[ids] if isinstance(ids, slice) else ids
     if isinstance(ids, range):
         array = np.arange(ids.start, ids.stop, ids.step)

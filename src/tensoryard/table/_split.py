@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from numbers import Integral, Real
 
@@ -15,6 +16,8 @@ from tensoryard._native import mixing
 def split_ids(length: int, sizes: Sequence[float], seed: int, classes: np.ndarray | None) -> list[np.ndarray]:
     """The sorted ids of each split. With `classes`, one for each record, each class is split alike."""
     counts = _counts(length, sizes)
+    if starved := [size for size, count in zip(sizes, counts) if size and not count]:
+        warnings.warn(f"the split of {starved[0]} is empty, since there are {length} records", stacklevel=3)
     shuffled = np.arange(length)
     key = xxh3_64_intdigest(f"split {seed}".encode())
     mixing.permute(shuffled, np.array([length]), key, np.zeros(1, np.int64))

@@ -102,7 +102,11 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
         return map(self.__getitem__, range(self._length))
 
     def take(self, ids: Ids, fields: Iterable[str] | None = None, decode: bool = True) -> dict[str, Any]:
-        """The records `ids` as a dict of columns. With `decode=False`, images are their stored bytes."""
+        """The records `ids` as a dict of columns: `table.take([5, 2, 7], ["label"])["label"]`.
+
+        Values of one shape are stacked, and others come as lists. `fields` are all by default. With
+        `decode=False`, images are their stored bytes.
+        """
         rows, output = checked_ids(ids, self._length), Output(threads=torch.get_num_threads())
         columns = {}
         for name, lazy in self._reader.lazy_columns(chosen_fields(self._schema, fields), rows).items():
@@ -139,8 +143,12 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
 
             train, val = table.split([0.9, 0.1], seed=0, stratify="label")
         """
+        if not hasattr(seed, "__index__"):
+            raise TypeError(f"seed must be an integer, so that all ranks split alike; got {seed!r}")
+        if not isinstance(stratify, str | None):
+            raise TypeError(f"stratify is the name of a field, like 'label'; got {stratify!r:.60}")
         classes = None if stratify is None else self._classes(stratify)
-        return [self.select(ids) for ids in split_ids(self._length, sizes, operator.index(seed), classes)]
+        return list(map(self.select, split_ids(self._length, sizes, operator.index(seed), classes)))
 
     def _classes(self, name: str) -> np.ndarray:
         field = chosen_fields(self._schema, [name])[name]

@@ -36,6 +36,10 @@ class Selected(Records):
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def least_run(self) -> int:
+        return self.base.least_run
+
     def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Blocks | None = None) -> list[Spans]:
         return self.base.find(strips, self.ids[ids], blocks)
 

@@ -66,7 +66,7 @@ def sequences(
     """
     if not isinstance(documents, Table):
         raise TypeError(
-            f"documents must be a table, not a {type(documents).__name__}; open a path with ty.open, and "
+            f"documents must be a table, not {type(documents).__name__}; open a path with ty.open, and "
             "to mix sources, make sequences of each and mix those"
         )
     if method not in _METHODS:

@@ -64,6 +64,8 @@ class Pad(Transform):
     def __post_init__(self) -> None:
         if self.length is not None and (not isinstance(self.length, int | np.integer) or self.length < 0):
             raise ValueError(f"length must be None or an integer from 0 up; got {self.length!r}")
+        if self.value is None:
+            raise ValueError("value must be a number, not None; with no pad token, pad with the eos token")
         if self.mask is not None and not (isinstance(self.mask, str) and self.mask):
             raise ValueError(f"mask is the name of a column to add, like 'attention_mask'; got {self.mask!r}")
         if self.side not in ("right", "left"):
@@ -125,7 +127,7 @@ class Pad(Transform):
         return Batches(stacks) if context.batch_size else stacks[0]
 
     def _filling(self, dtype: DType) -> np.ndarray:
-        with naming(str(self)):
+        with naming(f"the value of {self}, whose dtype= can widen the result"):
             return exactly_as(self.value, dtype)
 
     def _stacks(

@@ -206,3 +206,29 @@ def test_the_stored_form_of_a_field_from_scratch_stays_readable():
     assert loader.reader.alloc_table.tolist() == [(0, 70, 1), (0, 90, 4)]
     with pytest.raises(ValueError, match="entries of 24 bytes"):
         assert f.Reader(table, {"x": f.BytesField}).metadata
+
+
+@pytest.mark.parametrize("mode", ["raw", "jpg"])
+def test_the_image_decoders_code_runs_outside_a_loader_and_in_a_subclass(tmp_path, mode):
+    class Inverting(f.SimpleRGBImageDecoder):
+        def generate_code(self):
+            decode = super().generate_code()
+            return lambda *arguments: 255 - decode(*arguments)
+
+    path, images = (
+        tmp_path / "images.beton",
+        np.random.default_rng(0).integers(256, size=(5, 16, 24, 3), dtype=np.uint8),
+    )
+    writer = f.DatasetWriter(path, {"label": f.IntField(), "image": f.RGBImageField(mode)}, num_workers=1)
+    writer.from_indexed_dataset(list(enumerate(images)))
+    ((_, natively),) = f.Loader(path, 5)
+    assert mode == "jpg" or np.array_equal(natively, images)
+
+    reader, decoder = f.Reader(path), f.RGBImageField().get_decoder_class()()
+    manager, entries = f.OSCacheManager(reader), reader.metadata["f1"]
+    decoder.accept_globals(entries, manager.compile_reader())
+    decode, memory = f.Compiler.compile(decoder.generate_code()), manager.schedule_epoch([]).state
+    assert np.array_equal(decode(np.array([3, 1]), np.zeros_like(images), entries, memory), natively[[3, 1]])
+
+    ((_, inverted),) = f.Loader(path, 5, pipelines={"image": [Inverting()]})
+    assert np.array_equal(inverted, 255 - natively.numpy())

@@ -15,19 +15,15 @@ import numpy as np
 from tensoryard import fields as ours
 from tensoryard.compat.ffcv.fields import BuiltInField, Field, built_in_behind
 from tensoryard.compat.ffcv.fields.base import ARG_TYPE
+from tensoryard.compat.ffcv.pipeline.operation import overrides
 from tensoryard.table import Table
 
 _ARGUMENTS = "ffcv_custom_fields"  # In the table's metadata: what `to_binary` gave, in hex, by field.
 _ALLOCATIONS, _ENTRY = "{}:allocations", "{}:entry"
 
 
-def _overrides(kind: type, method: str) -> bool:
-    owner = next(base for base in kind.__mro__ if method in vars(base))
-    return not owner.__module__.startswith("tensoryard.")
-
-
 def _is_custom(field: Field) -> bool:
-    return _overrides(type(field), "encode") or _overrides(type(field), "to_binary")
+    return overrides(type(field), "encode") or overrides(type(field), "to_binary")
 
 
 class FieldWriter:
@@ -85,9 +81,7 @@ def beton_types(kinds: Mapping[str, type[Field]]) -> dict[str, int]:
         name: kind._type_id
         for name, kind in kinds.items()
         if issubclass(kind, BuiltInField)
-        and not any(
-            _overrides(kind, method) for method in ("metadata_type", "to_binary", "get_decoder_class")
-        )
+        and not any(overrides(kind, method) for method in ("metadata_type", "to_binary", "get_decoder_class"))
     }
 
 

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import io
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from tensoryard.compat.ffcv.pipeline.operation import Operation, _Context, _ImageOperation
+from tensoryard.compat.ffcv.pipeline.operation import (
+    AllocationQuery,
+    Operation,
+    State,
+    _Context,
+    _ImageOperation,
+)
 from tensoryard.fields import Array, Bytes, Field, Image, Json
-from tensoryard.image import Canvas, checked_size
+from tensoryard.image import Canvas, checked_size, identify, rgb_of
 from tensoryard.transforms import Draws, RandomResizedCrop
 
 __all__ = [
@@ -70,7 +77,24 @@ class _ImageDecoder(_Decoder):
 
 
 class SimpleRGBImageDecoder(_ImageDecoder):
-    """For images that all have one size."""
+    """For images that all have one size. A Loader decodes natively, without the methods below."""
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery]:
+        sizes = np.unique(self.metadata[["height", "width"]]).tolist()
+        if len(sizes) != 1:
+            raise TypeError(f"{type(self).__name__} needs images of one size; there are {len(sizes)} sizes")
+        state = replace(previous_state, jit_mode=True, shape=(*sizes[0], 3), dtype=np.dtype(np.uint8))
+        return state, AllocationQuery(state.shape, state.dtype)
+
+    def generate_code(self) -> Callable[..., np.ndarray]:
+        def decode(ids: np.ndarray, images: np.ndarray, metadata: np.ndarray, memory: Any) -> np.ndarray:
+            for row, entry in enumerate(metadata[ids]):
+                data = self.memory_read(entry["data_ptr"], memory)
+                pixels = data if entry["mode"] else rgb_of(identify(io.BytesIO(data.tobytes())))
+                images[row] = pixels.reshape(entry["height"], entry["width"], 3)
+            return images[: len(ids)]
+
+        return decode
 
 
 @dataclass(eq=False)

@@ -45,7 +45,7 @@ class Operation:
     def generate_code(self) -> Callable[..., Any]:
         """A function of (batch, scratch) that returns the batch. With `with_indices` it also gets the ids."""
         raise NotImplementedError(
-            f"{type(self).__name__} has no code to generate; the built-in operations run only in a Loader"
+            f"{type(self).__name__} has no code to generate; it runs only in a Loader, as a step of its own"
         )
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Any]:
@@ -74,8 +74,14 @@ class Operation:
         return batch
 
 
+def overrides(kind: type, method: str) -> bool:
+    """Whether the class has this method from a user, not from the adapter."""
+    owner = next(base for base in kind.__mro__ if method in vars(base))
+    return not owner.__module__.startswith("tensoryard.")
+
+
 def is_custom(kind: type[Operation]) -> bool:
-    return kind.generate_code is not Operation.generate_code
+    return overrides(kind, "generate_code")
 
 
 @dataclass(eq=False)

@@ -232,3 +232,12 @@ def test_the_image_decoders_code_runs_outside_a_loader_and_in_a_subclass(tmp_pat
 
     ((_, inverted),) = f.Loader(path, 5, pipelines={"image": [Inverting()]})
     assert np.array_equal(inverted, 255 - natively.numpy())
+
+
+def test_an_operation_without_code_is_refused_not_skipped():
+    class Misspelt(f.Operation):
+        def generate(self):
+            return lambda batch, scratch: batch + 1
+
+    with pytest.raises(TypeError, match="Misspelt must define generate_code"):
+        loader_with(Misspelt())

@@ -62,6 +62,12 @@ def _operation(name: str, operation: Any) -> Operation:
             f"pipelines[{name!r}] holds a {kind.__module__}.{kind.__name__}, which is neither a torch module "
             "nor derived from tensoryard.compat.ffcv.pipeline.operation.Operation"
         )
+    is_built_in = any(
+        issubclass(base, Operation) and base is not Operation and base.__module__.startswith("tensoryard.")
+        for base in type(operation).__mro__
+    )
+    if not (is_built_in or is_custom(type(operation))):
+        raise TypeError(f"pipelines[{name!r}]: {type(operation).__name__} must define generate_code")
     return operation
 
 

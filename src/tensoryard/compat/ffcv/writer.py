@@ -54,9 +54,8 @@ class _Samples(Source):
         if isinstance(sample, Mapping) or len(values) < len(self.fields):
             got = "a dict" if isinstance(sample, Mapping) else f"{len(values)} values"
             raise SchemaError(f"{place}: expected a tuple with values for {list(self.fields)}, got {got}")
-        for (name, writer), value in zip(
-            self._writers.items(), values
-        ):  # As in FFCV, more values are ignored.
+        # As in FFCV, more values than fields are ignored.
+        for (name, writer), value in zip(self._writers.items(), values):
             with naming(f"{place}, field {name!r}"):
                 record += writer.values(value)
         return record

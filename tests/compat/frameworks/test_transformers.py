@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 
 import numpy as np
@@ -37,9 +38,9 @@ def arguments(folder, **options):
     return transformers.TrainingArguments(str(folder), **usual | options)
 
 
-def train(folder, resume=None, **options):
+def train(folder, resume=None, loader=support.loader, **options):
     args = arguments(folder, **options, save_strategy="no" if resume else "steps")
-    model, loaders = Recorder(), {"train_dataset": support.loader(), "eval_dataset": support.loader()}
+    model, loaders = Recorder(), {"train_dataset": loader(), "eval_dataset": support.loader()}
     trainer = Trainer(model, args, **loaders)
     trainer.train(resume and str(resume))
     trainer.accelerator.wait_for_everyone()
@@ -59,6 +60,53 @@ def run_cases(folder):
     return results
 
 
+def mixture(weight):
+    sources = {
+        "low": (support.table().select(range(10)), weight),
+        "high": (support.table().select(range(10, 19)), 1),
+    }
+    return ty.Loader(ty.mix(sources), support.loader().batch_size, "random", workers=1)
+
+
+def run_changes(folder):
+    """What a resume gives, or raises, when the run is not the one that saved."""
+    arguments(folder)  # This starts the process group.
+    resume = partial(train, folder, folder / "plain" / "checkpoint-2")
+    size, results = support.loader().batch_size, {}
+
+    def loader(batch_size=size, seed=3):
+        return ty.Loader(support.table(), batch_size, "random", seed, workers=1)
+
+    refused = {
+        "seed": {"loader": partial(loader, seed=4)},
+        "indices": {"loader": partial(support.loader, indices=range(18))},
+        "samples_per_step": {"gradient_accumulation_steps": 2},
+        "steps_per_epoch": {"loader": partial(support.loader, drop_last=True)},
+    }
+    for name, options in refused.items():
+        with pytest.raises(ty.MismatchError) as caught:
+            resume(**options)
+        results[name] = str(caught.value)
+    results["afresh"] = (
+        resume(ignore_data_skip=True, restore_callback_states_from_checkpoint=True),
+        support.plain_loop()[:13],
+    )
+    results["halved"] = resume(partial(loader, size // 2), gradient_accumulation_steps=2, num_train_epochs=1)
+    results["whole"] = support.plain_loop()[2:STEPS]
+
+    train(folder / "mixture", loader=partial(mixture, 4), num_train_epochs=2)
+    for step in (2, STEPS):
+        before, after = mixture(4), mixture(0.25)
+        list(itertools.islice(before, step))
+        after.load_state_dict(before.state_dict())
+        plain = [support.samples(batch["x"]) for _ in range(after.epoch, EPOCHS) for batch in after]
+        results[f"weights {step}"] = (
+            train(folder, folder / "mixture" / f"checkpoint-{step}", partial(mixture, 0.25)),
+            plain,
+        )
+    return results
+
+
 def run_evaluations(folder):
     args, results = arguments(folder), {}
     loaders = {f"n{count}": support.loader("sequential", indices=range(count)) for count in (COUNT, 17, 16)}
@@ -70,6 +118,12 @@ def run_evaluations(folder):
     results["metrics"] = trainer.evaluate()
     results["predicted"] = trainer.predict(support.loader("sequential", id_columns=True)).predictions.tolist()
     results["dataset"] = trainer.predict([{"x": [1.0], "label": 0.0}] * 3).predictions.tolist()
+
+    class Combined(Trainer, transformers.Seq2SeqTrainer):
+        pass
+
+    combined = Combined(Recorder(), transformers.Seq2SeqTrainingArguments(str(folder), use_cpu=True))
+    results["combined"] = combined.predict(support.loader("sequential")).predictions.tolist()
     with pytest.warns(UserWarning, match="data_collator is not called"):
         Trainer(Recorder(), args, data_collator=list).predict(support.loader())
     return results
@@ -82,6 +136,7 @@ def runs(request, tmp_path_factory):
     ty.pack(documents, folder / "documents", {"tokens": ty.Array("uint8", (None,))}, workers=0)
     programs = {
         "cases": partial(run_cases, folder),
+        "changes": partial(run_changes, folder),
         "evaluations": partial(run_evaluations, folder),
         **support.example_runs("with_trainer.py", folder / "documents", folder, killed_at=8),
     }
@@ -94,6 +149,28 @@ def test_the_batches_are_a_plain_loops_after_any_resume(runs, case):
         assert len(own["cases"][case]) >= 7
         for name, (seen, plain) in own["cases"][case].items():
             assert seen == plain, name
+
+
+@pytest.mark.parametrize("changed", ["seed", "indices", "samples_per_step", "steps_per_epoch"])
+def test_a_resume_that_would_lose_its_place_is_refused(runs, changed):
+    for own in runs[0]:
+        assert f"has {changed}=" in own["changes"][changed]
+        assert "ignore_data_skip=True" in own["changes"][changed]
+
+
+@pytest.mark.parametrize("case", ["afresh", "weights 2", f"weights {STEPS}"])
+def test_a_resume_may_start_afresh_or_change_a_mixtures_weights(runs, case):
+    for own in runs[0]:
+        seen, plain = own["changes"][case]
+        assert seen == plain
+
+
+def test_a_resume_may_trade_batch_size_for_accumulation(runs):
+    halved, whole = (
+        {n for own in runs[0] for batch in own["changes"][name] for n in batch}
+        for name in ("halved", "whole")
+    )
+    assert halved == whole and len(whole) >= COUNT - 2 * support.GLOBAL_BATCH  # More with the padding.
 
 
 @pytest.mark.parametrize("count", [COUNT, 17, 16])
@@ -109,6 +186,7 @@ def test_evaluation_counts_each_sample_once(runs, count):
 def test_predict_takes_loaders_and_datasets(runs):
     for own in runs[0]:
         assert own["evaluations"]["predicted"] == [[n] for n in range(COUNT)]
+        assert own["evaluations"]["combined"] == own["evaluations"]["predicted"]
         assert own["evaluations"]["dataset"] == [[1]] * 3
 
 

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load as load_safetensors
 
 import tensoryard as ty
+from tensoryard.checkpoint import export_weights
 from tensoryard.storage import open_storage
 from tests.checkpoint.support import assert_same, make_model
 from tests.cli.test_cli import facts, run
@@ -40,6 +41,18 @@ def test_a_folder_is_sharded_cast_and_holds_tied_tensors_once(location):
     assert sorted(out.names()) == ["config.json", "model.safetensors"]
     ty.export(out.where(), half := f"{location}/half.safetensors", dtype=torch.float16)
     assert_same(ty.load(half)["0.bias"], weights["0.bias"].half())
+
+
+def test_an_export_never_replaces_its_source_under_another_name(tmp_path):
+    weights = {"a": torch.ones(20), "b": torch.zeros(20)}
+    torch.save(weights, pickled := tmp_path / "weights.pt")
+    ty.export(pickled, tmp_path / "hub", max_shard_size=80)
+    (tmp_path / "link").symlink_to("hub")
+    with pytest.raises(ValueError, match="would replace the files that it reads"):
+        ty.export(tmp_path / "link", tmp_path / "hub", dtype="float16")
+    with pytest.raises(ValueError, match="would replace the files that it reads"):
+        export_weights(pickled, pickled, None, None, None)  # As the command does.
+    assert_same([ty.load(tmp_path / "hub"), torch.load(pickled)], [weights, weights])
 
 
 def test_bad_options_write_nothing(tmp_path):

@@ -45,6 +45,21 @@ def test_a_step_that_is_saved_again_has_its_new_metrics(location):
     assert checkpoints.steps() == [1, 3]
 
 
+def test_the_best_step_stays_best_when_it_is_saved_again_without_metrics(location):
+    rules = {"keep": 1, "keep_best": ("loss", "min", 1)}
+    for losses in ({1: 1}, {1: None}, {2: 2}):
+        checkpoints = saved(location, losses, **rules)
+    assert (checkpoints.steps(), checkpoints.best()) == ([1, 2], 1)
+
+
+def test_a_damaged_step_that_is_saved_again_has_its_new_metrics(tmp_path):
+    checkpoints = saved(tmp_path, {1: 2, 2: 9}, keep=1, keep_best=("loss", "min", 1))
+    max((tmp_path / "step-00000002").glob("manifest-*")).write_text("{")
+    for step, loss in ((2, 1), (3, 5)):
+        checkpoints.save(step, state_at(step), metrics={"loss": loss})
+    assert checkpoints.steps() == [2, 3]
+
+
 def test_bad_rules_and_metrics(location):
     for options in (
         {"keep_every": 0},
@@ -79,6 +94,25 @@ def test_going_back_warns_and_sets_aside_what_was_meant_to_stay(location, option
         assert checkpoints.steps() == sorted({20, step})
     names = sorted(open_storage(location).names("rewound"))
     assert_same([ty.load(f"{location}/{name}") for name in names], [state_at(old) for old in aside])
+
+
+def test_going_back_warns_of_the_steps_between_that_it_deletes(location):
+    checkpoints = saved(location, dict.fromkeys((10, 20, 30)))
+    checkpoints.restore(state_at(0), step=10)
+    with pytest.warns(UserWarning, match="went back to step 10: step 20 is deleted$"):
+        checkpoints.save(35, state_at(35))
+        assert checkpoints.steps() == [10, 30, 35]
+
+
+def test_going_back_twice_sets_aside_both_steps_of_one_number(location):
+    checkpoints = saved(location, dict.fromkeys((1, 2)), keep=None)
+    for value in (3, 4):
+        checkpoints.restore(state_at(0), step=1)
+        with pytest.warns(UserWarning, match="the old step 2 is set aside"):
+            checkpoints.save(2, state_at(value))
+            checkpoints.wait()
+    names = ("rewound-step-00000002", "rewound-step-00000002-2", "step-00000002")
+    assert_same([ty.load(f"{location}/{name}") for name in names], [state_at(n) for n in (2, 3, 4)])
 
 
 def test_a_save_looks_at_few_steps_however_many_are_kept(tmp_path):

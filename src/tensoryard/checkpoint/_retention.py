@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from tensoryard.checkpoint._folders import (
     is_link,
     listed_steps,
+    metrics_content,
     remove_step,
     set_step_aside,
     step_kind,
@@ -103,10 +104,12 @@ class NewStep:
 
     retention: Retention
     step: int
+    metrics: Metrics
     restored: int | None  # The step that the run has gone back to, if it has.
 
-    def make_way(self) -> None:
-        folder, step = self.retention.folder, self.step
+    def make_way(self) -> dict[str, Any]:
+        """Remove what killed saves left, and return what the step's manifest is to say."""
+        folder, step, best = self.retention.folder, self.step, self.retention.best
         self._steps, self._before = listed_steps(folder), list[int]()
         # A killed save leaves its folder among the newest, so the rest, which may be many, need no look.
         for other in reversed(self._steps):
@@ -120,6 +123,8 @@ class NewStep:
                     break
         if step in self._before:
             self._make_way_for_replacing()
+        self.retention.metrics.pop(step, None)
+        return metrics_content(self.metrics) | ({"best_by": [best.metric, best.mode]} if best else {})
 
     def _make_way_for_replacing(self) -> None:
         folder, step = self.retention.folder, self.step
@@ -136,7 +141,8 @@ class NewStep:
             )
         if self.restored is not None and step > self.restored:
             self._warn([f"the old step {step} is {self._fate(step, self.retention.lasting(self._steps))}"])
-        self.retention.metrics.pop(step, None)
+        elif not self.metrics:  # Or a last save before a stop would cost the best step its place.
+            self.metrics = step_metrics(folder, step) or {}
 
     def most_similar(self) -> str | None:
         """The sub-folder that an incremental save takes its unchanged parts from."""
@@ -146,28 +152,28 @@ class NewStep:
 
     def retire_others(self) -> None:
         with after_commit(self.retention.folder):
-            self._retire_later()
-            self._retire_earlier()
+            if fates := self._retire_later() + self._retire_earlier():
+                self._warn(fates)
 
-    def _retire_later(self) -> None:
+    def _retire_later(self) -> list[str]:
+        """Returns what became of each step that the run went back over, as does `_retire_earlier`."""
         later = sorted(other for other in self._before if other > self.step)
         lasting, fates = self.retention.lasting(self._steps) if later else set(), []
         # The latest goes last, so that a kill leaves the old latest step or the new one, none between.
         for other in later:
             fates.append(f"step {other} is {self._fate(other, lasting)}")
             self._remove(other)
-        if fates:
-            self._warn(fates)
+        return fates
 
-    def _retire_earlier(self) -> None:
+    def _retire_earlier(self) -> list[str]:
         retention, restored = self.retention, self.restored
         if retention.keep is None:
-            return
+            return []
         earlier = [other for other in reversed(self._steps) if other < self.step]
         lasting = retention.lasting([self.step, *earlier])
         if restored is not None:  # Those that the run went back over go first.
             earlier.sort(key=lambda other: other > restored)
-        kept = 1
+        kept, fates = 1, []
         for older in earlier:
             if older in lasting and kept >= retention.keep:
                 continue
@@ -175,6 +181,9 @@ class NewStep:
             kept += kind == KIND
             if kind is None or (kind == KIND and kept > retention.keep):
                 self._remove(older)
+                if kind == KIND and restored is not None and older > restored:
+                    fates.append(f"step {older} is deleted")
+        return fates
 
     def _fate(self, step: int, lasting: set[int]) -> str:
         """A step that the run goes back over is set aside, if it was meant to stay."""

@@ -15,7 +15,6 @@ from tensoryard.checkpoint._background import Saving, wait_for_background
 from tensoryard.checkpoint._folders import (
     committed_steps,
     listed_steps,
-    metrics_content,
     newest_step,
     step_kind,
     step_storage,
@@ -91,8 +90,11 @@ class Checkpoints:
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Copy the state and write it in the background. Older steps go only once it is committed.
 
-        `metrics` are numbers by name, such as {"loss": 0.3}; the first rank's are stored with the step. The
-        call first waits for the save before. If that one failed, this one starts and that error is raised.
+        `metrics` are numbers by name; the first rank's are stored with the step. A step that is saved again
+        without any keeps those it had. The call first waits for the save before. If that one failed, this one
+        starts and that error is raised.
+
+            checkpoints.save(1000, state, metrics={"loss": 0.3})
         """
         step, best = _as_step(step), self._retention.best
         metrics = checked_metrics(metrics or {})
@@ -103,7 +105,7 @@ class Checkpoints:
         self._settle()
         if self._latest is None or step < self._latest:
             check_order(self._folder, step, self.latest(), self._restored)
-        new = NewStep(self._retention, step, self._restored)
+        new = NewStep(self._retention, step, metrics, self._restored)
         job = Save(
             f"Checkpoints.save of step {step}",
             step_storage(self._folder, step),
@@ -111,7 +113,6 @@ class Checkpoints:
             self._timeout,
             before=new.make_way,
             after=new.retire_others,
-            content=metrics_content(metrics) | ({"best_by": [best.metric, best.mode]} if best else {}),
             increment=Increment(self._folder, new.most_similar) if self._incremental else None,
         )
         saving = job.prepare(state)

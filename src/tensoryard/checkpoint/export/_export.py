@@ -62,9 +62,7 @@ def export_weights(
     most_bytes, floats = None if max_shard_size is None else _bytes_in(max_shard_size), _float_dtype(dtype)
 
     def write(index: Index) -> Exported:
-        if index.is_foreign and any(
-            _replaces(target, name, index.storage.where(p["name"])) for p in index.parts
-        ):
+        if index.is_foreign and _replaces_source(target, name, index):
             raise ValueError(f"exporting to {out} would replace the files that it reads; name another place")
         weights = Weights(index, key, floats)
         return (
@@ -92,8 +90,13 @@ def _kind(storage: Storage) -> str | None:
     return "file"
 
 
-def _replaces(folder: Storage, name: str, file: str) -> bool:
-    return file == folder.where(name or os.path.basename(file))
+def _replaces_source(folder: Storage, name: str, index: Index) -> bool:
+    """Whether writing the file `name`, or with none the whole folder, may replace a file of `index`."""
+    sources = [index.storage.where(part["name"]) for part in index.parts] + ([index.where] if name else [])
+    return any(
+        os.path.realpath(source) == os.path.realpath(folder.where(name or os.path.basename(source)))
+        for source in sources
+    )
 
 
 def _file_at(out: Location) -> tuple[Storage, str]:

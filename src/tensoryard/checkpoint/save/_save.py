@@ -70,7 +70,10 @@ def save_alone(state: Any, path: Location) -> None:
 
 
 class Save:
-    """One save on one rank. The first rank plans and commits, and calls `before` and `after` around that."""
+    """One save on one rank. The first rank plans and commits, and calls `before` and `after` around that.
+
+    What `before` returns goes into the manifest.
+    """
 
     def __init__(
         self,
@@ -78,14 +81,13 @@ class Save:
         storage: Storage,
         group: dist.ProcessGroup | None,
         timeout: float | None = None,
-        before: Callable[[], None] = lambda: None,
+        before: Callable[[], dict[str, Any]] = dict,
         after: Callable[[], None] = lambda: None,
-        content: dict[str, Any] | None = None,
         increment: Increment | None = None,
     ) -> None:
         self.agreement = Agreement(what, group, timeout)
         self._draft, self._before, self._after = Draft(storage), before, after
-        self._content, self._increment = content or {}, increment
+        self._increment = increment
         self._ranks = [0]
         if self.agreement.size > 1:
             self._ranks = dist.get_process_group_ranks(group or dist.distributed_c10d._get_default_group())
@@ -132,7 +134,7 @@ class Save:
                 descriptions, self._increment.chunk_bytes if self._increment else CHUNK_BYTES
             )
             self._layout = self._plan.layout(descriptions)
-        self._before()
+        self._content = self._before()
         self._draft.make_room()
         if len(descriptions) > 1:
             self._draft.write_marker()

@@ -43,6 +43,17 @@ def test_a_folder_is_sharded_cast_and_holds_tied_tensors_once(location):
     assert_same(ty.load(half)["0.bias"], weights["0.bias"].half())
 
 
+def test_an_export_tells_of_an_overflow_and_writes_no_folder_named_like_a_pickle(tmp_path):
+    ty.save(
+        {"small": torch.ones(2), "none": torch.ones(0), "large": torch.tensor([1, -1e6])}, tmp_path / "run"
+    )
+    with pytest.warns(UserWarning, match="'large' has infinite values as float16") as caught:
+        ty.export(tmp_path / "run", tmp_path / "half.safetensors", dtype="float16")
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match="model.pt, as we write no pickles"):
+        ty.export(tmp_path / "run", tmp_path / "model.pt")
+
+
 def test_an_export_never_replaces_its_source_under_another_name(tmp_path):
     weights = {"a": torch.ones(20), "b": torch.zeros(20)}
     torch.save(weights, pickled := tmp_path / "weights.pt")

@@ -63,6 +63,9 @@ def test_a_damaged_step_that_is_saved_again_has_its_new_metrics(tmp_path):
 def test_bad_rules_and_metrics(location):
     for options in (
         {"keep_every": 0},
+        {"signals": 15},
+        {"signals": ["SIGTERM"]},
+        {"signals": [9]},
         {"keep_best": "loss"},
         {"keep_best": ("loss", "low", 1)},
         {"keep_best": ("loss", "min", 0)},

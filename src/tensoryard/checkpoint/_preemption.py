@@ -18,6 +18,15 @@ from tensoryard.runtime import polls, start_thread
 _LOOK_SECONDS = 0.1
 
 
+def checked_signals(signals: Iterable[int]) -> set[int]:
+    catchable = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    if not isinstance(signals, Iterable) or not (numbers := set(signals)) <= catchable:
+        raise ValueError(
+            f"signals must list ones that can be caught, as in [signal.SIGTERM], not {signals!r}"
+        )
+    return numbers
+
+
 class Preemption:
     """A thread on each rank watches the group's store for the notice that some rank got a signal.
 
@@ -25,7 +34,7 @@ class Preemption:
     all have. No rank is past the highest of these, so all can stop at the first step after it.
     """
 
-    def __init__(self, signals: Iterable[int], agreement: Agreement) -> None:
+    def __init__(self, signals: set[int], agreement: Agreement) -> None:
         self._agreement, self._process = agreement, os.getpid()
         self._signalled = False
         self._lock = threading.Lock()  # Held while the ranks agree.
@@ -34,7 +43,7 @@ class Preemption:
         self._error: PeerError | None = None
         if threading.current_thread() is not threading.main_thread():
             raise ValueError("only the main thread can handle signals; make Checkpoints(signals=...) there")
-        for number in set(signals):
+        for number in signals:
             signal.signal(number, partial(_handle, weakref.ref(self), signal.getsignal(number)))
         if agreement.size > 1:
             start_thread(partial(_watch, weakref.ref(self)), "preemption")

@@ -21,7 +21,7 @@ from tensoryard.checkpoint._folders import (
     storage_at,
 )
 from tensoryard.checkpoint._index import KIND
-from tensoryard.checkpoint._preemption import Preemption
+from tensoryard.checkpoint._preemption import Preemption, checked_signals
 from tensoryard.checkpoint._retention import NewStep, Retention, check_order, checked_best, checked_metrics
 from tensoryard.checkpoint.load import LoadOptions, Rename, check_unused, load_into
 from tensoryard.checkpoint.save import Increment, Save
@@ -84,8 +84,8 @@ class Checkpoints:
         self._latest: int | None = None  # As the ranks last agreed, so that `save` need not wait for them.
         self._restored: int | None = None  # The step that was asked for by number, until a save succeeds.
         self._preemption = None
-        if signals := list(signals):
-            self._preemption = Preemption(signals, Agreement("Checkpoints(signals=)", group, timeout))
+        if numbers := checked_signals(signals):
+            self._preemption = Preemption(numbers, Agreement("Checkpoints(signals=)", group, timeout))
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Copy the state and write it in the background. Older steps go only once it is committed.

@@ -1,5 +1,6 @@
 """Starting from other people's weights, and from part of a checkpoint."""
 
+import argparse
 import io
 import json
 import warnings
@@ -135,8 +136,19 @@ def test_a_bad_folder_is_refused_by_name_before_anything_changes(location, file,
     assert_same(model.state_dict(), make_model(1).state_dict())
 
 
+@pytest.mark.parametrize("start", ["module", "module."])
+def test_a_training_scripts_file_loads_without_its_prefix_and_its_head(location, start):
+    weights, args = make_model(0).state_dict(), argparse.Namespace(lr=0.1)
+    content = {"net": {f"module.{name}": value for name, value in weights.items()}, "args": args}
+    path = put(location, "last.pt", torch_bytes(content))
+    body = ty.load(path, key="net", rename={start: "", "module.2": None})
+    assert_same(dict(body), {name: value for name, value in weights.items() if not name.startswith("2.")})
+    assert ty.load(path, key="args") == args
+    assert argparse.Namespace not in torch.serialization.get_safe_globals()
+
+
 def test_a_torch_file_is_never_trusted(location):
-    with pytest.raises(ty.MismatchError, match="whole.pt.*weights_only=False"):
+    with pytest.raises(ty.MismatchError, match="whole.pt.*needs torch.nn.*weights_only=False"):
         ty.load(put(location, "whole.pt", torch_bytes(make_model(0))))
     whole = torch_bytes(make_model(0).state_dict())
     for data in (whole[:-200], whole[:3], b"", b"\x89PNG"):

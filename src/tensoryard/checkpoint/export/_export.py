@@ -51,6 +51,10 @@ def export(
         if key or dtype:
             raise ValueError("key and dtype are for weights; to choose a table's fields, export a view of it")
         return export_table(path if isinstance(path, Table) else open_table(path), *_file_at(out))
+    if suffix in (".pt", ".pth", ".bin", ".ckpt"):
+        raise ValueError(
+            f"cannot export to {out}, as we write no pickles; name a .safetensors file or a folder"
+        )
     return export_weights(path, out, key, dtype, None if suffix == ".safetensors" else max_shard_size)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
@@ -37,6 +38,12 @@ class _Weight(NamedTuple):
     name: str
     tensor: int  # The stored one.
     type: TensorType  # As it is written.
+
+
+class _Slab(NamedTuple):
+    name: str  # Of the weight that it is part of.
+    values: torch.Tensor
+    may_overflow: bool
 
 
 class Weights:
@@ -109,21 +116,30 @@ class Weights:
         return size
 
     def _stream(self, weights: list[_Weight]) -> Iterator[Buffer]:
-        reads, batch, size = Reads(self._index), [], 0
-        for _, tensor, (dtype, shape) in weights:
+        reads, batch, size = Reads(self._index), list[_Slab](), 0
+        for name, tensor, (dtype, shape) in weights:
+            may_overflow = (
+                dtype.in_torch == torch.float16 and dtype is not self._index.layout.tensors[tensor].dtype
+            )
             for offsets, sizes in slabs(origin(shape), shape, CHUNK_BYTES // dtype.itemsize):
-                batch.append(torch.empty(sizes, dtype=dtype.in_torch, device="cpu"))
-                reads.add_box(tensor, offsets, batch[-1])
-                if (size := size + batch[-1].nbytes) >= 2 * CHUNK_BYTES:
+                values = torch.empty(sizes, dtype=dtype.in_torch, device="cpu")
+                batch.append(_Slab(name, values, may_overflow and values.numel() > 0))
+                reads.add_box(tensor, offsets, values)
+                if (size := size + values.nbytes) >= 2 * CHUNK_BYTES:
                     yield from _filled(reads, batch)
                     reads, batch, size = Reads(self._index), [], 0
         yield from _filled(reads, batch)
 
 
-def _filled(reads: Reads, batch: list[torch.Tensor]) -> Iterator[Buffer]:
+def _filled(reads: Reads, batch: list[_Slab]) -> Iterator[Buffer]:
     reads.run()
-    for tensor in batch:
-        yield from stream_bytes(tensor)
+    for name, values, may_overflow in batch:
+        if may_overflow and any(extreme.isinf() for extreme in values.aminmax()):
+            warnings.warn(
+                f"{name!r} has infinite values as float16, which ends at 65,504; bfloat16 goes further",
+                stacklevel=1,
+            )
+        yield from stream_bytes(values)
 
 
 def _named_shards(weights: list[_Weight], most_bytes: int) -> dict[str, list[_Weight]]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import errno
 import json
 import os
 import pickle
+import re
 import zipfile
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -122,15 +124,18 @@ def _index_of_safetensors(source: File, shards: dict[File, list[str] | None]) ->
 
 
 def _unpickled(file: File) -> Any:
-    with file.open() as stream:
+    # Training scripts often save their arguments. On leaving, torch forgets whatever it is given here.
+    allowed = [] if argparse.Namespace in torch.serialization.get_safe_globals() else [argparse.Namespace]
+    with file.open() as stream, torch.serialization.safe_globals([*allowed]):
         may_map = file.storage.is_local and zipfile.is_zipfile(stream)
         stream.seek(0)
         try:
             return torch.load(file.where if may_map else stream, "cpu", weights_only=True, mmap=may_map)
         except pickle.UnpicklingError as error:
+            needs = f" (it needs {found[1]})" if (found := re.search(r"GLOBAL (\S+)", str(error))) else ""
             raise MismatchError(
                 f"{file.where} is neither a checkpoint's folder, a .safetensors file, nor tensors and plain "
-                "values from torch.save; if you trust it, use torch.load(path, weights_only=False)"
+                f"values from torch.save{needs}; if you trust it, use torch.load(path, weights_only=False)"
             ) from error
         except Exception as error:  # Torch's readers fail in many ways.
             if isinstance(error, OSError) and error.errno != errno.EINVAL:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -25,15 +26,16 @@ class LoadOptions:
             raise TypeError(f"rename must be a function or a dict, not a {type(self.rename).__name__}")
 
     def new_name(self, name: str) -> str | None:
-        """What `rename` makes of a stored name. A dict may also list a key that the name lies under."""
+        """What `rename` makes of a stored name. A dict may list its start, up to a slash or a dot."""
         if not isinstance(self.rename, Mapping):
             new = name if self.rename is None else self.rename(name)
         else:
-            start = name
-            while start and start not in self.rename:
-                start = start.rpartition("/")[0]
-            new = self.rename[start] if start else ""
-            new = new + name[len(start) :] if isinstance(new, str) else new
+            starts = [name[:end] for separator in re.finditer(r"[/.]|\Z", name) for end in separator.span()]
+            if (start := next((s for s in reversed(starts) if s in self.rename), None)) is None:
+                return name
+            new, rest = self.rename[start], name[len(start) :]
+            if isinstance(new, str):
+                new = new + rest if new else rest.lstrip("/.")
         if not isinstance(new, str | None):
             raise TypeError(f"rename must give a str or None, but gave {new!r} for {name!r}")
         return new

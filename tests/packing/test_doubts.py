@@ -12,7 +12,18 @@ from click.testing import CliRunner
 
 import tensoryard as ty
 from tensoryard.cli import main
-from tests.packing.support import JPEGS, columns, mask_file, pack, quietly, samples, skipping, tar, write
+from tests.packing.support import (
+    JPEGS,
+    columns,
+    mask_file,
+    pack,
+    pieces,
+    quietly,
+    samples,
+    skipping,
+    tar,
+    write,
+)
 from tests.samples import encoded, images, picture
 
 MASK = [[0, 1], [2, 3]]
@@ -102,6 +113,36 @@ def test_folders_that_are_not_classes(tmp_path, names, cause):
     table = warned(cause, write(tmp_path, names))
     assert len(quietly(tmp_path, classes=table.metadata["classes"])) == len(names)
     assert len(quietly(tmp_path, fields=["image"])) == len(names)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda pixels: pixels[::4, ::4],
+        lambda pixels: pixels // 8,
+        lambda pixels: 255 - pixels[..., 1],
+        lambda pixels: np.clip(np.random.default_rng(0).normal(pixels, 25), 0, 255).astype(np.uint8),
+    ],
+    ids=["smaller", "darker", "one band inverted", "noisy"],
+)
+def test_folders_that_show_the_same_scenes(tmp_path, change):
+    for n in range(4):
+        scene, other = picture(64, 64, n), picture(64, 64, n + 10)
+        files = {
+            "pairs/high": scene,
+            "pairs/low": change(scene),
+            "pets/cat": scene,
+            "pets/dog": change(other),
+        }
+        write(tmp_path, {f"{folder}/{n}.png": encoded(pixels, "PNG") for folder, pixels in files.items()})
+    warned("same samples", tmp_path / "pairs")
+    quietly(tmp_path / "pairs", classes=["high", "low"])
+    quietly(tmp_path / "pets")
+
+
+def test_classes_whose_pictures_all_look_alike_are_no_pairs(tmp_path):
+    faces = {f"{'ab'[n % 2]}/{n // 2}.png": picture() // 8 * 7 + picture(seed=n + 1) // 8 for n in range(16)}
+    quietly(write(tmp_path, {name: encoded(face, "PNG") for name, face in faces.items()}))
 
 
 @pytest.mark.parametrize("has_empty_folder", [False, True])
@@ -244,6 +285,23 @@ def test_tars_that_are_not_webdataset(tmp_path):
     warned("4 records of 100 fields", tmp_path / "c.npz")
 
 
+@pytest.mark.parametrize("key", ["{}/{}", "./data/{}/cat/{}", "coco_{}2017_{}"])
+def test_splits_inside_one_tar(tmp_path, monkeypatch, key):
+    def shard(*splits):
+        keys = [key.format(split, n) for n, split in enumerate(splits)]
+        return tar(tmp_path / "a.tar", {f"{key}.cls": b"1" for key in keys})
+
+    quietly(shard("train", "train", "test_tube", "bus"))
+    path = shard(*["train"] * 70, "val")
+    warned("more than one split.*train.*val.*__key__", path)
+    warned("more than one split", path, map=lambda record: record)
+    quietly(path, fields=["cls", "__key__"])
+    monkeypatch.setattr("tensoryard.packing.sources._shards.piece_bytes_for", lambda *_: 70 * 1024)
+    path.write_bytes(path.read_bytes() + bytes(300 << 10))  # Large enough to be cut, just before val.
+    assert len(pieces(path)) == 2
+    warned("more than one split", path)
+
+
 def test_splits_by_other_names(tmp_path, parquet):
     for stem in "train", "eval":
         parquet(f"{stem}-00000-of-00001.parquet", x=[[1]])
@@ -297,6 +355,49 @@ def test_a_lone_column_of_free_text_is_text(tmp_path, heading, cells):
 )
 def test_labels_that_are_no_classes(tmp_path, cells, cause):
     warned(cause, listed(tmp_path, "label", cells))
+
+
+def test_a_list_whose_labels_are_only_in_its_paths(tmp_path):
+    write(tmp_path, in_folders("images/pie", "images/ramen", "images/soup"))
+    lists = {"train": "soup/0\npie/0\nramen/1\npie/1\n", "test": "pie/1\nsoup/1\n", "one": "pie/0\npie/1\n"}
+    meta = write(tmp_path / "meta", {f"{name}.txt": text for name, text in lists.items()})
+    assert list(warned("no label.*'pie'.*fields=", meta / "train.txt").schema) == ["image", "path"]
+    train = quietly(meta / "train.txt", fields=["image", "label", "path"])
+    assert columns(train)["label"] == [2, 0, 1, 0] and train.metadata == {"classes": ["pie", "ramen", "soup"]}
+    assert columns(quietly(meta / "test.txt", classes=train))["label"] == [0, 2]
+    warned("'soup' is label 1 here and 2 there", meta / "test.txt", fields=["label"])
+    quietly(meta / "train.txt", fields=["image", "path"])
+    quietly(meta / "one.txt")
+
+
+@pytest.mark.parametrize("cells", [[0, "l"], [0, 1, "l"], [0, 1, "l", "l", 2]])
+def test_a_word_among_the_numbers_of_a_short_list(tmp_path, cells):
+    path = listed(tmp_path, "label", cells)
+    warned("column 'label' holds numbers, but 'l'.*classes=", path)
+    quietly(path, classes=["0", "1", "2", "l"])
+    warned(
+        "column 'age' holds numbers", listed(tmp_path, "label,age", [f"{n},{c}" for n, c in enumerate(cells)])
+    )
+    rows = "\n".join(json.dumps({"text": "a", "age": cell}) for cell in cells)
+    warned("column 'age' holds numbers", write(tmp_path / "far/away", {"a.jsonl": rows}) / "a.jsonl")
+    assert columns(quietly(tmp_path / "far/away/a.jsonl", {"age": ty.Json()})) == {"age": cells}
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        ("image,mask\nimage.jpg,mask.png\n", ["image", "mask", "path"]),
+        ("foto,mask\n0.jpg,mask.png\n", ["image", "mask", "path"]),
+        ("id,mask\n0,yes\n", ["image", "label", "path"]),
+        ("image,label\n0,1\n", ["image", "label", "path"]),
+        ("text,mask\nsome words,yes\n", ["text", "mask"]),
+        ("mask,1\n", ["image", "label", "path"]),
+    ],
+)
+def test_a_heading_that_is_also_the_name_of_an_image(tmp_path, text, fields):
+    write(write(tmp_path, ["0.jpg", "image.jpg", "mask.png"]), {"a.csv": text})
+    table = quietly(tmp_path / "a.csv")
+    assert len(table) == 1 and list(table.schema) == fields
 
 
 def test_row_numbers_are_no_labels(tmp_path):

@@ -236,3 +236,24 @@ def test_a_dry_run_looks_only_at_a_part_of_a_large_source(tmp_path, monkeypatch)
         assert facts["classes"] == classes and "only a part" in facts["inputs"]
     facts = json.loads(run(tmp_path / "images/*/*.jpg", "--dry-run", "--json").stdout)
     assert len(facts["classes"]) == 1 and "only a part" in facts["inputs"] and not facts["warnings"]
+
+
+@pytest.mark.parametrize("ending", ["", ".jpg"])
+def test_a_dry_run_does_not_list_all_the_images_of_a_list(tmp_path, monkeypatch, ending):
+    write(tmp_path, [f"images/{n}.jpg" for n in range(12)])
+    write(tmp_path, {"a.csv": "id,label\n" + "".join(f"{n}{ending},{n % 2}\n" for n in range(13))})
+    monkeypatch.setattr("tensoryard.packing.sources._images._NAMES_IN_A_PREVIEW", 3)
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(str(path)) or listdir(path))
+    facts = json.loads(run(tmp_path / "a.csv", "--dry-run", "--json").stdout)
+    assert [entry[:14] for entry in facts["left out"]] == ["a.csv, line 14"]
+    assert len(facts["records"]) == 3 and str(tmp_path / "images") not in listed
+
+
+def test_a_dry_run_reads_only_the_start_of_the_metadata(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensoryard.packing.sources._sidecars.PREVIEW_INPUTS", 2)
+    rows = "".join(json.dumps({"file_name": f"{n}.jpg", "text": f"photo {n}"}) + "\n" for n in (3, 2, 1, 0))
+    write(write(tmp_path, [f"{n}.jpg" for n in range(4)]), {"metadata.jsonl": rows + "not JSON"})
+    facts = json.loads(run(tmp_path, "--fields", "text", "--dry-run", "--json").stdout)
+    assert facts["records"] == {"2.jpg": {"text": "photo 2"}, "3.jpg": {"text": "photo 3"}}
+    assert "only a part" in facts["inputs"] and not any(".jpg" in entry for entry in facts["left out"])

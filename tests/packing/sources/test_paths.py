@@ -10,9 +10,10 @@ import pytest
 
 import tensoryard as ty
 from tensoryard.packing.sources import source_of
+from tensoryard.packing.sources._images import Finder
 from tensoryard.storage import open_storage
 from tests.packing.sources.test_beton import beton
-from tests.packing.support import JPEGS, columns, pack, pieces, samples, skipping, tar
+from tests.packing.support import JPEGS, columns, pack, pieces, samples, skipping, tar, write
 from tests.samples import image_folder, numbers
 from tests.storage.s3.server import bucket
 from tests.support import require
@@ -141,3 +142,13 @@ def test_a_bad_image_is_named_once(tmp_path):
     with pytest.raises(ty.DecodeError, match="^cut.jpg, field 'image': ") as raised:
         pack(tmp_path)
     assert str(raised.value).count("cut.jpg") == 1
+
+
+def test_a_preview_finds_images_beyond_the_start_of_a_folder(tmp_path, publish, monkeypatch):
+    monkeypatch.setattr("tensoryard.packing.sources._images._NAMES_IN_A_PREVIEW", 2)
+    root = publish(write(tmp_path, [f"{folder}/{n}.jpg" for folder in "ab" for n in range(4)]))
+    finder = Finder(is_preview=True)
+    assert finder.names(root) == ["a", "b"] and len(finder.names(f"{root}/b")) == 2
+    for n in range(4):
+        assert finder.matches(root, f"b/{n}") == finder.matches(root, f"b/{n}.jpg") == [f"{root}/b/{n}.jpg"]
+    assert finder.matches(root, "b/4") == finder.matches(root, "b/4.jpg") == []

@@ -31,7 +31,7 @@ class FolderSource(Source):
         extras = set(choices.wanted or ()) - {"image", "path"}
         if not choices.fields and _class_of(files[-1]):
             extras.discard("label")  # A schema's label is the folder's, if there are folders.
-        self._sidecars = Sidecars(files, extras, choices.is_whole_folder and not choices.is_preview)
+        self._sidecars = Sidecars(files, extras, choices)
         # The folders are classes, unless something else labels the images or no label is asked for.
         is_labelled = "label" not in self._sidecars.schema and "label" in (choices.fields or ["label"])
         folders = dict.fromkeys(filter(None, map(_class_of, files))) if is_labelled else {}
@@ -51,6 +51,9 @@ class FolderSource(Source):
             doubt_classes(self._root, self._sidecars.classes)
         if choices.is_whole_folder:
             doubt_companions(self._images)
+        if self._sidecars.is_partial:
+            self.is_partial = True
+            self._images = list(filter(self._sidecars.describes, self._images)) or self._images
 
     def metadata(self) -> dict[str, Any]:
         classes = self._labels or self._sidecars.classes

@@ -11,6 +11,7 @@ from itertools import chain, islice
 
 from tensoryard.packing.sources._classes import FEWEST_ROWS_TO_JUDGE, doubt_classes, doubt_shift, splits_among
 from tensoryard.packing.sources._images import is_image_name
+from tensoryard.packing.sources._pairs import show_the_same
 from tensoryard.packing.sources._remarks import doubt, is_litter
 from tensoryard.packing.sources._values import is_other_split, split_of
 from tensoryard.storage import File, Storage, is_hidden, open_storage, walk
@@ -28,10 +29,11 @@ _IF_MEANT = "if the folders are the classes, name them with classes="
 
 def check_class_folders(files: Sequence[File], classes: Mapping[str, int], is_whole_folder: bool) -> None:
     """Refuse a folder of splits, and warn of the first other sign. A glob is only warned of."""
-    storage, paths = files[0].storage, defaultdict(list)
+    storage = files[0].storage
+    paths: dict[str, dict[str, File]] = defaultdict(dict)
     for file in files:
         name, _, path = file.name.partition("/")
-        paths[name].append(path)
+        paths[name][path] = file
     root, some = storage.where(), list(classes)[:5]
     if splits := splits_among(classes):
         train = min(splits, key=lambda name: split_of(name) != "train")
@@ -82,7 +84,7 @@ def doubt_companions(files: Sequence[File]) -> None:
         )
 
 
-def _not_classes(paths: Mapping[str, list[str]]) -> str | None:
+def _not_classes(paths: Mapping[str, Mapping[str, File]]) -> str | None:
     folders = {name: {p.partition("/")[0] for p in within if "/" in p} for name, within in paths.items()}
     inner = Counter(chain.from_iterable(folders.values()))
     shared = sorted(name for name, count in inner.items() if count > 1 and 2 * count > len(paths))
@@ -93,7 +95,7 @@ def _not_classes(paths: Mapping[str, list[str]]) -> str | None:
     if len(paths) <= _MOST_ROLES and _are_parallel(paths):
         return "they seem to hold different files of the same samples"
     if len(paths) >= FEWEST_ROWS_TO_JUDGE and all(len(within) == 1 for within in paths.values()):
-        stems = {name: posixpath.splitext(within[0])[0] for name, within in paths.items()}
+        stems = {name: posixpath.splitext(min(within))[0] for name, within in paths.items()}
         if all(name == stem for name, stem in stems.items()) or len(set(stems.values())) == 1:
             return "each holds one sample"
     if nested := next((name for name in folders if len(folders[name]) > 1), None):
@@ -101,12 +103,12 @@ def _not_classes(paths: Mapping[str, list[str]]) -> str | None:
     return None
 
 
-def _are_parallel(paths: Mapping[str, list[str]]) -> bool:
+def _are_parallel(paths: Mapping[str, Mapping[str, File]]) -> bool:
     """Classes often repeat names such as 0.jpg, so equal names count only with a second sign."""
     roles = [name for name in paths if any(map(_ROLE.fullmatch, [name, *re.split(r"[-_ ]", name)]))]
     if any(re.fullmatch("(jpeg)?(images|imgs?)", name, re.IGNORECASE) for name in roles):
         return True
-    stems = [{posixpath.splitext(path)[0] for path in within} for within in paths.values()]
+    stems = [{posixpath.splitext(p)[0]: file for p, file in within.items()} for within in paths.values()]
     shortest = [min(some, key=lambda stem: (len(stem), stem)) for some in stems]
     bare = min(shortest, key=len)
     suffixes = [stem[len(bare) :] if stem.startswith(bare) else "" for stem in shortest]  # As x2 in 0x2.png.
@@ -114,7 +116,8 @@ def _are_parallel(paths: Mapping[str, list[str]]) -> bool:
     paired = all(10 * len(first & other) >= 9 * max(len(first), len(other)) for other in others)
     endings = [{posixpath.splitext(path)[1].lower() for path in within} for within in paths.values()]
     has_suffix = len(first) > 1 and any(suffix and not suffix.isdigit() for suffix in suffixes)
-    return paired and (has_suffix or any(map(_ROLE.fullmatch, paths)) or not set.intersection(*endings))
+    is_named_so = has_suffix or any(map(_ROLE.fullmatch, paths)) or not set.intersection(*endings)
+    return paired and (is_named_so or show_the_same(stems))
 
 
 def _doubt_missing_classes(storage: Storage, classes: Mapping[str, int]) -> None:

@@ -12,6 +12,7 @@ from tensoryard.fields import Array, Field, Json, Text
 from tensoryard.packing.sources._classes import FEWEST_ROWS_TO_JUDGE, class_name
 from tensoryard.packing.sources._infer import guess_field, merged_field
 from tensoryard.packing.sources._list_files import ListFile
+from tensoryard.packing.sources._remarks import doubt
 from tensoryard.packing.sources._values import SCHEMA_ARGUMENT, null_error, without_nan
 
 LABEL_NAMES = ("label", "labels", "class", "target", "category", "class_name", "classname", "class_id")
@@ -76,6 +77,7 @@ class Column:
         self._guesses: Counter[Field | None] = Counter()
         self._is_whole, self._has_codes = True, False
         self._spelled_nulls = 0  # Strings such as "n/a" in a typed file.
+        self._first_word = ""
         self.names: set[str] = set()  # Only of a label.
 
     def add(self, cell: Any, file: ListFile) -> None:
@@ -88,6 +90,8 @@ class Column:
         if self._is_label and cell is not None and not isinstance(cell, list | dict) and class_name(cell):
             self.names.add(class_name(cell))  # "None" and "NA" too, which among other words are classes.
         if value is not None:
+            if isinstance(value, str) and not self._first_word:
+                self._first_word = value
             self._spelled_nulls += isinstance(value, str) and value[:8].strip().lower() in _NULLS
             self._guesses[_SCALAR_FIELDS.get(type(value)) or _guess(value)] += 1
             self._is_whole &= not isinstance(value, float) or (value.is_integer() and abs(value) < 2**53)
@@ -107,6 +111,18 @@ class Column:
             return Text()
         field = merged_field(others)
         return Array("int64") if self._is_label and self._is_whole and field == Array("float64") else field
+
+    def doubt_words(self, place: str, name: str, field: Field) -> None:
+        """Warn if words made it `field`, though they are no more than its numbers, as in a short list."""
+        numbers = sum(self._guesses[_SCALAR_FIELDS[kind]] for kind in (int, float))
+        words = self._guesses[Text()] - self._spelled_nulls
+        if 0 < words <= numbers and not self._has_codes and not isinstance(field, Array):
+            doubt(
+                f"{place}: column {name!r} holds numbers, but {self._first_word!r:.60} keeps it from being "
+                f"packed as numbers; correct that, or give the field's type with {SCHEMA_ARGUMENT}"
+                + ", or the names with classes="
+                * self._is_label
+            )
 
     def has_a_class_for_each(self, rows: int) -> bool:
         return rows >= FEWEST_ROWS_TO_JUDGE and 10 * len(self.names) > 9 * rows

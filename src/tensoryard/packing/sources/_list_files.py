@@ -126,7 +126,7 @@ class CsvFile(ListFile):
     def find_header(self, is_data: Callable[[Sequence[str]], bool], is_header: Callable[[str], bool]) -> None:
         """`is_data` tells the cells of a row that has an image, and `is_header` an image column's name."""
         head = self._head(self._delimiter)
-        first = next(number for number, row in enumerate(head) if is_data(row.content))
+        first = next((n for n, row in enumerate(head) if is_data(row.content)), len(head) - 1)
         below = [row.content for row in head[first:]]
         width = Counter(map(len, below)).most_common(1)[0][0]
         above = [row for row in head[:first] if len(row.content) >= min(width, 2)]  # Titles have fewer cells.

@@ -51,10 +51,13 @@ class ImageList:
     def _find_header(self, file: CsvFile, search: ImageSearch, finder: Finder, layout: Layout) -> None:
         if names := [name for name in (layout.image, layout.label) if isinstance(name, str)]:
             return file.find_header_with(names[0])
-        folders = list(chain.from_iterable(search.columns(self._head(), self._column(layout.image)).values()))
+        head = self._head()
+        found = search.columns(head, self._column(layout.image))
+        ids = {name: _ids_in([row.get(name, "") for row in head], found[name], finder) for name in found}
 
         def is_data(cells: Sequence[str]) -> bool:
-            return any(is_image_name(c) or finder.matches(folder, c) for c in cells for folder in folders)
+            has_id = any(cell in ids.get(name, ()) for name, cell in zip(file.columns(), cells))
+            return has_id or any(map(is_image_name, cells))
 
         file.find_header(is_data, is_image_column)
 
@@ -73,3 +76,12 @@ class ImageList:
             cause = f", line {head[0].line}: {head[0].cells}" if head else " has no rows"
             raise CorruptError(self.file.file.name + cause)
         return readable
+
+
+def _ids_in(column: Sequence[str], folders: Sequence[str], finder: Finder) -> set[str]:
+    """The cells that name an image without its ending. A heading, as "mask" beside mask.png, is none."""
+    bare = [cell for cell in column if not is_image_name(cell)]
+    ids = [cell for cell in bare if any(finder.matches(folder, cell) for folder in folders)]
+    if len(column) > len(ids) == 1 and not any(map(str.isdigit, ids[0])):
+        return set()
+    return {cell for cell in ids if not is_image_column(cell)}

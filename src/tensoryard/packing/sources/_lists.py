@@ -32,6 +32,7 @@ from tensoryard.packing.sources._values import is_other_split, split_of
 from tensoryard.storage import File, file_at, files_at, joined
 
 _MOST_OTHER_SPLITS = 4
+_FOLDER = "the image's folder"  # A column that a list of bare paths gains.
 
 
 class _Entry(NamedTuple):
@@ -45,7 +46,7 @@ class ListSource(Source):
     format = "a list of images"
 
     def __init__(self, files: Sequence[File], choices: Choices, layout: Layout) -> None:
-        finder = Finder()
+        finder = Finder(choices.is_preview)
         self.files, self.choices, self._layout = files, choices, layout
         self._lists = first, *others = [ImageList(file, finder, layout) for file in files]
         for other in others:
@@ -55,8 +56,12 @@ class ListSource(Source):
                     f"{other.names}; pack one of them"
                 )
         images = sorted(first.folders, key=lambda name: (name != first.image, not is_image_column(name)))
+        self._image, self._has_only_paths = images[0], len(first.names) == 1
         label, columns = self._surveyed([name for name in first.names if name not in images])
-        self._image = images[0]
+        if _FOLDER in columns and self._is_label_asked_for:
+            label = _FOLDER
+        elif folders := columns.pop(_FOLDER, None):
+            self._doubt_folders(folders)
         self._columns = {"image": self._image, **({"label": label} if label else {})}
         for name in [*images[1:], *columns]:
             if name != label:
@@ -65,6 +70,9 @@ class ListSource(Source):
             field: columns[name].field(self._count, first.file.is_typed) if name in columns else Image()
             for field, name in self._columns.items()
         }
+        for field, name in () if choices.wanted else self._columns.items():
+            if name in columns and not (name == label and choices.has_classes):
+                columns[name].doubt_words(files[0].name, name, self._schema[field])
         self._schema.setdefault("path", Text())
         self._classes: dict[str, int] = {}
         if label and self._schema["label"] == Text():
@@ -74,16 +82,25 @@ class ListSource(Source):
         elif label and choices.doubts_labels and self._schema["label"] == Array("int64"):
             self._doubt_numbers(label, columns[label])
 
+    @property
+    def _is_label_asked_for(self) -> bool:
+        return self.choices.has_classes or "label" in (self.choices.wanted or ())
+
     def _rows(self) -> Iterator[tuple[int, Row]]:
         rows = ((number, row) for number, one in enumerate(self._lists) for row in one.file.rows())
-        return islice(rows, PREVIEW_INPUTS if self.choices.is_preview else None)
+        for number, row in islice(rows, PREVIEW_INPUTS if self.choices.is_preview else None):
+            if self._has_only_paths and isinstance(row.cells, dict):
+                *folders, _ = as_path(row.cells.get(self._image)).replace("\\", "/").split("/")
+                if folders and folders[-1].strip("."):
+                    row.cells[_FOLDER] = folders[-1]
+            yield number, row
 
     def _surveyed(self, names: Sequence[str]) -> tuple[str | None, dict[str, Column]]:
         """Read all rows, for the label's column and for what each column without images holds."""
         called = {name.lower(): name for name in names}
         label = self._lists[0].label or next((called[name] for name in LABEL_NAMES if name in called), None)
         is_lone = label is None and len(names) == 1 and not is_image_column(names[0])
-        is_asked_for = self.choices.has_classes or "label" in (self.choices.wanted or ())
+        is_asked_for = self._is_label_asked_for
         if is_lone and (is_asked_for or not PROSE_NAME.search(names[0])):
             label = names[0]
         columns: dict[str, Column] = {}
@@ -95,7 +112,7 @@ class ListSource(Source):
             for name, cell in row.cells.items() if isinstance(row.cells, dict) else ():
                 if name not in self._lists[number].folders:
                     if name not in columns:
-                        columns[name] = Column(is_label=name == label)
+                        columns[name] = Column(is_label=name in (label, _FOLDER))
                     columns[name].add(cell, self._lists[number].file)
         self.is_partial = self.choices.is_preview and self._count == PREVIEW_INPUTS
         self.inputs = self._count
@@ -111,6 +128,14 @@ class ListSource(Source):
             doubt(f"{self.files[0].name}: the images of column {name!r} were not found, so it stays text")
             return True
         return name in (self.choices.wanted or ()) or column.is_free_text(self._count)
+
+    def _doubt_folders(self, column: Column) -> None:
+        if self.choices.doubts_labels and len(column.names) > 1:
+            doubt(
+                f"{self.files[0].name} has no label, but its images lie in folders such as "
+                f"{sorted(column.names)[:3]}; if those are the classes, pass fields=['image', 'label', "
+                "'path'], and else the same without 'label'"
+            )
 
     def _doubt_labels(self, column: Column, finder: Finder) -> None:
         place = self.files[0].name
@@ -170,7 +195,7 @@ class ListSource(Source):
             return checked_schema(self._schema)
 
     def _entries(self, names: Sequence[str]) -> Iterator[_Entry]:
-        finder = Finder()
+        finder = Finder(self.choices.is_preview)
         for number, row in self._rows():
             one = self._lists[number]
             entry = _Entry(f"{one.file.file.name}, line {row.line}", number, {})

@@ -41,6 +41,9 @@ class _RewritingSink(Sink):
     def reject(self, place: str, error: Exception) -> None:
         self._sink.reject(place, error)
 
+    def doubt(self, field: str, text: str) -> None:
+        self._sink.doubt(field, text)
+
     def discard(self) -> None:
         self._sink.discard()
 

@@ -74,7 +74,7 @@ def _is_text(file: File, choices: Choices) -> bool:
     ):
         return True  # Its ids may well be the names of some images nearby.
     try:
-        ImageList(file, Finder(), Layout())
+        ImageList(file, Finder(choices.is_preview), Layout())
     except NoImageColumn as error:
         if is_txt:
             raise SchemaError(f"{error}. To pack plain text, pass an iterable of its documents") from None

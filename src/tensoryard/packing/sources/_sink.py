@@ -45,6 +45,9 @@ class Sink(ABC):
         """An input that is at hand in its stored form too."""
         self.put(place, make_record)
 
+    def doubt(self, field: str, text: str) -> None:  # noqa: B027
+        """Have the packing process warn, once for each field."""
+
     def discard(self) -> None:  # noqa: B027
         """Forget the piece's records so far."""
 
@@ -105,6 +108,9 @@ class PartSink(Sink):
         except (SchemaError, DecodeError) as error:
             return self.reject(place, error)
         self._writer.add(cells)
+
+    def doubt(self, field: str, text: str) -> None:
+        self.doubts.setdefault(field, text)
 
     def discard(self) -> None:
         self._writer.discard()

@@ -1,4 +1,4 @@
-"""The signs that a folder's shards belong to more than one split or dataset."""
+"""The signs that a folder's shards, or the samples in one, belong to more than one split or dataset."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tensoryard.packing.sources._remarks import doubt
-from tensoryard.packing.sources._values import split_of
+from tensoryard.packing.sources._values import split_of, without_split
 from tensoryard.storage import File
 
 _PARTITION = re.compile(r"[^/]*=[^/]*/")
@@ -44,6 +44,23 @@ def doubt_shard_count(path: str, files: Sequence[File]) -> None:
                 f"{path} has the shards {start}* as a set of {other} and as one of {total}, so records may "
                 "come twice; choose one with a glob"
             )
+
+
+class SplitsInKeys:
+    """Finds samples whose names differ in a split, as train/1 and val/2, or a_train_1 and a_test_2."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, ...], tuple[str, str]] = {}
+
+    def clash(self, key: str) -> str | None:
+        """An earlier key of another split."""
+        if not (split := split_of(key)):
+            return None
+        parts = key.split("/")
+        depth = next(number for number, part in enumerate(parts) if split_of(part))
+        pattern = (*parts[:depth], *without_split(parts[depth]))
+        other_split, other_key = self._first.setdefault(pattern, (split, key))
+        return other_key if other_split != split else None
 
 
 def _stem(name: str) -> tuple[str, ...]:

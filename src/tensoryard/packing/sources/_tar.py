@@ -20,6 +20,7 @@ from tensoryard.packing.sources._remarks import LeftOut, is_litter
 from tensoryard.packing.sources._shards import ChecksumError, CutError, Shard, reading
 from tensoryard.packing.sources._sink import Sink
 from tensoryard.packing.sources._source import PIECE_BYTES, Choices
+from tensoryard.packing.sources._splits import SplitsInKeys
 from tensoryard.packing.sources._tar_samples import (
     GROUPING,
     KEY_FIELD,
@@ -180,8 +181,19 @@ class TarShard(Shard):
             return _decompressor(file) is not None
 
     def read(self, span: range, sink: Sink, all_fields: bool) -> None:
+        splits = SplitsInKeys()
+        if span.start:  # A split may end just where a piece does.
+            with closing(self._samples(range(span.start), contents=False)) as samples:
+                for sample in islice(samples, 1):
+                    splits.clash(sample.key)
         with closing(self._samples(span, needed=sink.schema, left_out=sink.left_out)) as samples:
             for sample in samples:
+                if KEY_FIELD not in sink.schema and (other := splits.clash(sample.key)):
+                    sink.doubt(
+                        KEY_FIELD,
+                        f"{self.name} holds more than one split, as in {other!r} and {sample.key!r}; extract "
+                        f"it and pack each, or add {KEY_FIELD!r} to fields= and choose by it with map=",
+                    )
                 record = partial(sample_record, sample, sink.schema, all_fields)
                 sink.put(f"{self.name}, sample {sample.key!r}", record)
 

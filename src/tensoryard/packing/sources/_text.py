@@ -66,7 +66,10 @@ class TextShard(Shard):
         for cells in rows:
             for name, cell in cells.items():
                 columns.setdefault(name, Column()).add(cell, self._text)
-        return {name: column.field(len(rows), self._text.is_typed) for name, column in columns.items()}
+        fields = {name: column.field(len(rows), self._text.is_typed) for name, column in columns.items()}
+        for name in () if choices.wanted else fields:
+            columns[name].doubt_words(self.name, name, fields[name])
+        return fields
 
     def spans(self, schema: Schema, piece_bytes: int) -> Iterator[_Lines | range]:
         yield from self._cut(piece_bytes) if self._is_shared else [range(self.file.size)]

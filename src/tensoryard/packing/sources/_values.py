@@ -21,8 +21,13 @@ def split_of(name: str) -> str | None:
 
 def is_other_split(name: str, other: str) -> bool:
     """As seg_train is to seg_test, or Training to PublicTest."""
-    rests = [[word for word in _words(one) if word not in _SPLITS] for one in (name, other)]
+    rests = without_split(name), without_split(other)
     return split_of(other) not in (None, split_of(name)) and (rests[0] == rests[1] or not rests[1])
+
+
+def without_split(name: str) -> tuple[str, ...]:
+    """The words that a name shares with those of the other splits."""
+    return tuple(word for word in _words(name) if word not in _SPLITS)
 
 
 def _words(name: str) -> list[str]:

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import tensoryard as ty
 from tensoryard.loader import _device
+from tests.launch import run_alone
 from tests.samples import numbers
 
 DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -42,3 +43,23 @@ def test_no_more_than_two_batches_are_on_the_device(device, monkeypatch):
         len(uploads) - step for step, _ in enumerate(ty.Loader(numbers(200), 2, workers=8, device=device))
     ]
     assert max(ahead) == 2 and len(uploads) == 100
+
+
+def gpus_opened_by_an_epoch():
+    batches = list(ty.Loader(numbers(8), 2, batch_transforms=[nested], workers=2, device="cuda:1"))
+    assert {str(batch["nested"]["wide"][0].device) for batch in batches} == {"cuda:1"}
+    return [gpu for gpu in range(2) if torch._C._cuda_hasPrimaryContext(gpu)]
+
+
+@pytest.mark.gpu
+def test_a_loader_for_the_second_gpu_opens_no_context_on_the_first():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    assert run_alone(gpus_opened_by_an_epoch) == [1]
+
+
+@pytest.mark.gpu
+def test_a_list_of_cuda_scalars_is_taken_as_ids():
+    table, ids = numbers(5), list(torch.tensor([3, 1, 3], device="cuda"))
+    (batch,) = ty.Loader(table, 3, indices=ids)
+    assert batch["x"].tolist() == table.take(ids)["x"].tolist() == [3, 1, 3]

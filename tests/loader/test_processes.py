@@ -2,12 +2,12 @@
 
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,8 @@ import torch
 
 import tensoryard as ty
 from tensoryard.runtime import polls
+from tests.format.test_clean import mount_a_small_disk
+from tests.launch import run_alone
 from tests.loader.test_batches import of_every_type
 from tests.samples import numbers, same, table_of
 
@@ -94,15 +96,37 @@ def test_processes_last_across_epochs_and_peeks_and_end_with_the_loader():
     assert not running(pids) and shared_memory() == before
 
 
-def test_a_dropped_iterator_ends_its_processes_even_if_they_are_stuck():
+def test_a_dropped_iterator_ends_its_processes_even_if_they_are_stuck(tmp_path):
     def stuck(record, rng):
-        time.sleep(999 * (record["x"] > 1))
+        if record["x"] > 4:  # The first five are under way at once, and one may wait behind any other.
+            (tmp_path / "stuck").touch()
+            time.sleep(999)
         return with_pid(record, rng)
 
     before, loader = shared_memory(), ty.Loader(numbers(16), 1, processes=2, map=stuck)
-    pids = pids_of(islice(loader, 1))
+    batches = iter(loader)
+    pids = pids_of([next(batches)])
+    assert any((tmp_path / "stuck").exists() for _ in polls(60))
+    del batches
     assert not running(pids)
     assert any(shared_memory() == before for _ in polls(60))
+
+
+def batches_beyond_the_room_in_dev_shm():
+    def enlarge(x):
+        return x.expand(5 << 20)
+
+    if not mount_a_small_disk(Path("/dev/shm")):
+        return None
+    room = shutil.disk_usage("/dev/shm").total
+    loader = ty.Loader(numbers(4), 2, processes=1, transforms={"x": [enlarge]})
+    return [(batch["x"].nbytes > max(room, 64 << 20), batch["x"][:, -1].tolist()) for batch in loader]
+
+
+def test_a_small_dev_shm_is_no_trouble():
+    if (batches := run_alone(batches_beyond_the_room_in_dev_shm)) is None:
+        pytest.skip("needs the right to make a mount namespace")
+    assert batches == [(True, [0, 1]), (True, [2, 3])]
 
 
 class NeedsTwo(Exception):

@@ -102,3 +102,10 @@ def test_records_are_known_by_content_not_by_path_or_parts(tmp_path):
         loader = shuffling(table)
         loader.load_state_dict(state_after(2))
         assert ids(loader) == epochs(1)[0][8:]
+
+
+def test_a_table_and_a_mixture_refuse_the_state_of_the_other():
+    loaders = ty.Loader(numbers(4), 2, "random"), ty.Loader(ty.mix({"a": (numbers(4), 1)}), 2, "random")
+    for loader, other in loaders, loaders[::-1]:
+        with pytest.raises(ty.MismatchError, match="must start with a ty.mix of one"):
+            loader.load_state_dict(other.state_dict())

@@ -25,6 +25,11 @@ def resumed(state: Mapping[str, Any], identity: Mapping[str, Any], order: Order)
                 f"the state has version {state['version']}, and this release knows {STATE_VERSION}; "
                 "upgrade tensoryard"
             )
+        if "epoch" in state and ("mixture" in state) != ("mixture" in identity):
+            raise MismatchError(
+                "of the state and the loader, one is of a single table and the other of a ty.mix; a job that "
+                "may gain sources must start with a ty.mix of one"
+            )
         for key, ours in identity.items():
             if state[key] != ours:
                 raise MismatchError(

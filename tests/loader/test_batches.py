@@ -182,3 +182,24 @@ def test_a_launcher_without_a_process_group_is_refused(monkeypatch):
     with pytest.raises(ValueError, match="WORLD_SIZE is 2"):
         ty.Loader(numbers(3), 1)
     assert len(ty.Loader(numbers(4), 1, rank=1, world_size=2)) == 2
+
+
+@pytest.mark.parametrize(
+    ("steps", "gibibytes", "local_ranks", "workers"),
+    [
+        ([ty.RandomResizedCrop(224)], 512, 1, 100),
+        ([ty.RandomResizedCrop(224)], 512, 8, 12),
+        ([ty.RandomResizedCrop(224)], 32, 1, 55),
+        ([ty.RandomResizedCrop(224)], 1, 1, 16),
+        ([ty.RandomResizedCrop(224), torch.neg], 512, 1, 16),
+        (None, 512, 1, 16),
+    ],
+)
+def test_default_workers_use_many_cores_for_images_that_fit(
+    steps, gibibytes, local_ranks, workers, monkeypatch
+):
+    monkeypatch.setattr("tensoryard.loader._loader.usable_cores", lambda: 100)
+    monkeypatch.setattr("tensoryard.loader._loader.usable_memory", lambda: gibibytes << 30)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local_ranks))
+    table = images([encoded(picture(8, 8, 0))]) if steps else numbers(1)
+    assert ty.Loader(table, 128, transforms=steps and {"image": steps}).workers == workers

@@ -153,6 +153,18 @@ def test_records_far_above_the_mean_size_do_not_break_the_budget(tmp_path):
     assert reads.on_demand > 3_000_000 and reads.most_ahead <= 1 << 20
 
 
+def test_reads_are_long_enough_to_keep_all_workers_busy(folder):
+    everyone = threading.Barrier(12)
+
+    def meet(batch, rng):
+        everyone.wait(60)
+        return batch
+
+    options = {"indices": range(1440), "fields": ["row"], "workers": 12, "read_ahead": 1 << 30}
+    with Reads(), mock.patch("tensoryard.loader._read_ahead._LEAST_BYTES", 1):
+        assert len(list(ty.Loader(folder / "rows", 60, batch_transforms=[meet], **options))) == 24
+
+
 def test_a_budget_of_zero_turns_it_off(folder):
     with Reads() as reads:
         assert epoch_of(folder / "rows", fields=["row"], read_ahead=0) == list(range(SIZE))

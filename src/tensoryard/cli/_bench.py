@@ -22,9 +22,7 @@ _SECONDS_BETWEEN_DRAWS = 0.2
 @click.argument("path")
 @click.option("--batch-size", type=click.IntRange(1), default=128)
 @click.option("--order", type=click.Choice(get_args(OrderName)), show_default="random; on S3, quasi_random")
-@click.option(
-    "--workers", type=click.IntRange(0), show_default="one for each core, up to 16", help="Threads."
-)
+@click.option("--workers", type=click.IntRange(0), show_default="as in ty.Loader", help="Threads.")
 @click.option(
     "--size",
     type=click.IntRange(0),

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,11 +17,12 @@ from xxhash import xxh3_64_hexdigest
 from tensoryard.format import Output
 from tensoryard.loader._arguments import checked_device, integer, rank_and_world_size
 from tensoryard.loader._iterator import LoaderIterator
-from tensoryard.loader._plan import EpochPlan
+from tensoryard.loader._plan import EpochPlan, default_workers
 from tensoryard.loader._prefetch import Prefetcher
 from tensoryard.loader._processes import Processes
 from tensoryard.loader._progress import Progress, Tracker
 from tensoryard.loader._read_ahead import ReadAhead
+from tensoryard.loader._sampler import Sampler
 from tensoryard.loader._state import resumed, state_of
 from tensoryard.loader._stats import Stats
 from tensoryard.loader.orders import Dataset, Numbers, OrderName, Random, Sampling, Share, order_of
@@ -30,8 +32,6 @@ from tensoryard.table import Ids, Table, checked_ids, reader_of
 from tensoryard.table import open as open_table
 from tensoryard.transfer import pool_for
 from tensoryard.transforms import ColumnTransforms, Pipeline, RecordMap, Step
-
-_MOST_DEFAULT_WORKERS = 16  # Each holds a batch in memory.
 
 # The loaders of one device share their buffers, so one that is rebuilt each epoch need not pin new ones.
 _pools: weakref.WeakValueDictionary[torch.device | None, BufferPool] = weakref.WeakValueDictionary()
@@ -60,7 +60,8 @@ class Loader:
         fields: The fields to load. By default all.
         transforms: A list of steps for each column. A plain function gets one sample's value.
         map: `map(record, rng) -> record`, for each sample after its transforms.
-        workers: Threads that make batches. By default this rank's share of the cores, up to 16.
+        workers: Threads that make batches. By default this rank's share of the cores; over 16 only if
+            they decode images, and their batches fit in an eighth of the memory.
         device: Where every tensor goes. CUDA copies run ahead, on a side stream.
         rank, world_size: By default those of the process group.
         read_ahead: The most bytes read ahead. By default this rank's share of a quarter of the memory.
@@ -104,9 +105,9 @@ class Loader:
         self.batch_size, self.device = integer("batch_size", batch_size, least=1), checked_device(device)
         self.rank, self.world_size = rank_and_world_size(rank, world_size)
         self._assumed_alone = world_size is None and self.world_size == 1
-        if workers is None:
-            workers = min(max(1, usable_cores() // local_ranks()), _MOST_DEFAULT_WORKERS)
-        self.workers, self.processes = integer("workers", workers, 0), integer("processes", processes, 0)
+        self.processes = integer("processes", processes, least=0)
+        if self.processes and sys.platform != "linux":
+            raise ValueError("processes= needs Linux; leave it out, and threads make the batches")
         self._memory = usable_memory()
         budget = self._memory // 4 // local_ranks() if read_ahead is None else read_ahead
         self.read_ahead = integer("read_ahead", budget, least=0)
@@ -115,6 +116,7 @@ class Loader:
         self.table = data.table if isinstance(data, Dataset) else data
         self._reader, self._is_dataset = reader_of(self.table), isinstance(data, Dataset)
         self._summary = self._reader.summary()
+        self._record_bytes = self._summary.content_bytes // max(self._summary.records, 1)
         self._indices = None if indices is None else checked_ids(indices, len(self.table), from_end=False)
         sampling = Sampling(weights, integer("repeats", repeats, least=1), bucket_by)
         if not isinstance(data, Dataset):
@@ -131,10 +133,20 @@ class Loader:
             )
         share = Share(chosen.size, 0, self.batch_size, self.rank, self.world_size, self.drop_last)
         self._tracker = Tracker(chosen, share)
+        if sampling.repeats >= max(share.global_batch, 2):
+            warnings.warn(
+                f"with repeats={repeats}, a global batch of {share.global_batch} holds only copies of one "
+                "sample; use a larger batch or fewer repeats",
+                stacklevel=2,
+            )
 
         fields = fields if fields is None or isinstance(fields, str) else list(fields)
         self._pipeline_with = partial(Pipeline, self._reader.schema, fields, record_map=map)
         self._batch_transforms, self.transforms = batch_transforms, transforms
+        if workers is None:
+            cores, memory = usable_cores() // local_ranks(), self._memory // 8 // local_ranks()
+            workers = default_workers(self._pipeline, self._record_bytes, self.batch_size, cores, memory)
+        self.workers = integer("workers", workers, least=0)
         self._output = Output(_pools.setdefault(self.device, pool_for(self.device)).take)
         self._made = True
 
@@ -195,7 +207,7 @@ class Loader:
     @property
     def sampler(self) -> Sampler:
         """For code that was written for a DataLoader, and calls `loader.sampler.set_epoch`."""
-        return Sampler(self)
+        return Sampler(self._tracker, partial(self._plan, self._pipeline))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iterator serve `epoch`. A position just loaded for that epoch is kept."""
@@ -240,7 +252,7 @@ class Loader:
         return EpochPlan(
             self._reader,
             self._indices,
-            self._summary.content_bytes // max(self._summary.records, 1),
+            self._record_bytes,
             progress.order,
             progress.start.after(0, progress.share.global_batch),
             progress.share,
@@ -256,30 +268,9 @@ class Loader:
             processes = Processes(self.processes, pipeline, self.batch_size)
             if pipeline is self._pipeline and not (self._processes and self._processes.in_use):
                 self._processes = processes
-        reads = ReadAhead(plan, self.read_ahead, self._memory).reads()
-        return Prefetcher(plan, reads, self.workers, processes, stats)
+        workers = self.workers if processes is None else processes.channels
+        reads = ReadAhead(plan, self.read_ahead, self._memory, workers).reads()
+        return Prefetcher(plan, reads, workers, processes, stats)
 
 
 _FIXED = {*inspect.signature(Loader).parameters, "table"} - {"transforms"}
-
-
-class Sampler:
-    """What a DistributedSampler is to a DataLoader. Iterating gives this rank's ids in the next epoch."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-
-    def set_epoch(self, epoch: int) -> None:
-        """As `Loader.set_epoch`, but it also moves an iterator that has handed out no batch yet."""
-        self._loader._tracker.redirect(integer("epoch", epoch, least=0))
-
-    def __len__(self) -> int:
-        share = self._loader._tracker.upcoming().share
-        last_step, _ = share.positions(range(share.full_steps, share.steps))
-        return share.full_steps * share.batch_size + len(last_step)
-
-    def __iter__(self) -> Iterator[int]:
-        plan = self._loader._plan(self._loader._pipeline, self._loader._tracker.upcoming())
-        steps = range(plan.share.steps)
-        pieces = (steps[start : start + 64] for start in steps[::64])
-        return (record_id for piece in pieces for record_id in plan.samples(piece).labels["ids"].tolist())

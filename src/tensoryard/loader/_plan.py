@@ -23,6 +23,15 @@ from tensoryard.transforms import Draws, Pipeline, Plan
 _CHUNK_BYTES, _CHUNK_STEPS = 24 << 20, 64
 _LEAST_CHUNK_SAMPLES = 96  # For these a chunk may take three times the bytes.
 _GROUP_SAMPLES = 4096
+_USEFUL_WORKERS = 16  # Copies and Python steps gain nothing from more.
+
+
+def default_workers(pipeline: Pipeline, record_bytes: int, batch_size: int, cores: int, memory: int) -> int:
+    """One for each core. Many help only to decode images, and then their chunks must fit in `memory`."""
+    sample_bytes, fitting = pipeline.sample_bytes(record_bytes), 0
+    if sample_bytes is not None and any(field.takes_files for field in pipeline.fields.values()):
+        fitting = memory // max(batch_size * sample_bytes, 3 * _CHUNK_BYTES)
+    return max(1, min(cores, max(fitting, _USEFUL_WORKERS)))
 
 
 class Samples(NamedTuple):

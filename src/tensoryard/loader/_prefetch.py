@@ -32,14 +32,13 @@ class _OpenRead(NamedTuple):
 class Prefetcher:
     """Makes an epoch's batches in order, from one read while the next is fetched.
 
-    With no workers, all happens on the caller's thread. With `processes`, the workers only feed those.
+    With no workers, all happens on the caller's thread. With `processes`, each worker feeds a channel.
     """
 
     def __init__(
         self, plan: EpochPlan, reads: Iterator[Read], workers: int, processes: Processes | None, stats: Stats
     ) -> None:
         self._plan, self._reads, self._processes, self._stats = plan, reads, processes, stats
-        workers = workers if processes is None else processes.channels
         self._ahead = workers + 1 if workers else 0
         self._reader, self._workers = Threads(min(workers, 1)), Threads(workers)
         self._open: deque[_OpenRead] = deque()

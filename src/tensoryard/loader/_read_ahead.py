@@ -34,9 +34,8 @@ class Read(NamedTuple):
 class ReadAhead:
     """Plans an epoch's reads, so that two fit in `budget` bytes. `memory` is what the process may use."""
 
-    def __init__(self, plan: EpochPlan, budget: int, memory: int) -> None:
+    def __init__(self, plan: EpochPlan, budget: int, memory: int, workers: int) -> None:
         self._plan, self._room = plan, budget // 2
-        self._least = min(_LEAST_BYTES, self._room)
         strips = plan.reader.strips(plan.pipeline.fields)
         varying = sum(strip.cell_bytes is None for strip in strips)
         self._record_bytes = sum(strip.cell_bytes or 0 for strip in strips)
@@ -47,6 +46,9 @@ class ReadAhead:
         else:  # The cells of a computed view, such as sequences, are larger than what it stores.
             self._record_bytes = min(self._record_bytes, max(plan.record_bytes, 1))
         self._spare_bytes = (len(strips) + varying) * BLOCK_BYTES  # For each run, as blocks are read whole.
+        # Workers can only take steps of the two open reads, and one of those may be nearly used up.
+        for_all_workers = workers * plan.share.batch_size * self._record_bytes
+        self._least = min(max(_LEAST_BYTES, for_all_workers), self._room)
 
         part_sets = [source.parts for source in plan.reader.sources()]
         stored = sum(parts.size for parts in part_sets if not parts.in_ram)
@@ -86,9 +88,8 @@ class ReadAhead:
                 yield window
             else:
                 if not warned and (self._remote or self._beyond_memory):
-                    enough = (
-                        int(2 * 1.25 * self._size(window)) + 2
-                    )  # The last window may be a quarter longer.
+                    # The last window may be a quarter longer.
+                    enough = int(2 * 1.25 * self._size(window)) + 2
                     warnings.warn(
                         f"at this batch size, reading whole runs takes read_ahead={enough:_}, and the loader "
                         "has less; it goes on in smaller reads, which are slower and may fetch each byte "

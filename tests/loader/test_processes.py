@@ -146,7 +146,7 @@ def fail(error):
         (lambda: fail(StopIteration()), RuntimeError, "StopIteration"),
         (threading.Lock, TypeError, "must pickle"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), RuntimeError, "killed by SIGKILL"),
-        (lambda: os._exit(7), RuntimeError, "exited with code 7"),
+        (lambda: os._exit(7), RuntimeError, "exited with code 7 while it made a batch; to debug"),
     ],
 )
 def test_a_failure_reaches_the_loop_and_the_loader_can_go_on(fault, error, cause):

@@ -102,8 +102,8 @@ class Processes:
             reply: _Done | _Failed = channel.receive(output.allocate)
         except (EOFError, ConnectionError):
             raise RuntimeError(
-                f"the loader's worker process {pid} {_fate(pid, block=True)} while it made a batch. SIGKILL "
-                "usually means that memory ran out; to debug a crash, pass processes=0 and workers=0"
+                f"the loader's worker process {pid} {_fate(pid, block=True)} while it made a batch; "
+                "to debug a crash, pass processes=0 and workers=0"
             ) from None
         finally:
             free.put((pid, channel))
@@ -142,6 +142,8 @@ def _fate(pid: int, block: bool = False) -> str | None:
         return None
     if status.si_code == os.CLD_EXITED:
         return f"exited with code {status.si_status}"
+    if status.si_status == signal.SIGKILL:
+        return "was killed by SIGKILL (which usually means that memory ran out)"
     return f"was killed by {signal.Signals(status.si_status).name}"
 
 

@@ -61,6 +61,10 @@ def test_every_kind_of_file_loads(location, source, monkeypatch):
     monkeypatch.setattr(_foreign, "CHUNK_BYTES", 40)
     tensors = {**make_model(0).state_dict(), "none": torch.empty(0, 3), "count": torch.tensor(7)}
     path, model = SOURCES[source](location, tensors), make_model(1).double()
+    if source == "old pt" and torch.__version__ >= "2.16":  # Its safe loader no longer reads that format.
+        with pytest.raises(ty.MismatchError, match="weights_only=False"):
+            ty.load(path)
+        return
     assert_same(sorted(ty.load(path).items()), sorted(tensors.items()))
     with pytest.raises(ty.MismatchError, match=r"0.weight: float32 \(6, 4\) was saved.*pass cast=True"):
         ty.load(path, into=model)

@@ -241,3 +241,12 @@ def test_an_operation_without_code_is_refused_not_skipped():
 
     with pytest.raises(TypeError, match="Misspelt must define generate_code"):
         loader_with(Misspelt())
+
+
+def test_a_declaration_without_its_memory_names_the_operation():
+    class Forgetful(Running):
+        def declare_state_and_memory(self, previous_state):
+            return previous_state
+
+    with pytest.raises(TypeError, match="Forgetful.declare_state_and_memory must return"):
+        values(loader_with(Forgetful(lambda batch, scratch: batch)))

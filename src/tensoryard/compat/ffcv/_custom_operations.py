@@ -82,7 +82,13 @@ class CustomCall:
         operation.accept_field(self._reader.handlers[self._field])
         operation.accept_globals(self._reader._entries(self._field), _read_memory)
         before = self._state_of(batch)
-        after, scratch = operation.declare_state_and_memory(before)
+        declared = operation.declare_state_and_memory(before)
+        if not isinstance(declared, tuple | list) or len(declared) != 2:
+            raise TypeError(
+                f"{type(operation).__name__}.declare_state_and_memory must return (state, AllocationQuery "
+                f"or None); got {declared!r}"
+            )
+        after, scratch = declared
         if context.stream not in self._code.functions:
             functions = [operation.generate_code(), operation.generate_code_for_shared_state()]
             compiled = map(Compiler.compile, functions) if after.jit_mode else functions

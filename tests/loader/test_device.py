@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 import tensoryard as ty
 from tensoryard.loader import _device
 from tests.launch import run_alone
-from tests.samples import numbers
+from tests.samples import numbers, table_of
 
 DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 Pair = namedtuple("Pair", "first second")
@@ -45,17 +45,19 @@ def test_no_more_than_two_batches_are_on_the_device(device, monkeypatch):
     assert max(ahead) == 2 and len(uploads) == 100
 
 
-def gpus_opened_by_an_epoch():
-    batches = list(ty.Loader(numbers(8), 2, batch_transforms=[nested], workers=2, device="cuda:1"))
-    assert {str(batch["nested"]["wide"][0].device) for batch in batches} == {"cuda:1"}
+def gpus_opened_by_an_epoch(stacked):
+    """Without a stacked column, the first call to CUDA is the one that pins the ids."""
+    table = numbers(8) if stacked else table_of({"text": ty.Text()}, [["a"] * 8])
+    assert {str(batch.ids.device) for batch in ty.Loader(table, 2, workers=2, device="cuda:1")} == {"cuda:1"}
     return [gpu for gpu in range(2) if torch._C._cuda_hasPrimaryContext(gpu)]
 
 
 @pytest.mark.gpu
-def test_a_loader_for_the_second_gpu_opens_no_context_on_the_first():
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_loader_for_the_second_gpu_opens_no_context_on_the_first(stacked):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    assert run_alone(gpus_opened_by_an_epoch) == [1]
+    assert run_alone(gpus_opened_by_an_epoch, stacked) == [1]
 
 
 @pytest.mark.gpu

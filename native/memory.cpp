@@ -27,6 +27,16 @@ nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>> map_file(int descriptor, size
   return {static_cast<const uint8_t*>(start), {size}, owner};
 }
 
+// The Pythons that conda builds lack os.memfd_create.
+int create_file(const char* name) {
+  const int descriptor = memfd_create(name, MFD_CLOEXEC);
+  if (descriptor < 0) {
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  }
+  return descriptor;
+}
+
 nb::object view(uintptr_t address, Py_ssize_t size) {
   static char nothing;
   char* start = size == 0 ? &nothing : reinterpret_cast<char*>(address);
@@ -85,6 +95,7 @@ nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> lend(uintptr_t address, size_t size
 
 static void bind_memory(nb::module_ module) {
   module.def("map_file", &map_file);
+  module.def("create_file", &create_file);
   module.def("lend", &lend);
   module.def("view", &view);
   module.def("copy", &copy);

@@ -1,6 +1,9 @@
 import numpy as np
 
 def map_file(descriptor: int, size: int, /) -> np.ndarray: ...
+def create_file(name: str, /) -> int:
+    """The descriptor of a new, empty file in memory that has no path."""
+
 def lend(
     address: int, size: int, block: np.ndarray, shelf: dict[int, np.ndarray], spare_bytes: int, /
 ) -> np.ndarray:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from tensoryard._native import rows
+from tensoryard._native.memory import create_file
 from tensoryard.format import Spans, address_of
 from tensoryard.runtime import ALIGNMENT, aligned, as_tensor
 
@@ -29,7 +30,7 @@ class SharedMemory:
     """
 
     def __init__(self) -> None:
-        self._descriptor = os.memfd_create("tensoryard")
+        self._descriptor = create_file("tensoryard")
         self._bytes = np.empty(0, np.uint8)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:

@@ -55,7 +55,7 @@ def test_metadata_is_rebuilt(location):
     read = StorageReader(location).read_metadata()
     assert read.planner_data == saved.planner_data
     for described in saved.state_dict_metadata.values():
-        if getattr(getattr(described, "properties", None), "strides", None):
+        if hasattr(getattr(described, "properties", None), "strides"):
             described.properties.strides = None  # A newer torch notes them; we store all by rows.
     assert read.state_dict_metadata == saved.state_dict_metadata
     _load_state_dict(state := {}, StorageReader(location), planner=_EmptyStateDictLoadPlanner(), no_dist=True)

@@ -56,6 +56,17 @@ def test_an_upload_is_used_after_it_has_arrived_and_keeps_its_source_until_then(
         worker.drain()
 
 
+def test_an_uploads_memory_is_not_used_again_while_queued_work_reads_it(on_a_stream):
+    gpu = torch.device("cuda", torch.cuda.current_device())
+    (_, worker), kept = _upload._upload_queue(gpu), []
+    for value in range(4):
+        uploading = upload([torch.full((1000,), value).pin_memory()], gpu)
+        worker.drain()
+        kept.append(late_clone(uploading.wait()[0]))
+        del uploading
+    assert [tensor.unique().item() for tensor in kept] == [0, 1, 2, 3]
+
+
 def test_transfers_wait_for_queued_work_and_queued_work_for_them(on_a_stream):
     rows, index = ty.HostRows((5000, 1024), device="cuda"), torch.randperm(5000)[:3000]
     spoilt = torch.full((3000, 1024), -1.0, device="cuda")

@@ -28,7 +28,8 @@ GUARDS = {
     ],
     "transfer/_queues.py": [
         f"{ORDERING}::test_a_range_that_is_copied_directly_waits_for_queued_work",
-        f"{ORDERING}::test_batches_stay_whole_while_the_consumer_lags",
+        f"{ORDERING}::test_a_read_is_used_after_it_has_arrived",
+        f"{ORDERING}::test_an_uploads_memory_is_not_used_again_while_queued_work_reads_it",
     ],
     "transfer/_staging.py": [
         f"{PINNING}::test_a_tensor_comes_down_in_pieces",

@@ -125,12 +125,15 @@ def _succeeds(*request):
         return signed_request(*request) < 300
 
 
+# Held here: newer Pythons drop the exit hooks in a fork, which would delete the server's folder.
+_running = ExitStack()
+
+
 @cache
 def shared_port():
     """The port of the one server that all tests of a run share, since starting one takes seconds."""
-    stack = ExitStack()
-    atexit.register(stack.close)
-    return stack.enter_context(s3_server())
+    atexit.register(_running.close)
+    return _running.enter_context(s3_server())
 
 
 def point_at(port, monkeypatch):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from tensoryard.format._clean import file_sizes, unused_files
 from tensoryard.format._manifest import Manifest, all_listed_parts, read_manifest
 from tensoryard.format._part import CHECKSUMS, RESERVED_PREFIX, writer_of
 from tensoryard.format._safetensors import read_header
-from tensoryard.runtime import for_each
+from tensoryard.runtime import for_each, warn_caller
 from tensoryard.storage import Storage, file_in
 
 _HEADERS_AT_ONCE = 16
@@ -52,10 +51,9 @@ def _records_in(storage: Storage, name: str) -> int:
 
 def warn_of_unlisted(storage: Storage, unlisted: Unlisted) -> None:
     if unlisted.parts:
-        warnings.warn(
+        warn_caller(
             f"{storage.where()} has {unlisted}. If it is a copy, its newest manifest is missing: copy it "
-            "again. Otherwise their writer is at work or was killed, and `tensoryard clean` deletes them",
-            stacklevel=3,
+            "again. Otherwise their writer is at work or was killed, and `tensoryard clean` deletes them"
         )
 
 

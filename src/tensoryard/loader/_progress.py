@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, replace
 
 from tensoryard.loader.orders import Epoch, Order, Share
+from tensoryard.runtime import warn_caller
 
 
 @dataclass(eq=False)
@@ -130,10 +130,9 @@ class Tracker:
         if resumed is not None and resumed is not progress and resumed.closed:
             self._resumed = None
             if resumed.remaining:
-                warnings.warn(
+                warn_caller(
                     f"the iterator that resumed epoch {resumed.start.number} was dropped with "
-                    f"{resumed.remaining} steps left, and a new one starts an epoch from its beginning",
-                    stacklevel=4,
+                    f"{resumed.remaining} steps left, and a new one starts an epoch from its beginning"
                 )
 
     def _choose(self, start: Epoch) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
 
+from tensoryard.runtime import warn_caller
 from tensoryard.transforms import StepInfo
 
 # The warning about Python steps needs this much waiting, and this share of the loop's time.
@@ -46,9 +46,8 @@ class Stats:
         self._may_warn = False
         slowest = self._steps[in_python.argmax()]
         place = "" if slowest.column is None else f" of {slowest.column!r}"
-        warnings.warn(
+        warn_caller(
             f"the training loop waits for batches {waiting:.0%} of the time, and the Python step "
             f"{slowest.name!r}{place} is {in_python.max() / work:.0%} of the loader's work. Threads run "
-            "Python one at a time: pass processes=N to ty.Loader, or use a native transform",
-            stacklevel=4,
+            "Python one at a time: pass processes=N to ty.Loader, or use a native transform"
         )

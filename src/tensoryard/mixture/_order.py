@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import operator
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 from tensoryard.errors import MismatchError
 from tensoryard.loader import Epoch, Order, Picks
 from tensoryard.mixture._blend import Blend
+from tensoryard.runtime import warn_caller
 from tensoryard.transforms import key_of, permuted
 
 MIXTURE_VERSION = 1
@@ -78,17 +78,15 @@ class MixtureOrder(Order):
         if skipped <= 0:
             return
         if not self._drawn_at(reached):
-            warnings.warn(
+            warn_caller(
                 f"the mixture starts {skipped:,} samples in, with no state; that repeats and loses samples "
                 "if its weights, sources or size have changed. To go on where each source stood, call "
-                "loader.load_state_dict first (under Lightning, save with every_n_train_steps)",
-                stacklevel=4,
+                "loader.load_state_dict first (under Lightning, save with every_n_train_steps)"
             )
         elif start.number > reached.number:
-            warnings.warn(
+            warn_caller(
                 f"the mixture skips {skipped:,} samples, since epoch {reached.number} was not finished, and "
-                "they only come in their sources' next pass; for shorter epochs, pass size= to ty.mix",
-                stacklevel=4,
+                "they only come in their sources' next pass; for shorter epochs, pass size= to ty.mix"
             )
 
     def _drawn_at(self, epoch: Epoch) -> int:
@@ -139,8 +137,7 @@ def _warn_of_renamed(unstarted: Iterable[_Cursor], absent: Iterable[_Cursor]) ->
     old_names = {cursor.records: cursor.name for cursor in absent if cursor.given}
     for cursor in unstarted:
         if cursor.records in old_names:
-            warnings.warn(
+            warn_caller(
                 f"the mixture's source {cursor.name!r} starts afresh, though the state has the same records "
-                f"as {old_names[cursor.records]!r}; keep that name to go on where it stood",
-                stacklevel=5,
+                f"as {old_names[cursor.records]!r}; keep that name to go on where it stood"
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from importlib.util import find_spec
@@ -20,6 +19,7 @@ from tensoryard.packing._resume import find_pack, marked, packs_of
 from tensoryard.packing._task import Packed, PackPiece, numbered_piece
 from tensoryard.packing.engines import WorkerLost, engine_named, map_on_threads
 from tensoryard.packing.sources import LeftOut, Source
+from tensoryard.runtime import warn_caller
 from tensoryard.storage import Location, Storage, open_storage
 from tensoryard.table import Destination, Reader, Stored, Table, checked_metadata, table_of
 
@@ -118,7 +118,7 @@ def _run(work: PackPiece, storage: Storage, options: PackOptions) -> Generator[P
     engine, workers = engine_named(options.engine), options.workers
     if work.source.needs_this_process(work.schema):
         if engine.is_cluster:
-            warnings.warn("this source can only be packed in this process, so Ray is not used", stacklevel=4)
+            warn_caller("this source can only be packed in this process, so Ray is not used")
         engine, workers = engine_named("local"), 0
     shared = None if storage.in_ram else storage
     if not engine.is_cluster and workers != 0 and work.source.reads_columns(work.schema):
@@ -148,12 +148,12 @@ def _collect(
         for name, text in packed.doubts.items():
             if name not in doubted:
                 doubted.add(name)
-                warnings.warn(text, stacklevel=4)
+                warn_caller(text)
     left_out.warn()
     if skipped and not parts:
         raise SchemaError(f"all {len(skipped)} inputs are bad; the first is {skipped[0]}")
     if done and not parts:
-        warnings.warn(f"map returned None for all {done:,} inputs, so there are no records", stacklevel=4)
+        warn_caller(f"map returned None for all {done:,} inputs, so there are no records")
     journal.check_open()
     for name in sorted({part["name"] for part in parts} - set(storage.names(journal.writer))):
         try:
@@ -197,7 +197,7 @@ def _list_skipped(metadata: Note, bad_inputs: list[str], destination: Destinatio
         metadata["skipped"] = _metadata_before(destination).get("skipped", []) + skipped
     if skipped:
         some = "1 input was" if len(skipped) == 1 else f"{len(skipped)} inputs were"
-        warnings.warn(f"{some} left out (see metadata['skipped']), first {skipped[0]}", stacklevel=4)
+        warn_caller(f"{some} left out (see metadata['skipped']), first {skipped[0]}")
 
 
 def _commit(destination: Destination, plan: Note, parts: list[PartEntry], metadata: Note) -> None:

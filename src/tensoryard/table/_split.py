@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from numbers import Integral, Real
 
@@ -11,13 +10,14 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tensoryard._native import mixing
+from tensoryard.runtime import warn_caller
 
 
 def split_ids(length: int, sizes: Sequence[float], seed: int, classes: np.ndarray | None) -> list[np.ndarray]:
     """The sorted ids of each split. With `classes`, one for each record, each class is split alike."""
     counts = _counts(length, sizes)
     if starved := [size for size, count in zip(sizes, counts) if size and not count]:
-        warnings.warn(f"the split of {starved[0]} is empty, since there are {length} records", stacklevel=3)
+        warn_caller(f"the split of {starved[0]} is empty, since there are {length} records")
     shuffled = np.arange(length)
     key = xxh3_64_intdigest(f"split {seed}".encode())
     mixing.permute(shuffled, np.array([length]), key, np.zeros(1, np.int64))

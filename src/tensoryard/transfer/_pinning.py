@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -12,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from tensoryard.runtime import BufferPool, zeroed_pages
+from tensoryard.runtime import BufferPool, warn_caller, zeroed_pages
 from tensoryard.transfer._devices import resolve_device, using
 
 SEGMENT_BYTES = 1 << 30  # Some drivers refuse to pin 2 GiB in one call.
@@ -67,7 +66,7 @@ def pinned_table(nbytes: int, device: torch.device) -> np.ndarray:
     try:
         return np.asarray(_Pinned(pages, device, in_segments=False))  # Whole, so that any range is one copy.
     except MemoryError as error:
-        warnings.warn(f"{error}; ranges of this table go through staging, which is slower", stacklevel=3)
+        warn_caller(f"{error}; ranges of this table go through staging, which is slower")
         return pages
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import graphlib
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensoryard.fields import Schema
+from tensoryard.runtime import warn_caller
 from tensoryard.transforms._chain import Chain, Views
 from tensoryard.transforms._follow import GeometryOf
 from tensoryard.transforms._python import PerSample, Step, is_foreign
@@ -38,7 +38,7 @@ def chains_of(schema: Schema, loaded: Schema, transforms: ColumnTransforms | Non
     _check_added_columns(chains)
     for doubts in (_columns_left_behind, _unseen_python_steps, _unconverted_steps):
         if advice := next(doubts(list(chains.values())), None):
-            warnings.warn(advice, stacklevel=6)
+            warn_caller(advice)
     return chains
 
 

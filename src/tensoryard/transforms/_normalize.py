@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -14,6 +13,7 @@ import torch
 from tensoryard.fields import Field
 from tensoryard.format import dtype_of
 from tensoryard.image import Canvas, Lookup
+from tensoryard.runtime import warn_caller
 from tensoryard.transforms._transform import Context, SampleTransform, Transform, Value, as_canvas, decoded
 
 
@@ -73,10 +73,9 @@ class Normalize(SampleTransform):
         if not field.is_picture:
             raise ValueError(f"Normalize would turn the class numbers of {field} into fractions")
         if all((each > 1).all() for each in self._statistics):
-            warnings.warn(
+            warn_caller(
                 f"{self} seems to be in levels of 0 to 255, but it divides the pixels by 255 first; divide "
-                "mean and std by 255",
-                stacklevel=9,
+                "mean and std by 255"
             )
 
     def is_native_after(self, field: Field, earlier: Sequence[Transform]) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -25,10 +24,10 @@ from tensoryard.checkpoint.load._options import LoadOptions, Rename
 from tensoryard.checkpoint.load._rebuild import WholeState
 from tensoryard.errors import MismatchError
 from tensoryard.ranks import Agreement
+from tensoryard.runtime import warn_caller
 from tensoryard.storage import Location, Storage
 
 _MOST_KEYS_IN_WARNING = 8
-_CALLER = 6  # How far the user's call is above `_fill`.
 
 
 @dataclass(frozen=True)
@@ -75,10 +74,9 @@ def load(
             return load_into(storage, into, options, agreement)
     state, differing = read_newest(storage, _read_whole, options)
     if differing:
-        warnings.warn(
+        warn_caller(
             f"ranks saved different values under {_some(differing)}; this is the lowest rank's copy, "
-            "and `into` gives each rank its own",
-            stacklevel=2,
+            "and `into` gives each rank its own"
         )
     return state
 
@@ -137,16 +135,14 @@ def _fill(index: Index, state: Any, options: LoadOptions, agreement: Agreement) 
     for change in match.after_reads:
         change()
     if loads_nothing:
-        warnings.warn(
+        warn_caller(
             f"nothing was loaded from {index.where}: it has {_some(result.unexpected) or 'no other keys'}, "
-            f"and the state has {_some(result.missing) or 'none'}; pass key= or rename= to match them",
-            stacklevel=_CALLER,
+            f"and the state has {_some(result.missing) or 'none'}; pass key= or rename= to match them"
         )
     if match.unfilled:
-        warnings.warn(
+        warn_caller(
             f"{index.where} has no values for the buffers {_some(match.unfilled)}; if the model came from "
-            "to_empty they hold garbage, so compute them again",
-            stacklevel=_CALLER,
+            "to_empty they hold garbage, so compute them again"
         )
     return result
 

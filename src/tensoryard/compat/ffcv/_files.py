@@ -6,7 +6,6 @@ import errno
 import fcntl
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from tensoryard.errors import MismatchError
 from tensoryard.format import clean, erase
 from tensoryard.packing import Source, beton_source, pack
+from tensoryard.runtime import warn_caller
 from tensoryard.storage import Location, open_storage
 from tensoryard.table import Table, reader_of
 from tensoryard.table import open as open_table
@@ -99,10 +99,7 @@ def _cached(file: Path, workers: int | None, types: Mapping[str, int]) -> Table:
     with _taking_turns(folder):
         with suppress(FileNotFoundError):
             return open_table(folder / stamp)
-        warnings.warn(
-            f"packing {file} into {folder / stamp}, once; set TENSORYARD_CACHE to choose the place",
-            stacklevel=5,
-        )
+        warn_caller(f"packing {file} into {folder / stamp}, once; set TENSORYARD_CACHE to choose the place")
         for stale in folder.iterdir():
             if stale.name != stamp and _STAMP.fullmatch(stale.name):
                 erase(open_storage(stale))

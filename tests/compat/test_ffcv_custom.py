@@ -112,6 +112,51 @@ def test_a_branch_gets_a_copy_of_what_the_users_code_gave(noise):
         assert torch.equal(doubled, 2 * branch)
 
 
+def cropping(crop, base=f.ResizedCropRGBImageDecoder, *arguments, **options):
+    class Cropping(base):
+        def __init__(self):
+            super().__init__((2, 3), *arguments)
+            self.scale, self.ratio, self.crop = 2, 3, crop
+
+        @property
+        def get_crop_generator(self):
+            return self.crop
+
+    table = ty.pack([{"image": picture(6, 9)}] * 16, None, {"image": ty.Image()}, workers=0)
+    ((images,),) = f.Loader(table, 16, pipelines={"image": [Cropping()]}, **options)
+    return images
+
+
+@pytest.mark.parametrize(
+    "base",
+    [
+        (f.ResizedCropRGBImageDecoder,),
+        (f.RandomResizedCropRGBImageDecoder,),
+        (f.CenterCropRGBImageDecoder, 1),
+    ],
+)
+def test_a_subclass_of_a_cropping_decoder_chooses_its_crops(base):
+    images = cropping(
+        lambda height, width, down, across: (height - down, width - across, down, across), *base
+    )
+    assert (images == picture(6, 9)[-2:, -3:]).all()
+
+
+def test_the_loaders_seed_decides_a_subclasses_crops():
+    def anywhere(height, width, down, across):
+        return np.random.randint(height - down), random.randrange(width - across), down, across
+
+    first, again, other = (cropping(anywhere, seed=s, num_workers=n) for s, n in [(1, 1), (1, 3), (2, 1)])
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
+    assert len(np.unique(first, axis=0)) > 1
+
+
+@pytest.mark.parametrize("box", [(5, 0, 2, 3), (0, -1, 2, 3), (0, 0, 0, 3)])
+def test_a_crop_that_is_not_within_its_image_is_refused(box):
+    with pytest.raises(ValueError, match="get_crop_generator"):
+        cropping(lambda *_: box)
+
+
 def test_a_subclass_of_a_built_in_operation_runs_its_own_code():
     class UpsideDown(f.RandomHorizontalFlip):
         def generate_code(self):

@@ -59,8 +59,7 @@ class CustomCall:
         with self._code.lock:
             self._declared = declared = self._declared or self._declare(batch, context)
         ids, (run, fill_shared) = context.ids.copy(), declared.functions
-        (generator,) = context.draws[-1:].of(*context.stream).generators()
-        _seed_this_thread(int(generator.integers(2**32)))
+        _seed_this_thread(context.draws[-1:].of(*context.stream))
 
         arguments = [ids if self._decodes else batch, _allocated(declared.scratch, len(ids))]
         if getattr(run, "with_indices", False):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensoryard.compat.ffcv.pipeline.compiler import Compiler, _seed_this_thread
 from tensoryard.compat.ffcv.pipeline.operation import (
     AllocationQuery,
     Operation,
@@ -99,13 +100,34 @@ class SimpleRGBImageDecoder(_ImageDecoder):
 
 @dataclass(eq=False)
 class ResizedCropRGBImageDecoder(_ImageDecoder, _ImageOperation):
-    """The base of the decoders that crop, and resize to `output_size`: (height, width)."""
+    """The base of the decoders that crop, and resize to `output_size`: (height, width).
+
+    A subclass may choose the crops: its property `get_crop_generator` is a function from an image's height
+    and width, and the decoder's `scale` and `ratio`, to (top, left, height, width).
+    """
 
     output_size: Sequence[int]
+
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "get_crop_generator"):  # It also replaces the crops of a built-in decoder.
+            cls._draw = ResizedCropRGBImageDecoder._draw  # type: ignore[method-assign]
 
     @property
     def size(self) -> tuple[int, int]:
         return checked_size(np.ravel(self.output_size).tolist(), "output_size")
+
+    def _draw(self: Any, canvas: Canvas, draws: Draws) -> None:
+        given = (getattr(self, name, None) for name in ("scale", "ratio"))
+        scale, ratio = (np.array(each) if isinstance(each, tuple) else each for each in given)
+        boxes = np.zeros((len(canvas.sizes), 4), np.int64)
+        for row, (width, height) in enumerate(canvas.sizes.tolist()):
+            _seed_this_thread(draws[row : row + 1])
+            crop = Compiler.compile(self.get_crop_generator)
+            boxes[row] = top, left, down, across = crop(height, width, scale, ratio)
+            if not (0 <= top < top + down <= height and 0 <= left < left + across <= width):
+                raise ValueError(f"get_crop_generator gave {boxes[row]} for an image of {height} x {width}")
+        canvas.crop(boxes[:, [1, 0]], boxes[:, [3, 2]])
+        canvas.resize(self.size[::-1])
 
 
 @dataclass(eq=False)

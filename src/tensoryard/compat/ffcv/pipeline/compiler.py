@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from tensoryard.transforms import Draws
+
 __all__ = ["Compiler"]
 
 
@@ -25,7 +27,8 @@ class _Generators(threading.local):
 _generators = _Generators()
 
 
-def _seed_this_thread(seed: int) -> None:
+def _seed_this_thread(draws: Draws) -> None:
+    seed = int(draws.generators()[0].integers(2**32))
     for generator in _generators.of_module.values():
         generator.seed(seed)
 

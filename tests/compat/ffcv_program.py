@@ -27,6 +27,8 @@ IMPORTS = {
     ".loader.epoch_iterator": "EpochIterator",
     ".reader": "Reader",
     ".memory_managers": "OSCacheManager ProcessCacheManager",
+    ".memory_managers.os_cache": "OSCacheManager",
+    ".memory_managers.process_cache": "ProcessCacheManager",
     ".fields": "Field BytesField FloatField IntField JSONField NDArrayField RGBImageField TorchTensorField",
     ".fields.base": "ARG_TYPE Field",
     ".fields.basics": "FloatDecoder FloatField IntDecoder IntField",
@@ -52,6 +54,9 @@ IMPORTS = {
     ".transforms.normalize": "NormalizeImage",
     ".traversal_order": "QuasiRandom Random Sequential",
     ".traversal_order.base": "TraversalOrder",
+    ".traversal_order.quasi_random": "QuasiRandom",
+    ".traversal_order.random": "Random",
+    ".traversal_order.sequential": "Sequential",
 }
 
 

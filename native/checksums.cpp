@@ -1,20 +1,37 @@
-// The checksums of blocks (docs/format.md), without the GIL.
+// The checksums of blocks (docs/reference/format.md), without the GIL.
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
+#include <vector>
 
 #include "binding.h"
 
 namespace tensoryard {
 namespace {
 
+XXH64_canonical_t checksum(const void* block, size_t size) {
+  XXH64_canonical_t bytes;
+  XXH64_canonicalFromHash(&bytes, XXH3_64bits(block, size));
+  return bytes;
+}
+
+nb::bytes of_blocks(const Vector<const uint8_t>& data, size_t block_size) {
+  if (block_size == 0) throw std::invalid_argument("the block size is zero");
+  std::vector<XXH64_canonical_t> checksums;
+  {
+    const GilReleased released;
+    for (size_t at = 0; at < data.size(); at += block_size)
+      checksums.push_back(checksum(data.data() + at, std::min(block_size, data.size() - at)));
+  }
+  return nb::bytes(checksums.data(), checksums.size() * sizeof(XXH64_canonical_t));
+}
+
 bool is_intact(const char* data, size_t size, size_t block_size, const char* checksums) {
   for (size_t at = 0; at < size; at += block_size, checksums += sizeof(XXH64_canonical_t)) {
-    XXH64_canonical_t found;
-    XXH64_canonicalFromHash(&found, XXH3_64bits(data + at, std::min(block_size, size - at)));
+    const XXH64_canonical_t found = checksum(data + at, std::min(block_size, size - at));
     if (std::memcmp(&found, checksums, sizeof found) != 0) return false;
   }
   return true;
@@ -58,6 +75,7 @@ bool all_flagged(const Vector<const bool>& flags, const Vector<const int64_t>& f
 }
 
 const Submodule submodule("checksums", [](nb::module_ module) {
+  module.def("of_blocks", &of_blocks);
   module.def("first_damaged", &first_damaged, WithoutGil());
   module.def("all_flagged", &all_flagged, WithoutGil());
 });

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <stdexcept>
 
 #include "binding.h"
 
@@ -44,6 +45,20 @@ nb::object view(uintptr_t address, Py_ssize_t size) {
 }
 
 nb::bytes copy(uintptr_t address, size_t size) { return nb::bytes(reinterpret_cast<void*>(address), size); }
+
+// The bytes of each span or, if `as_text`, its UTF-8 as a str, in which lone surrogates pass.
+nb::list copies(const Vector<const int64_t>& addresses, const Vector<const int64_t>& sizes, bool as_text) {
+  if (sizes.size() != addresses.size()) throw std::invalid_argument("unequal lengths");
+  nb::list values;
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    const char* start = reinterpret_cast<const char*>(addresses(i));
+    PyObject* value = as_text ? PyUnicode_DecodeUTF8(start, sizes(i), "surrogatepass")
+                              : PyBytes_FromStringAndSize(start, sizes(i));
+    if (!value) throw nb::python_error();
+    values.append(nb::steal(value));
+  }
+  return values;
+}
 
 // A block of a BufferPool that is in use. A finalizer written in Python could return it too, but would
 // swallow each Ctrl-C that arrives while it runs.
@@ -99,6 +114,7 @@ static void bind_memory(nb::module_ module) {
   module.def("lend", &lend);
   module.def("view", &view);
   module.def("copy", &copy);
+  module.def("copies", &copies);
 }
 
 static const Submodule submodule("memory", bind_memory);

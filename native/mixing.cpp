@@ -1,5 +1,5 @@
-// Integer mixing: permutations computed from position, and digests of records. Both are stored formats
-// (docs/reference/format.md), so no constant here may change.
+// Integer mixing: random draws and permutations computed from position, and digests of records. Later
+// releases must give the same (docs/reference/format.md), so no constant here may change.
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -20,6 +20,17 @@ uint64_t mix(uint64_t x) {
   x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
   x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
   return x ^ (x >> 31);
+}
+
+// Row r of `out` gets, for each place, number r of the SplitMix64 stream that it seeds, scaled to [0, 1).
+void fill_uniform(const nb::ndarray<double, nb::ndim<2>, nb::c_contig, nb::device::cpu>& out, uint64_t key,
+                  const Vector<const int64_t>& places) {
+  if (out.shape(1) != places.size()) throw std::invalid_argument("unequal lengths");
+  for (size_t i = 0; i < places.size(); ++i) {
+    const uint64_t seed = mix(key + places(i) * kGolden);
+    for (size_t row = 0; row < out.shape(0); ++row)
+      out(row, i) = static_cast<int64_t>(mix(seed + (row + 1) * kGolden) >> 11) * 0x1p-53;
+  }
 }
 
 // One value on its way through a permutation of [0, size).
@@ -113,6 +124,7 @@ uint64_t digest_rows(const Vector<const uint8_t>& data, size_t count, const Vect
 
 static void bind_mixing(nb::module_ module) {
   module.attr("GOLDEN") = kGolden;
+  module.def("fill_uniform", &fill_uniform, nb::arg().noconvert(), nb::arg(), nb::arg(), WithoutGil());
   module.def("permute", &permute, nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
   module.def("digest_rows", &digest_rows, WithoutGil());
 }

@@ -1,5 +1,6 @@
 import numpy as np
 
+def of_blocks(data: memoryview, block_size: int, /) -> bytes: ...
 def first_damaged(
     addresses: np.ndarray, sizes: np.ndarray, block_sizes: np.ndarray, checksums: np.ndarray
 ) -> int: ...

@@ -24,11 +24,8 @@ class _OneByteString(Field):
         return [Strip(name, UINT8, None)]
 
     @abstractmethod
-    def from_bytes(self, stored: list[bytes]) -> list[Any]:
+    def from_spans(self, spans: Spans) -> list[Any]:
         """The values of a whole column, since a call for each would cost more than decoding does."""
-
-    def from_cells(self, cells: Sequence[memoryview]) -> Any:
-        return self.from_bytes([bytes(cells[0])])[0]
 
     def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> LazyColumn:
         return _ByteStrings(self, spans, ids)
@@ -36,7 +33,7 @@ class _OneByteString(Field):
 
 class _ByteStrings(LazyColumn):
     def decode(self, output: Output) -> list[Any]:
-        return self.field.from_bytes(self.spans[0].copies())
+        return self.field.from_spans(self.spans[0])
 
 
 @dataclass(frozen=True)
@@ -52,8 +49,11 @@ class Bytes(_OneByteString):
             raise SchemaError(f"expected bytes, got {type(value).__name__}")
         return (bytes(value),)
 
-    def from_bytes(self, stored: list[bytes]) -> list[bytes]:
-        return stored
+    def from_cells(self, cells: Sequence[memoryview]) -> bytes:
+        return bytes(cells[0])
+
+    def from_spans(self, spans: Spans) -> list[bytes]:
+        return spans.copies()
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,11 @@ class Text(_OneByteString):
             raise SchemaError(f"expected str, got {type(value).__name__}")
         return (value.encode("utf-8", "surrogatepass"),)
 
-    def from_bytes(self, stored: list[bytes]) -> list[str]:
-        return [data.decode("utf-8", "surrogatepass") for data in stored]
+    def from_cells(self, cells: Sequence[memoryview]) -> str:
+        return str(cells[0], "utf-8", "surrogatepass")
+
+    def from_spans(self, spans: Spans) -> list[str]:
+        return spans.copies(as_text=True)
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,11 @@ class Json(_OneByteString):
         text = json.dumps(plain_json(value), separators=(",", ":"), ensure_ascii=False)
         return (text.encode("utf-8", "surrogatepass"),)
 
-    def from_bytes(self, stored: list[bytes]) -> list[Any]:
-        return list(map(json.loads, stored))
+    def from_cells(self, cells: Sequence[memoryview]) -> Any:
+        return json.loads(bytes(cells[0]))
+
+    def from_spans(self, spans: Spans) -> list[Any]:
+        return list(map(json.loads, spans.copies()))
 
 
 def plain_json(value: Any, depth: int = 0) -> Any:

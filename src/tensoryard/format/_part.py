@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64, xxh3_64_digest
+from xxhash import xxh3_64
 
+from tensoryard._native.checksums import of_blocks
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.format._dtypes import DType, dtype_of
 from tensoryard.format._safetensors import StoredTensor, parse_header, safetensors_header
@@ -58,10 +59,6 @@ def file_size(entry: PartEntry) -> int:
     return entry["header_size"] + entry["data_size"] + CHECKSUM_BYTES * block_count(entry)
 
 
-def _block_checksums(data: memoryview, block_size: int) -> bytes:
-    return b"".join([xxh3_64_digest(data[at : at + block_size]) for at in range(0, len(data), block_size)])
-
-
 def _with_checksums(chunks: Iterable[Buffer], block_size: int, checksums: bytearray) -> Iterator[Buffer]:
     """Pass `chunks` on, adding to `checksums` those of blocks, which may straddle chunks."""
     unfinished, filled = xxh3_64(), 0
@@ -79,7 +76,7 @@ def _with_checksums(chunks: Iterable[Buffer], block_size: int, checksums: bytear
             checksums += unfinished.digest()
             unfinished, filled = xxh3_64(), 0
         tail = (len(view) - head) % block_size
-        checksums += _block_checksums(view[head : len(view) - tail], block_size)
+        checksums += of_blocks(view[head : len(view) - tail], block_size)
         unfinished.update(view[len(view) - tail :])
         filled += tail
         yield view
@@ -171,7 +168,7 @@ class Part:
 
     def check(self, start: int, data: memoryview) -> None:
         """Raise CorruptError unless `data` is the whole blocks that were written from `start` on."""
-        found = _block_checksums(data, self.block_size)
+        found = of_blocks(data, self.block_size)
         first = start // self.block_size * CHECKSUM_BYTES
         expected = bytes(self._checksums[first : first + len(found)])
         if found != expected:

@@ -42,9 +42,9 @@ class Spans:
         sizes = np.broadcast_to(self.sizes, len(self))
         return list(map(memory.view, self.addresses.tolist(), sizes.tolist()))
 
-    def copies(self) -> list[bytes]:
-        sizes = np.broadcast_to(self.sizes, len(self))
-        return list(map(memory.copy, self.addresses.tolist(), sizes.tolist()))
+    def copies(self, as_text: bool = False) -> list[Any]:
+        """Each span as bytes, or as the str that it spells in UTF-8, lone surrogates included."""
+        return memory.copies(self.addresses, np.full(len(self), self.sizes), as_text)
 
     def gather(self, out: np.ndarray, threads: int = 1) -> np.ndarray:
         """Copy spans of one size into the rows of the contiguous array `out`."""

@@ -28,13 +28,6 @@ def permuted(
     return result
 
 
-def _mixed(x: np.ndarray) -> np.ndarray:
-    """The finaliser of SplitMix64."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
-
-
 @dataclass(eq=False)
 class Draws:
     """Random numbers for some samples, known by their places in the table or in `indices`."""
@@ -54,10 +47,9 @@ class Draws:
 
     def uniform(self, count: int) -> np.ndarray:
         """`count` rows of one number in [0, 1) for each sample."""
-        golden = np.uint64(mixing.GOLDEN)
-        seeds = _mixed(np.uint64(key_of(*self.purpose)) + self.places.astype(np.uint64) * golden)
-        bits = _mixed(seeds + np.arange(1, count + 1, dtype=np.uint64)[:, None] * golden)
-        return (bits >> np.uint64(11)) * 2.0**-53
+        numbers = np.empty((count, len(self.places)))
+        mixing.fill_uniform(numbers, key_of(*self.purpose), self.places)
+        return numbers
 
     def generators(self) -> list[np.random.Generator]:
         key = key_of(*self.purpose)

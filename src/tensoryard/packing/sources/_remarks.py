@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterable
+
+from tensoryard.runtime import warn_caller
 
 _MOST_KINDS_NAMED = 8
 _LITTER = re.compile(
@@ -18,7 +19,7 @@ _LITTER = re.compile(
 
 
 def doubt(text: str) -> None:
-    warnings.warn(text, stacklevel=2)
+    warn_caller(text)
 
 
 def is_litter(path: str) -> bool:

@@ -190,6 +190,7 @@ def save_until_killed(rank, folder, victims, seed):
     start = time.monotonic()
     for saver in savers:
         saver.save(step)
+    dist.barrier()  # Or the kill could come while the other rank still ends those saves.
     if rank in victims:
         delay = random.Random(seed).uniform(0, 2 * (time.monotonic() - start))
         threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()

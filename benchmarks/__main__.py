@@ -11,7 +11,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 WORKLOADS = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.py"))
-NEED_PEERS = ["gpu", "recipes", "text"]
+NEED_PEERS = ["gpu", "processes", "recipes", "text"]
 
 
 def run(name):

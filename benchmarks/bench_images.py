@@ -60,6 +60,15 @@ def side_by_side(name, ours, theirs, count=COUNT):
     yield Figure(f"{name}: to FFCV on JPEG", rate["tensoryard"] / rate["FFCV"], "x")
 
 
+def half_precision(table):
+    steps = {
+        name: [*TRAINING, ty.Normalize(*STATISTICS, name)] for name in ("float32", "float16", "bfloat16")
+    }
+    rate = rates({name: drain(ours(table, chain)) for name, chain in steps.items()})
+    for name in "float16", "bfloat16":
+        yield Figure(f"{name}: to float32", rate[name] / rate["float32"], "x", at_least=0.9)
+
+
 def run(scratch):
     root, table, jpeg = photo_folder(scratch, COUNT), scratch / "table", scratch / "jpeg.beton"
     packing = {
@@ -105,6 +114,7 @@ def run(scratch):
     yield from side_by_side("validation", validation, ffcv_images(jpeg, BATCH, validation=True))
     normalized = ours(table, [*TRAINING, ty.Normalize(*STATISTICS)])
     yield from side_by_side("float32", normalized, ffcv_images(jpeg, BATCH, normalize=STATISTICS))
+    yield from half_precision(table)
     simclr = recipes.views_loader(table, {"views": (recipes.simclr(ty.transforms), 2)})
     rate = rates(
         {"tensoryard": drain(simclr), "DALI on the CPU": dali_simclr_epoch(root, recipes.BATCH, STATISTICS)}

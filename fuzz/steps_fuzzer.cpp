@@ -147,7 +147,8 @@ void fuzz_steps(Choices& choose, bool mask) {
   const Buffer table = choose_bytes(choose, kRgb * 256 * item_size);
   const float statistics[] = {0.485f, 0.456f, 0.406f, 0.229f, 0.224f, 0.225f};
   if (!mask && type != NumberType::kUint8) {
-    work.lookup = {table.data(), item_size, type, floats && choose.between(0, 1) ? statistics : nullptr};
+    const bool computed = type == NumberType::kFloat32 && choose.between(0, 1);
+    work.lookup = {table.data(), item_size, type, computed ? statistics : nullptr};
   }
   const auto program = [&] {
     return choose_program(choose, work.source.upright(), mask ? StepKind::kErase : StepKind::kBlur, floats);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <numbers>
@@ -54,13 +55,12 @@ struct Statistics {
   float means[kRun + kRgb], deviations[kRun + kRgb];
 };
 
-template <typename Number>
 void normalise(const uint8_t* __restrict levels, int64_t begin, int64_t end, const Statistics& statistics,
-               Number* __restrict out) {
+               float* __restrict out) {
   const float *means = statistics.means + begin % kRgb, *deviations = statistics.deviations + begin % kRgb;
   for (int64_t start = begin; start < end; start += Statistics::kRun) {
     for (int64_t i = 0, count = std::min(Statistics::kRun, end - start); i < count; ++i) {
-      out[start + i] = Number((levels[start + i] / 255.0f - means[i]) / deviations[i]);
+      out[start + i] = (levels[start + i] / 255.0f - means[i]) / deviations[i];
     }
   }
 }
@@ -131,17 +131,14 @@ void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t
     return with_item_type(lookup.item_size,
                           [&]<typename Item>() { look_up_items<Item>(pixels, count, lookup.table, out); });
   }
+  require(lookup.type == NumberType::kFloat32 && lookup.item_size == sizeof(float),
+          "only a lookup of float32 has statistics");
   const Statistics statistics(lookup.statistics);
-  with_float_type(lookup.type, [&]<typename Number>() {
-    require(lookup.item_size == sizeof(Number), "the lookup's items are not of its type");
-    Number* const numbers = reinterpret_cast<Number*>(out);
+  float* const numbers = reinterpret_cast<float*>(out);
 #ifdef TENSORYARD_AVX2
-    if constexpr (std::is_same_v<Number, float>) {
-      if (use_avx2()) return normalise_avx2(pixels, count * kRgb, statistics, numbers);
-    }
+  if (use_avx2()) return normalise_avx2(pixels, count * kRgb, statistics, numbers);
 #endif
-    run_vectorised([&] { normalise(pixels, 0, count * kRgb, statistics, numbers); });
-  });
+  normalise(pixels, 0, count * kRgb, statistics, numbers);
 }
 
 void erase_output(const Step& step, const Job& job) {

@@ -103,7 +103,7 @@ def test_computing_a_lookup_gives_the_bits_of_its_table(kernels, rng, dtype):
         table = ((torch.arange(256) / 255 - mean) / std).to(dtype)
         pixels = [noise(rng, 31, rng.integers(1, 60))] * 3
         canvas, lookup = canvas_of(*pixels), Lookup(table, mean.numpy(), std.numpy())
-        assert lookup.arguments[2].size == 6
+        assert lookup.arguments[2].size == (6 if dtype == torch.float32 else 0)  # Only float32 is computed.
         canvas.size = pixels[0].shape[:2]
         canvas.look_up(lookup)
         expected = table.gather(1, torch.from_numpy(pixels[0]).reshape(-1, 3).T.long())

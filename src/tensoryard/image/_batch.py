@@ -44,7 +44,7 @@ class UnreadableSample(DecodeError):
 class Lookup:
     """What to write for each channel and level, from a (3, 256) tensor of the output's dtype.
 
-    If the table is (level / 255 - mean) / std, give those too: the kernels compute that faster.
+    If the table is (level / 255 - mean) / std, give those too: in float32, computing is faster.
     """
 
     def __init__(self, table: torch.Tensor, mean: Any = 0, std: Any = 1) -> None:
@@ -54,7 +54,7 @@ class Lookup:
         statistics = np.empty((2, 3, 1), np.float32)
         statistics[0], statistics[1] = np.reshape(mean, (-1, 1)), np.reshape(std, (-1, 1))
         computed = torch.from_numpy((np.arange(256, dtype=np.float32) / 255 - statistics[0]) / statistics[1])
-        exact = self.is_float and torch.equal(computed.to(table.dtype), table)
+        exact = table.dtype == torch.float32 and torch.equal(computed, table)
         items = np.frombuffer(bytes_of(host_array(table)), np.uint8).reshape(3, 256, -1)
         self.arguments = items, number_type, statistics if exact else statistics[:0]
 

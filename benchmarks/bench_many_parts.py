@@ -6,8 +6,7 @@ import numpy as np
 
 import tensoryard as ty
 from benchmarks.harness import Figure, median_seconds
-from tensoryard.format._manifest import Change, Manifest, commit, read_manifest
-from tensoryard.format._part import new_writer_id, part_name
+from tensoryard.format import Change, Manifest, commit, new_writer_id, part_name, read_manifest
 from tensoryard.storage import open_storage
 from tests.samples import table_of
 

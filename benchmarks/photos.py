@@ -39,8 +39,8 @@ def camera_folder(scratch, count=64):
         np.asarray(PIL.Image.open(path).convert("RGB").resize((500, 375)))
         for path in original_photos(scratch)
     ]
-    (root / "all").mkdir(parents=True)
     for number in range(count):
         rows = [np.hstack([tiles[tile] for tile in row]) for row in rng.integers(len(tiles), size=(8, 8))]
-        (root / "all" / f"{number}.jpg").write_bytes(encoded(np.vstack(rows), quality=90))
+        (folder := root / f"class{number % 2}").mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.jpg").write_bytes(encoded(np.vstack(rows), quality=90))
     return root

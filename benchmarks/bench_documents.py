@@ -7,7 +7,7 @@ import numpy as np
 
 import tensoryard as ty
 from benchmarks.bench_billion import cost_of
-from benchmarks.harness import Figure, in_fresh_process
+from benchmarks.harness import in_fresh_process
 from tensoryard import Loader, mix, sequences  # Imported now, and not on the clock.
 from tensoryard.fields import Ragged
 from tests.text.support import lognormal
@@ -37,6 +37,5 @@ def run(scratch):
         ("a mix of three such tables, cut", "cut", 3, 2, 200),
         ("best_fit", "best_fit", 1, 15, None),
     ]:
-        seconds, memory = in_fresh_process(cost_of, first_batch, scratch, method, sources)
-        yield Figure(name, seconds, "s", at_most=most_seconds)
-        yield Figure(f"{name}: memory, with mapped files", memory, "MB", at_most=most_memory)
+        cost = in_fresh_process(cost_of, first_batch, scratch, method, sources)
+        yield from cost.figures(name, most_seconds, most_memory)

@@ -149,6 +149,16 @@ def test_pairs_are_blended_and_swap_their_boxes(kernels, dtype, layout):
     assert torch.equal(images, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_float_is_blended_as_by_torch(kernels, rng, dtype):
+    bits = np.arange(1 << 16).astype(np.int16)
+    for partners in np.roll(bits, 7), rng.permutation(bits):
+        images = torch.from_numpy(np.stack([bits, partners])).view(dtype).reshape(2, 1, 256, 256)
+        expected = (0.3 * images.float() + 0.7 * images.float().flip(0)).to(dtype)
+        mix_pairs(images, np.array([0.3]), np.array([(0, 0, 0, 0)]))
+        torch.testing.assert_close(images, expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("weights", "box", "cause"),
     [([1.5], (0, 0, 0, 0), "weight"), ([1], (3, 0, 2, 1), "outside"), ([1, 1], (0, 0, 0, 0), "each pair")],

@@ -52,6 +52,8 @@ def prepare(out, source=None):
     else:
         tables = split(ty.pack(source, Path(out, "all"), mode="overwrite", on_error="skip"))
         tables[0].metadata.pop("skipped")  # It has been reported.
+        if len(tables[0].metadata.get("classes", ())) > len(tables[0]):
+            print("Some classes have no image to train on, so expect a poor accuracy.")
     for name, table in zip(("train", "test"), tables):
         print(f"{name}: {ty.pack(table, Path(out, name), mode='overwrite')}", flush=True)
 

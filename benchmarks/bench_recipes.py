@@ -1,4 +1,4 @@
-"""Whole recipes, from JPEG files to float32 batches, beside a DataLoader. Also draws runs/recipes.svg."""
+"""Whole recipes, from JPEGs to float32 batches, beside a DataLoader. Also draws runs/recipes.svg."""
 
 import albumentations as A
 import cv2
@@ -22,7 +22,7 @@ from benchmarks.recipes import BATCH, STATISTICS
 from tensoryard import transforms as T
 from tensoryard.compat.torchvision import convert
 
-COUNT = 2048
+COUNT, PEER_COUNT = 2048, 1024
 TO_FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*STATISTICS)]
 
 
@@ -37,9 +37,9 @@ class Files:
         return self.read(self.paths[index]), index % 1000
 
 
-def data_loader(paths, read, batches, collate=default_collate):
-    """Over as many of the files as make `batches`, so that a slow peer does not take minutes."""
-    files = Files(paths[:: len(paths) // (batches * BATCH)][: batches * BATCH], read)
+def data_loader(paths, read, collate=default_collate):
+    """Over some of the files, so that a slow peer does not take minutes."""
+    files = Files(paths[:: COUNT // PEER_COUNT], read)
     return DataLoader(
         files, BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True, collate_fn=collate
     )
@@ -60,7 +60,7 @@ def to_float(steps):
 def crop_and_flip(table, paths):
     return {
         "tensoryard": recipes.loader(table, {"image": [*recipes.crop_and_flip(T), T.Normalize(*STATISTICS)]}),
-        "DataLoader": data_loader(paths, with_pillow(to_float(recipes.crop_and_flip(v2))), 8),
+        "DataLoader": data_loader(paths, with_pillow(to_float(recipes.crop_and_flip(v2)))),
     }
 
 
@@ -76,9 +76,7 @@ def deit(table, paths):
     mix = recipes.mixing(v2)
     return {
         "tensoryard": recipes.loader(table, {"image": convert(steps)}, batch_transforms=[recipes.mixing(T)]),
-        "DataLoader": data_loader(
-            paths, with_pillow(steps), 8, lambda samples: mix(*default_collate(samples))
-        ),
+        "DataLoader": data_loader(paths, with_pillow(steps), lambda samples: mix(*default_collate(samples))),
     }
 
 
@@ -106,9 +104,9 @@ def simclr(table, paths):
     other_blur = to_float([*recipes.simclr(v2)[:-1], v2.RandomApply([blur], p=0.5)])
     return {
         "tensoryard": recipes.views_loader(table, {"views": (recipes.simclr(T), 2)}),
-        "DataLoader": data_loader(paths, with_pillow(view, view), 2),
-        "DataLoader, Pillow's blur": data_loader(paths, with_pillow(other_blur, other_blur), 4),
-        "Albumentations": data_loader(paths, with_opencv, 8),
+        "DataLoader": data_loader(paths, with_pillow(view, view)),
+        "DataLoader, Pillow's blur": data_loader(paths, with_pillow(other_blur, other_blur)),
+        "Albumentations": data_loader(paths, with_opencv),
     }
 
 
@@ -117,7 +115,7 @@ def dino(table, paths):
     views = [to_float(steps) for steps, count in kinds for _ in range(count)]
     return {
         "tensoryard": recipes.views_loader(table, recipes.dino(T, "bicubic")),
-        "DataLoader": data_loader(paths, with_pillow(*views), 2),
+        "DataLoader": data_loader(paths, with_pillow(*views)),
     }
 
 
@@ -151,7 +149,7 @@ def segmentation(_, paths):
     }
     return {
         "tensoryard": recipes.loader(writer.close(), steps, fields=None),
-        "DataLoader": data_loader(paths, read, 8),
+        "DataLoader": data_loader(paths, read),
     }
 
 
@@ -178,5 +176,5 @@ def run(scratch):
             yield Figure(
                 f"{recipe}: to {peer}", rate["tensoryard"] / rate[peer], "x", at_least=targets.get(peer)
             )
-    title = f"Samples a second, from JPEG files to float32 batches, on {WORKERS} cores"
+    title = f"Samples a second, from JPEGs to float32 batches, on {WORKERS} cores"
     (scratch.parent / "recipes.svg").write_text(grouped_chart(title, rates))

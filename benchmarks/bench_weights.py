@@ -36,9 +36,14 @@ def local_bytes(state):
 
 def loading(rank, folder):
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
+
+    def by_torch(threads):
+        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder), thread_count=threads))
+
     contenders = {
         "ours": lambda: ty.load(folder, into=state),
-        "torch": lambda: dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder))),
+        "torch": lambda: by_torch(threads=1),
+        "torch, 2 threads": lambda: by_torch(threads=2),
     }
     samples, share = {name: [] for name in contenders}, 0
     for _ in range(ROUNDS):
@@ -84,7 +89,8 @@ def run(scratch):
         label = f"{ranks} rank{'s' * (ranks > 1)}"
         seconds, shares = zip(*run_ranks(loading, ranks, scratch / "hub", timeout=600))
         yield Figure(f"Hugging Face folder of 1.5 GB, {label}: load", seconds[0]["ours"], "s")
-        yield Figure("  against HuggingFaceStorageReader", seconds[0]["torch"] / seconds[0]["ours"], "x", 2)
+        for peer, name in ("torch", "HuggingFaceStorageReader"), ("torch, 2 threads", "it with 2 threads"):
+            yield Figure(f"  against {name}", seconds[0][peer] / seconds[0]["ours"], "x", 2)
         yield Figure("  bytes read, to a rank's share", max(shares), "x", at_most=1.1)
         seconds, shares = zip(*run_ranks(saving, ranks, scratch / label, timeout=600))
         shutil.rmtree(scratch / label)

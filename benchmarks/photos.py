@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from tests.samples import encoded, picture
 def original_photos(scratch):
     """The JPEGs in $TENSORYARD_DATA/photos/CLASS/, or else made-up ones of ImageNet's size."""
     if "TENSORYARD_DATA" in os.environ:
-        return sorted(Path(os.environ["TENSORYARD_DATA"], "photos").glob("*/*"))
+        folder = Path(os.environ["TENSORYARD_DATA"], "photos")
+        return sorted(folder.glob("*/*")) or sys.exit(f"{folder} has no CLASS/ folders with photos")
     print("  TENSORYARD_DATA is not set, so the photos are made up", flush=True)
     paths = [scratch / "made-up" / f"class{seed:03d}" / "photo.jpg" for seed in range(200)]
     for seed, path in enumerate(paths):

@@ -7,7 +7,6 @@ import numpy as np
 
 import tensoryard as ty
 from benchmarks.harness import Figure, in_fresh_process
-from tensoryard import Loader, TableWriter  # Imported now, and not on the clock.
 from tests.support import memory_mb, reset_peak_memory
 
 
@@ -43,13 +42,13 @@ def cost_of(work, *arguments):
 
 def write(path):
     piece = np.arange(10**7, dtype=np.uint8)
-    with TableWriter(path, {"x": ty.Array("uint8")}) as writer:
+    with ty.TableWriter(path, {"x": ty.Array("uint8")}) as writer:
         for _ in range(100):
             writer.put_batch([piece])
 
 
 def first_batch(path):
-    batches = iter(Loader(path, 256, "random"))
+    batches = iter(ty.Loader(path, 256, "random"))
     return batches, next(batches)
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import tensoryard as ty
 from benchmarks.bench_billion import cost_of
 from benchmarks.harness import in_fresh_process
-from tensoryard import Loader, mix, sequences  # Imported now, and not on the clock.
 from tensoryard.fields import Ragged
 from tests.text.support import lognormal
 
@@ -24,9 +23,9 @@ def write(path):
 
 
 def first_batch(path, method, sources):
-    views = [sequences(ty.open(path), LENGTH, method=method, eos=0) for _ in range(sources)]
-    data = views[0] if sources == 1 else mix({str(n): (view, n + 1) for n, view in enumerate(views)})
-    batches = iter(Loader(data, 8, "random", workers=2))
+    views = [ty.sequences(ty.open(path), LENGTH, method=method, eos=0) for _ in range(sources)]
+    data = views[0] if sources == 1 else ty.mix({str(n): (view, n + 1) for n, view in enumerate(views)})
+    batches = iter(ty.Loader(data, 8, "random", workers=2))
     return batches, next(batches)
 
 

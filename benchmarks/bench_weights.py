@@ -42,8 +42,8 @@ def loading(rank, folder):
 
     contenders = {
         "ours": lambda: ty.load(folder, into=state),
-        "torch": lambda: by_torch(threads=1),
-        "torch, 2 threads": lambda: by_torch(threads=2),
+        "HuggingFaceStorageReader": lambda: by_torch(threads=1),
+        "it with 2 threads": lambda: by_torch(threads=2),
     }
     samples, share = {name: [] for name in contenders}, 0
     for _ in range(ROUNDS):
@@ -89,8 +89,8 @@ def run(scratch):
         label = f"{ranks} rank{'s' * (ranks > 1)}"
         seconds, shares = zip(*run_ranks(loading, ranks, scratch / "hub", timeout=600))
         yield Figure(f"Hugging Face folder of 1.5 GB, {label}: load", seconds[0]["ours"], "s")
-        for peer, name in ("torch", "HuggingFaceStorageReader"), ("torch, 2 threads", "it with 2 threads"):
-            yield Figure(f"  against {name}", seconds[0][peer] / seconds[0]["ours"], "x", 2)
+        for peer in list(seconds[0])[1:]:
+            yield Figure(f"  against {peer}", seconds[0][peer] / seconds[0]["ours"], "x", 2)
         yield Figure("  bytes read, to a rank's share", max(shares), "x", at_most=1.1)
         seconds, shares = zip(*run_ranks(saving, ranks, scratch / label, timeout=600))
         shutil.rmtree(scratch / label)

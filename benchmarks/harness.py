@@ -5,6 +5,8 @@ import statistics
 import time
 from dataclasses import dataclass
 
+import tensoryard as ty
+
 
 @dataclass
 class Figure:
@@ -31,8 +33,14 @@ def timed(work, pause=0):
     return time.perf_counter() - start
 
 
+def _import_all():
+    """tensoryard imports each name at its first use, which would be on the clock."""
+    for name in ty.__all__:
+        getattr(ty, name)
+
+
 def in_fresh_process(function, *arguments):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1, _import_all) as pool:
         return pool.apply(function, arguments)
 
 

@@ -15,7 +15,10 @@ def original_photos(scratch):
     """The JPEGs in $TENSORYARD_DATA/photos/CLASS/, or else made-up ones of ImageNet's size."""
     if "TENSORYARD_DATA" in os.environ:
         folder = Path(os.environ["TENSORYARD_DATA"], "photos")
-        return sorted(folder.glob("*/*")) or sys.exit(f"{folder} has no CLASS/ folders with photos")
+        paths = sorted(folder.glob("*/*"))
+        if not paths:
+            sys.exit(f"{folder} has no CLASS/ folders with photos")
+        return paths
     print("  TENSORYARD_DATA is not set, so the photos are made up", flush=True)
     paths = [scratch / "made-up" / f"class{seed:03d}" / "photo.jpg" for seed in range(200)]
     for seed, path in enumerate(paths):
@@ -43,6 +46,7 @@ def camera_folder(scratch, count=64):
     ]
     for number in range(count):
         rows = [np.hstack([tiles[tile] for tile in row]) for row in rng.integers(len(tiles), size=(8, 8))]
-        (folder := root / f"class{number % 2}").mkdir(parents=True, exist_ok=True)
+        folder = root / f"class{number % 2}"
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{number}.jpg").write_bytes(encoded(np.vstack(rows), quality=90))
     return root

@@ -299,3 +299,17 @@ def peak_beyond_the_state(path):
 
 def test_saving_and_loading_need_little_memory(big_folder):
     assert run_alone(peak_beyond_the_state, big_folder) < 256
+
+
+def left_by_a_load(path):
+    gc.disable()
+    state = {"plain": torch.ones(32 << 20)}
+    ty.save(state, path)
+    before = memory_mb("RssAnon")
+    with mock.patch.object(LocalFolder, "map", return_value=None):
+        ty.load(path, into=state)
+    return memory_mb("RssAnon") - before
+
+
+def test_a_load_frees_its_buffers_without_the_collector(big_folder):
+    assert run_alone(left_by_a_load, big_folder) < 8

@@ -16,7 +16,7 @@ from tensoryard.checkpoint._boxes import origin, slabs
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index
 from tensoryard.checkpoint._layout import SEQUENCES, TENSORS, TensorType
 from tensoryard.checkpoint._shards import stream_bytes
-from tensoryard.checkpoint.load import FROM_ITEMS, Reads, WholeState
+from tensoryard.checkpoint.load import FROM_ITEMS, Reads, WholeState, new_tensor
 from tensoryard.errors import SchemaError
 from tensoryard.format import DType, KeyPath, path_text, safetensors_header
 from tensoryard.storage import Buffer, Repeatable, Storage
@@ -122,7 +122,7 @@ class Weights:
                 dtype.in_torch == torch.float16 and dtype is not self._index.layout.tensors[tensor].dtype
             )
             for offsets, sizes in slabs(origin(shape), shape, CHUNK_BYTES // dtype.itemsize):
-                values = torch.empty(sizes, dtype=dtype.in_torch, device="cpu")
+                values = new_tensor(TensorType(dtype, sizes))  # The heap would keep large ones once freed.
                 batch.append(_Slab(name, values, may_overflow and values.numel() > 0))
                 reads.add_box(tensor, offsets, values)
                 if (size := size + values.nbytes) >= 2 * CHUNK_BYTES:

@@ -98,6 +98,7 @@ class Reads:
         try:
             for_each(lambda batch: read(*batch), self._batches(), _THREADS)
         finally:
+            self._buffers = BufferPool()  # Frees them now; this object may wait for the cycle collector.
             # Autograd must notice if it has saved the old values for a backward pass.
             torch.autograd.graph.increment_version([target.local for target in self._targets])
         finish_device_work(self._targets)

@@ -14,6 +14,7 @@ import numpy as np
 from tensoryard.checkpoint._boxes import Shape
 from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._layout import ROOT, SEQUENCES, WITH_TENSOR, Entry, Layout, TensorType, Variant
+from tensoryard.checkpoint._shards import Region
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.format import (
     RESERVED_PREFIX,
@@ -93,11 +94,19 @@ class Index:
         widths = np.array([2 * len(tensor.shape) for tensor in self.layout.tensors], np.int64)
         return [0, *np.cumsum(np.diff(self._first_rows) * widths).tolist()]
 
+    def only_chunk_at(self, tensor: int, region: Region) -> tuple[int, int] | None:
+        """The part and start of a tensor's chunk, if it has just one, and that is exactly `region`."""
+        row, (rows, boxes) = self._first_rows[tensor], self._views
+        box = boxes[self._first_boxes[tensor] : self._first_boxes[tensor + 1]]
+        if self._first_rows[tensor + 1] == row + 1 and tuple(box) == region.offsets + region.sizes:
+            return rows[row, 1], rows[row, 2]
+        return None
+
     def chunks_over(self, tensor: int, offsets: Shape, sizes: Shape) -> list[PlacedChunk]:
         """The chunks that may overlap a box."""
         first, stop, ndim = self._first_rows[tensor], self._first_rows[tensor + 1], len(sizes)
         where = slice(self._first_boxes[tensor], self._first_boxes[tensor + 1])
-        if stop - first == 1:  # The usual case, which arrays would slow down.
+        if stop - first == 1:  # Arrays would slow this case down.
             rows, box = self._views[0], tuple(self._views[1][where])
             return [PlacedChunk(rows[first, 1], rows[first, 2], box[:ndim], box[ndim:])]
         starts, lengths = np.hsplit(self.boxes[where].reshape(stop - first, 2 * ndim), 2)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,16 +16,10 @@ from tensoryard.checkpoint.load._reads import read_tensor, same_values
 from tensoryard.errors import SchemaError
 
 
-@dataclass(slots=True)
-class _Filled:
-    tensor: int  # The stored one.
-    entry: int
-
-
 class TensorMatch:
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
-        self._filled: dict[tuple[Any, ...], _Filled] = {}  # By the memory that is filled.
+        self._filled: dict[tuple[Any, ...], Saved] = {}  # By the memory that is filled.
 
     def tensor(self, saved: Saved, target: Any, fit: Fit) -> Any:
         """`target`, a tensor or an array; or, in an object's state, a new one if it cannot be filled."""
@@ -66,11 +59,11 @@ class TensorMatch:
         if shard.is_expanded():
             raise Misfit("it is expanded, so its elements share memory; clone it")
         findings, stored = self._findings, saved.variant.detail
-        first = self._filled.setdefault(shard.identity(), _Filled(stored, saved.number))
-        if first.entry == saved.number:
+        first = self._filled.setdefault(shard.identity(), saved)
+        if first.number == saved.number:
             findings.reads.add(stored, shard)
-        elif first.tensor != stored and not same_values(findings.index, first.tensor, stored, shard):
-            raise Misfit(f"it is tied to {findings.name(first.entry)}, but their saved values differ")
+        elif not same_values(findings.index, first.variant.detail, stored, shard):
+            raise Misfit(f"it is tied to {findings.name(first.number)}, but their saved values differ")
 
     def is_filled(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor gets values under another name. A rank that holds none of it cannot tell."""

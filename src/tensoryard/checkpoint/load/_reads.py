@@ -53,6 +53,11 @@ class Reads:
         dtype = self._index.layout.tensors[tensor].dtype
         self._targets.append(target)
         for region in target.regions:
+            place = self._index.only_chunk_at(tensor, region)
+            if place and dtype is target.dtype and is_plain_memory(target.local):
+                part, start = place  # Small tensors can be many, and need no geometry.
+                self._keep(part, _Copy(start, target.local.nbytes, dtype, target.local, None))
+                continue
             missing = math.prod(region.sizes)
             for chunk in self._index.chunks_over(tensor, region.offsets, region.sizes):
                 missing -= self._add_overlap(chunk, dtype, target, region)
@@ -81,15 +86,17 @@ class Reads:
                 (at - first) * n for at, first, n in zip(offsets, chunk.offsets, steps)
             )
             span = 1 + sum(map(mul, sizes, steps)) - sum(steps)
-        size = span * dtype.itemsize
-        is_aligned = start % dtype.itemsize == 0 or self._index.is_foreign
-        if not (is_aligned and 0 <= start <= self._index.parts[chunk.part]["data_size"] - size):
-            raise self._index.damaged("it places a chunk outside its part")
         view = target.view(offsets, sizes)
         as_stored = span == count and dtype is target.dtype and is_plain_memory(view)
         strides = None if as_stored else _strides(chunk.sizes)
-        self._copies[chunk.part].append(_Copy(start, size, dtype, view, strides))
+        self._keep(chunk.part, _Copy(start, span * dtype.itemsize, dtype, view, strides))
         return count
+
+    def _keep(self, part: int, copy: _Copy) -> None:
+        is_aligned = copy.start % copy.dtype.itemsize == 0 or self._index.is_foreign
+        if not (is_aligned and 0 <= copy.start <= self._index.parts[part]["data_size"] - copy.size):
+            raise self._index.damaged("it places a chunk outside its part")
+        self._copies[part].append(copy)
 
     def run(self) -> None:
         finish_device_work(self._targets)
@@ -202,6 +209,8 @@ def read_tensor(index: Index, tensor: int, box: Box | None = None) -> torch.Tens
 
 def same_values(index: Index, first: int, second: int, target: Shard) -> bool:
     """Whether two stored tensors would fill `target` with the same bits."""
+    if first == second:
+        return True
     for region in target.regions:
         for box in slabs(region.offsets, region.sizes, CHUNK_BYTES // target.dtype.itemsize):
             bits = [

@@ -11,6 +11,7 @@ import zlib
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If torch imports it later, the group outlives its end and may abort the exit.
 from torch import nn
 
 import tensoryard as ty

@@ -5,6 +5,7 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If torch imports it later, the group outlives its end and may abort the exit.
 from torch import nn
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -10,7 +10,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples" / "vision"
 
 # One launch for all three, since starting the ranks is most of the time.
 ALL_THREE = f"""
-import json, sys
+import json, pathlib, sys
 sys.path.insert(0, {str(EXAMPLES)!r})
 import deit, segmentation, simclr, training
 
@@ -21,6 +21,8 @@ def main():
         print(json.dumps(losses))
 
 training.launch(main)
+threads = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+assert not any("gloo" in name for name in threads), "one that outlives the group may abort the exit"
 """
 
 

@@ -13,7 +13,7 @@ import PIL.Image
 import torch
 
 from tensoryard import transforms as T
-from tensoryard.compat.torchvision._known import COLOUR, Inputs, known_name, native_step
+from tensoryard.conversion._known import COLOUR, Inputs, known_name, native_step
 
 _TO_UINT8 = {"PILToTensor", "ToImage", "timm.MaybePILToTensor", "timm.ToNumpy"}
 _TO_DTYPE = {"ToDtype", "ConvertImageDtype"}

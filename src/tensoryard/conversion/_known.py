@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensoryard import transforms as T
-from tensoryard.compat.torchvision import _timm
+from tensoryard.conversion import _timm
 from tensoryard.image import Canvas, Edit
 
 

@@ -1,0 +1,3 @@
+"""Pipelines of torchvision, timm and Albumentations as our own steps. None of the three is imported here."""
+
+from tensoryard.conversion._convert import convert

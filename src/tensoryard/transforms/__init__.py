@@ -43,7 +43,14 @@ from tensoryard.transforms._policies import Compose, RandomApply, RandomChoice, 
 from tensoryard.transforms._python import RecordMap, Stack, Step
 from tensoryard.transforms._random import Draws, anywhere, between, integers, key_of, normal, permuted
 from tensoryard.transforms._resize import RandomResize, RandomShortestSize, Resize, ScaleJitter
-from tensoryard.transforms._transform import Context, ImageTransform, Moves, Transform, decoded
+from tensoryard.transforms._transform import (
+    BatchTransform,
+    Context,
+    ImageTransform,
+    Moves,
+    Transform,
+    decoded,
+)
 
 # The public names. The other imports are for the loader and the adapters.
 __all__ = [

@@ -141,6 +141,12 @@ class Transform(ABC):
         return 0
 
 
+class BatchTransform(Transform):
+    """A step of `batch_transforms`. Its `apply` takes the dict of columns, and returns the new one."""
+
+    for_batches = True
+
+
 class SampleTransform(Transform):
     """A step that treats each image by itself, and so can also be called on one."""
 

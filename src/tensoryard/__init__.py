@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tensoryard import sources, transforms
     from tensoryard.checkpoint import Checkpoints, RandomState, export, load, save, save_async
     from tensoryard.errors import *  # noqa: F403
-    from tensoryard.fields import Array, Bytes, Image, Json, Mask, Text
+    from tensoryard.fields import Array, Boxes, Bytes, Image, Json, Keypoints, ListOf, Mask, Optional, Text
     from tensoryard.loader import Batch, Loader
     from tensoryard.mixture import mix
     from tensoryard.packing import pack
@@ -34,14 +34,14 @@ if TYPE_CHECKING:
         Resize,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are imported at their first use, so that `tensoryard --help` need not wait for torch.
 _NAMES = {
     "checkpoint": "Checkpoints RandomState export load save save_async",
     "errors": "CorruptError DecodeError Error KeyExistsError MismatchError PeerError SchemaError "
     "StoreTimeout",
-    "fields": "Array Bytes Image Json Mask Text",
+    "fields": "Array Boxes Bytes Image Json Keypoints ListOf Mask Optional Text",
     "loader": "Batch Loader",
     "mixture": "mix",
     "packing": "pack",

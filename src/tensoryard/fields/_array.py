@@ -16,7 +16,7 @@ import torch
 
 from tensoryard._native import memory
 from tensoryard.errors import CorruptError, SchemaError
-from tensoryard.fields._field import Cells, Field, LazyColumn, Strip
+from tensoryard.fields._field import Cells, Field, LazyColumn, Outline, Strip
 from tensoryard.fields._numbers import exactly_as
 from tensoryard.fields._ragged import Ragged
 from tensoryard.format import INT64, RESERVED_PREFIX, DType, Output, Spans, bytes_of, dtype_of
@@ -24,6 +24,7 @@ from tensoryard.image import Column
 from tensoryard.storage import Buffer
 
 MAX_DIMENSIONS = 30
+_NUMBERS_SHOWN = 8
 _SMALL_BYTES = 1 << 20  # Above it, NumPy's huge pages matter more than the cost of a call.
 _SIZED = str.maketrans("lL", "qQ")  # With "=", struct checks ranges, but takes a long for 4 bytes.
 
@@ -38,7 +39,7 @@ class Array(Field):
             values is a list, where others are stacked.
 
     Example:
-        schema = {"label": ty.Array("int64"), "boxes": ty.Array("float32", (None, 4))}
+        schema = {"label": ty.Array("int64"), "tokens": ty.Array("uint16", (None,))}
     """
 
     dtype: torch.dtype
@@ -64,8 +65,22 @@ class Array(Field):
         return self.shape
 
     @property
-    def decoded_bytes(self) -> int | None:
-        return self.strips("")[0].cell_bytes
+    def decoded_dtype(self) -> DType:
+        return self._dtype
+
+    def lengths(self, outline: Outline) -> np.ndarray | None:
+        """The first dimension that varies, or else the first."""
+        if self._fixed_shape is not None:
+            return np.full(len(outline), self.shape[0], np.int64) if self.shape else None
+        if len(self.shape) == 1:
+            return outline.cell_sizes(0) // self._dtype.itemsize
+        return outline.rows(1)[:, self.shape.index(None)]
+
+    def describe(self, value: torch.Tensor) -> Any:
+        if value.ndim == 0 and not value.is_complex():
+            return value.item()
+        first = ", ".join(map(str, value.flatten()[:_NUMBERS_SHOWN].tolist()))
+        return f"{tuple(value.shape)}: {first}{', ...' if value.numel() > _NUMBERS_SHOWN else ''}"
 
     def options(self) -> dict[str, Any]:
         return {"dtype": self._dtype.name, "shape": self.shape}

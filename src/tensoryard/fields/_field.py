@@ -7,14 +7,17 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from tensoryard.errors import DecodeError, SchemaError
-from tensoryard.format import RESERVED_PREFIX, DType, Output, Spans
+from tensoryard.fields._arrow import arrow_lists
+from tensoryard.format import RESERVED_PREFIX, DType, Output, Spans, address_of
 from tensoryard.image import Canvas, Column
 from tensoryard.storage import Buffer
+
+_CHARACTERS_SHOWN = 60
 
 
 class Strip(NamedTuple):
@@ -51,12 +54,27 @@ def naming(place: str) -> Iterator[None]:
         raise in_context(error, place) from None
 
 
-class Field(ABC):
-    """The type of a table's column. Subclasses are frozen dataclasses, whose options the manifest stores."""
+class Outline(Protocol):
+    """What can be known of some records without reading their values. Strips go by their number."""
 
-    takes_files: ClassVar[bool] = False  # `to_cells` takes a file, as bytes or a path, and decodes it.
-    is_picture: ClassVar[bool] = False  # Values are RGB pictures.
-    size_inferred = False  # See `with_inferred_size`.
+    def __len__(self) -> int: ...
+
+    def cell_sizes(self, strip: int) -> np.ndarray:
+        """The bytes of each record's cell."""
+
+    def rows(self, strip: int) -> np.ndarray:
+        """The cells of a strip of one shape, as an array of (records, *shape)."""
+
+
+class Field(ABC):
+    """The type of a table's column. Subclasses are frozen dataclasses, whose options the manifest stores.
+
+    Only the first three methods must be written.
+    """
+
+    takes_files: ClassVar[bool] = False
+    is_picture: ClassVar[bool] = False
+    size_inferred = False
 
     @abstractmethod
     def strips(self, name: str) -> list[Strip]:
@@ -70,18 +88,65 @@ class Field(ABC):
     def from_cells(self, cells: Sequence[memoryview]) -> Any:
         """The value of these cells, sharing no memory with them."""
 
+    # What the values are.
+
     @property
     def decoded_shape(self) -> tuple[int | None, ...] | None:
         """A value's shape, with None for a length that varies; None if values are not tensors."""
         return None
 
     @property
+    def decoded_dtype(self) -> DType | None:
+        """None if values are not tensors, or not all of one dtype."""
+        return None
+
+    @property
     def decoded_bytes(self) -> int | None:
         """The size of a value's tensor, or None if that varies; 0 if values are not tensors."""
-        return 0
+        shape, dtype = self.decoded_shape, self.decoded_dtype
+        if shape is None:
+            return 0
+        return None if dtype is None or None in shape else math.prod(shape) * dtype.itemsize  # type: ignore[arg-type]
 
-    def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> LazyColumn:
-        return LazyColumn(self, spans, ids)
+    @property
+    def leaf(self) -> Field:
+        """The field inside any `Optional` and `ListOf`."""
+        return self
+
+    def with_leaf(self, leaf: Field) -> Field:
+        """Another field inside the same `Optional` and `ListOf`."""
+        return leaf
+
+    def lengths(self, outline: Outline) -> np.ndarray | None:
+        """Each value's length, which batches can be bucketed by; None if values have none."""
+        return None
+
+    def sizes(self, outline: Outline) -> np.ndarray | None:
+        """Each value's (height, width); None if values have none."""
+        return None
+
+    def value_bytes(self, outline: Outline) -> np.ndarray:
+        """About the memory that each value takes in its Arrow form."""
+        return outline.cell_sizes(0)
+
+    # Showing and exporting them.
+
+    def describe(self, value: Any) -> Any:
+        """A decoded value in a few words, or as a number."""
+        return shortened(value if isinstance(value, str) else repr(value))
+
+    def picture_of(self, value: Any) -> np.ndarray | None:
+        """A decoded value as RGB pixels, (H, W, 3), if it can be looked at."""
+        return None
+
+    def to_arrow(self, column: LazyColumn) -> Any:
+        """The column as a pyarrow array, whose type depends on the field alone."""
+        shape, dtype = self.decoded_shape, self.decoded_dtype
+        if shape is None or dtype is None:
+            raise SchemaError(f"{self} has no Arrow form")
+        return arrow_lists(column.decode(Output()), shape, dtype)
+
+    # How fields of two tables fit together.
 
     def options(self) -> dict[str, Any]:
         """The constructor's arguments, as JSON values."""
@@ -92,7 +157,6 @@ class Field(ABC):
         return self
 
     def with_inferred_size(self, size: tuple[int, int] | None) -> Field:
-        """This field with the (height, width) that all of its values happen to have, if it can note that."""
         return self
 
     def accepts(self, other: Field) -> bool:
@@ -103,8 +167,8 @@ class Field(ABC):
         """Whether these cells of `other` can be copied into this field as they are."""
         return self == other
 
-    def stored_file(self, cells: Sequence[memoryview]) -> bytes | None:
-        """The picture file that these cells hold, if they hold one."""
+    def stored_file(self, cells: Sequence[memoryview]) -> Any:
+        """The value as the bytes of the file that it was given as; None if the cells hold no file."""
         return None
 
     def common_with(self, other: Field) -> Field | None:
@@ -115,9 +179,10 @@ class Field(ABC):
         """For each strip of a common field, ours that stands for it, or the bytes of all of its cells."""
         return self.strips(name)
 
-    def picture_of(self, value: Any) -> np.ndarray | None:
-        """A decoded value as RGB pixels, (H, W, 3), if it can be looked at."""
-        return None
+    # Quicker ways for many values.
+
+    def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> LazyColumn:
+        return LazyColumn(self, spans, ids)
 
     def encoder(self) -> Callable[[Any], Sequence[Buffer]]:
         """`to_cells`, or a quicker equal for a writer to keep."""
@@ -138,6 +203,26 @@ class Field(ABC):
         return list(zip(*encoded))
 
 
+class FileField(Field):
+    """A field whose values can be given as files: `to_cells` takes their bytes or their path.
+
+    Sources hand such a field files, and decoding its values is worth many threads.
+    """
+
+    takes_files = True
+    endings: ClassVar[frozenset[str]] = frozenset()  # Of the files for which sources infer this field.
+    feature: ClassVar[str | None] = None  # The `_type` of Hugging Face's feature that it stands for.
+
+    @classmethod
+    def recognises(cls, data: bytes) -> bool:
+        """Whether a file's content says that it is of this field's kind."""
+        return False
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _CHARACTERS_SHOWN else text[:_CHARACTERS_SHOWN] + "..."
+
+
 @dataclasses.dataclass
 class LazyColumn:
     """One field's values for some records: in memory and checked, but not decoded yet."""
@@ -149,16 +234,30 @@ class LazyColumn:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, rows: slice) -> LazyColumn:
+    def __getitem__(self, rows: slice | np.ndarray) -> LazyColumn:
         return type(self)(self.field, [spans[rows] for spans in self.spans], self.ids[rows])
 
+    def cells(self) -> Iterator[Sequence[memoryview]]:
+        """Each record's cells, which are valid while this column lives."""
+        return zip(*(spans.views() for spans in self.spans))
+
     def decode(self, output: Output) -> Column:
-        return [self.field.from_cells(cells) for cells in zip(*(spans.views() for spans in self.spans))]
+        return [self.field.from_cells(cells) for cells in self.cells()]
 
     def stored(self, output: Output) -> Column:
         """As `decode`, except that files stay the bytes that they were stored as."""
         return self.decode(output)
 
+    def recording(self, views: int = 1) -> Canvas | None:
+        """What steps record on before anything is decoded, with `views` rows for each value; or None."""
+        return None
+
     def canvas(self) -> Canvas:
         """The values as images, for transforms to record their changes on."""
         return Canvas(self.decode(Output()), None, self.ids)
+
+
+def spans_of(cells: Sequence[Buffer]) -> list[Spans]:
+    """One record's cells as a column's spans."""
+    arrays = [np.frombuffer(cell, np.uint8) for cell in cells]
+    return [Spans(np.array([address_of(array)]), array.size, arrays) for array in arrays]

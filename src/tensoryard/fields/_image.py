@@ -15,10 +15,12 @@ import PIL.Image
 import torch
 
 from tensoryard.errors import DecodeError, SchemaError
-from tensoryard.fields._field import Field, Strip, naming
+from tensoryard.fields._arrow import arrow_files
+from tensoryard.fields._field import Field, FileField, LazyColumn, Outline, Strip, naming
 from tensoryard.fields._rendered import Rendered
-from tensoryard.format import RESERVED_PREFIX, UINT8, Spans, dtype_of
+from tensoryard.format import RESERVED_PREFIX, UINT8, DType, Spans, dtype_of
 from tensoryard.image import (
+    EXTENSIONS,
     Encoding,
     ImageBatch,
     as_file,
@@ -37,6 +39,14 @@ from tensoryard.storage import Buffer
 INFO = struct.Struct("<4i")  # Height and width as stored, EXIF orientation, Encoding.
 
 
+class EncodedImage(NamedTuple):
+    """An image's cells, with its upright (height, width) before and after `max_side`."""
+
+    cells: Sequence[Buffer]
+    given: tuple[int, int]
+    stored: tuple[int, int]
+
+
 class _Picture(NamedTuple):
     data: bytes
     height: int
@@ -51,7 +61,7 @@ class _Picture(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Image(Rendered):
+class Image(Rendered, FileField):
     """A field of images, which come out as upright RGB uint8 of shape (3, H, W).
 
     It takes a file's bytes or path, a PIL image, an HWC array or a CHW tensor. Each is checked in full when
@@ -75,9 +85,12 @@ class Image(Rendered):
     quality: int = 90
     max_side: int | None = None
     exif: bool = True
+    pixels: Literal["native", "rgb8"] | None = None
     size_inferred: bool = dataclasses.field(default=False, compare=False, kw_only=True)
 
     is_picture = True
+    endings = EXTENSIONS
+    feature = "Image"
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -94,15 +107,49 @@ class Image(Rendered):
         return f"Image({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
 
     def options(self) -> dict[str, Any]:
-        return {name: value for name, value in super().options().items() if name != "size_inferred" or value}
+        return {
+            name: value
+            for name, value in super().options().items()
+            if value or name not in ("size_inferred", "pixels")
+        }
 
     @property
     def decoded_shape(self) -> tuple[int | None, ...]:
         return (3, *(self.size or (None, None)))
 
     @property
-    def decoded_bytes(self) -> int | None:
-        return None if self.size is None else 3 * self.size[0] * self.size[1]
+    def decoded_dtype(self) -> DType | None:
+        return UINT8
+
+    @classmethod
+    def recognises(cls, data: bytes) -> bool:
+        try:
+            identify(io.BytesIO(data))
+        except (DecodeError, SchemaError):
+            return False
+        return True
+
+    def sizes(self, outline: Outline) -> np.ndarray:
+        info = self.info([], len(outline)) if self._pixel_shape else outline.rows(1)
+        return np.where(info[:, 2:3] >= 5, info[:, 1::-1], info[:, :2]).astype(np.int64)
+
+    def shapes(self, outline: Outline) -> np.ndarray:
+        """Rows that start with the size, and are equal for images that can be stacked."""
+        return self.sizes(outline)
+
+    def to_arrow(self, column: LazyColumn) -> Any:
+        return arrow_files([self._exported(cells) for cells in column.cells()])
+
+    def _exported(self, cells: Sequence[memoryview]) -> bytes:
+        """A JPEG as it is, if any reader will see in it what the table gives; else a PNG of that."""
+        file = self.stored_file(cells)
+        if (
+            file
+            and file.startswith(b"\xff\xd8")
+            and (self.exif or orientation_of(identify(io.BytesIO(file))) == 1)
+        ):
+            return file
+        return as_file(self.picture_of(self.from_cells(cells)), "PNG", compress_level=1)
 
     def with_options(self, **image_options: Any) -> Image:
         changes_layout = self.size_inferred and image_options.get("encode") == "raw"
@@ -168,35 +215,38 @@ class Image(Rendered):
         return [data, info, Strip(f"{RESERVED_PREFIX}seek/{name}", UINT8, None, derived=True)]
 
     def to_cells(self, value: Any) -> Sequence[Buffer]:
+        return self.encoded(value).cells
+
+    def encoded(self, value: Any) -> EncodedImage:
         if isinstance(value, str | os.PathLike):
             with open(value, "rb") as file, naming(os.fsdecode(value)):
-                return self._cells(self._from_file(file))
+                return self._encoded(*self._from_file(file))
         if isinstance(value, bytes | bytearray | memoryview):
-            return self._cells(self._from_file(io.BytesIO(value)))
+            return self._encoded(*self._from_file(io.BytesIO(value)))
         if isinstance(value, PIL.Image.Image):
-            pixels = rgb_of(value)
-            return self._cells(self._from_pixels(upright(pixels, self._orientation(value)), "raw"))
-        if isinstance(value, np.ndarray | torch.Tensor):
-            return self._cells(self._from_pixels(rgb_of_array(value), "raw"))
-        raise SchemaError(
-            f"an image is bytes, a path, a PIL image, an array or a tensor; got {type(value).__name__}"
-        )
+            pixels = upright(rgb_of(value), self._orientation(value))
+        elif isinstance(value, np.ndarray | torch.Tensor):
+            pixels = rgb_of_array(value)
+        else:
+            raise SchemaError(
+                f"an image is bytes, a path, a PIL image, an array or a tensor; got {type(value).__name__}"
+            )
+        return self._encoded(self._from_pixels(pixels, "raw"), pixels.shape[:2])
 
-    def _cells(self, picture: _Picture) -> Sequence[Buffer]:
+    def _encoded(self, picture: _Picture, given: tuple[int, int]) -> EncodedImage:
         if self.size not in (None, picture.upright_size) and not self.size_inferred:
             raise SchemaError(
                 f"the image's (height, width) is {picture.upright_size}, and the schema says {self.size}; "
                 "leave size out for images of any size"
             )
-        if self._pixel_shape:
-            return (picture.data,)
         info = INFO.pack(picture.height, picture.width, picture.orientation, picture.encoding)
-        return picture.data, info, picture.seek_index
+        cells = (picture.data,) if self._pixel_shape else (picture.data, info, picture.seek_index)
+        return EncodedImage(cells, given, picture.upright_size)
 
     def _orientation(self, image: PIL.Image.Image) -> int:
         return orientation_of(image) if self.exif else 1
 
-    def _from_file(self, file: BinaryIO) -> _Picture:
+    def _from_file(self, file: BinaryIO) -> tuple[_Picture, tuple[int, int]]:
         """Check all of a file now, so that training never meets a bad one."""
         image = identify(file)
         file.seek(0)
@@ -204,15 +254,17 @@ class Image(Rendered):
         is_jpeg = image.format in ("JPEG", "MPO")
         seek_index = _scanned(data) if is_jpeg else None
         if self.encode or (self.max_side and max(image.size) > self.max_side):
-            pixels = rgb_of(image)
-            return self._from_pixels(upright(pixels, self._orientation(image)), "jpeg" if is_jpeg else "png")
+            pixels = upright(rgb_of(image), self._orientation(image))
+            return self._from_pixels(pixels, "jpeg" if is_jpeg else "png"), pixels.shape[:2]
         if seek_index is not None:
-            return _Picture(
+            picture = _Picture(
                 data, image.height, image.width, self._orientation(image), Encoding.JPEG, seek_index
             )
-        check_ending(data)
-        height, width, _ = rgb_of(image).shape
-        return _Picture(data, height, width, self._orientation(image), Encoding.OTHER)
+        else:
+            check_ending(data)
+            height, width, _ = rgb_of(image).shape
+            picture = _Picture(data, height, width, self._orientation(image), Encoding.OTHER)
+        return picture, picture.upright_size
 
     def _from_pixels(self, pixels: np.ndarray, default_kind: str) -> _Picture:
         pixels = shrunk(pixels, self.max_side) if self.max_side else pixels

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields._field import Field, LazyColumn, Strip
+from tensoryard.fields._arrow import pyarrow
+from tensoryard.fields._field import Field, LazyColumn, Outline, Strip
 from tensoryard.format import UINT8, Output, Spans
 from tensoryard.storage import Buffer
 
@@ -29,6 +30,12 @@ class _OneByteString(Field):
 
     def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> LazyColumn:
         return _ByteStrings(self, spans, ids)
+
+    def lengths(self, outline: Outline) -> np.ndarray:
+        return outline.cell_sizes(0)
+
+    def to_arrow(self, column: LazyColumn) -> Any:
+        return pyarrow().array(column.spans[0].copies(as_text=True), "string")
 
 
 class _ByteStrings(LazyColumn):
@@ -54,6 +61,9 @@ class Bytes(_OneByteString):
 
     def from_spans(self, spans: Spans) -> list[bytes]:
         return spans.copies()
+
+    def to_arrow(self, column: LazyColumn) -> Any:
+        return pyarrow().array(column.spans[0].copies(), "binary")
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,9 @@ class Json(_OneByteString):
 
     def from_spans(self, spans: Spans) -> list[Any]:
         return list(map(json.loads, spans.copies()))
+
+    def to_arrow(self, column: LazyColumn) -> Any:
+        return pyarrow().array(list(map(json.dumps, self.from_spans(column.spans[0]))), "string")
 
 
 def plain_json(value: Any, depth: int = 0) -> Any:

@@ -1,4 +1,4 @@
-"""What the fields share whose values are image files, which the native kernels decode."""
+"""What the fields share whose values the native image kernels decode."""
 
 from __future__ import annotations
 
@@ -8,22 +8,24 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tensoryard.fields._field import Field, LazyColumn
-from tensoryard.format import Output, Spans, address_of
+from tensoryard.fields._field import Field, LazyColumn, spans_of
+from tensoryard.format import Output, Spans
 from tensoryard.image import Canvas, Column, ImageBatch
 
 
 class Rendered(Field):
-    takes_files = True
+    """Values of (..., H, W), whose steps record on a canvas."""
+
     size: tuple[int, int] | None  # The (height, width) of all values, if they are stacked.
 
     @abstractmethod
     def batch_of(self, spans: Sequence[Spans]) -> ImageBatch: ...
 
     def from_cells(self, cells: Sequence[memoryview]) -> torch.Tensor:
-        arrays = [np.frombuffer(cell, np.uint8) for cell in cells]
-        spans = [Spans(np.array([address_of(array)]), array.size, arrays) for array in arrays]
-        return self.batch_of(spans).render(None)[0]
+        return self.batch_of(spans_of(cells)).render(None)[0]
+
+    def describe(self, value: torch.Tensor) -> str:
+        return f"{value.shape[-1]} x {value.shape[-2]} pixels"
 
     def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> ImageColumn:
         return ImageColumn(self, spans, ids)
@@ -49,5 +51,8 @@ class ImageColumn(LazyColumn):
     def stored(self, output: Output) -> Column:
         return [bytes(view) for view in self.spans[0].views()]
 
+    def recording(self, views: int = 1) -> Canvas:
+        return Canvas(self.batch, self.size, self.ids, views)
+
     def canvas(self) -> Canvas:
-        return Canvas(self.batch, self.size, self.ids)
+        return self.recording()

@@ -17,6 +17,7 @@ from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.format import host_array
 
 MAX_PIXELS = 1 << 27
+MAX_SIDE = 1_000_000  # libpng's limit. Pillow's memory also grows with a side, not only with the area.
 # HEIC is here so that such photos are refused by name, not passed over.
 EXTENSIONS = frozenset(
     ".jpg .jpeg .jpe .jfif .png .webp .avif .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .jp2 .heic .heif".split()  # noqa: SIM905
@@ -29,6 +30,11 @@ _BITS_TAG, _ORIENTATION_TAG = 0x0102, 0x0112
 def check_pixel_count(width: int, height: int) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise SchemaError(f"the image is {width} x {height}, and must have from 1 to {MAX_PIXELS:,} pixels")
+
+
+def check_sides(width: int, height: int) -> None:
+    if max(width, height) > MAX_SIDE:
+        raise SchemaError(f"the image is {width} x {height}, and a side may have at most {MAX_SIDE:,} pixels")
 
 
 def checked_size(size: Any, name: str = "size") -> tuple[int, int]:
@@ -76,6 +82,13 @@ def identify(file: BinaryIO) -> PIL.Image.Image:
             check_pixel_count(*image.size)
             return image
     raise DecodeError(f"this is not an image of a known format; it starts with {start!r}")
+
+
+def open_image(file: BinaryIO) -> PIL.Image.Image:
+    """As `identify`, for a file that is about to be stored."""
+    image = identify(file)
+    check_sides(*image.size)
+    return image
 
 
 def orientation_of(image: PIL.Image.Image) -> int:

@@ -10,6 +10,16 @@ from tensoryard.table._rank_writer import RankWriter
 from tensoryard.table._reader import Reader
 from tensoryard.table._records import Records, Summary
 from tensoryard.table._stored import Stored
-from tensoryard.table._table import Table, concat, concat_named, open, reader_of, table_of, with_schema
+from tensoryard.table._table import (
+    PACKED_SEQUENCES,
+    Table,
+    concat,
+    concat_named,
+    open,
+    reader_of,
+    table_of,
+    with_inferred_sizes,
+    with_schema,
+)
 from tensoryard.table._views import Projected
 from tensoryard.table._writer import TableWriter

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensoryard.errors import MismatchError
-from tensoryard.fields import Schema, schema_difference
+from tensoryard.fields import Image, Schema, schema_difference
 from tensoryard.format import PartEntry
 from tensoryard.storage import Storage
 from tensoryard.table._reader import Reader
@@ -29,10 +29,13 @@ def schema_with_parts(
     """
     schema = dict(stored)
     for name, field in stored.items():
-        if field.decoded_bytes is None or not (field.size_inferred or written[name].size_inferred):
-            continue  # There is no size, or the writer has checked it.
-        reader = Reader(Stored(storage, {name: written[name]}, parts), {name: written[name]})
-        if others := [size for size in reader.image_sizes(name) if (3, *size) != field.decoded_shape]:
+        new = written[name]
+        if not isinstance(field, Image) or not isinstance(new, Image) or not field.size:
+            continue
+        if not (field.size_inferred or new.size_inferred):
+            continue  # The writer has checked the size.
+        reader = Reader(Stored(storage, {name: new}, parts), {name: new})
+        if others := [shape[:2] for shape in reader.image_shapes(name) if shape[:2] != field.size]:
             if not field.size_inferred:
                 raise MismatchError(
                     f"cannot append an image of size {others[0]} to {storage.where()}, whose field {name!r} "

@@ -41,6 +41,7 @@ class Chained(Records):
         self.pieces: list[Records] = [
             inner for piece in pieces for inner in (piece.pieces if isinstance(piece, Chained) else [piece])
         ]
+        self.depth = max(piece.depth - isinstance(piece, Chained) for piece in pieces) + 1
         self._first_ids = np.cumsum([0, *map(len, self.pieces)])
         self._known_groups: _Groups | None = None
         self._byte_shifts: dict[Strip, np.ndarray] = {}

@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-import torch
 
 from tensoryard.fields import Field, Schema
 
 RECORDS_SHOWN = 5
 _THUMBNAIL_SIDE = 96
 _LONGEST_TEXT = 120
-_NUMBERS_SHOWN = 8
 
 
 def as_html(length: int, schema: Schema, records: Sequence[Mapping[str, Any]]) -> str:
@@ -36,12 +34,7 @@ def as_html(length: int, schema: Schema, records: Sequence[Mapping[str, Any]]) -
 def _cell(field: Field, value: Any) -> str:
     if (pixels := field.picture_of(value)) is not None:
         return f"<td>{_thumbnail(pixels)}</td>"
-    if isinstance(value, torch.Tensor) and value.numel() > _NUMBERS_SHOWN:
-        first = ", ".join(map(str, value.flatten()[:_NUMBERS_SHOWN].tolist()))
-        value = f"{tuple(value.shape)}: {first}, ..."
-    elif isinstance(value, torch.Tensor):
-        value = value.tolist()
-    return f"<td>{_text(str(value))}</td>"
+    return f"<td>{_text(str(field.describe(value)))}</td>"
 
 
 def _text(text: str) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import islice
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
-from tensoryard.fields import Image, LazyColumn, Schema, Strip
+from tensoryard.fields import Image, LazyColumn, Outline, Schema, Strip
 from tensoryard.format import Blocks, Spans
 from tensoryard.table._ranges import in_chunks
 from tensoryard.table._records import Records, Summary
@@ -76,35 +77,68 @@ class Reader:
 
     def lengths(self, name: str) -> np.ndarray:
         """See `Table.lengths`."""
-        field, (data, *others) = self.schema[name], self._strips_of(name)
-        shape = field.decoded_shape
-        if field.takes_files or shape == ():
+        field = self.schema[name]
+        if (lengths := self._of_all(name, field.lengths)) is None:
             raise ValueError(
-                f"field {name!r} is {field}, which has no length; choose an array, text or bytes"
+                f"field {name!r} is {field}, which has no length; choose an array, a list, text or bytes"
             )
-        if shape is not None and None not in shape:
-            return np.full(len(self), shape[0], np.int64)
-        lengths = np.empty(len(self), np.int64)
-        for rows in in_chunks(len(self)):
-            if shape is None or len(shape) == 1:
-                lengths[rows] = self.records.cell_sizes(data, rows.start, rows.stop) // data.dtype.itemsize
-            else:
-                (spans,) = self.records.find(others, np.arange(rows.start, rows.stop))
-                shapes = spans.gather(np.empty((len(spans), len(shape)), np.int64))
-                lengths[rows] = shapes[:, shape.index(None)]
         return lengths
+
+    def sizes(self, name: str) -> np.ndarray:
+        """See `Table.sizes`."""
+        field = self.schema[name]
+        if (sizes := self._of_all(name, field.sizes)) is None:
+            raise ValueError(f"field {name!r} is {field}, which has no size; choose an image or a mask")
+        return sizes
+
+    def outline(self, name: str, rows: slice) -> Outline:
+        """What a field can tell of these neighbouring records without reading their values."""
+        return _Outline(self.records, self._strips_of(name), rows.start, rows.stop)
+
+    def _of_all(self, name: str, measure: Callable[[Outline], np.ndarray | None]) -> np.ndarray | None:
+        if (of_none := measure(self.outline(name, slice(0, 0)))) is None:
+            return None
+        result = np.empty((len(self), *of_none.shape[1:]), np.int64)
+        for rows in in_chunks(len(self)):
+            result[rows] = measure(self.outline(name, rows))
+        return result
 
     def image_info(self, name: str, ids: np.ndarray) -> np.ndarray:
         """Each image's height and width as stored, its EXIF orientation and its Encoding, as a row."""
         field = cast(Image, self.schema[name])
         return field.info(self.records.find(self._strips_of(name)[1:2], ids), len(ids))
 
-    def image_sizes(self, name: str) -> set[tuple[int, int]]:
-        """The upright (height, width) of a field's images. The search ends once it has found two."""
-        sizes: set[tuple[int, int]] = set()
+    def image_shapes(self, name: str) -> set[tuple[Any, ...]]:
+        """The distinct rows of `Image.shapes`. The search ends once it has found two."""
+        field, shapes = cast(Image, self.schema[name]), set[tuple[Any, ...]]()
         for rows in in_chunks(len(self), _SIZES_AT_A_TIME):
-            info = self.image_info(name, np.arange(rows.start, rows.stop))
-            sizes.update(map(tuple, np.where(info[:, 2:3] >= 5, info[:, 1::-1], info[:, :2]).tolist()))
-            if len(sizes) > 1:
+            shapes.update(map(tuple, field.shapes(self.outline(name, rows)).tolist()))
+            if len(shapes) > 1:
                 break
-        return sizes
+        return shapes
+
+    image_sizes = image_shapes
+
+
+@dataclass(frozen=True)
+class _Outline:
+    records: Records
+    strips: list[Strip]
+    first: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.first
+
+    def cell_sizes(self, strip: int) -> np.ndarray:
+        if (size := self.strips[strip].cell_bytes) is not None or not len(self):
+            return np.full(len(self), size or 0, np.int64)
+        return self.records.cell_sizes(self.strips[strip], self.first, self.stop)
+
+    def rows(self, strip: int) -> np.ndarray:
+        _, dtype, shape, _ = self.strips[strip]
+        assert shape is not None
+        rows = np.empty((len(self), *shape), dtype.carrier)
+        if len(self):
+            self.records.find([self.strips[strip]], np.arange(self.first, self.stop))[0].gather(rows)
+        return rows

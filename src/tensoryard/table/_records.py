@@ -35,6 +35,7 @@ class Records(ABC):
     """`Stored` finds cells in parts, and views rearrange those. Ids passed here have been checked."""
 
     strips: list[Strip]
+    depth = 0  # How many views lie between these records and the stored ones.
 
     @abstractmethod
     def __len__(self) -> int: ...

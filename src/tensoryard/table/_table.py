@@ -14,16 +14,20 @@ import torch
 from tensoryard.errors import MismatchError
 from tensoryard.fields import (
     Field,
+    Image,
     Schema,
     Strip,
     checked_schema,
     chosen_fields,
     common_schema,
+    renamed,
     schema_difference,
+    strips_as,
 )
 from tensoryard.format import Manifest, Output, read_manifest
 from tensoryard.image import UnreadableSample
 from tensoryard.storage import Location, Storage, open_storage
+from tensoryard.table._by_rank import ByRank, by_rank_of, check_lined_up
 from tensoryard.table._catalog import stored_schema
 from tensoryard.table._chained import Chained
 from tensoryard.table._ids import Ids, checked_id, checked_ids
@@ -35,6 +39,9 @@ from tensoryard.table._sample_ids import BySampleId, checked_samples, rows_of_sa
 from tensoryard.table._split import split_ids
 from tensoryard.table._stored import Stored
 from tensoryard.table._views import Joined, Projected, Selected
+
+PACKED_SEQUENCES = "packed_sequences"  # A key of the metadata, which every view and copy keeps.
+MAX_VIEW_DEPTH = 100  # Reading and pickling recurse through the views.
 
 
 class Table(torch.utils.data.Dataset[dict[str, Any]]):
@@ -56,7 +63,14 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
         metadata: dict[str, Any],
         sample_ids: np.ndarray | Callable[[], np.ndarray] | None = None,
         gathered: tuple[Stored, int] | None = None,
+        by_rank: ByRank = (),
     ) -> None:
+        if records.depth > MAX_VIEW_DEPTH:
+            raise ValueError(
+                f"views may lie at most {MAX_VIEW_DEPTH} deep on one another; concat all tables in one call "
+                "and select once, or store a view with ty.pack(view, path) and go on from that table"
+            )
+        self._by_rank = by_rank
         self._records, self._schema, self._metadata = records, schema, metadata
         self._length, self._reader = len(records), Reader(records, schema)
         self._decoder: RecordDecoder | None = None  # Made on first use, which most views never see.
@@ -119,11 +133,19 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
     def lengths(self, field: str) -> torch.Tensor:
         """Each record's length in `field`, as int64, without reading the values.
 
-        That is an array's first variable dimension, or the bytes of text. For example,
-        `table.select(table.lengths("tokens") <= 4096)` leaves out long documents.
+        That is an array's first variable dimension, the values of a list, or the bytes of text; for None it
+        is 0. For example, `table.select(table.lengths("tokens") <= 4096)` leaves out long documents.
         """
         (name,) = chosen_fields(self._schema, [field])
         return torch.from_numpy(self._reader.lengths(name))
+
+    def sizes(self, field: str) -> torch.Tensor:
+        """The upright (height, width) of each image or mask, as int64 (records, 2), without reading pixels.
+
+        For None it is (0, 0).
+        """
+        (name,) = chosen_fields(self._schema, [field])
+        return torch.from_numpy(self._reader.sizes(name))
 
     def select(self, ids: Ids) -> Table:
         """A view of the records `ids`, in that order; they may repeat.
@@ -143,6 +165,11 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
 
             train, val = table.split([0.9, 0.1], seed=0, stratify="label")
         """
+        if self._metadata.get(PACKED_SEQUENCES) is True:
+            raise ValueError(
+                "these records are sequences, and a document may lie in several, so a split would put it on "
+                "both sides; split the documents, and make sequences of each part"
+            )
         if not hasattr(seed, "__index__"):
             raise TypeError(f"seed must be an integer, so that all ranks split alike; got {seed!r}")
         if not isinstance(stratify, str | None):
@@ -152,14 +179,14 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
 
     def _classes(self, name: str) -> np.ndarray:
         field = chosen_fields(self._schema, [name])[name]
-        if field.decoded_shape not in (None, ()):
+        if field.leaf.decoded_shape not in (None, ()):
             raise ValueError(f"stratify needs one number or text for each record, and {name!r} is {field}")
         numbers: dict[str, int] = {}
         classes = np.empty(self._length, np.int64 if field.decoded_shape is None else np.float64)
         for rows in in_chunks(self._length):
             column = self.take(rows, [name])[name]
             if isinstance(column, list):
-                classes[rows] = [numbers.setdefault(repr(value), len(numbers)) for value in column]
+                classes[rows] = [numbers.setdefault(_spelled(value), len(numbers)) for value in column]
             else:
                 classes[rows] = column.double().numpy()
         return classes
@@ -171,29 +198,30 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
         for old in self._schema:
             if origins.setdefault(new := names.get(old, old), old) != old:
                 raise ValueError(f"the fields {origins[new]!r} and {old!r} would both be named {new!r}")
-        return self._projected({new: self._schema[old] for new, old in origins.items()}, origins)
+        return self._projected(renamed(self._schema, {old: new for new, old in origins.items()}), origins)
 
     def drop(self, fields: Iterable[str]) -> Table:
         """A view without these fields, which it never reads: `table.drop(["path"])`."""
         dropped = chosen_fields(self._schema, fields)
         if len(dropped) == len(self._schema):
             raise ValueError(f"a table needs a field, and {list(dropped)} are all that this one has")
-        return self._projected({name: f for name, f in self._schema.items() if name not in dropped}, {})
+        return self._projected(renamed(self._schema, {n: n for n in self._schema if n not in dropped}), {})
 
     def _projected(self, schema: Schema, origins: Mapping[str, str]) -> Table:
         """A view whose fields are read from ours of the same name, or of the name in `origins`."""
         strips: dict[Strip, Strip | bytes] = {}
         for name, field in checked_schema(schema).items():
             origin = origins.get(name, name)
-            strips.update(zip(field.strips(name), self._schema[origin].strips_as(field, origin)))
+            strips.update(zip(field.strips(name), strips_as(self._schema[origin], field, origin)))
         unchanged = list(strips) == list(strips.values()) == self._records.strips
         records = self._records if unchanged else Projected(self._records, strips)
-        return Table(records, schema, self._metadata, self._given_ids)
+        return Table(records, schema, self._metadata, self._given_ids, by_rank=self._by_rank)
 
     def with_columns(self, other: Table) -> Table:
         """A view with the fields of both. A gathered table's records are matched by their sample ids."""
         if shared := [name for name in other._schema if name in self._schema]:
             raise MismatchError(f"both tables have the fields {shared}; names must differ")
+        check_lined_up(self._by_rank, other._by_rank)
         records = other._records
         if other._sample_ids is not None and not np.array_equal(other._sample_ids, self._sample_ids):  # type: ignore[arg-type]
             wanted = np.arange(self._length) if self._sample_ids is None else self._sample_ids
@@ -205,7 +233,9 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
                 f"the tables have {self._length} and {len(other)} records; they must be equal"
             )
         schema, metadata = {**self._schema, **other._schema}, {**other._metadata, **self._metadata}
-        return Table(Joined(self._records, records), schema, metadata, self._sample_ids)
+        return Table(
+            Joined(self._records, records), schema, metadata, self._sample_ids, by_rank=self._by_rank
+        )
 
     def of_rank(self, rank: int) -> Table:
         """What one rank put into a gathered table, in its order."""
@@ -224,13 +254,30 @@ class Table(torch.utils.data.Dataset[dict[str, Any]]):
             source.verify()
 
 
+def _spelled(value: Any) -> str:
+    return repr(value.tolist() if isinstance(value, torch.Tensor) else value)
+
+
 def reader_of(table: Table) -> Reader:
     return table._reader
 
 
 def with_schema(table: Table, schema: Schema) -> Table:
     """The same stored bytes under fields that differ only in what they promise, such as an image's size."""
-    return Table(table._records, schema, table._metadata, table._given_ids)
+    return Table(table._records, schema, table._metadata, table._given_ids, by_rank=table._by_rank)
+
+
+def with_inferred_sizes(table: Table) -> Schema:
+    """The table's schema, noting the size of each image field whose images all happen to have one."""
+    schema = table.schema
+    for name, field in schema.items():
+        if (
+            isinstance(field, Image)
+            and not field.size
+            and len(shapes := table._reader.image_shapes(name)) == 1
+        ):
+            schema[name] = field.with_inferred_size(shapes.pop()[:2])
+    return schema
 
 
 def table_of(storage: Storage, manifest: Manifest) -> Table:
@@ -238,7 +285,7 @@ def table_of(storage: Storage, manifest: Manifest) -> Table:
     stored, metadata = Stored(storage, schema, manifest.parts), copy.deepcopy(content["metadata"])
     gathered = (stored, content["ranks"]) if "ranks" in content else None
     if not content.get("ids"):
-        return Table(stored, schema, metadata, gathered=gathered)
+        return Table(stored, schema, metadata, gathered=gathered, by_rank=by_rank_of(manifest.parts))
     in_order = BySampleId(stored)
     return Table(in_order, schema, metadata, in_order.sample_ids, gathered)
 
@@ -288,4 +335,5 @@ def concat_named(noun: str, tables: Mapping[str, Table]) -> Table:
     with_ids = all(table._given_ids is not None for table in pieces)
     sample_ids = np.concatenate([table._sample_ids for table in pieces]) if with_ids else None  # type: ignore[misc]
     records = [table._projected({n: schema[n] for n in table._schema}, {})._records for table in pieces]
-    return Table(Chained(records), schema, metadata, sample_ids)
+    by_rank = tuple(stretch for table in pieces for stretch in table._by_rank)
+    return Table(Chained(records), schema, metadata, sample_ids, by_rank=by_rank)

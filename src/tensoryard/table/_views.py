@@ -26,7 +26,7 @@ class Selected(Records):
         # Folding keeps a selection of a selection of ... as quick as the first.
         self.base: Records = base.base if isinstance(base, Selected) else base
         self._ids = base.ids[ids] if isinstance(base, Selected) else ids
-        self.strips = base.strips
+        self.strips, self.depth = base.strips, self.base.depth + 1
         self._bytes_before: dict[Strip, np.ndarray] = {}
 
     @property
@@ -94,6 +94,7 @@ class Joined(Records):
         for side in sides:
             self.sides += side.sides if isinstance(side, Joined) else [side]
             self.strips += side.strips
+        self.depth = max(side.depth - isinstance(side, Joined) for side in sides) + 1
         self._owners: dict[Strip, Records] = {}
 
     def __len__(self) -> int:
@@ -161,7 +162,7 @@ class Projected(Records):
             base = base.base
         self.base: Records = base
         self.origins: Mapping[Strip, Strip | bytes] = origins
-        self.strips = list(origins)
+        self.strips, self.depth = list(origins), base.depth + 1
         self._reads_all = len(self._stored(self.strips)) == len(base.strips)
 
     def __len__(self) -> int:

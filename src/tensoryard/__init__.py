@@ -14,7 +14,19 @@ if TYPE_CHECKING:
     from tensoryard import sources, transforms
     from tensoryard.checkpoint import Checkpoints, RandomState, export, load, save, save_async
     from tensoryard.errors import *  # noqa: F403
-    from tensoryard.fields import Array, Boxes, Bytes, Image, Json, Keypoints, ListOf, Mask, Optional, Text
+    from tensoryard.fields import (
+        Array,
+        Boxes,
+        Bytes,
+        Image,
+        InstanceMasks,
+        Json,
+        Keypoints,
+        ListOf,
+        Mask,
+        Optional,
+        Text,
+    )
     from tensoryard.loader import Batch, Loader
     from tensoryard.mixture import mix
     from tensoryard.packing import pack
@@ -41,7 +53,7 @@ _NAMES = {
     "checkpoint": "Checkpoints RandomState export load save save_async",
     "errors": "CorruptError DecodeError Error KeyExistsError MismatchError PeerError SchemaError "
     "StoreTimeout",
-    "fields": "Array Boxes Bytes Image Json Keypoints ListOf Mask Optional Text",
+    "fields": "Array Boxes Bytes Image InstanceMasks Json Keypoints ListOf Mask Optional Text",
     "loader": "Batch Loader",
     "mixture": "mix",
     "packing": "pack",

@@ -248,13 +248,9 @@ class LazyColumn:
         """As `decode`, except that files stay the bytes that they were stored as."""
         return self.decode(output)
 
-    def recording(self, views: int = 1) -> Canvas | None:
-        """What steps record on before anything is decoded, with `views` rows for each value; or None."""
-        return None
-
-    def canvas(self) -> Canvas:
-        """The values as images, for transforms to record their changes on."""
-        return Canvas(self.decode(Output()), None, self.ids)
+    def canvas(self, views: int = 1) -> Canvas:
+        """The values as images, for steps to record on. Only `Rendered` fields need no decoding for it."""
+        return Canvas(self.decode(Output()), None, self.ids, views)
 
 
 def spans_of(cells: Sequence[Buffer]) -> list[Spans]:

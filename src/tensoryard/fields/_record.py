@@ -61,10 +61,10 @@ class RecordEncoder:
         cells: list[Cells] = []
         for name, field in self._schema.items():
             with naming(f"field {name!r}"):
-                is_linked = name in self.linked
-                cells += (
-                    zip(*(row[name] for row in rows)) if is_linked else field.encode_column(by_name[name])
-                )
+                if name in self.linked:
+                    cells += zip(*(row[name] for row in rows))
+                else:
+                    cells += field.encode_column(by_name[name])
         return cells
 
     def _linked_cells(self, record: Mapping[str, Any]) -> dict[str, Sequence[Buffer]]:

@@ -51,8 +51,5 @@ class ImageColumn(LazyColumn):
     def stored(self, output: Output) -> Column:
         return [bytes(view) for view in self.spans[0].views()]
 
-    def recording(self, views: int = 1) -> Canvas:
+    def canvas(self, views: int = 1) -> Canvas:
         return Canvas(self.batch, self.size, self.ids, views)
-
-    def canvas(self) -> Canvas:
-        return self.recording()

@@ -11,6 +11,7 @@ from tensoryard.fields._array import Array
 from tensoryard.fields._boxes import Boxes, Keypoints
 from tensoryard.fields._field import Field, FileField, Strip
 from tensoryard.fields._image import Image
+from tensoryard.fields._instances import InstanceMasks
 from tensoryard.fields._mask import Mask
 from tensoryard.fields._nested import ListOf, Nested, Optional
 from tensoryard.fields._plain import Bytes, Json, Text
@@ -22,7 +23,19 @@ Schema = dict[str, Field]
 SAMPLE_IDS = Strip(RESERVED_PREFIX + "ids", INT64, ())
 
 # A class's name, in lower case, is its stored type for ever.
-_KINDS: tuple[Any, ...] = (Array, Image, Mask, Boxes, Keypoints, Text, Bytes, Json, Optional, ListOf)
+_KINDS: tuple[Any, ...] = (
+    Array,
+    Image,
+    Mask,
+    Boxes,
+    Keypoints,
+    InstanceMasks,
+    Text,
+    Bytes,
+    Json,
+    Optional,
+    ListOf,
+)
 _TYPES = {kind.__name__.lower(): kind for kind in _KINDS}
 _FILE_KINDS = [kind for kind in _KINDS if issubclass(kind, FileField)]
 _BY_ENDING = {ending: kind for kind in _FILE_KINDS for ending in kind.endings}

@@ -9,22 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensoryard.transforms._transform import Context, Transform
+from tensoryard.transforms._transform import BatchTransform, Context
 
 
 @dataclass(frozen=True)
-class Flatten(Transform):
+class Flatten(BatchTransform):
     """In `batch_transforms`: join a batch of `ty.sequences` into one row, as FlashAttention takes it.
 
     Each column with the shape of `position_ids` goes from (B, L) to (1, B * L). Added are the documents'
-    offsets `cu_seq_lens_q` and `cu_seq_lens_k` (int32, from 0), and the longest's length, `max_length_q` and
-    `max_length_k` (Python ints). A sequence's padding counts as one more document.
+    offsets `cu_seq_lens_q` and `cu_seq_lens_k` (int32, from 0), the longest's length `max_length_q` and
+    `max_length_k` (Python ints), and each token's document `seq_idx` (int32), which convolutions and
+    state-space layers take. A sequence's padding counts as one more document.
 
     Example:
         ty.Loader(ty.sequences(documents, 4096), 8, batch_transforms=[T.Flatten()])
     """
-
-    for_batches = True
 
     def apply(self, value: Mapping[str, Any], context: Context) -> dict[str, Any]:
         positions = value.get("position_ids")
@@ -42,4 +41,5 @@ class Flatten(Transform):
         }
         batch["cu_seq_lens_q"], batch["cu_seq_lens_k"] = torch.from_numpy(offsets), torch.tensor(offsets)
         batch["max_length_q"] = batch["max_length_k"] = longest
+        batch["seq_idx"] = torch.from_numpy(np.cumsum(is_start, dtype=np.int32)[None] - 1)
         return batch

@@ -12,6 +12,7 @@
 #include <stdexcept>
 
 #include "checks.h"
+#include "instances.h"
 #include "jpeg/decoder.h"
 #include "kernels.h"
 #include "mix.h"
@@ -57,33 +58,47 @@ class Buffer {
   Py_buffer view_;
 };
 
-// The jobs of one output column: the same number for each source, one after the other. Python gives the
-// steps, the row in them of the first job, the arrays of (N, H, W, ...) to fill, and the lookup or None.
-class Column {
+// Python's steps: pairs whose second item has a row for each job. Those from `first_row` on are used.
+class StepRows {
  public:
-  Column(nb::handle parts, size_t sources, int64_t mask_item_size) : first_row_(nb::cast<size_t>(parts[1])) {
-    if (!parts[3].is_none()) read_lookup(parts[3]);
-    const int64_t pixel_bytes = mask_item_size ? mask_item_size : image::kRgb * lookup_.item_size;
-    for (nb::handle array : parts[2]) add_targets(buffers_.emplace_back(array, PyBUF_CONTIG), pixel_bytes);
-    views_ = targets_.size() / sources;
-    image::require(views_ * sources == targets_.size(), "each source must have as many targets");
-    for (nb::handle step : parts[0]) {
-      const image::Steps rows = steps_.emplace_back(buffers_.emplace_back(step[1]).records<image::Step>());
-      image::require(first_row_ <= rows.size() && targets_.size() <= rows.size() - first_row_,
+  StepRows(nb::handle steps, size_t first_row, size_t jobs) {
+    for (nb::handle step : steps) {
+      const image::Steps rows = buffers_.emplace_back(step[1]).records<image::Step>();
+      image::require(first_row <= rows.size() && jobs <= rows.size() - first_row,
                      "a step must have one row per job");
+      steps_.push_back(rows.subspan(first_row));
     }
   }
 
-  void add_jobs(size_t source, std::vector<image::Job>& jobs, image::Scratch& scratch) const {
-    for (size_t job = source * views_; job < (source + 1) * views_; ++job) {
-      image::Step* const program = scratch.take<image::Step>(steps_.size());
-      size_t length = 0;
-      for (const image::Steps& rows : steps_) {
-        const image::Step& step = rows[first_row_ + job];
-        if (step.kind != image::StepKind::kSkip) program[length++] = step;
-      }
-      jobs.push_back({{program, length}, lookup_, targets_[job]});
+  image::Steps of_job(size_t job, image::Scratch& scratch) const {
+    image::Step* const program = scratch.take<image::Step>(steps_.size());
+    size_t length = 0;
+    for (const image::Steps& rows : steps_) {
+      if (rows[job].kind != image::StepKind::kSkip) program[length++] = rows[job];
     }
+    return {program, length};
+  }
+
+ private:
+  std::deque<Buffer> buffers_;
+  std::vector<image::Steps> steps_;
+};
+
+// The jobs of one output column: the same number for each image, one after the other. Python gives the steps,
+// the row in them of the first job, the arrays to fill, and the lookup, the statistics or None.
+class Column {
+ public:
+  Column(nb::handle parts, size_t images, bool rgb) {
+    if (!parts[3].is_none()) rgb ? read_lookup(parts[3]) : read_statistics(parts[3]);
+    for (nb::handle array : parts[2]) add_targets(buffers_.emplace_back(array, PyBUF_CONTIG), rgb);
+    views_ = targets_.size() / images;
+    image::require(views_ * images == targets_.size(), "each source must have as many targets");
+    steps_.emplace(parts[0], nb::cast<size_t>(parts[1]), targets_.size());
+  }
+
+  void add_jobs(size_t image, std::vector<image::Job>& jobs, image::Scratch& scratch) const {
+    for (size_t job = image * views_; job < (image + 1) * views_; ++job)
+      jobs.push_back({steps_->of_job(job, scratch), targets_[job], lookup_, statistics_});
   }
 
  private:
@@ -98,43 +113,58 @@ class Column {
                statistics.size() == 2 * image::kRgb ? statistics.data() : nullptr};
   }
 
-  void add_targets(const Buffer& array, int64_t pixel_bytes) {
+  void read_statistics(nb::handle parts) {
+    statistics_ = {buffers_.emplace_back(parts[0]).records<image::Statistics::OfPlane>(),
+                   image::NumberType{nb::cast<int64_t>(parts[1])}};
+  }
+
+  // From an array of (N, H, W, 3), or of (N, ..., H, W) for planes.
+  void add_targets(const Buffer& array, bool rgb) {
     image::require(array->ndim >= 3, "an output must be an array of images");
-    const image::Size size{array->shape[2], array->shape[1]};
-    const int64_t count = array->shape[0], image_bytes = size.width * size.height * pixel_bytes;
-    image::require(array->len == count * image_bytes, "an output has pixels of another size");
-    for (int64_t i = 0; i < count; ++i)
-      targets_.push_back({reinterpret_cast<int64_t>(array->buf) + i * image_bytes, size});
+    const Py_ssize_t* const sides = array->shape + (rgb ? 1 : array->ndim - 2);
+    for (int64_t i = 0, count = array->shape[0]; i < count; ++i) {
+      const int64_t bytes = array->len / count;
+      targets_.push_back({reinterpret_cast<int64_t>(array->buf) + i * bytes, bytes, {sides[1], sides[0]}});
+    }
   }
 
   std::deque<Buffer> buffers_;
-  std::vector<image::Steps> steps_;
+  std::optional<StepRows> steps_;
   std::vector<image::Target> targets_;
-  size_t first_row_, views_;
+  size_t views_;
   image::Lookup lookup_;
+  image::Statistics statistics_;
 };
 
-// The sources are RGB images, or masks if `mask_item_size` is not 0.
-Failures render(nb::handle source_array, nb::list column_parts, int64_t mask_item_size) {
+// With `tile_steps`, each `tile_count` sources make one mosaic. A failure names a source.
+Failures render(nb::handle source_array, nb::list column_parts, size_t tile_count, nb::list tile_steps) {
   const Buffer source_buffer(source_array);
   const auto sources = source_buffer.records<image::Source>();
   if (sources.empty()) return {};
+  image::require(tile_count > 0 && sources.size() % tile_count == 0, "each mosaic must have as many tiles");
+  const bool joined = tile_steps.size() > 0, rgb = sources[0].content == image::Content::kRgb;
+  const StepRows steps(tile_steps, 0, sources.size());
   std::deque<Column> columns;
-  for (nb::handle parts : column_parts) columns.emplace_back(parts, sources.size(), mask_item_size);
+  for (nb::handle parts : column_parts) columns.emplace_back(parts, sources.size() / tile_count, rgb);
 
   const GilReleased released;
   Failures failures;
   std::vector<image::Job> jobs;
-  for (size_t i = 0; i < sources.size(); ++i) {
+  std::vector<image::Tile> tiles;
+  for (size_t i = 0; i < sources.size(); i += tile_count) {
     try {
       image::Scratch& scratch = cleared_scratch();
       jobs.clear();
-      for (const Column& column : columns) column.add_jobs(i, jobs, scratch);
-      if (mask_item_size == 0) {
+      for (const Column& column : columns) column.add_jobs(i / tile_count, jobs, scratch);
+      if (!joined) {
         image::render(sources[i], jobs, scratch);
-      } else {
-        image::render_mask(sources[i], jobs, mask_item_size, scratch);
+        continue;
       }
+      tiles.clear();
+      for (size_t k = i; k < i + tile_count; ++k) tiles.push_back({sources[k], steps.of_job(k, scratch)});
+      for (const image::Job& job : jobs) image::render_mosaic(tiles, job, scratch);
+    } catch (const image::TileError& error) {
+      failures.emplace_back(i + error.tile, error.what());
     } catch (const std::invalid_argument& error) {
       failures.emplace_back(i, error.what());
     } catch (const std::bad_alloc&) {
@@ -143,6 +173,15 @@ Failures render(nb::handle source_array, nb::list column_parts, int64_t mask_ite
   }
   cleared_scratch();
   return failures;
+}
+
+nb::bytes encode_instances(const nb::ndarray<const uint8_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>& masks) {
+  const auto stored = [&] {
+    const GilReleased released;
+    const int64_t* const shape = masks.shape_ptr();
+    return image::encode_instances(masks.data(), shape[0], {shape[2], shape[1]});
+  }();
+  return nb::bytes(stored.data(), stored.size());
 }
 
 // `images` is the bytes of (B, planes, H, W) pixels, and the other arrays have a row for each pair.
@@ -199,6 +238,7 @@ std::vector<nb::bytes> decode_planes(const Vector<const uint8_t>& file, const Ve
 static void bind_images(nb::module_ module) {
   module.def("render", &render);
   module.def("mix_pairs", &mix_pairs, nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
+  module.def("encode_instances", &encode_instances);
   module.def("scan_jpeg", &scan_jpeg);
   module.def("kernel_counts", &image::kernel_counts);
   module.def("force_portable", &image::force_portable);

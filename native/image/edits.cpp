@@ -40,25 +40,59 @@ void saturate(const Surface& canvas, float factor) {
   });
 }
 
+constexpr int kHueBits = 16;
+
+int sixths_of(float turns) { return std::lround((turns - std::floor(turns)) * (6 << kHueBits)); }
+
 // Turning the hue keeps a pixel's highest and lowest level. Hue is measured here in sixths of a turn times
 // their difference, in fixed point, which needs no division.
-void turn_hue(const Surface& canvas, float turns) {
-  constexpr int kBits = 16;
-  const int sixths = std::lround((turns - std::floor(turns)) * (6 << kBits));
-  change_pixels(canvas, [=]<typename Int>(Int& r, Int& g, Int& b) {
-    const Int high = higher(r, higher(g, b)), range = high - lower(r, lower(g, b));
+template <typename Int>
+struct TurnedHue {
+  TurnedHue(const Int& r, const Int& g, const Int& b, int sixths)
+      : high(higher(r, higher(g, b))), range(high - lower(r, lower(g, b))) {
     const Int before = high == r ? g - b : high == g ? 2 * range + b - r : 4 * range + r - g;
-    const Int sixth = range << kBits, third = sixth + sixth, half = third + sixth;
-    const Int turned = (before << kBits) + sixths * range;
+    const Int sixth = range << kHueBits, third = sixth + sixth, half = third + sixth;
+    const Int turned = (before << kHueBits) + sixths * range;
     const Int hue = turned - (turned >= half + half ? half + half : 0);
     // A channel is lowest within a sixth of the hue opposite its own, and rises to the highest over the next.
-    const auto level = [&](const Int& from_own_hue) {
-      const Int from_opposite = magnitude(magnitude(from_own_hue) - half);
-      const Int fixed = (high << kBits) - lower(higher(third - from_opposite, Int{}), sixth);
-      // torchvision returns from 0..1 to bytes by multiplying with 255.999.
-      return truncated(to_float(fixed) * (255.999f / 255 / (1 << kBits)));
+    const auto drop = [&](const Int& from_own_hue) {
+      return lower(higher(third - magnitude(magnitude(from_own_hue) - half), Int{}), sixth);
     };
-    r = level(hue), g = level(hue - third), b = level(hue - third - third);
+    drops[0] = drop(hue), drops[1] = drop(hue - third), drops[2] = drop(hue - third - third);
+  }
+
+  Int high, range;
+  Int drops[kRgb];  // How far each channel lies below `high`, in fixed point.
+};
+
+void turn_hue(const Surface& canvas, float turns) {
+  change_pixels(canvas, [sixths = sixths_of(turns)]<typename Int>(Int& r, Int& g, Int& b) {
+    const TurnedHue<Int> pixel(r, g, b, sixths);
+    // torchvision returns from 0..1 to bytes by multiplying with 255.999.
+    const auto level = [&](int c) {
+      return truncated(to_float((pixel.high << kHueBits) - pixel.drops[c]) * (255.999f / 255 / (1 << kHueBits)));
+    };
+    r = level(0), g = level(1), b = level(2);
+  });
+}
+
+// A pixel's value is its highest level, and its saturation is its range over that. Both stop at their most.
+void change_hsv(const Surface& canvas, float turns, float saturation, float value) {
+  change_pixels(canvas, [=, sixths = sixths_of(turns)]<typename Int>(Int& r, Int& g, Int& b) {
+    const TurnedHue<Int> pixel(r, g, b, sixths);
+    const auto high = to_float(higher(pixel.high, Int{} + 1));
+    const auto new_high = lower(to_float(pixel.high) * value, to_float(Int{} + 255));
+    const auto stretch = new_high * (saturation / (1 << kHueBits)) / higher(high, to_float(pixel.range) * saturation);
+    const auto level = [&](int c) { return truncated(new_high + 0.5f - to_float(pixel.drops[c]) * stretch); };
+    r = level(0), g = level(1), b = level(2);
+  });
+}
+
+void permute(const Surface& canvas, int number) {
+  constexpr std::array<int, kRgb> kOrders[] = {{0, 1, 2}, {0, 2, 1}, {1, 0, 2}, {1, 2, 0}, {2, 0, 1}, {2, 1, 0}};
+  change_pixels(canvas, [order = kOrders[number]]<typename Int>(Int& r, Int& g, Int& b) {
+    const Int before[] = {r, g, b};
+    r = before[order[0]], g = before[order[1]], b = before[order[2]];
   });
 }
 
@@ -125,7 +159,9 @@ void spread(Edit edit, const Surface& canvas) {
 
 }  // namespace
 
-void edit_colours(Edit edit, double amount, const Surface& canvas) {
+void edit_colours(const Step& step, const Surface& canvas) {
+  const Edit edit{step.mode};
+  const double amount = step.values[0];
   switch (edit) {
     case Edit::kBrightness:
       return blend_with_level(canvas, 0, amount);
@@ -135,6 +171,10 @@ void edit_colours(Edit edit, double amount, const Surface& canvas) {
       return saturate(canvas, amount);
     case Edit::kHue:
       return turn_hue(canvas, amount);
+    case Edit::kHsv:
+      return change_hsv(canvas, amount, step.values[1], step.values[2]);
+    case Edit::kPermute:
+      return permute(canvas, amount);
     case Edit::kGrey:
       return make_grey(canvas);
     case Edit::kInvert:

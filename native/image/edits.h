@@ -6,6 +6,6 @@
 namespace tensoryard::image {
 
 // The rows of `canvas` follow each other without padding.
-void edit_colours(Edit edit, double amount, const Surface& canvas);
+void edit_colours(const Step& step, const Surface& canvas);
 
 }  // namespace tensoryard::image

@@ -98,6 +98,29 @@ Filter resize_filter(const Axis& axis, Interpolation interpolation, Scratch& scr
   return shaped_filter<lanczos, 3>(axis, scratch);
 }
 
+ExactFilter exact_filter(int64_t length, int64_t resized, Interpolation interpolation, Scratch& scratch) {
+  if (length == resized) interpolation = Interpolation::kBilinear;
+  const int lobes = static_cast<int>(interpolation);
+  const auto shape = lobes == 1 ? triangle : lobes == 2 ? cubic : lanczos;
+  const double scale = static_cast<double>(length) / resized, unit = std::max(scale, 1.0);
+  const int64_t taps = std::min<int64_t>(2 * lobes * unit + 2, length);
+  const ExactFilter filter{resized, taps, scratch.take<int32_t>(resized), scratch.take<int32_t>(resized),
+                           scratch.take<double>(resized * taps)};
+  for (int64_t i = 0; i < resized; ++i) {
+    const double centre = (i + 0.5) * scale;
+    const auto weight_of = [&](int64_t input) { return shape(std::abs(input + 0.5 - centre), unit); };
+    int64_t begin = std::max<int64_t>(centre - lobes * unit + 0.5, 0);
+    int64_t end = std::min<int64_t>(centre + lobes * unit + 0.5, length);
+    while (weight_of(begin) == 0) ++begin;
+    while (weight_of(end - 1) == 0) --end;
+    double *const weights = filter.weights + i * taps, total = 0;
+    for (int64_t k = 0; k < end - begin; ++k) total += weights[k] = weight_of(begin + k);
+    for (int64_t k = 0; k < end - begin; ++k) weights[k] /= total;
+    filter.first[i] = begin, filter.counts[i] = end - begin;
+  }
+  return filter;
+}
+
 Filter fold_upsampling(const Filter& full, int64_t full_length, Scratch& scratch) {
   const int64_t last = (full_length - 1) / 2;
   const auto range_of = [&](int64_t i) {

@@ -36,6 +36,16 @@ struct Filter {
 // the box.
 Filter resize_filter(const Axis& axis, Interpolation interpolation, Scratch& scratch);
 
+// The same filters with weights that are not rounded. Output i has counts[i] inputs, so that a NaN spreads no
+// further than they reach.
+struct ExactFilter {
+  int64_t outputs, taps;
+  int32_t *first, *counts;
+  double* weights;
+};
+
+ExactFilter exact_filter(int64_t length, int64_t resized, Interpolation interpolation, Scratch& scratch);
+
 // Upsampling makes sample x of `full_length` from 3/4 of the stored sample x / 2, and 1/4 of this one.
 inline int64_t next_nearest(int64_t x, int64_t full_length) {
   return std::clamp<int64_t>(x / 2 + x % 2 * 2 - 1, 0, (full_length - 1) / 2);

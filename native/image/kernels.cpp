@@ -13,7 +13,11 @@ constexpr const char* kNames[] = {"seek-index decode (AVX2)",
                                   "resize (portable)",
                                   "copy without resizing",
                                   "libpng decode",
-                                  "mask"};
+                                  "mask",
+                                  "planes of samples",
+                                  "instance masks",
+                                  "mosaic",
+                                  "colour conversion before resizing"};
 
 std::atomic<int64_t> runs[std::size(kNames)];
 std::atomic<bool> portable_only;

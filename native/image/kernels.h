@@ -11,7 +11,19 @@
 
 namespace tensoryard::image {
 
-enum class Kernel { kIndexedDecode, kLibjpegDecode, kResizeAvx2, kResizePortable, kCopy, kPngDecode, kMask };
+enum class Kernel {
+  kIndexedDecode,
+  kLibjpegDecode,
+  kResizeAvx2,
+  kResizePortable,
+  kCopy,
+  kPngDecode,
+  kMask,
+  kSamples,
+  kInstances,
+  kMosaic,
+  kConvertFirst,
+};
 
 void count_run(Kernel kernel);
 std::map<std::string, int64_t> kernel_counts();

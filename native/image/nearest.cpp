@@ -47,7 +47,7 @@ Selection::Selection(Size source) : columns_(source.width), rows_(source.height)
 }
 
 bool Selection::can_fold(const Step& step) {
-  return step.kind == StepKind::kWarp ? step.values[1] == 0 && step.values[3] == 0 : step.moves_pixels();
+  return step.kind == StepKind::kWarp ? step.keeps_axes_apart() : step.moves_pixels();
 }
 
 void Selection::fold(const Step& step) {
@@ -66,13 +66,6 @@ void Selection::fold(const Step& step) {
     crop(columns_, left, width, padding);
     crop(rows_, top, height, padding);
   }
-}
-
-Walk::Walk(const Step& warp, int bits) {
-  const auto fixed = [=](double value) -> int64_t { return std::floor(std::ldexp(value, bits) + 0.5); };
-  const auto [a, b, c, d, e, f] = warp.values;
-  x = fixed(c + a * 0.5 + b * 0.5), y = fixed(f + d * 0.5 + e * 0.5);
-  x_across = fixed(a), y_across = fixed(d), x_down = fixed(b), y_down = fixed(e);
 }
 
 }  // namespace tensoryard::image

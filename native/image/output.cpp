@@ -1,14 +1,12 @@
 #include "output.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <cmath>
 #include <cstring>
-#include <numbers>
 
 #include "checks.h"
 #include "kernels.h"
+#include "noise.h"
 #include "numbers.h"
 
 #ifdef TENSORYARD_AVX2
@@ -44,10 +42,10 @@ void look_up_items(const uint8_t* pixels, int64_t count, const uint8_t* table, u
 }
 
 // Each channel's mean and deviation, repeated as the channels of a row are.
-struct Statistics {
+struct RowStatistics {
   static constexpr int64_t kRun = 64 * kRgb;
 
-  explicit Statistics(const float* values) {
+  explicit RowStatistics(const float* values) {
     for (int64_t i = 0; i < kRun + kRgb; ++i)
       means[i] = values[i % kRgb], deviations[i] = values[kRgb + i % kRgb];
   }
@@ -55,11 +53,11 @@ struct Statistics {
   float means[kRun + kRgb], deviations[kRun + kRgb];
 };
 
-void normalise(const uint8_t* __restrict levels, int64_t begin, int64_t end, const Statistics& statistics,
+void normalise(const uint8_t* __restrict levels, int64_t begin, int64_t end, const RowStatistics& statistics,
                float* __restrict out) {
   const float *means = statistics.means + begin % kRgb, *deviations = statistics.deviations + begin % kRgb;
-  for (int64_t start = begin; start < end; start += Statistics::kRun) {
-    for (int64_t i = 0, count = std::min(Statistics::kRun, end - start); i < count; ++i) {
+  for (int64_t start = begin; start < end; start += RowStatistics::kRun) {
+    for (int64_t i = 0, count = std::min(RowStatistics::kRun, end - start); i < count; ++i) {
       out[start + i] = (levels[start + i] / 255.0f - means[i]) / deviations[i];
     }
   }
@@ -67,7 +65,7 @@ void normalise(const uint8_t* __restrict levels, int64_t begin, int64_t end, con
 
 #ifdef TENSORYARD_AVX2
 // A batch is far larger than the cache, so these stores go around it, and nothing is read for them first.
-TENSORYARD_AVX2 void normalise_avx2(const uint8_t* levels, int64_t count, const Statistics& statistics,
+TENSORYARD_AVX2 void normalise_avx2(const uint8_t* levels, int64_t count, const RowStatistics& statistics,
                                     float* out) {
   constexpr int64_t kLanes = sizeof(Vec) / sizeof(float);
   int64_t done = std::min<int64_t>(-reinterpret_cast<uintptr_t>(out) % sizeof(Vec) / sizeof(float), count);
@@ -90,42 +88,6 @@ TENSORYARD_AVX2 void normalise_avx2(const uint8_t* levels, int64_t count, const 
 }
 #endif
 
-constexpr int kNoiseBits = 12;
-
-// Equally likely values of the standard normal distribution.
-const std::array<float, 1 << kNoiseBits>& normal_quantiles() {
-  static const auto quantiles = [] {
-    std::array<float, 1 << kNoiseBits> values;
-    double x = 0;
-    for (size_t half = values.size() / 2, i = 0; i < half; ++i) {
-      for (int round = 0; round < 8; ++round) {  // Newton's method, from the value before.
-        const double density = std::exp(-x * x / 2) * std::sqrt(2 / std::numbers::pi);
-        x -= (std::erf(x / std::numbers::sqrt2) - (i + 0.5) / half) / density;
-      }
-      values[half + i] = x, values[half - 1 - i] = -x;
-    }
-    return values;
-  }();
-  return quantiles;
-}
-
-template <typename Number>
-void write_noise(Number* out, int64_t count, uint64_t& state) {
-  constexpr int kPerDraw = 64 / kNoiseBits;
-  const auto& quantiles = normal_quantiles();
-  for (int64_t i = 0; i < count; i += kPerDraw) {
-    uint64_t bits = state += 0x9E3779B97F4A7C15;  // SplitMix64.
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
-    bits ^= bits >> 31;
-    for (int64_t k = i; k < std::min(i + kPerDraw, count); ++k, bits >>= kNoiseBits) {
-      out[k] = static_cast<Number>(quantiles[bits % quantiles.size()]);
-    }
-  }
-}
-
-}  // namespace
-
 void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t* out) {
   if (!lookup.statistics) {
     return with_item_type(lookup.item_size,
@@ -133,7 +95,7 @@ void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t
   }
   require(lookup.type == NumberType::kFloat32 && lookup.item_size == sizeof(float),
           "only a lookup of float32 has statistics");
-  const Statistics statistics(lookup.statistics);
+  const RowStatistics statistics(lookup.statistics);
   float* const numbers = reinterpret_cast<float*>(out);
 #ifdef TENSORYARD_AVX2
   if (use_avx2()) return normalise_avx2(pixels, count * kRgb, statistics, numbers);
@@ -141,10 +103,10 @@ void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t
   normalise(pixels, 0, count * kRgb, statistics, numbers);
 }
 
-void erase_output(const Step& step, const Job& job) {
+void erase(const Step& step, const Rect& rect, const Job& job) {
   with_float_type(job.lookup.type, [&]<typename Number>() {
     require(job.lookup.item_size == sizeof(Number), "the lookup's items are not of its type");
-    const auto [left, top, width, height] = step.rect;
+    const auto [left, top, width, height] = rect;
     const Number colour[] = {Number(step.fill[0]), Number(step.fill[1]), Number(step.fill[2])};
     auto state = std::bit_cast<uint64_t>(step.values[0]);
     for (int64_t y = top; y < top + height; ++y) {
@@ -152,11 +114,34 @@ void erase_output(const Step& step, const Job& job) {
           reinterpret_cast<Number*>(job.target.address) + (y * job.target.size.width + left) * kRgb;
       if (step.kind == StepKind::kNoise) {
         write_noise(row, width * kRgb, state);
+      } else if (y > top) {
+        std::copy_n(row - job.target.size.width * kRgb, width * kRgb, row);
       } else {
         for (int64_t x = 0; x < width; ++x) std::copy_n(colour, kRgb, row + x * kRgb);
       }
     }
   });
+}
+
+}  // namespace
+
+void write_output(const Surface& canvas, const Job& job, Steps after_lookup) {
+  uint8_t* const out = reinterpret_cast<uint8_t*>(job.target.address);
+  const auto [width, height] = job.target.size;
+  if (width == canvas.width) {
+    look_up(canvas.data, width * canvas.height, job.lookup, out);
+  } else {
+    for (int64_t y = 0; y < canvas.height; ++y)
+      look_up(canvas.row(y), canvas.width, job.lookup, out + y * width * kRgb * job.lookup.item_size);
+  }
+  for (const Step& step : after_lookup) {
+    if (step.kind == StepKind::kPadOutput) {
+      erase(step, {canvas.width, 0, width - canvas.width, canvas.height}, job);
+      erase(step, {0, canvas.height, width, height - canvas.height}, job);
+    } else {
+      erase(step, step.rect, job);
+    }
+  }
 }
 
 }  // namespace tensoryard::image

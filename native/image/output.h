@@ -5,9 +5,7 @@
 
 namespace tensoryard::image {
 
-void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t* out);
-
-// A kEraseOutput or kNoise step, on what look_up() wrote.
-void erase_output(const Step& step, const Job& job);
+// Writes a canvas without padding to the job's target, and runs the steps that follow the lookup.
+void write_output(const Surface& canvas, const Job& job, Steps after_lookup);
 
 }  // namespace tensoryard::image

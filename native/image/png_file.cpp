@@ -10,6 +10,7 @@
 
 #include "checks.h"
 #include "kernels.h"
+#include "numbers.h"
 
 namespace tensoryard::image {
 namespace {
@@ -38,7 +39,7 @@ class Reader {
   }
 
   int colour_type() const { return png_get_color_type(png(), info()); }
-  int bits() const { return png_get_bit_depth(png(), info()); }
+  NumberType type() const { return png_get_bit_depth(png(), info()) == 16 ? NumberType::kUint16 : NumberType::kUint8; }
 
   // Rows without padding, and then kPlaneSlack. `convert` asks libpng for pixels of `pixel_bytes`.
   template <typename Convert>
@@ -111,14 +112,26 @@ Picture decode_png(Bytes file, Size size, int64_t rows, Scratch& scratch) {
   return {Layout::kInterleavedRgb, {{pixels, 0, 0, size.width * kRgb, kRgb}}};
 }
 
-Numbers decode_png_numbers(Bytes file, Size size, int64_t rows, Scratch& scratch) {
+Numbers decode_png_classes(Bytes file, Size size, int64_t rows, Scratch& scratch) {
   Reader reader(file, size);
-  const int64_t item_size = reader.colour_type() == PNG_COLOR_TYPE_RGBA ? 4 : reader.bits() == 16 ? 2 : 1;
+  const NumberType type = reader.colour_type() == PNG_COLOR_TYPE_RGBA ? NumberType::kInt32 : reader.type();
   const auto to_numbers = [](png_structp png) {
     png_set_packing(png);
     png_set_swap(png);
   };
-  return {reader.read_rows(rows, item_size, to_numbers, scratch), item_size};
+  return {reader.read_rows(rows, item_size_of(type), to_numbers, scratch), type};
+}
+
+Numbers decode_png_samples(Bytes file, Size size, int64_t rows, int64_t channels, NumberType type,
+                           Scratch& scratch) {
+  Reader reader(file, size);
+  require(type == reader.type() && channels >= 1 && channels <= 4, "the PNG has pixels of an unexpected kind");
+  const auto to_samples = [=](png_structp png) {
+    png_set_expand(png);
+    if (channels % 2 == 1) png_set_strip_alpha(png);  // Which a transparent colour has just become.
+    png_set_swap(png);
+  };
+  return {reader.read_rows(rows, channels * item_size_of(type), to_samples, scratch), type};
 }
 
 }  // namespace tensoryard::image

@@ -1,4 +1,4 @@
-// PNG files, through libpng. Both functions throw std::invalid_argument for a file that it does not take.
+// PNG files, through libpng. These functions throw std::invalid_argument for a file that it does not take.
 #pragma once
 
 #include "picture.h"
@@ -11,11 +11,17 @@ bool is_png(Bytes file);
 // correction.
 Picture decode_png(Bytes file, Size size, int64_t rows, Scratch& scratch);
 
-// A grey or palette file's samples, of 1 or 2 bytes. An RGBA file holds signed numbers of 4 bytes.
+// Rows of pixels without padding, whose channels lie side by side.
 struct Numbers {
   const uint8_t* data;
-  int64_t item_size;
+  NumberType type;
 };
-Numbers decode_png_numbers(Bytes file, Size size, int64_t rows, Scratch& scratch);
+
+// One channel: a grey or palette file's samples, of 8 or 16 bits. An RGBA file holds int32.
+Numbers decode_png_classes(Bytes file, Size size, int64_t rows, Scratch& scratch);
+
+// The file's own channels, which must be so many and of that type. A palette gives RGB, or RGBA.
+Numbers decode_png_samples(Bytes file, Size size, int64_t rows, int64_t channels, NumberType type,
+                           Scratch& scratch);
 
 }  // namespace tensoryard::image

@@ -5,6 +5,7 @@
 #include "blur.h"
 #include "checks.h"
 #include "edits.h"
+#include "instances.h"
 #include "jpeg/decoder.h"
 #include "jpeg/index.h"
 #include "jpeg/libjpeg.h"
@@ -12,6 +13,7 @@
 #include "nearest.h"
 #include "output.h"
 #include "placement.h"
+#include "planes.h"
 #include "png_file.h"
 #include "warp.h"
 
@@ -89,9 +91,7 @@ class Run {
     canvas_ = new_canvas(first_.size(), scratch);
     first_.draw(picture, canvas_, scratch);
     while (!steps_.empty()) advance(scratch);
-    if (!job_.lookup.table) return;
-    look_up(canvas_.data, canvas_.width * canvas_.height, job_.lookup, out());
-    for (const Step& step : after_lookup_) erase_output(step, job_);
+    if (job_.lookup.table) write_output(canvas_, job_, after_lookup_);
   }
 
  private:
@@ -108,7 +108,7 @@ class Run {
     steps_ = steps_.subspan(1);
     if (step.kind == StepKind::kErase) return fill(canvas_.part(step.rect), colour_of(step));
     if (step.kind == StepKind::kSkip) return;
-    if (!makes_canvas(step)) return edit_colours(Edit{step.mode}, step.values[0], canvas_);
+    if (!makes_canvas(step)) return edit_colours(step, canvas_);
     canvas_ = new_canvas(step.moves_pixels() ? step.rect.size() : before.size(), scratch);
     draw_step(before, step, canvas_, scratch);
   }
@@ -127,6 +127,19 @@ class Run {
   Surface canvas_{};
 };
 
+void render_rgb(const Source& source, std::span<const Job> jobs, Scratch& scratch) {
+  std::vector<Run> runs;
+  Rect region{};
+  bool needs_slack = false;
+  for (const Job& job : jobs) {
+    const Placement& first = runs.emplace_back(source, job, scratch).first();
+    region = enclosing(region, first.region());
+    needs_slack |= first.scaled();
+  }
+  const Picture picture = region.empty() ? Picture{} : decode(source, region, needs_slack, scratch);
+  for (Run& run : runs) run.finish(picture, scratch);
+}
+
 }  // namespace
 
 std::optional<std::vector<uint8_t>> scan_jpeg(Bytes file, Scratch& scratch) {
@@ -142,18 +155,12 @@ std::optional<std::vector<uint8_t>> scan_jpeg(Bytes file, Scratch& scratch) {
 }
 
 void render(const Source& source, std::span<const Job> jobs, Scratch& scratch) {
-  check_source(source, kRgb);
-  std::vector<Run> runs;
-  Rect region{};
-  bool needs_slack = false;
-  for (const Job& job : jobs) {
-    check_job(job, source.upright());
-    const Placement& first = runs.emplace_back(source, job, scratch).first();
-    region = enclosing(region, first.region());
-    needs_slack |= first.scaled();
-  }
-  const Picture picture = region.empty() ? Picture{} : decode(source, region, needs_slack, scratch);
-  for (Run& run : runs) run.finish(picture, scratch);
+  check_source(source);
+  for (const Job& job : jobs) check_job(job, source);
+  if (source.content == Content::kRgb) return render_rgb(source, jobs, scratch);
+  check_pixel_count(source.stored());
+  if (source.content != Content::kInstances) return render_planes(source, jobs, scratch);
+  for (const Job& job : jobs) render_instances(source, job, scratch);
 }
 
 }  // namespace tensoryard::image

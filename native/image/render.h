@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
 #include "picture.h"
@@ -17,7 +18,12 @@ std::optional<std::vector<uint8_t>> scan_jpeg(Bytes file, Scratch& scratch);
 // bytes, are not.
 void render(const Source& source, std::span<const Job> jobs, Scratch& scratch);
 
-// The same for a mask: a PNG of numbers, or raw ones. Raw and written numbers have `item_size` bytes.
-void render_mask(const Source& source, std::span<const Job> jobs, int64_t item_size, Scratch& scratch);
+struct TileError : std::invalid_argument {
+  TileError(size_t tile, const char* cause) : std::invalid_argument(cause), tile(tile) {}
+  size_t tile;
+};
+
+// Runs a job on the image that the tiles make together. The objects of instance masks follow each other.
+void render_mosaic(std::span<const Tile> tiles, const Job& job, Scratch& scratch);
 
 }  // namespace tensoryard::image

@@ -2,12 +2,13 @@
 // its edges repeated, so that no sum needs to look out for them.
 #include "warp.h"
 
+#include <algorithm>
 #include <array>
-#include <cmath>
+#include <cstring>
 
 #include "canvas.h"
 #include "kernels.h"
-#include "nearest.h"
+#include "walk.h"
 
 #ifdef TENSORYARD_AVX2
 #include "avx2.h"
@@ -102,19 +103,18 @@ Surface with_margins(const Surface& source, Scratch& scratch) {
   return wider;
 }
 
-template <typename Sum>
-void warp_rows(const Surface wider, const Step& step, const Surface out, uint8_t* const row) {
+template <typename Sum, typename Walk>
+void warp_rows(const Surface wider, const Step& step, const Walk walk, const Surface out, uint8_t* const row) {
   const WeightTable& table = Interpolation{step.mode} == Interpolation::kBicubic ? kCubic : kLinear;
   const Colour fill = colour_of(step);
-  const Walk walk(step, kPositionBits);
   const uint64_t right = (wider.width - 2 * kMargin) << kPositionBits;
   const uint64_t bottom = (wider.height - 2 * kMargin) << kPositionBits;
   // From a pixel's centre to its first tap in `wider`, rounded to the nearest phase.
   constexpr int kPhaseShift = kPositionBits - kPhaseBits;
   constexpr uint64_t kToFirstTap = (1ull << (kPositionBits - 1)) + (1ull << (kPhaseShift - 1));
   for (int64_t line = 0; line < out.height; ++line) {
-    uint64_t x = walk.x + line * walk.x_down, y = walk.y + line * walk.y_down;
-    for (uint8_t* pixel = row; pixel < row + out.width * kRgb; pixel += kRgb) {
+    uint8_t* pixel = row;
+    walk.along(line, out.width, [&](uint64_t x, uint64_t y) {
       if (x < right && y < bottom) {
         const uint64_t left = (x + kToFirstTap) >> kPhaseShift, top = (y + kToFirstTap) >> kPhaseShift;
         Sum()(wider.row(top >> kPhaseBits) + (left >> kPhaseBits) * kRgb, wider.stride,
@@ -122,8 +122,8 @@ void warp_rows(const Surface wider, const Step& step, const Surface out, uint8_t
       } else {
         std::memcpy(pixel, fill.data(), kRgb);
       }
-      x += walk.x_across, y += walk.y_across;
-    }
+      pixel += kRgb;
+    });
     std::memcpy(out.row(line), row, out.width * kRgb);
   }
 }
@@ -134,10 +134,12 @@ void warp(const Surface& source, const Step& step, const Surface& out, Scratch& 
   const Scratch::Loan loan(scratch);
   const Surface wider = with_margins(source, scratch);
   uint8_t* const row = scratch.take<uint8_t>(out.width * kRgb + 1);
+  with_walk(step, kPositionBits, [&](const auto& walk) {
 #ifdef TENSORYARD_AVX2
-  if (use_avx2()) return run_with_avx2([&] { warp_rows<SumAvx2>(wider, step, out, row); });
+    if (use_avx2()) return run_with_avx2([&] { warp_rows<SumAvx2>(wider, step, walk, out, row); });
 #endif
-  warp_rows<SumPortable>(wider, step, out, row);
+    warp_rows<SumPortable>(wider, step, walk, out, row);
+  });
 }
 
 }  // namespace tensoryard::image

@@ -1,4 +1,4 @@
-// Affine warps of RGB images, as Pillow's Image.transform makes them.
+// Affine and perspective warps of RGB images, as Pillow's Image.transform makes them.
 #pragma once
 
 #include "picture.h"

@@ -87,7 +87,7 @@ def by_pillow(source, crop):
 
 
 def step(kind, rect=(0, 0, 0, 0), mode=0, values=(0,), fill=0):
-    return np.array([(kind, mode, rect[:2], rect[2:], (*values, 0, 0, 0, 0, 0)[:6], fill)], STEP)
+    return np.array([(kind, mode, rect[:2], rect[2:], (*values, *[0] * 7)[:8], fill)], STEP)
 
 
 def steps_for(crop):
@@ -110,7 +110,7 @@ def render(records, steps, outs, table=None):
     """Runs the steps into the (H, W, 3) arrays `outs`, and returns the failures."""
     lookup = None if table is None else (table, 0, b"")
     column = [Step(StepKind.SKIP, rows) for rows in steps], 0, [out[None] for out in outs], lookup
-    return images.render(records, [column], 0)
+    return images.render(records, [column], 1, [])
 
 
 def by_kernels(source, crop, *, then=(), canvas=None, lookup=None, **fields):

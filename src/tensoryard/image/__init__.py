@@ -3,7 +3,7 @@
 A `Canvas` records steps for an `ImageBatch`. Its `Geometry` is a value that other columns can follow.
 """
 
-from tensoryard.image._batch import Column, ImageBatch, Lookup, UnreadableSample, kernel_counts
+from tensoryard.image._batch import INSTANCES_HEADER, ImageBatch
 from tensoryard.image._canvas import Canvas, finish_together
 from tensoryard.image._files import (
     EXTENSIONS,
@@ -12,7 +12,9 @@ from tensoryard.image._files import (
     check_ending,
     check_pixel_count,
     checked_size,
+    decoding,
     identify,
+    open_image,
     orientation_of,
     rgb_of,
     rgb_of_array,
@@ -21,6 +23,8 @@ from tensoryard.image._files import (
     upright,
 )
 from tensoryard.image._geometry import Geometry
+from tensoryard.image._instances import encode_instances
 from tensoryard.image._masks import StoredMask, encode_mask
 from tensoryard.image._pairs import mix_pairs
-from tensoryard.image._steps import Edit, Encoding, Interpolation, Padding
+from tensoryard.image._render import Column, Lookup, UnreadableSample, kernel_counts
+from tensoryard.image._steps import NUMBER_TYPES, Edit, Encoding, Interpolation, Padding

@@ -10,70 +10,95 @@ import numpy as np
 import torch
 
 from tensoryard.format import dtype_of
-from tensoryard.image._batch import Allocate, Column, ImageBatch, Lookup, Program, UnreadableSample
+from tensoryard.image._batch import ImageBatch
 from tensoryard.image._files import MAX_PIXELS
 from tensoryard.image._geometry import Geometry
-from tensoryard.image._steps import STEP, Interpolation, Padding, Step, StepKind
-from tensoryard.image._tensors import checked_tensors, run_with_torch
+from tensoryard.image._render import Allocate, Column, Lookup, Program, Statistics, UnreadableSample
+from tensoryard.image._steps import (
+    DTYPES,
+    NUMBER_TYPES,
+    STEP,
+    Content,
+    Interpolation,
+    Padding,
+    Step,
+    StepKind,
+)
+from tensoryard.image._tensors import Form, batch_of_tensors, restored
+
+_FILLING = (StepKind.PAD, StepKind.WARP, StepKind.ERASE)
 
 
 class Canvas:
     """A batch of images with pending steps. It has `views` rows for each image, one after the other.
 
     Sizes and corners are rows of (x, y). Every argument is one value for all rows, or one for each. A fill is
-    a number, or one for each of three channels. The native kernels run the steps on uint8 RGB and on masks,
-    and torch runs them on any other (..., H, W) tensors.
+    a number, or one for each of three channels. Only uint8 RGB has colours to change; every other step also
+    takes masks, native pixels and any (..., H, W) tensors.
     """
 
     def __init__(
         self, source: ImageBatch | Column, size: tuple[int, int] | None, ids: np.ndarray, views: int = 1
     ) -> None:
         self.size = size  # (height, width), if that is the same whatever the batch.
+        self._forms: list[Form] = []  # Of each image, if they are tensors that go through as planes.
         if isinstance(source, torch.Tensor):
             self.size = source.shape[-2], source.shape[-1]
-        self._source = source if isinstance(source, ImageBatch) else checked_tensors(source, ids)
-        if isinstance(self._source, ImageBatch):
-            sizes = self._source.sizes
-        else:
-            sizes = np.array([(tensor.shape[-1], tensor.shape[-2]) for tensor in self._source])
-        self.contiguous = False  # Set it to get RGB images plane by plane, and not channels last.
-        self._views = views
+        if not isinstance(source, ImageBatch):
+            source, self._forms = batch_of_tensors(source, ids)
+        sizes = source.sizes
         self.ids, self.sizes = (ids, sizes) if views == 1 else (ids.repeat(views), sizes.repeat(views, 0))
-        self._first_sizes = self.sizes
+        if source.content == Content.INSTANCES:  # Each view keeps its own objects, so it is its own source.
+            source = source.take(np.arange(len(source)).repeat(views))
+        self.ragged = len(set(self._forms)) > 1  # Set it to get a list even of images of one size.
+        self.grid: int | np.ndarray | None = None  # Set it to round crops down to multiples of it.
+        self._source, self._views, self._first_sizes = source, views, self.sizes
         self._active: np.ndarray | None = None
-        self._native_steps: list[Step] = []
-        self._first_row: int | None = None  # Set while a slice still shares its parent's native steps.
-        self._lookup: Lookup | None = None
-        self._torch_steps: list[Step] = []
+        self._steps: list[Step] = []
+        self._first_row: int | None = None  # Set while a slice still shares its parent's steps.
+        self._numbers: Lookup | Statistics | None = None
+        self._later_steps: list[Step] = []  # For a second pass, over the numbers of a lookup.
+        self._output_padding: tuple[tuple[int, int], Any] | None = None
 
     def __getitem__(self, images: slice) -> Canvas:
         """An independent canvas of these neighbouring images, with all their views."""
-        start, stop, _ = images.indices(len(self._source))
+        start, stop, _ = images.indices(len(self.ids) // self._views)
         rows = slice(start * self._views, stop * self._views)
         part = object.__new__(Canvas)
         vars(part).update(vars(self))
-        part._source, part.ids = self._source[start:stop], self.ids[rows]
+        part._source = self._source[rows if self._source.content == Content.INSTANCES else slice(start, stop)]
+        part.ids, part._forms = self.ids[rows], self._forms[start:stop]
         part.sizes, part._first_sizes = self.sizes[rows], self._first_sizes[rows]
+        part.grid = self.grid[rows] if isinstance(self.grid, np.ndarray) else self.grid
         part._first_row = (self._first_row or 0) + rows.start
-        part._torch_steps = [Step(kind, steps[rows]) for kind, steps in self._torch_steps]
+        part._later_steps = [Step(kind, steps[rows]) for kind, steps in self._later_steps]
         return part
 
-    def _own_native_steps(self) -> list[Step]:
+    def _own_steps(self) -> list[Step]:
         """Cutting the steps waits until it is needed, since every batch is a slice and most only finish."""
         if self._first_row is None:
-            return self._native_steps
+            return self._steps
         rows = slice(self._first_row, self._first_row + len(self.ids))
-        return [Step(kind, steps[rows]) for kind, steps in self._native_steps]
+        return [Step(kind, steps[rows]) for kind, steps in self._steps]
 
     @property
     def is_rgb(self) -> bool:
         """Whether the images are uint8 with three channels, as colour edits need."""
-        return isinstance(self._source, ImageBatch) and not self._source.mask_dtype and not self._lookup
+        return self._source.content == Content.RGB and not self._numbers
+
+    @property
+    def can_normalize(self) -> bool:
+        """Whether `normalize` takes the images. RGB has `look_up` for that."""
+        plain = all(form.dtype in NUMBER_TYPES for form in set(self._forms))
+        return self._source.content == Content.SAMPLES and not self._numbers and plain
 
     @property
     def geometry(self) -> Geometry:
-        steps = [step for step in self._own_native_steps() + self._torch_steps if step.moves_pixels]
-        return Geometry(self._first_sizes, self.sizes, self.size, tuple(steps))
+        steps = tuple(step for step in self._own_steps() + self._later_steps if step.moves_pixels)
+        if not self._source.tiles.steps:
+            return Geometry(self._first_sizes, self.sizes, self.size, steps)
+        tile_steps = tuple(step for step in self._source.tiles.steps if step.moves_pixels)
+        return Geometry(self._source.stored_sizes, self.sizes, self.size, steps, tile_steps)
 
     @property
     def mirrored(self) -> np.ndarray:
@@ -118,13 +143,23 @@ class Canvas:
 
     def crop(self, corners: Any, sizes: Any, fill: Any = None, padding: Padding = Padding.CONSTANT) -> None:
         """Cut out rectangles. With a `fill` or another `padding` they may reach outside."""
+        if self.grid is not None:
+            corners = corners - corners % np.reshape(self.grid, (-1, 1))
         if fill is None and padding == Padding.CONSTANT:
-            self._move(StepKind.CROP, sizes, corner=corners)
+            self._move(StepKind.CROP, self._on_grid(sizes), corner=corners)
         else:
-            self._move(StepKind.PAD, sizes, corner=corners, mode=padding, fill=0 if fill is None else fill)
+            fill = 0 if fill is None else fill
+            self._move(StepKind.PAD, self._on_grid(sizes), corner=corners, mode=padding, fill=fill)
 
     def resize(self, sizes: Any, interpolation: Any = Interpolation.BILINEAR) -> None:
-        self._move(StepKind.RESIZE, sizes, mode=interpolation)
+        self._move(StepKind.RESIZE, self._on_grid(sizes), mode=interpolation)
+
+    def _on_grid(self, sizes: Any) -> Any:
+        """A size that is the same whatever the batch stays as it is."""
+        if self.grid is None or not isinstance(sizes, np.ndarray):
+            return sizes
+        grid = np.reshape(self.grid, (-1, 1))
+        return np.maximum(sizes - sizes % grid, grid)
 
     def flip(self, which: np.ndarray, vertical: bool = False) -> None:
         self._record(StepKind.UPSIDE_DOWN if vertical else StepKind.MIRROR, size=self.sizes)["kind"] *= which
@@ -132,51 +167,83 @@ class Canvas:
     def warp(
         self, matrices: Any, sizes: Any = None, interpolation: Any = Interpolation.NEAREST, fill: Any = 0
     ) -> None:
-        """Pillow's affine transform: (x, y) shows what was at (ax + by + c, dx + ey + f)."""
-        if sizes is None:
-            self._record(StepKind.WARP, size=self.sizes, values=matrices, mode=interpolation, fill=fill)
-        else:
-            self._move(StepKind.WARP, sizes, values=matrices, mode=interpolation, fill=fill)
+        """Pillow's transform: (x, y) shows what was at (ax + by + c, dx + ey + f) / (gx + hy + 1).
 
-    def follow(self, geometry: Geometry, fill: Any = 0, nearest: bool | None = None) -> None:
-        """Take the steps of a canvas that began with these sizes.
-
-        By default only masks and integer tensors take the nearest pixel.
+        Rows of six numbers are affine, and rows of eight are perspectives.
         """
-        tensors = self._source if isinstance(self._source, list) else []
-        if nearest is None:
-            nearest = bool(tensors) and not any(t.is_floating_point() or t.is_complex() for t in tensors)
-        if nearest and not self._torch_steps and {(t.ndim, t.is_cpu) for t in tensors} == {(2, True)}:
-            self._read_as_masks(tensors)
-        for kind, rows in geometry.steps:
-            rows = rows.copy()
-            rows["fill"] = fill
-            if nearest and kind in (StepKind.RESIZE, StepKind.WARP):
-                rows["mode"] = Interpolation.NEAREST
-            self._append(Step(kind, rows))
-        if geometry.steps:
+        values = np.zeros((len(self.ids), 8))
+        values[:, : np.shape(matrices)[-1]] = matrices
+        if sizes is None:
+            self._record(StepKind.WARP, size=self.sizes, values=values, mode=interpolation, fill=fill)
+        else:
+            self._move(StepKind.WARP, sizes, values=values, mode=interpolation, fill=fill)
+
+    def join(self, tiles: int, corners: Any, sizes: Any, fill: Any = 0) -> None:
+        """Make a mosaic of `sizes` from every `tiles` rows, whose top left corners go to `corners`.
+
+        Tiles are clipped to their mosaic, and must not overlap. Each mosaic is then one row.
+        """
+        if self._active is not None:
+            raise ValueError("a mosaic cannot apply to some samples only")
+        rows = np.zeros(len(self.ids), STEP)
+        rows["kind"], rows["corner"], rows["fill"] = StepKind.PAD, np.negative(corners), fill
+        rows["size"] = np.repeat(sizes, tiles, 0) if np.ndim(sizes) == 2 else sizes
+        self._join(tiles, Step(StepKind.PAD, rows))
+        self.size = None if isinstance(sizes, np.ndarray) else (int(sizes[1]), int(sizes[0]))
+
+    def _join(self, tiles: int, places: Step) -> None:
+        if self._numbers or self._source.tiles.steps or self._views != 1 or len(self.ids) % tiles:
+            raise ValueError(f"a mosaic takes {tiles} images for each sample, once, before Normalize")
+        self._append(places)
+        self._source = self._source.joined(tiles, self._steps, self.ids)
+        self.ids, self._forms, self._steps = self.ids[::tiles], self._forms[::tiles], []
+        self.sizes = self._first_sizes = self._source.sizes
+        self.grid = self.grid[::tiles] if isinstance(self.grid, np.ndarray) else self.grid
+
+    def follow(
+        self,
+        geometry: Geometry,
+        fill: Any = 0,
+        interpolation: Interpolation | None = None,
+        nearest: bool | None = None,
+    ) -> None:
+        """Take the steps of a canvas that began with sizes that `geometry.fits`.
+
+        By default they keep their filters, but masks and integer tensors take the nearest pixel.
+        """
+        integers = self._forms and not any(form.is_continuous for form in set(self._forms))
+        if nearest or (interpolation is None and integers):
+            interpolation = Interpolation.NEAREST
+        geometry = geometry.scaled_to(self.sizes).drawn_with(fill, interpolation)
+        for step in geometry.tile_steps[:-1]:
+            self._append(step)
+        if geometry.tile_steps:
+            self._join(geometry.tiles, geometry.tile_steps[-1])
+        for step in geometry.steps:
+            self._append(step)
+        if geometry.steps or geometry.tile_steps:
             self.sizes, self.size = geometry.after, geometry.size
 
-    def _read_as_masks(self, tensors: list[torch.Tensor]) -> None:
-        if len({tensor.dtype for tensor in tensors}) == 1 and not tensors[0].is_floating_point():
-            self._source = ImageBatch.of_pixels([t.numpy() for t in tensors], dtype_of(tensors[0].dtype))
+    def keep(self, kept: np.ndarray) -> None:
+        """Leave out instances. `kept` has a bool for each stored object of each row, or of each tile."""
+        self._source = self._source.keeping(kept)
 
     def erase(self, rects: np.ndarray, fill: Any = 0, seeds: np.ndarray | None = None) -> None:
         """Fill rectangles of (left, top, width, height), which lie inside the images.
 
         With `seeds`, which are any numbers, floating-point images get standard normal noise there.
         """
-        kind = (
-            StepKind.NOISE if seeds is not None else StepKind.ERASE_OUTPUT if self._lookup else StepKind.ERASE
-        )
+        looked_up = isinstance(self._numbers, Lookup)
+        kind = StepKind.NOISE if seeds is not None else StepKind.ERASE_OUTPUT if looked_up else StepKind.ERASE
         rows = self._record(kind, corner=rects[..., :2], size=rects[..., 2:], fill=fill)
         if seeds is not None:
             rows["values"][:, 0] = seeds
 
     def edit(self, kind: Any, amount: Any = 0) -> None:
-        """Change the colours by an `Edit`."""
+        """Change the colours by an `Edit`. One with several amounts takes a row of them for each image."""
         self._require_rgb()
-        self._record(StepKind.EDIT, mode=kind)["values"][:, 0] = amount
+        amounts = amount if np.ndim(amount) == 2 else np.reshape(amount, (-1, 1))
+        self._record(StepKind.EDIT, mode=kind)["values"][:, : amounts.shape[1]] = amounts
 
     def blur(self, sigmas: np.ndarray, kernel_size: Any) -> None:
         """torchvision's Gaussian blur, with one sigma for each row, or two."""
@@ -186,11 +253,37 @@ class Canvas:
         )
 
     def look_up(self, lookup: Lookup) -> None:
-        """Replace each level as the images are written out. Of later steps, only erasing is native."""
+        """Replace each level as the images are written out. Later steps but erasing take a second pass."""
         self._require_rgb()
+        self._set_numbers(lookup)
+
+    def normalize(self, mean: Any, std: Any, dtype: Any, full_range: bool = False) -> None:
+        """(sample / d - mean) / std. d is 255 for uint8 and, with `full_range`, any integer type's most."""
+        rows = np.column_stack(np.broadcast_arrays(np.ravel(mean), np.ravel(std))).astype(np.float64)
+        channels = {form.channels for form in self._forms} or set(self._source.channels.tolist())
+        for count in channels - {len(rows)} if len(rows) > 1 else ():
+            raise ValueError(f"Normalize with {len(rows)} means does not fit an image of {count} channels")
+        divisors = np.ones(len(DTYPES) + 1)
+        for number, each in DTYPES.items():
+            if each.name == "uint8" or (full_range and each.in_numpy and each.carrier.kind in "iu"):
+                divisors[number] = np.iinfo(each.carrier).max
+        self._set_numbers(Statistics(rows, dtype_of(dtype)))
+        self._record(StepKind.NORMALIZE)["values"][:, 0] = divisors[self._source.types].repeat(self._views)
+
+    def _set_numbers(self, numbers: Lookup | Statistics) -> None:
         if self._active is not None:
             raise ValueError("Normalize changes the dtype, so it cannot apply to some samples only")
-        self._lookup = lookup
+        self._numbers = numbers
+
+    def pad_output(self, size: tuple[int, int], fill: Any = 0) -> None:
+        """Write each result into the top left of a (width, height) of `fill`, which is in the output's units.
+
+        It is done last, and is no part of `sizes` or of the geometry.
+        """
+        for row in np.flatnonzero((self.sizes > size).any(1)):
+            width, height = self.sizes[row]
+            raise ValueError(f"record {self.ids[row]} is {width} x {height}, over {size[0]} x {size[1]}")
+        self._output_padding = (int(size[0]), int(size[1])), fill
 
     def _require_rgb(self) -> None:
         if not self.is_rgb:
@@ -214,72 +307,83 @@ class Canvas:
         return rows
 
     def _append(self, step: Step) -> None:
-        fused = not self._lookup or (self._lookup.is_float and step.kind >= StepKind.ERASE_OUTPUT)
-        if not isinstance(self._source, ImageBatch) or self._torch_steps or not fused:
-            self._torch_steps.append(step)
-            return
-        if self._source.mask_dtype and step.kind in (StepKind.PAD, StepKind.WARP, StepKind.ERASE):
-            _check_fits(step.rows["fill"], self._source.mask_dtype.carrier)
-        self._native_steps, self._first_row = [*self._own_native_steps(), step], None
+        if isinstance(self._numbers, Lookup):
+            if self._later_steps or not self._numbers.is_float or step.kind < StepKind.ERASE_OUTPUT:
+                self._later_steps.append(step)
+                return
+        elif self._source.content != Content.RGB and step.kind in _FILLING:
+            self._check_fills(step.rows["fill"])
+        self._steps, self._first_row = [*self._own_steps(), step], None
+
+    def _check_fills(self, fills: np.ndarray) -> None:
+        if (np.ptp(fills, axis=1) > 0).any() and (self._source.channels % 3).any():
+            raise ValueError(f"fill={fills[0].tolist()} is for three channels; give these images one number")
+        if fills.any() and any(form.dtype.is_complex for form in self._forms):
+            raise ValueError("complex images can only be filled with 0")
+        for number in () if self._numbers else set(self._source.types.tolist()):
+            if not DTYPES[number].in_torch.is_floating_point:
+                _check_fits(fills, DTYPES[number].carrier, self._source.content)
 
     def finish(self, allocate: Allocate | None = None) -> Column:
         """Compute the images: stacked, in memory from `allocate`, if their size is fixed, and else a list."""
-        if isinstance(self._source, ImageBatch):
-            return _render(self._source, [self], allocate)[0]
-        _check_pixel_counts(self.sizes, self.ids)
-        return self._run_torch_steps([tensor for tensor in self._source for _ in range(self._views)])
+        return _render([self], allocate)[0]
+
+    def _padded(self) -> Canvas:
+        """With the output's padding as its last step."""
+        if self._output_padding is None:
+            return self
+        padded, (size, fill) = self[:], self._output_padding
+        fused = isinstance(self._numbers, Lookup) and self._numbers.is_float and not self._later_steps
+        padded._move(StepKind.PAD_OUTPUT if fused else StepKind.PAD, size, fill=fill)
+        return padded
 
     def _program(self) -> Program:
-        """The native part of the work."""
+        """The first pass."""
         if self.size is None or self.size[0] * self.size[1] > MAX_PIXELS:
             _check_pixel_counts(self.sizes, self.ids)
-        if not self._torch_steps:
-            return Program(self._native_steps, self.sizes, self.size, self._lookup, self._first_row or 0)
-        steps = self._own_native_steps()
+        if not self._later_steps:
+            size = None if self.ragged else self.size
+            return Program(self._steps, self.sizes, size, self._numbers, self._first_row or 0)
+        steps = self._own_steps()
         sizes = [self._first_sizes] + [step.rows["size"] for step in steps if step.moves_pixels]
-        return Program(steps, sizes[-1], None, self._lookup)
+        return Program(steps, sizes[-1], None, self._numbers)
 
-    def _after_kernels(self, column: Column) -> Column:
-        if self._torch_steps:
-            return self._run_torch_steps(list(column))
-        if not self.contiguous:
+    def _after_first_pass(self, column: Column, allocate: Allocate | None) -> Column:
+        if self._forms:
+            return restored(column, [form for form in self._forms for _ in range(self._views)])
+        if not self._later_steps:
             return column
-        return (
-            column.contiguous()
-            if isinstance(column, torch.Tensor)
-            else list(map(torch.Tensor.contiguous, column))
-        )
-
-    def _run_torch_steps(self, images: Sequence[torch.Tensor]) -> Column:
-        tensors = [run_with_torch(image, self._torch_steps, row) for row, image in enumerate(images)]
-        return torch.stack(tensors) if self.size else tensors
+        second = Canvas(column, None, self.ids)
+        second._steps, second.sizes, second.size = self._later_steps, self.sizes, self.size
+        return second.finish(allocate)
 
 
 def finish_together(canvases: Sequence[Canvas], allocate: Allocate | None = None) -> list[Column]:
     """Finish each canvas. Those of the same stored images share one decode of each."""
     columns: dict[Canvas, Column] = {}
-    groups: dict[bytes, tuple[ImageBatch, list[Canvas]]] = {}
+    groups: dict[bytes | Canvas, list[Canvas]] = {}
     for canvas in canvases:
-        if isinstance(source := canvas._source, ImageBatch):
-            groups.setdefault(source.sources.tobytes(), (source, []))[1].append(canvas)
-        else:
-            columns[canvas] = canvas.finish(allocate)
-    for source, group in groups.values():
-        columns.update(zip(group, _render(source, group, allocate)))
+        source = canvas._source
+        groups.setdefault(canvas if source.tiles.steps else source.sources.tobytes(), []).append(canvas)
+    for group in groups.values():
+        columns.update(zip(group, _render(group, allocate)))
     return [columns[canvas] for canvas in canvases]
 
 
-def _render(source: ImageBatch, canvases: Sequence[Canvas], allocate: Allocate | None) -> list[Column]:
+def _render(canvases: Sequence[Canvas], allocate: Allocate | None) -> list[Column]:
+    canvases = list(map(Canvas._padded, canvases))
     try:
-        columns = source.run([canvas._program() for canvas in canvases], allocate)
+        columns = canvases[0]._source.run([canvas._program() for canvas in canvases], allocate)
     except UnreadableSample as error:
+        if canvases[0]._source.content == Content.INSTANCES:
+            error.row //= canvases[0]._views
         # The steps may be to blame. Only the kernels know which images between them are held whole.
         for canvas in canvases:
             failed = canvas[error.row : error.row + 1]
             for step in failed.geometry.steps:
                 _check_pixel_counts(step.rows["size"], failed.ids)
         raise
-    return list(map(Canvas._after_kernels, canvases, columns))
+    return [canvas._after_first_pass(column, allocate) for canvas, column in zip(canvases, columns)]
 
 
 def _check_pixel_counts(sizes: np.ndarray, ids: np.ndarray) -> None:
@@ -290,7 +394,8 @@ def _check_pixel_counts(sizes: np.ndarray, ids: np.ndarray) -> None:
         ) from None
 
 
-def _check_fits(fills: np.ndarray, dtype: np.dtype) -> None:
+def _check_fits(fills: np.ndarray, dtype: np.dtype, content: Content) -> None:
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     for fill in fills[~((fills >= low) & (fills <= high) & (fills % 1 == 0))]:
-        raise ValueError(f"fill={fill:g} is not a number that a mask of {dtype} can hold")
+        holder = "an image" if content == Content.SAMPLES else "a mask"
+        raise ValueError(f"fill={fill:g} is not a number that {holder} of {dtype} can hold")

@@ -23,7 +23,7 @@ from tensoryard.image._files import (
     check_ending,
     check_pixel_count,
     decoding,
-    identify,
+    open_image,
     orientation_of,
     upright,
 )
@@ -41,7 +41,7 @@ def encode_mask(value: Any, dtype: DType) -> StoredMask:
         value = Path(value).read_bytes()
     file = bytes(value) if isinstance(value, bytes | bytearray | memoryview) else None
     if file is not None:
-        value = identify(io.BytesIO(file))
+        value = open_image(io.BytesIO(file))
         check_ending(file)
     numbers = _numbers_of_image(value) if isinstance(value, PIL.Image.Image) else _numbers_of_array(value)
     low, high = int(numbers.min()), int(numbers.max())

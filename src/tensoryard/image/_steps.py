@@ -8,8 +8,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tensoryard.format import dtype_of
+
 SOURCE = np.dtype(
-    [("data", "i8"), ("data_size", "i8"), ("index", "i8"), ("index_size", "i8"), ("info", "i8", 4)]
+    [
+        ("data", "i8"),
+        ("data_size", "i8"),
+        ("index", "i8"),
+        ("index_size", "i8"),
+        ("info", "i8", 4),
+        ("content", "i8"),
+        ("planes", "i8"),
+        ("type", "i8"),
+    ]
 )
 STEP = np.dtype(
     [
@@ -17,17 +28,40 @@ STEP = np.dtype(
         ("mode", "i4"),
         ("corner", "i8", 2),
         ("size", "i8", 2),
-        ("values", "f8", 6),
+        ("values", "f8", 8),
         ("fill", "f8", 3),
     ]
 )
-NUMBER_TYPES = {torch.uint8: 1, torch.float16: 2, torch.bfloat16: 3, torch.float32: 4, torch.float64: 5}
+# Tables store these numbers.
+NUMBER_TYPES = {
+    torch.uint8: 1,
+    torch.float16: 2,
+    torch.bfloat16: 3,
+    torch.float32: 4,
+    torch.float64: 5,
+    torch.bool: 6,
+    torch.int8: 7,
+    torch.uint16: 8,
+    torch.int16: 9,
+    torch.uint32: 10,
+    torch.int32: 11,
+    torch.uint64: 12,
+    torch.int64: 13,
+}
+DTYPES = {number: dtype_of(dtype) for dtype, number in NUMBER_TYPES.items()}
 
 
 class Encoding(IntEnum):
     RAW = 0
     JPEG = 1
     OTHER = 2
+
+
+class Content(IntEnum):
+    RGB = 0
+    SAMPLES = 1
+    CLASSES = 2
+    INSTANCES = 3
 
 
 class StepKind(IntEnum):
@@ -43,6 +77,8 @@ class StepKind(IntEnum):
     BLUR = 9
     ERASE_OUTPUT = 10
     NOISE = 11
+    PAD_OUTPUT = 12
+    NORMALIZE = 13
 
 
 class Padding(IntEnum):
@@ -80,6 +116,8 @@ class Edit(IntEnum):
     POSTERIZE = 11  # The number of bits to keep.
     SHARPNESS = 12  # A factor.
     BOX_BLUR = 13  # The radius of Pillow's GaussianBlur, up to 64.
+    PERMUTE = 14  # The number of an order of the channels, as itertools.permutations lists them.
+    HSV = 15  # Three amounts: a shift of hue in turns, and factors for saturation and value.
 
 
 class Step(NamedTuple):

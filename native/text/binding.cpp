@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <numeric>
 #include <stdexcept>
+#include <type_traits>
 
 #include "image/kernels.h"
 #include "text/best_fit.h"
@@ -140,7 +142,9 @@ void fill_tokens(const Numbers& borders, const Numbers& counts, int64_t capacity
     const auto write = [&](int64_t piece, int64_t* to) {
       prefetch_ahead(addresses, piece);
       std::copy_n(reinterpret_cast<const Token*>(addresses(piece)), stored(piece), to);
-      if (stored(piece) < counts(piece)) to[stored(piece)] = eos;
+      if (const int64_t end = stored(piece); end < counts(piece)) {
+        to[end] = as_labels && end > 0 && to[end - 1] == kIgnored ? kIgnored : eos;
+      }
       if (as_labels) to[0] = kIgnored;
     };
     const auto pad = [&](int64_t* to, int64_t* end) { std::fill(to, end, as_labels ? kIgnored : padding); };
@@ -159,6 +163,21 @@ void mask_labels(const Numbers& borders, const Numbers& counts, int64_t capacity
     };
     each_piece(borders, counts, capacity, out.data(), write, [](int64_t*, int64_t*) {});
   });
+}
+
+bool any_negative(const Numbers& addresses, const Numbers& counts, int kind) {
+  bool found = false;
+  with_integer(kind, [&]<typename Flag>(Flag) {
+    if constexpr (std::is_signed_v<Flag>) {
+      Flag bits = 0;
+      for (size_t piece = 0; piece < addresses.size(); ++piece) {
+        const auto* flags = reinterpret_cast<const Flag*>(addresses(piece));
+        bits = std::accumulate(flags, flags + counts(piece), bits, std::bit_or<Flag>());
+      }
+      found = bits < 0;
+    }
+  });
+  return found;
 }
 
 void fill_positions(const Numbers& borders, const Numbers& counts, int64_t capacity,
@@ -186,6 +205,7 @@ void bind(nb::module_ module) {
   module.def("trim", &trim, WithoutGil());
   module.def("fill_tokens", &fill_tokens, WithoutGil());
   module.def("mask_labels", &mask_labels, WithoutGil());
+  module.def("any_negative", &any_negative, WithoutGil());
   module.def("fill_positions", &fill_positions, WithoutGil());
   module.def("pad_rows", &pad_rows, WithoutGil());
 }

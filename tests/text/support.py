@@ -32,3 +32,23 @@ def pieces(rows, pad):
         assert positions.tolist() == [position for piece in split for position in range(len(piece))]
         found.append([piece.tolist() for piece in split if piece[0] != pad])
     return found
+
+
+def chats(sizes, path=None):
+    """For each (prompt, reply) a document whose tokens count up, with both a mask and labels."""
+    offsets = np.cumsum([0, *map(sum, sizes)])
+    tokens = np.arange(1, offsets[-1] + 1, dtype=np.int32)
+    reply = np.array([flag for size in sizes for flag in [False] * size[0] + [True] * size[1]], bool)
+    columns = {"tokens": tokens, "reply": reply, "labels": np.where(reply, tokens, -100).astype(np.int64)}
+    schema = {name: ty.Array(str(column.dtype), (None,)) for name, column in columns.items()}
+    return table_of(schema, [Ragged(column, offsets) for column in columns.values()], path)
+
+
+def old_sequences(**options):
+    """Those whose states are in fixtures/states-1.json."""
+    table = chats([(1 + n * n % 23, 1 + n % 7) for n in range(3000)])
+    return {
+        f"{method}, mask {mask}": ty.sequences(table, 24, method=method, eos=0, mask=mask, **options)
+        for method in ("cut", "best_fit")
+        for mask in (None, "reply")
+    }

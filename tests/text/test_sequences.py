@@ -75,7 +75,7 @@ def test_a_mask_sets_labels_and_the_eos_follows_the_last_token(method, dtype):
     record = ty.sequences(table, 9, method=method, eos=9, mask="reply")[0]
     assert record["input_ids"].tolist() == [1, 2, 3, 9, 4, 5, 6, 9, 0]
     assert record["labels"].tolist() == [-100, -100, 3, 9, -100, 5, -100, -100, -100]
-    halves = ty.sequences(table, 2, method=method, eos=9, mask="reply")
+    halves = ty.sequences(table, 2, method=method, eos=9, mask="reply", too_long="cut")
     assert everything(halves)["labels"][:, 1].tolist() == [-100, 9, 5, -100]
 
 
@@ -94,6 +94,8 @@ def test_a_mask_of_another_length_is_refused():
         ({"length": 0}, "length must be an integer from 1"),
         ({"length": 2.5}, "length must be"),
         ({"method": "first_fit"}, "'cut', 'best_fit'"),
+        ({"too_long": "split"}, "'cut', 'truncate', 'drop'"),
+        ({"too_long": "truncate", "method": "cut"}, "needs method='best_fit'"),
         ({"eos": "</s>"}, "eos must be an integer"),
         ({"pad": None}, "pad must be an integer"),
         ({"field": "words"}, "no field 'words'"),
@@ -187,6 +189,7 @@ def test_flatten_gives_one_row_and_its_offsets():
     for side in "qk":
         assert same(batch[f"cu_seq_lens_{side}"], torch.tensor([0, 2, 4, 5, 6, 8], dtype=torch.int32))
         assert same(batch[f"max_length_{side}"], 2)
+    assert same(batch["seq_idx"], torch.tensor([[0, 0, 1, 1, 2, 3, 4, 4]], dtype=torch.int32))
     with pytest.raises(ValueError, match="position_ids"):
         next(iter(ty.Loader(numbers(2), 2, batch_transforms=[T.Flatten()])))
     with pytest.raises(ValueError, match="batch_transforms"):

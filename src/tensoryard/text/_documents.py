@@ -8,7 +8,7 @@ import numpy as np
 
 from tensoryard._native import text
 from tensoryard.fields import Strip
-from tensoryard.table import Records
+from tensoryard.table import Records, in_chunks
 
 _MOST_MARKS = 1 << 21  # 16 MB.
 _FINEST_STEP = 8  # A search ends this near, since a step costs as much as a few documents too many.
@@ -37,6 +37,13 @@ class Documents:
 
     def lengths(self, first: int, stop: int) -> np.ndarray:
         return self.records.cell_sizes(self.tokens, first, stop) // self.tokens.dtype.itemsize + self.extra
+
+    def longer_than(self, length: int) -> np.ndarray:
+        """The ids of such documents. This reads every length."""
+        found = [
+            c.start + np.flatnonzero(self.lengths(c.start, c.stop) > length) for c in in_chunks(len(self))
+        ]
+        return np.concatenate([np.empty(0, np.int64), *found])
 
     def positions(self, ids: np.ndarray) -> np.ndarray:
         """Where these documents start. The number of documents gives the end."""

@@ -79,10 +79,16 @@ class BestFit:
     whole_before_long: np.ndarray
 
     @classmethod
-    def of(cls, documents: Documents, length: int) -> BestFit:
+    def of(cls, documents: Documents, length: int, truncate: bool = False) -> BestFit:
+        """With `truncate`, a longer document gives one whole row, and no tail."""
+
+        def lengths(chunk: slice) -> np.ndarray:
+            whole = documents.lengths(chunk.start, chunk.stop)
+            return np.minimum(whole, length) if truncate else whole
+
         row_of_tail = np.empty(len(documents), np.uint16)
         chunks = list(in_chunks(len(documents), _DOCUMENTS_AT_A_TIME)) or [slice(0, 0)]
-        packed = [cls._of(documents.lengths(c.start, c.stop), length, row_of_tail[c]) for c in chunks]
+        packed = [cls._of(lengths(chunk), length, row_of_tail[chunk]) for chunk in chunks]
         return cls.merged(packed, row_of_tail)
 
     @classmethod

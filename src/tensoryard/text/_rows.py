@@ -15,6 +15,7 @@ from tensoryard.format import Spans, address_of
 class Layout(NamedTuple):
     length: int
     tokens: Strip
+    labels: Strip | None
     mask: Strip | None
     eos: int | None
     pad: int
@@ -29,10 +30,16 @@ class Rows:
     counts: np.ndarray  # The tokens of each piece.
     stored: np.ndarray  # As many, or one fewer if the last is an eos.
     tokens: Spans
+    labels: Spans | None
     mask: Spans | None
 
     def __len__(self) -> int:
         return len(self.borders) - 1
+
+    def has_negative_mask(self) -> bool:
+        if self.mask is None or self.layout.mask is None:
+            return False
+        return text.any_negative(self.mask.addresses, self.stored, _kind(self.layout.mask))
 
     def write(self, column: str, rows: slice, out: np.ndarray) -> None:
         layout = self.layout
@@ -40,7 +47,10 @@ class Rows:
         if column == "position_ids":
             text.fill_positions(*where)
             return
-        tokens = self.tokens.addresses, self.stored, _kind(layout.tokens)
+        cells, strip = self.tokens, layout.tokens
+        if column == "labels" and self.labels is not None and layout.labels is not None:
+            cells, strip = self.labels, layout.labels
+        tokens = cells.addresses, self.stored, _kind(strip)
         text.fill_tokens(*where, *tokens, layout.eos or 0, layout.pad, column == "labels")
         if column == "labels" and self.mask is not None and layout.mask is not None:
             text.mask_labels(*where, self.mask.addresses, self.stored, _kind(layout.mask))

@@ -2,189 +2,121 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Hashable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
-from tensoryard._native import text
-from tensoryard.errors import MismatchError
-from tensoryard.fields import Array, Schema, Strip, chosen_fields, strips_of
-from tensoryard.format import Blocks, Spans
-from tensoryard.table import (
-    Chained,
-    Locations,
-    Projected,
-    Records,
-    Stored,
-    Summary,
-    Table,
-    ids_of,
-    in_chunks,
-    reader_of,
-)
+from tensoryard.fields import Schema, Strip, chosen_fields
+from tensoryard.table import PACKED_SEQUENCES, Projected, Records, Table, in_chunks, reader_of
 from tensoryard.text._documents import Documents
-from tensoryard.text._packing import PACKING_VERSION, BestFit, Cut
-from tensoryard.text._rows import Layout, Rows, RowSpans
+from tensoryard.text._packing import BestFit, Cut
+from tensoryard.text._records import DROP_LABELS, NEGATIVE_MASK, Sequences, check_lengths, schema_of
+from tensoryard.text._rows import Layout
 
 MAX_LENGTH = 1 << 24
-_METHODS: dict[str, Any] = {"cut": Cut, "best_fit": BestFit}
-_TOKENS_AT_A_TIME = 1 << 24  # When reading ahead.
+_METHODS, _TOO_LONG = ("cut", "best_fit"), ("cut", "truncate", "drop")
+_IGNORED = -100
+_DOCUMENTS_AT_A_TIME = 16  # Where whole ones are read.
 
 
 def sequences(
     documents: Table,
     length: int,
     field: str = "tokens",
-    method: Literal["cut", "best_fit"] = "cut",
+    method: Literal["cut", "best_fit"] | None = None,
     eos: int | None = None,
     mask: str | None = None,
     pad: int = 0,
+    too_long: Literal["cut", "truncate", "drop"] | None = None,
 ) -> Table:
     """A view of documents, packed into sequences of `length` tokens. Every token comes exactly once.
 
     Its int64 fields are those that Hugging Face's causal models take: `input_ids`, `position_ids`, which
     restart at 0 with each document and each sequence, and `labels`, which are not shifted, and are -100 at
-    position 0 and on padding.
+    position 0 and on padding. They are the documents' field `labels` if there is one, or else the tokens.
+    A loader's batches also hold `use_cache=False`, without which those models attend across documents.
+
+    Documents with labels or a mask, such as chats, stay whole unless `method` or `too_long` says otherwise.
 
     Args:
         documents: A table or a view, with a document in each record.
         length: The tokens in a sequence.
         field: A one-dimensional array of integers.
-        method: "cut" joins the documents in order, and cuts. "best_fit" cuts only those longer than a
-            sequence, and packs neighbours by best fit; it reads every document's length first.
-        eos: A token to append to each document.
-        mask: A field as long as the tokens, whose zeros get the label -100. The eos follows the last token.
+        method: "cut" joins the documents in order, and cuts. "best_fit" packs neighbours by best fit, and
+            reads every document's length first. By default "cut", unless documents are to stay whole.
+        eos: A token to append to each document. It is left out of the loss if the last token is.
+        mask: A field as long as the tokens, whose zeros get the label -100.
         pad: The token that fills up a sequence.
+        too_long: For a document longer than a sequence. "cut" spreads it over several, "drop" leaves it out,
+            and "truncate" keeps its start, if that has a label. By default an error for documents with labels
+            or a mask, and "cut" for others.
 
     Example:
         rows = ty.sequences(ty.open("corpus"), 4096, eos=50256)
         for batch in ty.Loader(rows, 8, order="random"):
-            loss = model(**batch, use_cache=False).loss
+            loss = model(**batch).loss
     """
     if not isinstance(documents, Table):
         raise TypeError(
             f"documents must be a table, not {type(documents).__name__}; open a path with ty.open, and "
             "to mix sources, make sequences of each and mix those"
         )
-    if method not in _METHODS:
-        raise ValueError(f"method must be one of {tuple(_METHODS)}; got {method!r}")
+    if method not in (None, *_METHODS):
+        raise ValueError(f"method must be one of {_METHODS}; got {method!r}")
+    if too_long not in (None, *_TOO_LONG):
+        raise ValueError(f"too_long must be one of {_TOO_LONG}; got {too_long!r}")
+    if method == "cut" and too_long == "truncate":
+        raise ValueError(
+            "too_long='truncate' keeps a document in one sequence, so it needs method='best_fit'"
+        )
     length = _integer("length", length, 1, MAX_LENGTH)
     eos, pad = None if eos is None else _integer("eos", eos), _integer("pad", pad)
-    reader = reader_of(documents)
+    names = _field_names(documents.schema, field, mask)
     # Under names of our own, so that the sequences of several tables can be merged.
-    names = {"tokens": field} if mask is None else {"tokens": field, "mask": mask}
-    stored = {role: _integers(reader.schema, role, name) for role, name in names.items()}
+    stored = {role: _integers(documents.schema, role, name) for role, name in names.items()}
     ours = {role: strip._replace(name=role) for role, strip in stored.items()}
-    records = Projected(reader.records, {ours[role]: stored[role] for role in names})
-    layout = Layout(length, ours["tokens"], ours.get("mask"), eos, pad)
+    layout = Layout(length, ours["tokens"], ours.get("labels"), ours.get("mask"), eos, pad)
 
-    stream = Documents(records, layout.tokens, eos is not None)
-    _check_mask_total(records, layout, mask, field)
-    packed = Sequences(stream, _METHODS[method].of(stream, length), layout)
-    return Table(packed, _schema(length), documents.metadata)
-
-
-class _Pieces(NamedTuple):
-    borders: np.ndarray
-    counts: np.ndarray
-    stored: np.ndarray
-    tokens: Locations
-    mask: Locations | None
-
-
-class Sequences(Records):
-    def __init__(self, documents: Documents, packing: Cut | BestFit, layout: Layout) -> None:
-        self._documents, self._packing, self._layout = documents, packing, layout
-        self.strips = strips_of(_schema(layout.length))
-
-    def __len__(self) -> int:
-        return int(self._packing.rows_before[-1])
-
-    @property
-    def least_run(self) -> int:
-        return self._packing.least_run
-
-    def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Blocks | None = None) -> list[Spans]:
-        pieces = self._pieces(ids, blocks, ahead=False)
-        mask = None if pieces.mask is None else pieces.mask.read(blocks)
-        rows = Rows(
-            self._layout, pieces.borders, pieces.counts, pieces.stored, pieces.tokens.read(blocks), mask
-        )
-        return [RowSpans(rows, strip.name, slice(0, len(ids))) for strip in strips]
-
-    def hold(self, strips: Sequence[Strip], ranges: np.ndarray, blocks: Blocks) -> None:
-        ids = ids_of(ranges)
-        for some in in_chunks(len(ids), _TOKENS_AT_A_TIME // self._layout.length):
-            pieces = self._pieces(ids[some], blocks, ahead=True)
-            pieces.tokens.hold(blocks)
-            if pieces.mask is not None:
-                pieces.mask.hold(blocks)
-
-    def _pieces(self, ids: np.ndarray, blocks: Blocks | None, ahead: bool) -> _Pieces:
-        """Only what the rows take of each document is read, since one may be a whole book."""
-        layout, records = self._layout, self._documents.records
-        contents = self._packing.contents(self._documents, ids, layout.length)
-        tokens = records.locations(layout.tokens, contents.documents, blocks, ahead)
-        lengths = tokens.sizes // layout.tokens.dtype.itemsize
-        borders = np.concatenate([[0], np.cumsum(contents.counts)])
-        firsts, counts = np.empty((2, len(lengths)), np.int64)
-        text.trim(borders, contents.skips, lengths + self._documents.extra, layout.length, firsts, counts)
-        firsts = np.minimum(firsts, lengths)
-        stored = np.minimum(counts, lengths - firsts)
-
-        def narrowed(cells: Locations, strip: Strip) -> Locations:
-            return cells.narrowed(firsts * strip.dtype.itemsize, stored * strip.dtype.itemsize)
-
-        mask = None
-        if layout.mask is not None:
-            mask = records.locations(layout.mask, contents.documents, blocks, ahead)
-            _check_mask(mask.sizes // layout.mask.dtype.itemsize, lengths, contents.documents)
-            mask = narrowed(mask, layout.mask)
-        return _Pieces(borders, counts, stored, narrowed(tokens, layout.tokens), mask)
-
-    def locations(self, strip: Strip, ids: np.ndarray, blocks: Blocks | None, ahead: bool) -> Locations:
-        raise ValueError(_COMPUTED)
-
-    def bytes_before(self, strip: Strip, ids: np.ndarray) -> np.ndarray:
-        raise ValueError(_COMPUTED)
-
-    def summary(self) -> Summary:
-        layout, documents = self._layout, self._documents
-        recipe = [PACKING_VERSION, type(self._packing).__name__, layout.length, layout.eos]
-        digest = xxh3_64_intdigest(json.dumps(recipe).encode(), seed=documents.records.summary().digest)
-        # What is read for the rows, and not what they expand to: each strip, and an offset for each cell.
-        end = np.array([len(documents)])
-        read = sum(
-            int(documents.records.bytes_before(s, end)[0]) + 8 * len(documents)
-            for s in documents.records.strips
-        )
-        return Summary(len(self), read, digest)
-
-    def sources(self) -> list[Stored]:
-        return self._documents.records.sources()
-
-    @property
-    def kind(self) -> Hashable:
-        return type(self._packing).__name__, self._layout
-
-    @classmethod
-    def merged(cls, pieces: Sequence[Sequences]) -> Records:
-        first = pieces[0]
-        records = Chained([piece._documents.records for piece in pieces])
-        packing = first._packing.merged([piece._packing for piece in pieces])  # type: ignore[misc]
-        return Sequences(
-            Documents(records, first._layout.tokens, first._documents.extra), packing, first._layout
+    def projected(table: Table, *roles: str) -> Records:
+        return Projected(
+            reader_of(table).records, {ours[role]: stored[role] for role in roles if role in names}
         )
 
+    def stream_of(table: Table) -> Documents:
+        return Documents(projected(table, "tokens", "mask"), layout.tokens, eos is not None)
 
-_COMPUTED = "these records are sequences already; make sequences of the documents, or store these by ty.pack"
+    for role in names.keys() - {"tokens"}:
+        _check_total(projected(documents, "tokens", role), layout.tokens, ours[role], names)
+    if mask is not None:
+        _check_first_masks(documents, mask)
+
+    has_targets, shortens = len(names) > 1, too_long in ("truncate", "drop")
+    stream, truncated = stream_of(documents), False
+    if shortens:
+        long_ids = stream.longer_than(length)
+        dropped = long_ids if too_long == "drop" else _without_labels(documents, long_ids, names, length)
+        truncated = len(dropped) < len(long_ids)
+        if len(dropped):
+            documents = documents.select(np.delete(np.arange(len(documents)), dropped))
+            stream = stream_of(documents)
+    packing: Cut | BestFit
+    if method == "cut" or (method is None and not has_targets and not shortens):
+        packing = Cut.of(stream, length)
+    else:
+        packing = BestFit.of(stream, length, truncated)
+        if has_targets and too_long is None:
+            _check_whole(stream, packing, length)
+    labels = projected(documents, "labels") if "labels" in names else None
+    records = Sequences(stream, labels, packing, layout, truncated)
+    return Table(records, schema_of(length), {**documents.metadata, PACKED_SEQUENCES: True})
 
 
-def _schema(length: int) -> Schema:
-    return dict.fromkeys(["input_ids", "labels", "position_ids"], Array("int64", (length,)))
+def _field_names(schema: Schema, field: str, mask: str | None) -> dict[str, str]:
+    """The field that has each role. A single number that is called "labels" is a document's class."""
+    names = {"tokens": field} if mask is None else {"tokens": field, "mask": mask}
+    if "labels" in schema and "labels" not in names.values() and schema["labels"].decoded_shape != ():
+        names["labels"] = "labels"
+    return names
 
 
 def _integer(name: str, value: Any, least: int = -(1 << 63), most: int = (1 << 63) - 1) -> int:
@@ -204,25 +136,52 @@ def _integers(schema: Schema, role: str, name: str) -> Strip:
         or strip.dtype.carrier.kind not in kinds
     ):
         hint = "; tokenise text while packing it, with ty.pack(map=)" if field.decoded_shape is None else ""
+        hint = DROP_LABELS if role == "labels" else hint
         raise ValueError(f"the {role} must be a flat array of integers, and field {name!r} is {field}{hint}")
     return strip
 
 
-def _check_mask(mask_lengths: np.ndarray, lengths: np.ndarray, ids: np.ndarray, names: str = "") -> None:
-    if len(wrong := np.flatnonzero(mask_lengths != lengths)):
-        row = wrong[0]
-        raise MismatchError(
-            f"document {ids[row]} has {lengths[row]} tokens, and its mask {mask_lengths[row]} entries{names}"
-            "; a mask needs one for each token, and none for the eos that is added"
-        )
-
-
-def _check_mask_total(records: Records, layout: Layout, mask: str | None, field: str) -> None:
-    """Totals cost no reading, and show most wrong masks at once. The others show when they are read."""
-    if layout.mask is None:
-        return
-    strips, end = (layout.mask, layout.tokens), np.array([len(records)])
+def _check_total(records: Records, tokens: Strip, other: Strip, names: dict[str, str]) -> None:
+    """Totals cost no reading, and show most wrong lengths at once. The others show when they are read."""
+    strips, end = (other, tokens), np.array([len(records)])
     if len({int(records.bytes_before(strip, end)[0]) // strip.dtype.itemsize for strip in strips}) > 1:
+        fields = f" (fields {names['tokens']!r} and {names[other.name]!r})"
         for ids in in_chunks(len(records)):
-            ours, tokens = (records.cell_sizes(s, ids.start, ids.stop) // s.dtype.itemsize for s in strips)
-            _check_mask(ours, tokens, np.arange(ids.start, ids.stop), f" (fields {field!r} and {mask!r})")
+            entries, lengths = (
+                records.cell_sizes(s, ids.start, ids.stop) // s.dtype.itemsize for s in strips
+            )
+            check_lengths(other.name, entries, lengths, np.arange(ids.start, ids.stop), fields)
+
+
+def _check_first_masks(documents: Table, mask: str) -> None:
+    """Labels that are passed as a mask show in the first documents. Others are checked as they are read."""
+    if documents.schema[mask].strips(mask)[0].dtype.carrier.kind == "i":
+        first = documents.take(range(min(len(documents), _DOCUMENTS_AT_A_TIME)), [mask])[mask]
+        if any((flags < 0).any() for flags in first):
+            raise ValueError(NEGATIVE_MASK)
+
+
+def _without_labels(documents: Table, ids: np.ndarray, names: dict[str, str], length: int) -> np.ndarray:
+    """Those of `ids` whose first `length` tokens are all left out of the loss, which would then be NaN."""
+    targets = {name: _IGNORED if role == "labels" else 0 for role, name in names.items() if role != "tokens"}
+    if not targets:
+        return ids[:0]
+    has_label = np.empty(len(ids), bool)
+    for chunk in in_chunks(len(ids), _DOCUMENTS_AT_A_TIME):
+        columns = documents.take(ids[chunk], list(targets))
+        for row in range(chunk.stop - chunk.start):
+            counted = [columns[name][row][1:length].long() != ignored for name, ignored in targets.items()]
+            has_label[chunk.start + row] = np.all(counted, axis=0).any()
+    return ids[~has_label]
+
+
+def _check_whole(documents: Documents, packing: BestFit, length: int) -> None:
+    ids = packing.long_documents
+    lengths = documents.positions(ids + 1) - documents.positions(ids)
+    if count := np.count_nonzero(lengths > length):
+        raise ValueError(
+            f"{count:,} of {len(documents):,} documents are longer than a sequence of {length:,} tokens (the "
+            f"longest is document {ids[lengths.argmax()]}, with {lengths.max():,}), and cutting them would "
+            "train on replies without their prompts; raise the length, or pass too_long='drop', 'truncate' "
+            "or 'cut'"
+        )

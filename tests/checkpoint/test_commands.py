@@ -6,8 +6,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import tensoryard as ty
-from tensoryard.format._part import new_writer_id, part_name
-from tensoryard.storage import open_storage
 from tests.checkpoint.support import (
     GPT2,
     assert_same,
@@ -19,6 +17,7 @@ from tests.checkpoint.support import (
     state_at,
 )
 from tests.cli.test_cli import facts, run
+from tests.format.support import killed_writer
 from tests.launch import run_ranks
 
 
@@ -31,7 +30,7 @@ def test_info_verify_and_clean(location):
     assert info["steps"] == [1, 2] and info["latest"] == facts("info", f"{location}/step-00000002")
     assert info["latest"]["keys"] == {"model": {"tensors": 6, "bytes": 332}, "\x1b[2J": 2}
     assert "\x1b" not in run("info", location).stdout
-    open_storage(f"{location}/step-00000003").write(part_name(new_writer_id(), 0), [b"left"], 4)
+    killed_writer(f"{location}/step-00000003")
     assert facts("clean", location)["bytes"] == 4 and checkpoints.latest() == 2
     assert facts("verify", location)["parts"] == 4
     rewrite(first := f"{location}/step-00000001", name := data_parts(first)[0]["name"], flipped(-20))
@@ -39,7 +38,7 @@ def test_info_verify_and_clean(location):
 
 
 def test_info_hides_no_step(location):
-    open_storage(f"{location}/step-00000002").write(part_name(new_writer_id(), 0), [b"left"], 4)
+    killed_writer(f"{location}/step-00000002")
     assert facts("info", location)["uncommitted_steps"] == [2]
     for path in (f"{location}/step-00000001", location):
         ty.save(state_at(1), path)

@@ -1,4 +1,4 @@
-"""Clean-ups and commits on real disks: full ones, incomplete copies, mounts without links, and races."""
+"""Clean-ups and commits on real disks: full ones, mounts without links, and races."""
 
 import ctypes
 import errno
@@ -18,6 +18,7 @@ import tensoryard as ty
 from tensoryard.format import _clean, _commit, _manifest, clean, erase, read_manifest
 from tensoryard.storage import LocalFolder, _local, open_storage
 from tests.cli.test_cli import facts, run
+from tests.format.support import killed_writer
 from tests.launch import run_alone
 from tests.samples import numbers
 from tests.table.test_writer import NUMBERS, column
@@ -64,7 +65,7 @@ def clean_and_save_on_a_full_disk(path):
 
     (path / "filler").unlink()
     ty.save({"x": torch.zeros(9)}, path / "state")
-    (path / "state" / f"{'0' * 32}-000000.safetensors").write_bytes(bytes(100_000))  # Of a killed save.
+    killed_writer(path / "state", 100_000)
     fill(path)
     ty.save({"x": torch.ones(9)}, path / "state")
     assert ty.load(path / "state")["x"].all()
@@ -79,11 +80,11 @@ def test_a_disk_with_no_free_byte_is_cleaned(tmp_path):
 @pytest.mark.parametrize("moment", ["before its draft", "before its link", "before the markers"])
 def test_the_fence_holds_without_room_for_a_manifest(tmp_path, monkeypatch, moment):
     numbers(3, tmp_path)
-    stalled, create, link, write = (
+    stalled, create, link, touch = (
         stalled_writer(tmp_path),
         LocalFolder.create,
         _local.link,
-        LocalFolder.write,
+        LocalFolder.touch,
     )
 
     def clean_without_room():
@@ -95,14 +96,14 @@ def test_the_fence_holds_without_room_for_a_manifest(tmp_path, monkeypatch, mome
             return clean(open_storage(tmp_path))
 
     def commit_first(*arguments):
-        monkeypatch.setattr(LocalFolder, "write", write)
+        monkeypatch.setattr(LocalFolder, "touch", touch)
         with monkeypatch.context() as patch:
             patch.setattr(LocalFolder, "create", create)
             stalled.flush()
-        write(*arguments)
+        touch(*arguments)
 
     if moment == "before the markers":
-        monkeypatch.setattr(LocalFolder, "write", commit_first)
+        monkeypatch.setattr(LocalFolder, "touch", commit_first)
         assert clean_without_room() == {} and len(stalled.close()) == 5_003
     else:
         if moment == "before its draft":
@@ -148,38 +149,6 @@ def test_a_commit_that_only_loses_its_draft_is_made_again(tmp_path, monkeypatch)
     assert len(writer.close()) == 5_000 and lost
 
 
-@pytest.mark.parametrize("field, values", [(ty.Array("int64"), range(999)), (ty.Text(), ["text"] * 999)])
-def test_a_copy_without_its_newest_manifest_is_reported(location, field, values):
-    with ty.TableWriter(location, {"x": field}) as writer:
-        writer.put([values[0]])
-        writer.flush()
-        writer.put_batch([values])
-    assert "in_no_manifest" not in facts("verify", location)
-    open_storage(location).delete("manifest-00000002.json")
-    with pytest.warns(UserWarning, match="999 records.*newest manifest is missing"):
-        ty.open(location).verify()
-    for command in "verify", "info":
-        assert facts(command, location)["in_no_manifest"]["records"] == 999
-    assert not facts("verify", location, "--strict", code=1)["ok"]
-    assert facts("clean", location, "--dry-run")["records"] == facts("clean", location)["records"] == 999
-    assert facts("verify", location, "--strict")["ok"]
-
-
-def test_a_copy_without_any_manifest_is_reported_before_it_is_cleaned(tmp_path, monkeypatch):
-    numbers(1_001, tmp_path)
-    (tmp_path / "manifest-00000001.json").unlink()
-    with pytest.raises(FileNotFoundError, match="copy that lacks its manifests"):
-        ty.open(tmp_path)
-    assert "1,001 records" in run("verify", tmp_path, code=1).stderr
-
-    def refuse(*_):
-        raise OSError("got as far as deleting")
-
-    monkeypatch.setattr(LocalFolder, "delete", refuse)
-    warning, error = run("clean", tmp_path, code=1).stderr.splitlines()
-    assert "1,001 records" in warning and "keep the original" in warning and "as far as" in error
-
-
 def test_a_damaged_newest_manifest_names_the_way_back(tmp_path):
     numbers(3, tmp_path)
     stalled_writer(tmp_path).close()
@@ -187,6 +156,7 @@ def test_a_damaged_newest_manifest_names_the_way_back(tmp_path):
     with pytest.raises(ty.CorruptError, match="Moving only that file away"):
         ty.open(tmp_path)
     newest.unlink()
+    run("clean", tmp_path, "--force")
     assert len(ty.open(tmp_path)) == 3
 
 

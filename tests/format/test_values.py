@@ -65,20 +65,6 @@ def test_equal_values_compare_equal():
     assert not same_value(encode(1), encode(1.0))
 
 
-def test_hooks_keep_leaves_apart():
-    kept = {}
-
-    def keep(path, item):
-        if isinstance(item, bytes):
-            return NotImplemented
-        kept[path] = item
-        return list(path)
-
-    value = {"a": [1, torch.ones(1), b"x"], 2: slice(3)}
-    back = from_tree(json.loads(json.dumps(to_tree(value, keep))), lambda path: kept[tuple(path)])
-    assert list(kept) == [("a", 1), (2,)] and back == value
-
-
 @pytest.mark.parametrize(
     "bad",
     [object(), defaultdict(int), np.array([None]), torch.eye(2).to_sparse(), {torch.ones(1): 1}, {len: 1}],

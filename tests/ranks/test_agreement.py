@@ -29,8 +29,8 @@ def every_step(rank):
     large = bytes(range(256)) * 40_000
     with Agreement("test") as ranks:
         assert ranks.gather({rank: rank}, root=1) == ([{0: 0}, {1: 1}, {2: 2}] if rank == 1 else None)
-        assert ranks.broadcast(rank, root=2) == 2
-        assert ranks.all_gather(rank) == [0, 1, 2]
+        assert ranks.decide(rank, lambda _: rank, root=2) == 2
+        assert ranks.decide(rank, list) == [0, 1, 2]
         assert ranks.deal(rank, lambda values: values[::-1]) == 2 - rank
         assert ranks.decide(large if rank else b"", lambda values: values[1]) == large
 
@@ -75,7 +75,7 @@ def steps_and_failures(rank, tcp):
             Agreement("test", pair)
     else:
         with Agreement("test", pair) as ranks:
-            assert ranks.all_gather(rank) == [1, 2] and ranks.name(0) == "rank 1"
+            assert ranks.decide(rank, list) == [1, 2] and ranks.name(0) == "rank 1"
 
 
 @pytest.mark.parametrize("tcp", [False, True])
@@ -122,7 +122,7 @@ def test_a_dead_rank_is_named(victim, tcp):
 
 def test_a_single_process_needs_no_group():
     with Agreement("test") as ranks:
-        assert (ranks.all_gather(5), ranks.deal(5, list), ranks.name(0)) == ([5], 5, "rank 0")
+        assert (ranks.decide(5, list), ranks.deal(5, list), ranks.name(0)) == ([5], 5, "rank 0")
 
 
 def attempt(rank, port, number):
@@ -134,11 +134,11 @@ def attempt(rank, port, number):
             Agreement("test")
         else:
             with pytest.raises(PeerError, match="no answer"), Agreement("test", timeout=0.5) as ranks:
-                ranks.all_gather("stale")
+                ranks.decide("stale", list)
         return None
     time.sleep(0.2 * (rank == 2))
     with Agreement("test") as ranks:
-        return ranks.all_gather(rank)
+        return ranks.decide(rank, list)
 
 
 def test_a_restarted_job_ignores_the_messages_of_the_last_attempt():

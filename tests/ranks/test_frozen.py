@@ -21,7 +21,7 @@ FAR_TOO_LONG = 60  # Without a limit of our own these waits last as long as the 
 def waits_on_a_frozen_host(rank):
     over_tcp(rank)
     with Agreement("test") as ranks:
-        host = ranks.broadcast(os.getpid())
+        host = ranks.decide(None, lambda _: os.getpid())
     store = ty.connect(timeout=600)
     dist.barrier()
     if rank == 0:

@@ -158,7 +158,7 @@ def train(rank, place, attempt):
     total = torch.tensor(rank + 1)
     dist.all_reduce(total, group=dist.new_group([0, 1]))
     with Agreement("test") as ranks:
-        assert ranks.all_gather(int(total)) == [3, 3]
+        assert ranks.decide(int(total), list) == [3, 3]
     own = ty.connect()
     own.set(str(rank), rank)
     return own.get(str(1 - rank))

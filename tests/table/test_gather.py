@@ -182,7 +182,7 @@ def failures(rank, folder):
             if rank == culprit:
                 patch.setattr(LocalFolder, method, fault)
             writer.gather()
-    (part,) = path.glob("*") if rank == 2 else [None]
+    (part,) = path.glob("*.safetensors") if rank == 2 else [None]
     for _ in range(rank == 2):
         flip_bit(part, 5000)
     with fails_on(0, ty.CorruptError, f"{part.name if part else ''} of rank 2, in .*private 2.*checksum"):

@@ -102,13 +102,6 @@ def test_a_gather_that_fails_after_its_commit_repeats_nothing(tmp_path, monkeypa
     assert xs(writer.gather()) == [1]
 
 
-def test_forgetting_to_gather_warns(tmp_path):
-    writer = ty.RankWriter(tmp_path, SCHEMA)
-    writer.put((0, ""))
-    with pytest.warns(UserWarning, match="1 records .* never committed"):
-        del writer
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "uint64", "float32", "bfloat16", "complex64"])
 def test_shortcuts_for_plain_values_change_no_outcome(dtype):

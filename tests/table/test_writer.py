@@ -144,13 +144,6 @@ def test_an_exception_commits_nothing_beyond_the_last_flush(location, small_part
     assert len(open_storage(location).names()) == 2
 
 
-def test_a_forgotten_close_warns(tmp_path):
-    writer = ty.TableWriter(tmp_path, NUMBERS)
-    writer.put([1])
-    with pytest.warns(UserWarning, match="1 records.*close"):
-        del writer
-
-
 def append_many(rank, location):
     with ty.TableWriter(location, NUMBERS, mode="append") as writer:
         for i in range(10):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import traceback
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from tensoryard.ranks import fail_at_exit
 from tensoryard.runtime import Latch, start_thread
 
 
@@ -56,7 +56,7 @@ class Saving:
     def __init__(self, work: Callable[[], None], where: str) -> None:
         # The work holds this handle, so that one which is dropped at once still hears of a failure.
         self._job = _Job(lambda handle=self: work())  # type: ignore[misc]
-        self._unheard = weakref.finalize(self, _warn_unheard, self._job.errors, where, os.getpid())
+        self._unheard = weakref.finalize(self, _report_unheard, self._job.errors, where, os.getpid())
 
     def _start(self) -> None:
         global _newest
@@ -80,6 +80,6 @@ class Saving:
             raise self._job.errors[0]
 
 
-def _warn_unheard(errors: list[BaseException], where: str, process: int) -> None:
+def _report_unheard(errors: list[BaseException], where: str, process: int) -> None:
     if errors and process == os.getpid():
-        warnings.warn(f"the save to {where} failed, and nothing waited for it: {errors[0]!r}", stacklevel=1)
+        fail_at_exit(f"the save to {where} failed, and nothing waited for it: {errors[0]!r}")

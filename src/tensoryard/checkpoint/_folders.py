@@ -12,7 +12,7 @@ from typing import Any
 
 from tensoryard.checkpoint._index import KIND
 from tensoryard.errors import CorruptError
-from tensoryard.format import erase, manifest_number, read_manifest, writer_of
+from tensoryard.format import copy_folder, erase, read_manifest
 from tensoryard.storage import Location, Storage, open_storage
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
@@ -112,7 +112,5 @@ def set_step_aside(folder: Storage, step: int) -> str:
     if is_link(folder, step):
         os.symlink(os.readlink(source.where()), folder.where(aside))
         return aside
-    files = source.names()
-    for name in [*filter(writer_of, files), *sorted(filter(manifest_number, files), reverse=True)]:
-        folder.subfolder(aside).copy(name, source, name)  # The manifests come last, as in a save.
+    copy_folder(source, folder.subfolder(aside))
     return aside

@@ -107,7 +107,7 @@ class NewStep:
     metrics: Metrics
     restored: int | None  # The step that the run has gone back to, if it has.
 
-    def make_way(self) -> dict[str, Any]:
+    def make_way(self, notes: list[Any]) -> dict[str, Any]:
         """Remove what killed saves left, and return what the step's manifest is to say."""
         folder, step, best = self.retention.folder, self.step, self.retention.best
         self._steps, self._before = listed_steps(folder), list[int]()

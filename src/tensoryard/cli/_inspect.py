@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,16 +13,19 @@ import numpy as np
 from tensoryard.cli import _checkpoints
 from tensoryard.cli._terminal import json_option, printable, progress_bar, report
 from tensoryard.errors import CorruptError, Error
+from tensoryard.fields import Image
 from tensoryard.format import (
+    LostManifestError,
     Manifest,
     Unlisted,
+    doubtful_parts,
     file_size,
     manifest_number,
+    newest_state,
     read_manifest,
     unlisted_parts,
     verify_manifests,
     verify_part,
-    warn_of_unlisted,
 )
 from tensoryard.format import clean as clean_storage
 from tensoryard.storage import Storage, open_storage
@@ -45,7 +47,7 @@ def _indexed_share(reader: Reader, name: str) -> float:
 def describe_table(storage: Storage, *, with_index: bool = True) -> dict[str, Any]:
     manifest = read_manifest(storage)
     table = table_of(storage, manifest)
-    pictures = [name for name, kind in table.schema.items() if kind.is_picture and with_index]
+    pictures = [name for name, kind in table.schema.items() if isinstance(kind, Image) and with_index]
     shares = {name: _indexed_share(reader_of(table), name) for name in pictures}
     return {
         "path": storage.where(),
@@ -69,8 +71,7 @@ def info(path: str, as_json: bool) -> None:
     facts = _checkpoints.describe(storage)
     if facts is None:
         facts = describe_table(storage)
-        warn_of_unlisted(storage, unlisted := unlisted_parts(storage, read_manifest(storage)))
-        facts |= _unlisted_facts(unlisted)
+        facts |= _unlisted_facts(unlisted_parts(storage, newest_state(storage)))
     report(facts, as_json)
 
 
@@ -92,8 +93,8 @@ def _verify_once(root: Storage, progress: Callable[[int, int], None]) -> _Findin
     findings, states = _Findings(), list[tuple[Storage, Manifest]]()
     for storage in _checkpoints.storages(root):
         try:
-            states.append((storage, read_manifest(storage)))
-            unlisted = verify_manifests(storage)
+            states.append((storage, manifest := verify_manifests(storage)))
+            unlisted = unlisted_parts(storage, manifest)
             findings.unlisted = unlisted if unlisted.parts else findings.unlisted
         except CorruptError as error:
             findings.damaged.append(str(error))
@@ -103,7 +104,7 @@ def _verify_once(root: Storage, progress: Callable[[int, int], None]) -> _Findin
             try:
                 verify_part(storage, entry)
             except CorruptError as error:
-                if entry not in read_manifest(storage).parts:
+                if entry not in newest_state(storage).parts:
                     findings.changed = True
                     break
                 findings.damaged.append(str(error))
@@ -117,13 +118,12 @@ def _verify_once(root: Storage, progress: Callable[[int, int], None]) -> _Findin
 
 @click.command()
 @click.argument("path")
-@click.option("--strict", is_flag=True, help="Also fail if a table has parts that no manifest names.")
+@click.option("--strict", is_flag=True, help="Also fail on the parts of a writer that has not committed.")
 @json_option
 def verify(path: str, strict: bool, as_json: bool) -> None:
     """Read every byte of a table or a checkpoint, and name each damaged file.
 
-    It warns of the parts of a table that no manifest names; check a copy with --strict, which fails on them.
-    What a running job replaces or retires meanwhile is no damage.
+    A missing manifest is damage. What a running job writes, replaces or retires meanwhile is not.
     """
     root = open_storage(path)
     with progress_bar("Verifying", in_bytes=True) as progress:
@@ -132,7 +132,6 @@ def verify(path: str, strict: bool, as_json: bool) -> None:
             if found.folders or found.damaged:
                 break
             if not found.changed and sorted(root.names()) == listed:
-                warn_of_unlisted(root, unlisted_parts(root, Manifest()))
                 cause = "No table or checkpoint has been committed here"
                 raise FileNotFoundError(errno.ENOENT, cause, root.where())
         else:
@@ -148,36 +147,38 @@ def verify(path: str, strict: bool, as_json: bool) -> None:
         raise click.ClickException("\nError: ".join(map(printable, faults)))
 
 
+def _check_nothing_is_lost(storage: Storage) -> None:
+    if parts := doubtful_parts(storage, storage.names(), read_manifest(storage)):
+        raise LostManifestError(
+            f"{storage.where()} has parts that no manifest names ({len(parts):,}, such as {min(parts)}), by "
+            "an earlier release, whose killed writers look like a copy that lacks a manifest. If it is no "
+            "such copy, delete them with --force"
+        )
+
+
 @click.command()
 @click.argument("path")
 @click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
+@click.option("--force", is_flag=True, help="Also delete committed parts whose manifest is missing.")
 @json_option
-def clean(path: str, dry_run: bool, as_json: bool) -> None:
+def clean(path: str, dry_run: bool, force: bool, as_json: bool) -> None:
     """Delete what killed writers and overwritten tables left behind.
 
     A writer that is still at work there fails at its next commit, and so may a reader of an overwritten
-    table. Files that are not tensoryard's are never touched. It warns before it deletes parts that no
-    manifest names: if the folder is a copy, look at it with --dry-run first. It works on a full disk.
+    table. Files that are not tensoryard's are never touched. If a manifest is missing, as in an incomplete
+    copy, it refuses and deletes nothing. It works on a full disk.
     """
     root = open_storage(path)
     if not root.names():
         raise FileNotFoundError(errno.ENOENT, "No such folder, or an empty one", root.where())
-    head = read_manifest(root)
-    is_table = head.kind == "table" or (head.kind is None and len(_checkpoints.storages(root)) == 1)
-    records = {}
+    storages, head = _checkpoints.storages(root), newest_state(root)
+    is_table = head.kind == "table" or (head.kind is None and len(storages) == 1)
+    for storage in () if force else storages:
+        _check_nothing_is_lost(storage)
+    records = {"records": unlisted_parts(root, head).records} if is_table else {}
     deleted, emptied, freed = list[str](), 0, 0
-    for storage in _checkpoints.storages(root):
-        unlisted = unlisted_parts(storage, head if storage is root else read_manifest(storage))
-        if is_table and storage is root:
-            records["records"] = unlisted.records
-        if unlisted.parts:
-            what = unlisted if is_table else f"{unlisted.bytes:,} bytes in parts that no manifest names"
-            warnings.warn(
-                f"{storage.where()} has {what}, and they {'would' if dry_run else 'will'} be deleted. If "
-                "it is a copy, its newest manifest is missing: keep the original, and copy it again",
-                stacklevel=1,
-            )
-        sizes = clean_storage(storage, dry_run=dry_run)
+    for storage in storages:
+        sizes = clean_storage(storage, dry_run=dry_run, force=force)
         files = [storage.where(name) for name in sizes if not manifest_number(name)]
         deleted += files
         emptied, freed = emptied + len(sizes) - len(files), freed + sum(sizes.values())

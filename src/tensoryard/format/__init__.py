@@ -1,7 +1,7 @@
 """Parts, manifests, checksums and value encoding, as docs/reference/format.md specifies them. Internal."""
 
 from tensoryard.format._blocks import Blocks
-from tensoryard.format._clean import clean, erase
+from tensoryard.format._clean import clean, copy_folder, doubtful_parts, erase
 from tensoryard.format._commit import check_can_commit, commit
 from tensoryard.format._dtypes import INT64, UINT8, DType, bytes_of, dtype_of, dtype_of_code, host_array
 from tensoryard.format._manifest import (
@@ -9,8 +9,10 @@ from tensoryard.format._manifest import (
     Manifest,
     manifest_name,
     manifest_number,
+    newest_state,
     read_manifest,
 )
+from tensoryard.format._markers import LostManifestError, mark, marker_name, unmark
 from tensoryard.format._output import Output
 from tensoryard.format._part import (
     BLOCK_BYTES,
@@ -47,5 +49,5 @@ from tensoryard.format._values import (
     same_value,
     to_tree,
 )
-from tensoryard.format._verify import Unlisted, unlisted_parts, verify_manifests, warn_of_unlisted
+from tensoryard.format._verify import Unlisted, unlisted_parts, verify_manifests
 from tensoryard.storage import FencedError

@@ -6,25 +6,27 @@ import errno
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
-from tensoryard.format._commit import FENCE_MARKER, commit
+from tensoryard.format._commit import commit
 from tensoryard.format._manifest import (
     FENCED_KEPT,
     MANIFESTS_KEPT,
     Change,
     Manifest,
+    check_not_lost,
     manifest_name,
     manifest_number,
     manifest_numbers,
-    read_manifest,
+    newest_state,
+    parts_listed_in,
 )
-from tensoryard.format._part import writer_of
+from tensoryard.format._markers import FENCE_MARKER, mark, marked_writer, marker_name, unmark
+from tensoryard.format._part import sets_markers, writer_of
 from tensoryard.runtime import for_each
 from tensoryard.storage import FencedError, Storage
 
 _DRAFT = re.compile(r"\.[0-9a-f]{8}\.tmp$")
-# What an unfinished pack keeps, and fence markers.
-_NOTE = re.compile(rf"([0-9a-f]{{32}})(-(plan|claim|piece-[0-9]+)\.json|{FENCE_MARKER})")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _FILES_AT_ONCE = 8
 
@@ -34,8 +36,7 @@ def _final_name(name: str) -> str:
 
 
 def _writer(name: str) -> str | None:
-    note = _NOTE.fullmatch(_final_name(name))
-    return note[1] if note else writer_of(_final_name(name))
+    return marked_writer(_final_name(name)) or writer_of(_final_name(name))
 
 
 def _is_manifest_draft(name: str) -> bool:
@@ -53,14 +54,28 @@ def _unused_writers(names: list[str], head: Manifest) -> list[str]:
     return sorted({writer for name in unused_files(names, head) if (writer := _writer(name))})
 
 
-def clean(storage: Storage, *, dry_run: bool = False) -> dict[str, int]:
+def doubtful_parts(storage: Storage, names: list[str], head: Manifest) -> set[str]:
+    """Parts by a release without markers that no manifest names: a killed writer's, or a lost manifest's."""
+    parts = {name for name in head.unaccounted(names) if not sets_markers(name)}
+    if parts:
+        superseded = manifest_numbers(_filled_manifests(storage, names))
+        parts -= {part["name"] for part in parts_listed_in(storage, superseded)}
+    return parts
+
+
+def clean(storage: Storage, *, dry_run: bool = False, force: bool = False) -> dict[str, int]:
     """Delete our own files that the newest state does not use, and empty superseded manifests.
 
     It returns their sizes by name. Their writers are fenced first, so one that is still alive fails at its
     commit instead of committing parts that are gone. It also works on a disk with no free byte.
+
+    Unless forced, it raises if a manifest is lost, and leaves the `doubtful_parts`.
     """
     names = storage.names()
-    head = read_manifest(storage)
+    head = newest_state(storage, names)
+    if not force and (suspects := head.unaccounted(names)):
+        check_not_lost(storage, suspects)
+        names = list(set(names) - doubtful_parts(storage, names, head))
     manifests = _filled_manifests(storage, names)
     needed = {manifest_name(number) for number in (head.content_in, *(link.number for link in head.chain))}
     superseded = {name: size for name, size in manifests.items() if name not in needed}
@@ -109,9 +124,9 @@ def _delete_behind_markers(storage: Storage, markers: list[str], unused: list[st
     loses its draft here, or is in the state that is read after that.
     """
     for marker in markers:
-        storage.write(marker, [], 0)
+        storage.touch(marker)
     freed = _delete(storage, list(filter(_is_manifest_draft, storage.names())))
-    unused = unused_files(unused, read_manifest(storage))
+    unused = unused_files(unused, newest_state(storage))
     return freed | _delete(storage, [name for name in unused if name not in markers])
 
 
@@ -138,7 +153,7 @@ def file_sizes(storage: Storage, names: list[str]) -> dict[str, int]:
     for name in names:
         with suppress(FileNotFoundError):
             sizes[name] = storage.size(name)
-    return {name: size for name, size in sizes.items() if not name.endswith(FENCE_MARKER)}
+    return {name: size for name, size in sizes.items() if size or not marked_writer(name)}
 
 
 def _delete(storage: Storage, names: list[str]) -> dict[str, int]:
@@ -148,8 +163,26 @@ def _delete(storage: Storage, names: list[str]) -> dict[str, int]:
 
 
 def erase(storage: Storage) -> None:
-    """Delete all our own files, readable or not. A kill leaves the newest state whole or gone."""
+    """Delete all our own files, readable or not. A kill leaves the newest state whole, or only leftovers."""
     names = storage.names()
+    files = unused_files(names, Manifest())
+    writers = set(filter(None, map(writer_of, files)))
+    for_each(partial(mark, storage), writers, _FILES_AT_ONCE)
     for number in sorted(manifest_numbers(names)):
         storage.delete(manifest_name(number))
-    for_each(storage.delete, unused_files(names, Manifest()), _FILES_AT_ONCE)
+    markers = {*filter(marked_writer, files), *map(marker_name, writers)}
+    for_each(storage.delete, [name for name in files if name not in markers], _FILES_AT_ONCE)
+    for_each(storage.delete, markers, _FILES_AT_ONCE)
+
+
+def copy_folder(source: Storage, target: Storage) -> None:
+    """Copy a checkpoint, even a damaged one, moving no bytes. A kill leaves it whole, or only leftovers."""
+    names = source.names()
+    parts = list(filter(writer_of, names))
+    writers = {name[:32] for name in parts}
+    for_each(partial(mark, target), writers, _FILES_AT_ONCE)
+    for_each(lambda name: target.copy(name, source, name), parts, _FILES_AT_ONCE)
+    for name in map(manifest_name, sorted(manifest_numbers(names), reverse=True)):
+        target.copy(name, source, name)
+    still_marked = set(map(marked_writer, names))  # Their leftovers have come along.
+    for_each(partial(unmark, target), writers - still_marked, _FILES_AT_ONCE)

@@ -16,19 +16,20 @@ from tensoryard.format._manifest import (
     Manifest,
     manifest_name,
     newest_listed,
+    newest_state,
     read_manifest,
     successor,
 )
+from tensoryard.format._markers import FENCE_MARKER
 from tensoryard.format._part import writer_of
 from tensoryard.storage import FencedError, Storage
 
-FENCE_MARKER = "-fenced"  # After a writer's id: an empty file that fences it where no manifest has room.
 _LONGEST_PAUSE = 2.0
 _jitter = random.SystemRandom()  # Ranks seed the global generator alike, and its stream is theirs.
 
 
 def check_can_commit(storage: Storage) -> None:
-    """Raise now if the file system would refuse the commit at the end."""
+    """Raise now if the file system or the server would refuse the commit at the end."""
     storage.check_create(manifest_name(1))
 
 
@@ -69,7 +70,7 @@ def commit(storage: Storage, head: Manifest, decide: Callable[[Manifest], Change
 
 def _is_in_the_past(storage: Storage, number: int) -> bool:
     """A writer that stalled during many saves may have taken a number that a clean-up has freed."""
-    return newest_listed(storage) >= number + MANIFESTS_KEPT and read_manifest(storage).forgets
+    return newest_listed(storage) >= number + MANIFESTS_KEPT and newest_state(storage).forgets
 
 
 def _create(storage: Storage, name: str, data: bytes, writers: set[str]) -> bool:

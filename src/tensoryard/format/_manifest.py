@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from tensoryard.errors import CorruptError, Error, MismatchError
-from tensoryard.format._part import PartEntry, writer_of
+from tensoryard.format._markers import last_parts, lost_manifest, unaccounted
+from tensoryard.format._part import PartEntry, sets_markers, writer_of
 from tensoryard.storage import Range, Storage
 
 FORMAT_VERSION = 1
@@ -46,6 +47,7 @@ class Manifest:
     fenced: Sequence[str] = ()
     chain: Sequence[ChainLink] = ()  # Those that it extends, oldest first, and then itself.
     content_in: int = 0  # The earlier manifest that holds the content, if this one does not.
+    replaced: Sequence[str] = ()  # Writers whose parts a commit dropped, until a clean-up fences them.
 
     @property
     def forgets(self) -> bool:
@@ -56,14 +58,15 @@ class Manifest:
         if self.kind is None:
             cause = f"No {kind} has been committed here"
             if any(map(writer_of, storage.names())):
-                cause += (
-                    ", but a writer has begun one (the mode 'resume' continues a pack that was killed), or "
-                    "this is a copy that lacks its manifests"
-                )
+                cause += ", but a writer has begun one (the mode 'resume' continues a pack that was killed)"
             raise FileNotFoundError(errno.ENOENT, cause, storage.where())
         if self.kind != kind:
             raise MismatchError(f"{storage.where()} holds a {self.kind}, not a {kind}; use another path")
         return self
+
+    def unaccounted(self, names: Iterable[str]) -> set[str]:
+        """The parts in a listing that neither this state nor a marker there accounts for."""
+        return unaccounted(names, self.parts, [*self.fenced, *self.replaced])
 
     def names_since(self, earlier: Manifest) -> set[str]:
         """The names of the parts that were appended to `earlier`, or of all if its parts were replaced."""
@@ -111,6 +114,7 @@ def successor(head: Manifest, change: Change) -> tuple[Manifest, bytes]:
         content_in = (head.content_in or head.number) if is_large else 0
     number, forgotten = head.number + 1, set(change.forget)
     fenced = [writer for writer in dict.fromkeys([*head.fenced, *change.fence]) if writer not in forgotten]
+    replaced = _replaced(head, change, fenced)
     document = {
         "version": FORMAT_VERSION,
         "requires": ["content_in"] if content_in else [],
@@ -118,14 +122,23 @@ def successor(head: Manifest, change: Change) -> tuple[Manifest, bytes]:
         "commit": uuid.uuid4().hex,
         "extends": chain[-1].number if chain else 0,
         "fenced": fenced,
+        **({"replaced": replaced} if replaced else {}),
         "kind": change.kind,
         **({"content_in": content_in} if content_in else {"content": change.content}),
         "parts": parts[len(parts) - listed :],
     }
     rest = json.dumps(document, separators=(",", ":")).encode()[1:]
     chain.append(ChainLink(number, listed, _seal_of(rest)))
-    state = Manifest(number, change.kind, change.content, parts, fenced, chain, content_in)
+    state = Manifest(number, change.kind, change.content, parts, fenced, chain, content_in, replaced)
     return state, chain[-1].seal + rest
+
+
+def _replaced(head: Manifest, change: Change, fenced: list[str]) -> list[str]:
+    writers = set(head.replaced)
+    if not change.append:
+        dropped = {part["name"] for part in head.parts} - {part["name"] for part in change.parts}
+        writers.update(name[:32] for name in dropped)
+    return sorted(writers.difference(fenced))
 
 
 def _seal_of(rest: bytes) -> bytes:
@@ -197,7 +210,10 @@ def _read_chain(storage: Storage, number: int, data: bytes, known: Manifest) -> 
     except CorruptError as error:
         if not _read_if_present(storage, number - 1):
             raise
-        raise CorruptError(f"{error}. Moving only that file away gives the commit before it") from None
+        raise CorruptError(
+            f"{error}. Moving only that file away, and then `tensoryard clean --force`, gives the commit "
+            "before it"
+        ) from None
     documents, shared = [newest], list[ChainLink]()
     while (earlier := documents[0]["extends"]) and not (shared := _known_chain(storage, earlier, known)):
         documents.insert(0, _read_earlier(storage, earlier))
@@ -212,7 +228,8 @@ def _read_chain(storage: Storage, number: int, data: bytes, known: Manifest) -> 
         content_in = newest["content_in"]
         is_known = shared and content_in == (known.content_in or known.number)
         content = known.content if is_known else _read_earlier(storage, content_in).get("content", {})
-    return Manifest(number, newest["kind"], content, parts, newest["fenced"], chain, content_in)
+    fenced, replaced = newest["fenced"], newest.get("replaced", [])
+    return Manifest(number, newest["kind"], content, parts, fenced, chain, content_in, replaced)
 
 
 def newest_listed(storage: Storage) -> int:
@@ -232,13 +249,56 @@ def _newest_from(storage: Storage, number: int) -> int:
 
 
 def read_manifest(storage: Storage, known: Manifest | None = None) -> Manifest:
-    """The newest committed state. Damage to it is an error, never a step back to an older one.
+    """The newest committed state. Damage to it, or its loss, is an error, never a step back to an older one.
 
-    With a `known` earlier state, only what has been added since is read.
+    With a `known` earlier state, only what has been added since is read, and no loss is looked for.
     """
-    number = (
-        _newest_from(storage, known.number) if known and known.kind == "table" else newest_listed(storage)
-    )
+    if known is not None:
+        number = _newest_from(storage, known.number) if known.kind == "table" else newest_listed(storage)
+        return _read_from(storage, number, known)
+    names, has_more = storage.names_from("")
+    head = newest_state(storage, None if has_more else names)
+    if has_more:
+        names += _further_names(storage, names[-1], head)
+    check_not_lost(storage, head.unaccounted(names))
+    return head
+
+
+def newest_state(storage: Storage, names: list[str] | None = None) -> Manifest:
+    """What the newest manifest says, whatever lies beside it. `names` is a listing that the caller has."""
+    if names is None:
+        return _read_from(storage, newest_listed(storage), Manifest())
+    numbers = manifest_numbers([name for name in names if name.startswith(_PREFIX)])
+    return _read_from(storage, max(numbers, default=0), Manifest())
+
+
+def _further_names(storage: Storage, after: str, head: Manifest) -> list[str]:
+    """The rest of a listing in pages, without the stretches that hold only what `head` accounts for."""
+    names, has_more, last = list[str](), True, last_parts(head.parts)
+    while has_more and after < "g":  # Writers' ids are hexadecimal.
+        page, has_more = storage.names_from(max(after, last.get(writer_of(after), "")))
+        names += page
+        after = names[-1] if has_more else after
+    return names
+
+
+def check_not_lost(storage: Storage, suspects: set[str]) -> None:
+    """Raise if parts that one look found unaccounted for really are.
+
+    A listing is no snapshot. The second look settles a race with a writer, the third one with `erase`.
+    """
+    suspects = set(filter(sets_markers, suspects))
+    for _ in range(2):
+        if suspects:
+            names = storage.names()
+            suspects &= newest_state(storage, names).unaccounted(names)
+    for name in suspects:
+        with suppress(FileNotFoundError):
+            storage.size(name)
+            raise lost_manifest(storage, suspects)
+
+
+def _read_from(storage: Storage, number: int, known: Manifest) -> Manifest:
     data = None
     while True:
         # A listing may lag behind, on network disks above all.
@@ -252,15 +312,15 @@ def read_manifest(storage: Storage, known: Manifest | None = None) -> Manifest:
             number = listed
             continue
         try:
-            return _read_chain(storage, number, data or b"", known or Manifest())
+            return _read_chain(storage, number, data or b"", known)
         except CorruptError:
             # A clean-up may have emptied it under us, but then it has committed a later one first.
             if _read_if_present(storage, number + 1) is None:
                 raise
 
 
-def all_listed_parts(storage: Storage) -> Iterator[PartEntry]:
-    """The parts of every manifest that has not been emptied, superseded ones too."""
-    for number in manifest_numbers(storage.names(_PREFIX)):
+def parts_listed_in(storage: Storage, numbers: Iterable[int]) -> Iterator[PartEntry]:
+    """The parts of those of these manifests that have not been emptied."""
+    for number in numbers:
         if data := _read_if_present(storage, number):
             yield from _unseal(storage, number, data)["parts"]

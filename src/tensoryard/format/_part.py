@@ -38,7 +38,13 @@ class NewTensor(NamedTuple):
 
 
 def new_writer_id() -> str:
-    return uuid.uuid4().hex
+    random = uuid.uuid4().hex
+    return random[:12] + "8" + random[13:]  # A UUID of version 8, which says that the writer sets a marker.
+
+
+def sets_markers(name: str) -> bool:
+    """Whether the writer of a part does. The ids of releases without markers are UUIDs of version 4."""
+    return name[12] == "8"
 
 
 def part_name(writer: str, *numbers: int) -> str:
@@ -49,6 +55,11 @@ def writer_of(name: str) -> str | None:
     """The id of the writer of a part, or None if `name` is not a part's."""
     match = _PART_NAME.fullmatch(name)
     return match[1] if match else None
+
+
+def numbers_of(name: str) -> list[int]:
+    """The numbers in a part's name."""
+    return [int(word) for word in name.removesuffix(".safetensors").split("-")[1:]]
 
 
 def block_count(entry: PartEntry) -> int:

@@ -1,7 +1,7 @@
 """The one typed encoding of nested values, without pickle. Its format is in docs/reference/store.md.
 
 A value becomes a tree that JSON can hold, in which every array is `[tag, ...]`. `to_tree` and `from_tree`
-let the caller keep large leaves elsewhere; `encode` and `decode` keep them as raw bytes behind the tree.
+keep the bytes of tensors in the tree; `encode` and `decode` keep them raw, behind it.
 """
 
 from __future__ import annotations
@@ -114,12 +114,11 @@ def _join(tag: str, about: list[Any], data: Buffer) -> Any:
 class _Encoder:
     def __init__(
         self,
-        leaf: Callable[[KeyPath, Any], Any] | None = None,
         attachments: list[Buffer] | None = None,
         sort_dicts: bool = False,
         max_bytes: float = math.inf,
     ) -> None:
-        self.leaf, self.attachments, self.sort_dicts = leaf, attachments, sort_dicts
+        self.attachments, self.sort_dicts = attachments, sort_dicts
         self.ancestors: set[int] = set()
         self.size, self.max_bytes = 0, max_bytes
 
@@ -156,10 +155,6 @@ class _Encoder:
     def _leaf(self, value: Any, path: KeyPath, is_key: bool) -> Tree:
         if is_key and isinstance(value, torch.Tensor):
             raise _refusal(path, "it has a tensor as a key or member; use a name or a number")
-        if self.leaf and not is_key and not isinstance(value, np.generic):
-            reference = self.leaf(path, value)
-            if reference is not NotImplemented:
-                return ["ref", reference]
         if not is_key and isinstance(value, bytes | bytearray):
             self.count(len(value))
         elif not is_key and isinstance(value, torch.Tensor | np.ndarray):  # Before it is copied.
@@ -175,15 +170,13 @@ class _Encoder:
 
 
 class _Decoder:
-    def __init__(self, leaf: Callable[[Any], Any] | None = None, attached: Buffer = b"") -> None:
-        self.leaf, self.attached = leaf, memoryview(attached)
+    def __init__(self, attached: Buffer = b"") -> None:
+        self.attached = memoryview(attached)
 
     def value(self, node: Tree) -> Any:
         if type(node) is not list:
             return node
         tag, *rest = node
-        if tag == "ref" and self.leaf:
-            return self.leaf(rest[0])
         try:
             if tag not in _MAPPINGS and tag not in _CONTAINERS:
                 return self._plain(tag, rest)
@@ -219,24 +212,19 @@ class _Decoder:
         raise ValueError(f"unknown node {tag!r}")
 
 
-def to_tree(value: Any, leaf: Callable[[KeyPath, Any], Any] | None = None, path: KeyPath = ()) -> Tree:
-    """`value`, which sits at `path`, as a tree for JSON; SchemaError names the path of what does not fit.
-
-    `leaf(path, item)` sees every tensor, array, bytes and item of an unknown type, except in keys and sets.
-    It returns any JSON to stand for the item, or NotImplemented to have it kept in the tree or refused.
-    """
-    return _Encoder(leaf).node(value, path)
+def to_tree(value: Any, path: KeyPath = ()) -> Tree:
+    """`value`, which sits at `path`, as a tree for JSON; SchemaError names the path of what does not fit."""
+    return _Encoder().node(value, path)
 
 
-def from_tree(tree: Tree, leaf: Callable[[Any], Any] | None = None) -> Any:
-    """The inverse of `to_tree`: `leaf(reference)` gives the item for what the other hook returned."""
-    return _Decoder(leaf).value(tree)
+def from_tree(tree: Tree) -> Any:
+    return _Decoder().value(tree)
 
 
 def encode(value: Any, *, sort_dicts: bool = False, max_bytes: float = math.inf) -> bytes:
     """`value` as checksummed bytes, the same in every process."""
     attachments: list[Buffer] = []
-    encoder = _Encoder(None, attachments, sort_dicts, max_bytes)
+    encoder = _Encoder(attachments, sort_dicts, max_bytes)
     text = _to_json(encoder.node(value, ())).encode()
     encoder.count(len(text))
     pieces = [len(text).to_bytes(8, "little"), text, *attachments]
@@ -255,7 +243,7 @@ def decode(data: Buffer, where: str = "a value") -> Any:
         raise CorruptError(f"{where} is damaged: it fails its checksum")
     text_end = _HEADER_BYTES + int.from_bytes(view[_CHECKSUM_END:_HEADER_BYTES], "little")
     try:
-        return _Decoder(None, view[text_end:]).value(json.loads(str(view[_HEADER_BYTES:text_end], "ascii")))
+        return _Decoder(view[text_end:]).value(json.loads(str(view[_HEADER_BYTES:text_end], "ascii")))
     except (CorruptError, *_MALFORMED) as error:
         raise CorruptError(f"{where} is malformed ({error!r})") from None
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tensoryard.errors import CorruptError
 from tensoryard.format._clean import file_sizes, unused_files
-from tensoryard.format._manifest import Manifest, all_listed_parts, read_manifest
+from tensoryard.format._manifest import Manifest, manifest_numbers, parts_listed_in, read_manifest
 from tensoryard.format._part import CHECKSUMS, RESERVED_PREFIX, writer_of
 from tensoryard.format._safetensors import read_header
-from tensoryard.runtime import for_each, warn_caller
+from tensoryard.runtime import for_each
 from tensoryard.storage import Storage, file_in
 
 _HEADERS_AT_ONCE = 16
@@ -29,11 +29,12 @@ class Unlisted(NamedTuple):
 
 
 def unlisted_parts(storage: Storage, head: Manifest) -> Unlisted:
-    """They are a writer's that is at work or was killed, or the folder has lost its newest manifest."""
-    names = {name for name in unused_files(storage.names(), head) if writer_of(name)}
+    """Those that overwritten states had do not count."""
+    listing = storage.names()
+    names = {name for name in unused_files(listing, head) if writer_of(name)}
     if names:
         with suppress(CorruptError):  # `verify` reports it.
-            names -= {part["name"] for part in all_listed_parts(storage)}
+            names -= {part["name"] for part in parts_listed_in(storage, manifest_numbers(listing))}
     sizes = file_sizes(storage, list(names))
     records = for_each(partial(_records_in, storage), sizes, _HEADERS_AT_ONCE)
     return Unlisted(len(sizes), sum(records), sum(sizes.values()))
@@ -49,19 +50,8 @@ def _records_in(storage: Storage, name: str) -> int:
     return 0
 
 
-def warn_of_unlisted(storage: Storage, unlisted: Unlisted) -> None:
-    if unlisted.parts:
-        warn_caller(
-            f"{storage.where()} has {unlisted}. If it is a copy, its newest manifest is missing: copy it "
-            "again. Otherwise their writer is at work or was killed, and `tensoryard clean` deletes them"
-        )
-
-
-def verify_manifests(storage: Storage) -> Unlisted:
-    """Check superseded manifests too, which no reader needs, and warn of a table's unlisted parts."""
-    for _ in all_listed_parts(storage):
+def verify_manifests(storage: Storage) -> Manifest:
+    """The newest state, after a check of superseded manifests too, which no reader needs."""
+    for _ in parts_listed_in(storage, manifest_numbers(storage.names("manifest-"))):
         pass
-    head = read_manifest(storage)
-    unlisted = unlisted_parts(storage, head) if head.kind == "table" else Unlisted()
-    warn_of_unlisted(storage, unlisted)
-    return unlisted
+    return read_manifest(storage)

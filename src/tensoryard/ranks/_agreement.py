@@ -28,7 +28,7 @@ _MOST_RANKS_NAMED = 16
 _SILENCE = "no answer from"
 
 
-def _timeout_of(group: Any) -> float:
+def timeout_of(group: Any) -> float:
     with suppress(AttributeError, RuntimeError, IndexError):  # An unusual back end keeps it elsewhere.
         return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
     return TIMEOUT
@@ -57,7 +57,7 @@ class Agreement:
             raise ValueError(f"rank {dist.get_rank()} is not in the group; only its members may call {what}")
         if self.size > 1:
             group = group or dist.distributed_c10d._get_default_group()
-            self.timeout = _timeout_of(group) if timeout is None else timeout
+            self.timeout = timeout_of(group) if timeout is None else timeout
             self.mailbox = Mailbox(group, self.timeout)
             self._operation = str(next(self.mailbox.operations))
             self._global_ranks = dist.get_process_group_ranks(group)
@@ -119,13 +119,6 @@ class Agreement:
         values: list[Any] = []
         self.decide(value, values.extend, root)
         return values if self.rank == root else None
-
-    def broadcast(self, value: Any, root: int = 0) -> Any:
-        return self.decide(None, lambda _: value, root)
-
-    def all_gather(self, value: Any) -> list[Any]:
-        """Every rank reads all values, so keep them small or use `decide`."""
-        return self.decide(value, list)
 
     def barrier(self) -> None:
         self.gather(None)

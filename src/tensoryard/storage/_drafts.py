@@ -34,6 +34,11 @@ def _make_folder(path: str) -> None:
         _sync_folder(os.path.dirname(path))
 
 
+def touch(path: str) -> None:
+    _make_folder(os.path.dirname(path))
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
+
+
 def write_behind(file: BinaryIO, chunks: Iterable[Buffer]) -> None:
     """Keep the disk busy while the file grows, so that little is left for fsync."""
     started = written = 0

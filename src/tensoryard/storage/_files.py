@@ -26,10 +26,6 @@ class File(NamedTuple):
     version: int | str = 0  # As in FileInfo.
 
     @property
-    def is_remote(self) -> bool:
-        return self.storage.is_remote
-
-    @property
     def where(self) -> str:
         return self.storage.where(self.name)
 

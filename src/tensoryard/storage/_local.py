@@ -9,19 +9,25 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import wraps
 from itertools import groupby
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 
 from tensoryard._native import memory
 from tensoryard.runtime import for_each
 from tensoryard.storage._direct import read_directly
-from tensoryard.storage._drafts import check_links, draft_of, link, new_file, write_behind
+from tensoryard.storage._drafts import check_links, draft_of, link, new_file, touch, write_behind
 from tensoryard.storage._protocol import Buffer, FileInfo, NameTest, Range, Storage, pieces_of
 
 # Half of Linux's default vm.max_map_count: the allocator and libraries need mappings too.
 MAX_MAPPINGS = 32768
 _DIRECT_READS_AT_ONCE, _DIRECT_READ_BYTES = 8, 2 << 20
+_STALE_LOOKS = 3
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class _Mapping(weakref.ref[np.ndarray]):
@@ -46,6 +52,22 @@ def _inode(path: str) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+def _again_if_stale(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """NFS says ESTALE of what another host has replaced or deleted. A new look by name tells which."""
+
+    @wraps(method)
+    def looking_again(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        for _ in range(_STALE_LOOKS):
+            try:
+                return method(*arguments, **keywords)
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+        return method(*arguments, **keywords)
+
+    return looking_again
+
+
 class LocalFolder(Storage):
     is_local = is_fork_safe = True
 
@@ -58,12 +80,14 @@ class LocalFolder(Storage):
     def subfolder(self, name: str) -> Storage:
         return LocalFolder(self.where(name))
 
+    @_again_if_stale
     def names(self, prefix: str = "") -> list[str]:
         try:
             return [name for name in os.listdir(self.path) if name.startswith(prefix)]
         except FileNotFoundError:
             return []
 
+    @_again_if_stale
     def stat(self, name: str) -> FileInfo:
         status = os.stat(self.where(name))
         return FileInfo(name, status.st_size, status.st_mtime_ns)
@@ -85,10 +109,12 @@ class LocalFolder(Storage):
                     elif (inode := _inode(entry.path)) not in ancestors:  # Or a link would loop.
                         todo.append((name + "/", ancestors | {inode}))
 
+    @_again_if_stale
     def read(self, name: str) -> bytes:
         with open(self.where(name), "rb") as file:
             return file.read()
 
+    @_again_if_stale
     def read_ranges(self, ranges: Sequence[Range]) -> None:
         for name, of_file in groupby(ranges, lambda request: request.name):
             with open(self.where(name), "rb", buffering=0) as file:
@@ -99,6 +125,7 @@ class LocalFolder(Storage):
                             raise EOFError(self.where(name))
                         start, into = start + count, into[count:]
 
+    @_again_if_stale
     def map(self, name: str) -> np.ndarray | None:
         with open(self.where(name), "rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
@@ -126,6 +153,9 @@ class LocalFolder(Storage):
         with new_file(self.where(name), os.replace) as file:
             write_behind(file, chunks)
 
+    def touch(self, name: str) -> None:
+        touch(self.where(name))
+
     def create(self, name: str, data: bytes, check: Callable[[], None] = lambda: None) -> None:
         with new_file(self.where(name), link) as file:
             file.write(data)
@@ -138,6 +168,7 @@ class LocalFolder(Storage):
         with draft_of(self.where(name), os.replace) as draft:
             os.link(source.where(source_name), draft)
 
+    @_again_if_stale
     def delete(self, name: str) -> None:
         if os.path.isdir(self.where(name)):
             with suppress(OSError):  # Only if it is empty, as a prefix on S3 would vanish by itself.
@@ -156,6 +187,7 @@ class _UncachedFolder(LocalFolder):
     def read_ranges(self, ranges: Sequence[Range]) -> None:
         for_each(self._read_range, pieces_of(ranges, _DIRECT_READ_BYTES), _DIRECT_READS_AT_ONCE)
 
+    @_again_if_stale
     def _read_range(self, request: Range) -> None:
         if not read_directly(self.where(request.name), request.start, request.into):
             super().read_ranges([request])

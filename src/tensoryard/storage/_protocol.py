@@ -78,6 +78,13 @@ class Storage(ABC):
     def names(self, prefix: str = "") -> list[str]:
         """The files and sub-folders whose names start with `prefix`; none if the folder does not exist."""
 
+    def names_from(self, after: str) -> tuple[list[str], bool]:
+        """`names` in pages, for a caller that can skip: those behind `after`, and whether more may follow.
+
+        A page that is not the last is sorted. Where a listing is one call, all names come at once.
+        """
+        return self.names(), False
+
     @abstractmethod
     def stat(self, name: str) -> FileInfo: ...
 
@@ -110,6 +117,10 @@ class Storage(ABC):
         Each chunk is consumed before the next is asked for. After a passing fault, `chunks` is read again if
         it is no iterator: see `Repeatable`.
         """
+
+    def touch(self, name: str) -> None:
+        """Create an empty file, or leave one. It is durable once a later `write` to the folder is."""
+        self.write(name, [], 0)
 
     @abstractmethod
     def create(self, name: str, data: bytes, check: Callable[[], None] = lambda: None) -> None:

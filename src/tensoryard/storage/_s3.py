@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensoryard.runtime import for_each
@@ -40,6 +41,7 @@ UPLOAD_BYTES = 8 << 20
 _MOST_BYTES_KEPT = 128 << 20  # Of an upload whose chunks come only once, so that it can begin again.
 _QUICK_UPLOAD_BYTES = 256 << 10
 _MOST_UPLOADS = 10_000  # S3's limit on the pieces of one object.
+_PAGE_KEYS = 1000  # What a server lists in one answer.
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _UNREADABLE = re.compile(r"(^|/)\.{0,2}/|(^|/)\.\.?$|[\x00-\x1f\x7f]")  # Keys that obstore refuses.
 
@@ -104,6 +106,13 @@ class S3Folder(Storage):
         if names is None:
             names = self._all_names()
         return [name for name in dict.fromkeys(names) if name and name.startswith(prefix)]
+
+    def names_from(self, after: str) -> tuple[list[str], bool]:
+        keys = [info.name for info in islice(self._list(after), _PAGE_KEYS)]
+        names = list(dict.fromkeys(key.partition("/")[0] for key in keys))
+        if len(keys) < _PAGE_KEYS:
+            return names, False
+        return (names, True) if names == keys else (self._all_names(), False)  # A sub-prefix may be vast.
 
     def _files_after(self, start: str) -> list[str] | None:
         """A short cut to the manifests, which sort behind all parts. None if it meets a sub-prefix."""

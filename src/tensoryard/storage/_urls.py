@@ -21,10 +21,13 @@ def open_storage(path: Location | None) -> Storage:
         raise ValueError("the path is empty; pass '.' for the current folder")
     if text[:5].lower() == "s3://":
         return S3Folder(text)
-    if text.startswith("s3:/"):
-        raise ValueError(f"{text!r} looks like an s3:// URL that pathlib has shortened; pass it as a str")
     if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+)://", text):
         raise ValueError(f"{scheme[1]}:// paths are not supported; pass a local folder or an s3:// URL")
+    if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+):/", text):
+        raise ValueError(
+            f"{text!r} looks like a {scheme[1]}:// URL that pathlib has shortened; pass a URL as a str, and "
+            f"a folder of that name as {os.path.abspath(text)!r}"
+        )
     return LocalFolder(text)
 
 

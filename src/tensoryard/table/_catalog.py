@@ -2,14 +2,14 @@
 
 A table's `content` holds "schema" and "metadata". That of a gathered table also holds "ranks", their number,
 with a "rank" in each part's entry, and "ids": true if every part has the strip SAMPLE_IDS. One that is
-written in the mode "resume" holds "job", the id of the job that may add to it.
+written in the mode "resume" holds "job", the id of the job that may add to it, and "dataset", which
+names what its sample ids count.
 """
 
 from __future__ import annotations
 
 import errno
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,6 +27,7 @@ from tensoryard.format import (
 )
 from tensoryard.storage import Storage
 from tensoryard.table._appending import append_difference, schema_with_parts
+from tensoryard.table._part_writer import PartWriter
 
 KIND = "table"
 MODES = ("create", "append", "overwrite")
@@ -60,6 +61,8 @@ class Destination:
         self.storage, self.mode = storage, mode
         self.head = read_manifest(storage)
         self.in_doubt = False  # A commit raised, but may have happened: its parts must stay.
+        self.committed: set[str] = set()  # The names of the parts that have come since, ours among them.
+        self._empty_content: dict[str, Any] | None = None  # Of our try at a first commit without parts.
         self.check_mode(self.head)
         check_can_commit(storage)
 
@@ -84,27 +87,48 @@ class Destination:
     def commit(
         self, schema: Schema, parts: Sequence[PartEntry], metadata: dict[str, Any], **extra: Any
     ) -> None:
-        """Commit `parts`, with `extra` in the content. Later commits append, whatever the mode was."""
-        was_in_doubt = self.in_doubt
+        """Commit those of `parts` that are not yet, with `extra` in the content. Later commits append.
+
+        It may be interrupted anywhere and called again, also by a signal handler: no part is added twice.
+        """
+        known, was_in_doubt = self.head, self.in_doubt
 
         def decide(head: Manifest) -> Change:
-            self.in_doubt, new = was_in_doubt, parts  # Any attempt before this one was refused for certain.
-            if head is not self.head:  # Another commit came first, perhaps our own failed one.
-                there = head.names_since(self.head)
-                new = [part for part in parts if part["name"] not in there]
-                self.mode = "append" if len(new) < len(parts) else self.mode
+            self.in_doubt = was_in_doubt  # Any attempt before this one was refused for certain.
+            if head is not known:  # Another commit came first, perhaps our own failed one.
+                self.committed |= head.names_since(known)
+            new = [part for part in parts if part["name"] not in self.committed]
+            if len(new) < len(parts) or (not head.parts and head.content == self._empty_content):
+                self.mode = "append"
             self.check_mode(head)
             self.check_schema(schema, extra.get("ids", False), head)
             change = self._change(head, schema, new, metadata, extra)
+            if not (change.append or new):
+                self._empty_content = change.content
             self.in_doubt = True
             return change
 
         try:
-            self.head = commit(self.storage, self.head, decide)
+            head = commit(self.storage, known, decide)
         except FencedError:
             self.in_doubt = was_in_doubt
             raise
-        self.mode, self.in_doubt = "append", False
+        self.mode = "append"
+        self.committed.update(part["name"] for part in parts)
+        self.head, self.in_doubt = head, False
+
+    def catch_up(self) -> Manifest:
+        """Read what has been committed since `head`."""
+        known = self.head
+        head = read_manifest(self.storage, known)
+        self.committed |= head.names_since(known)
+        self.head = head
+        return head
+
+    def discard(self, writer: PartWriter) -> None:
+        """Delete what `writer` holds and has certainly not committed."""
+        if not self.in_doubt:
+            writer.discard(self.committed)
 
     def _change(
         self,
@@ -125,10 +149,6 @@ class Destination:
         if not (_holds(content, extra) and _holds(content["metadata"], metadata)):
             content = {**content, **extra, "metadata": {**content["metadata"], **metadata}}
         return Change(KIND, content, parts, append=True)
-
-    def warn_of_uncommitted(self, count: int, call: str) -> None:
-        where = self.storage.where()
-        warnings.warn(f"{count} records for {where} were never committed; call {call}()", stacklevel=1)
 
     def check_mode(self, head: Manifest) -> None:
         if head.kind is None:

@@ -9,7 +9,16 @@ from typing import Any
 
 from tensoryard.errors import CorruptError, MismatchError
 from tensoryard.fields import Schema, schema_difference, schema_from_json, schema_to_json
-from tensoryard.format import PartEntry, committed_files, file_size, new_writer_id, part_name, verify_part
+from tensoryard.format import (
+    PartEntry,
+    committed_files,
+    file_size,
+    mark,
+    new_writer_id,
+    part_name,
+    unmark,
+    verify_part,
+)
 from tensoryard.ranks import Agreement, Link
 from tensoryard.storage import Range
 from tensoryard.table._catalog import Destination
@@ -32,7 +41,7 @@ class Gathering:
     def run(self, ranks: Agreement, dst: int, writer: PartWriter, with_ids: bool | None) -> None:
         with ranks, ExitStack() as until_committed:
             until_committed.callback(self._delete_uncommitted_copies)
-            writer.spill()
+            own_parts = writer.spill()
             dst = operator.index(dst)
             with_ids = agree(ranks, self._schema, self._mode, dst, with_ids, self._on_disk)
             parts: list[list[PartEntry]] = []
@@ -45,8 +54,8 @@ class Gathering:
                 hidden.extend([] if rank == dst else self._hidden(own) for rank, own in enumerate(parts))
                 return hidden
 
-            offer = self._storage.where(), writer.parts
-            to_send = [writer.parts[number] for number in ranks.deal(offer, look_for, dst)]
+            offer = self._storage.where(), own_parts
+            to_send = [own_parts[number] for number in ranks.deal(offer, look_for, dst)]
             if to_send:
                 link = until_committed.enter_context(Link(ranks, dst))
                 for part in to_send:
@@ -57,9 +66,12 @@ class Gathering:
             ranks.barrier()
             self.may_be_committed = True
             ranks.decide(None, lambda _: self._commit(parts, with_ids), dst)
+            if not to_send:  # Before the last barrier, so that no marker is left when `dst` returns.
+                writer.release({part["name"] for part in own_parts})
         if self._on_disk and to_send:
             self.moved = True
-            self._delete([part["name"] for part in to_send])
+            if self._delete([part["name"] for part in to_send]):
+                writer.release({part["name"] for part in own_parts})
 
     def _hidden(self, parts: list[PartEntry]) -> list[int]:
         def is_visible(part: PartEntry) -> bool:
@@ -77,6 +89,7 @@ class Gathering:
     def _fetch(
         self, ranks: Agreement, rank: int, folder: str, parts: list[PartEntry], numbers: list[int]
     ) -> None:
+        mark(self._storage, self._copier)
         with Link(ranks, rank) as link:
             for number in numbers:
                 original = parts[number]["name"]
@@ -103,15 +116,19 @@ class Gathering:
         ]
         earlier_ranks = destination.head.content.get("ranks", 0) if destination.appends else 0
         destination.commit(self._schema, new, {}, ranks=max(len(parts), earlier_ranks), ids=with_ids)
+        if self._copies:
+            unmark(self._storage, self._copier)
 
     def _delete_uncommitted_copies(self) -> None:
-        if not self.may_be_committed:
-            self._delete(self._copies)
+        if self._copies and not self.may_be_committed and self._delete(self._copies):
+            unmark(self._storage, self._copier)
 
-    def _delete(self, names: list[str]) -> None:
-        for name in names:
-            with suppress(OSError):  # `clean` gets what is left.
+    def _delete(self, names: list[str]) -> bool:
+        with suppress(OSError):  # The marker then stays, and `clean` gets what is left.
+            for name in names:
                 self._storage.delete(name)
+            return True
+        return False
 
 
 def agree(

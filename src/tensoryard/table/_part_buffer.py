@@ -27,89 +27,103 @@ def _new_column() -> mmap.mmap:
     return column
 
 
-def _append(column: mmap.mmap, data: Buffer) -> None:
-    if (size := column.tell() + len(data)) > len(column):
-        column.resize(1 << (size - 1).bit_length() if size < PART_BYTES else size)
-    column.write(data)
+def _store(column: mmap.mmap, start: int, data: Buffer) -> int:
+    """Put `data` at `start`, and return where it ends."""
+    if (stop := start + len(data)) > len(column):
+        column.resize(1 << (stop - 1).bit_length() if stop < PART_BYTES else stop)
+    column[start:stop] = data
+    return stop
+
+
+# For each strip: its bytes and, if its cells vary in length, where each starts.
+_Columns = list[tuple[mmap.mmap, "array[int] | None"]]
 
 
 class PartBuffer:
-    def __init__(self, strips: list[Strip]) -> None:
-        self.strips = strips
-        self.count = self.size = 0
-        # For each strip: its bytes and, if its cells vary in length, where each starts.
-        self.columns = [(_new_column(), array("q", [0]) if strip.shape is None else None) for strip in strips]
+    """The first `rows` of some columns, and then the records whose cells are `loose`.
+
+    Only `loose` and `size` grow in place. Any other change makes a new buffer, which shares the columns and
+    writes behind those rows. So this one stays whole, and `copy` works at any moment of such a change.
+    """
+
+    def __init__(
+        self, strips: list[Strip], columns: _Columns | None = None, rows: int = 0, size: int = 0
+    ) -> None:
+        self.strips, self._rows = strips, rows
+        self._columns = columns or [
+            (_new_column(), array("q", [0]) if strip.shape is None else None) for strip in strips
+        ]
         # The newest records' cells wait here, since moving many into the columns costs little more than one.
-        self._loose: list[Buffer] = []
-        self._settled_size = 0
+        self.loose: list[Buffer] = []
+        self.size = size
+        self.limit = size + _LOOSE_BYTES  # The size at which to move them.
 
-    def append(self, cells: Sequence[Buffer], size: int) -> None:
-        if self.size > self._settled_size + _LOOSE_BYTES:
-            self._settle()
-        self._loose += cells
-        self.count += 1
-        self.size += size
-
-    def _settle(self) -> None:
-        """Move the loose cells into the columns. After an interruption it starts over."""
-        if not self._loose:
-            return
-        settled = self.count - len(self._loose) // len(self.strips)
-        for number, (strip, (data, offsets)) in enumerate(zip(self.strips, self.columns)):
-            cells = self._loose[number :: len(self.strips)]
-            data.seek(self._start(strip, offsets, settled))
-            if offsets is not None:
-                offsets[settled:] = array("q", accumulate(map(len, cells), initial=data.tell()))
-            _append(data, b"".join(cells))
-        self._loose, self._settled_size = [], self.size
-
-    def extend(self, columns: Sequence[Cells], first: int, stop: int, size: int) -> None:
-        self._settle()
-        for (data, offsets), cells in zip(self.columns, columns):
-            if isinstance(cells, np.ndarray):
-                _append(data, cells[first:stop].reshape(-1).data)
-            elif isinstance(cells, Ragged):
-                rows, start = cells[first:stop], data.tell()
-                _append(data, rows.joined.data)
-                if offsets is not None:
-                    offsets.frombytes((rows.offsets[1:] - rows.offsets[0] + start).tobytes())
-            else:
-                for cell in cells[first:stop]:
-                    _append(data, cell)
-                    if offsets is not None:
-                        offsets.append(data.tell())
-        self.count += stop - first
-        self.size += size
+    @property
+    def count(self) -> int:
+        return self._rows + len(self.loose) // len(self.strips)
 
     def _start(self, strip: Strip, offsets: array[int] | None, row: int) -> int:
         return row * (strip.cell_bytes or 0) if offsets is None else offsets[row]
 
+    def settled(self) -> PartBuffer:
+        """The same records, with no loose cells."""
+        if not self.loose:
+            return self
+        for number, (strip, (data, offsets)) in enumerate(zip(self.strips, self._columns)):
+            cells, start = self.loose[number :: len(self.strips)], self._start(strip, offsets, self._rows)
+            if offsets is not None:
+                offsets[self._rows :] = array("q", accumulate(map(len, cells), initial=start))
+            _store(data, start, b"".join(cells))
+        return PartBuffer(self.strips, self._columns, self.count, self.size)
+
+    def extended(self, columns: Sequence[Cells], first: int, stop: int, size: int) -> PartBuffer:
+        """These records, and rows `first` to `stop` of `columns`."""
+        rows = self.settled().count
+        for strip, (data, offsets), cells in zip(self.strips, self._columns, columns):
+            start = self._start(strip, offsets, rows)
+            if offsets is not None:
+                del offsets[rows + 1 :]
+            if isinstance(cells, np.ndarray):
+                _store(data, start, cells[first:stop].reshape(-1).data)
+            elif isinstance(cells, Ragged):
+                ragged = cells[first:stop]
+                _store(data, start, ragged.joined.data)
+                if offsets is not None:
+                    offsets.frombytes((ragged.offsets[1:] - ragged.offsets[0] + start).tobytes())
+            else:
+                for cell in cells[first:stop]:
+                    start = _store(data, start, cell)
+                    if offsets is not None:
+                        offsets.append(start)
+        return PartBuffer(self.strips, self._columns, rows + stop - first, self.size + size)
+
+    def copy(self) -> PartBuffer:
+        """The same records, in columns of their own."""
+        copy = PartBuffer(self.strips, None, self._rows, self.size)
+        copy.loose = self.loose.copy()
+        for strip, (data, offsets), (new_data, new_offsets) in zip(self.strips, self._columns, copy._columns):
+            _store(new_data, 0, data[: self._start(strip, offsets, self._rows)])
+            if offsets is not None and new_offsets is not None:
+                new_offsets[:] = offsets[: self._rows + 1]
+        return copy
+
     def read(self, row: int) -> list[memoryview]:
-        self._settle()
+        if row >= self._rows:
+            first = (row - self._rows) * len(self.strips)
+            return [memoryview(bytes(cell)) for cell in self.loose[first : first + len(self.strips)]]
         return [
             memoryview(data[self._start(strip, offsets, row) : self._start(strip, offsets, row + 1)])
-            for strip, (data, offsets) in zip(self.strips, self.columns)
+            for strip, (data, offsets) in zip(self.strips, self._columns)
         ]
 
-    def head(self, count: int, size: int) -> PartBuffer:
-        """A copy of the first records. A copy, since a traceback may hold views that forbid resizing."""
-        self._settle()
-        head = PartBuffer(self.strips)
-        head.count, head.size = count, size
-        for strip, (data, offsets), (new_data, new_offsets) in zip(self.strips, self.columns, head.columns):
-            _append(new_data, memoryview(data)[: self._start(strip, offsets, count)])
-            if offsets is not None and new_offsets is not None:
-                new_offsets[:] = offsets[: count + 1]
-        return head
-
     def write(self, storage: Storage, name: str) -> PartEntry:
-        self._settle()
+        count = self.settled().count
         tensors, digest, content_bytes = [], 0, 0
-        for strip, (column, offsets) in zip(self.strips, self.columns):
-            data = memoryview(column)[: column.tell()]
+        for strip, (column, offsets) in zip(self.strips, self._columns):
+            data = memoryview(column)[: self._start(strip, offsets, count)]
             if strip.derived and not data:
                 continue
-            starts = np.frombuffer(offsets or b"", np.int64)
+            starts = np.frombuffer(offsets or b"", np.int64)[: count + 1]
             if strip.shape is None:
                 width = strip.dtype.itemsize
                 tensors.append(NewTensor(strip.name, strip.dtype, (len(data) // width,), [data]))
@@ -117,10 +131,10 @@ class PartBuffer:
                     NewTensor(strip.offsets_name, INT64, starts.shape, [(starts // width).tobytes()])
                 )
             else:
-                tensors.append(NewTensor(strip.name, strip.dtype, (self.count, *strip.shape), [data]))
+                tensors.append(NewTensor(strip.name, strip.dtype, (count, *strip.shape), [data]))
             if not strip.derived:
                 weight = xxh3_64_intdigest(strip.name.encode()) | 1
-                digest += weight * mixing.digest_rows(np.frombuffer(data, np.uint8), self.count, starts)
+                digest += weight * mixing.digest_rows(np.frombuffer(data, np.uint8), count, starts)
                 content_bytes += len(data)
         entry = write_part(storage, name, tensors)
-        return {**entry, "records": self.count, "bytes": content_bytes, "digest": f"{digest % 2**64:016x}"}
+        return {**entry, "records": count, "bytes": content_bytes, "digest": f"{digest % 2**64:016x}"}

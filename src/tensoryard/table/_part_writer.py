@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensoryard.errors import DecodeError, Error, SchemaError
-from tensoryard.fields import Cells, Ragged, Schema, in_context, naming, strips_of
-from tensoryard.format import PART_BYTES, PartEntry, part_name
+from tensoryard.fields import Cells, Ragged, RecordEncoder, Schema, strips_of
+from tensoryard.format import PART_BYTES, PartEntry, mark, part_name, unmark
 from tensoryard.storage import Buffer, Storage
 from tensoryard.table._part_buffer import PartBuffer
 from tensoryard.table._records import RecordDecoder
@@ -21,123 +23,196 @@ from tensoryard.table._stored import Stored
 
 Record = Mapping[str, Any] | Sequence[Any]
 _OFFSET_BYTES = 8
+_READERS_KEPT = 64
+
+
+@dataclass(slots=True)
+class _State:
+    """What a writer holds. All but the loose cells of its buffer change by replacing it whole."""
+
+    parts: list[PartEntry]
+    first_ids: list[int]  # Of each part, then of the buffer.
+    buffer: PartBuffer
+    in_use: bool = False  # A call is making the next state in this buffer's memory, or failed to.
 
 
 class PartWriter:
     """Checks and buffers records, and writes a part whenever one is full.
 
-    A call that raises leaves the writer as it was. Parts are named after `writer` and `numbers`, which
-    together must be unique. Ids count from `first_id`.
+    Parts are named after `writer` and `numbers`, which together must be unique. Without `numbers` it sets
+    the writer's marker, and its owner calls `release` after a commit; with them, the marker is the owner's
+    to keep. Ids count from `first_id`.
+
+    A call takes effect in one assignment, so one that raises, also by Ctrl-C, has happened wholly or not at
+    all. A signal handler may call in meanwhile. It then works on a copy, and the first call starts over.
     """
 
     def __init__(
         self, storage: Storage, schema: Schema, writer: str, *numbers: int, first_id: int = 0
     ) -> None:
         self.storage, self.schema = storage, schema
-        self.parts: list[PartEntry] = []
+        self._writer, self._sets_marker = writer, not numbers
+        self._is_marked = False
         self._part_name = partial(part_name, writer, *numbers)
-        self._names_used = 0
+        self._numbers = itertools.count()
+        self._begun: set[str] = set()  # The parts since the last `release`, whether or not they came about.
         self._process = os.getpid()
-        self._first_ids = [first_id]  # Of each part, then of the buffer.
         self._strips = strips_of(schema)
         self._decoder = RecordDecoder(schema)
-        self._encoders = [(name, field.encoder()) for name, field in schema.items()]
-        self._buffer = PartBuffer(self._strips)
+        self._encoder = RecordEncoder(schema)
+        self._state = _State([], [first_id], PartBuffer(self._strips))
         self._offset_bytes = _OFFSET_BYTES * sum(strip.shape is None for strip in self._strips)
-        self._reader_of = lru_cache(64)(
-            lambda number, parts=self.parts: Stored(storage, schema, [parts[number]])
-        )
+        self._readers: dict[str, Stored] = {}
+
+    @property
+    def parts(self) -> list[PartEntry]:
+        """The parts so far. The list never changes."""
+        return self._state.parts
 
     @property
     def next_id(self) -> int:
-        return self._first_ids[-1] + self._buffer.count
+        state = self._state
+        return state.first_ids[-1] + state.buffer.count
 
     def put(self, record: Record) -> int:
         return self.add(self.encode(record))
 
     def encode(self, record: Record, place: str | None = None) -> list[Buffer]:
         """A record's cells. This raises only for a bad record, where `add` raises only for a bad disk."""
-        cells: list[Buffer] = []
         if type(record) is not dict or record.keys() != self.schema.keys():
             record = self.by_name(record, place)
-        for name, encode in self._encoders:
-            try:
-                cells += encode(record[name])
-            except (SchemaError, DecodeError) as error:
-                raise in_context(error, f"{self._place(place)}, field {name!r}") from None
-        return cells
+        try:
+            return self._encoder.encode(record)
+        except (SchemaError, DecodeError) as error:
+            raise type(error)(f"{self._place(place)}, {error}") from None
 
     def add(self, cells: Sequence[Buffer]) -> int:
-        size = sum(map(len, cells)) + self._offset_bytes
-        if self._buffer.size + size > PART_BYTES:
+        size, state = sum(map(len, cells)) + self._offset_bytes, self._state
+        if state.buffer.size + size > PART_BYTES:
             self.spill()
-        self._buffer.append(cells, size)
-        return self._first_ids[-1] + self._buffer.count - 1
+        elif state.in_use or state.buffer.size > state.buffer.limit:
+            self._update(lambda state: _State(state.parts, state.first_ids, state.buffer.settled()))
+        self._state.buffer.loose += cells  # With no call in this line, no handler runs in its midst.
+        state = self._state
+        state.buffer.size += size
+        return state.first_ids[-1] + state.buffer.count - 1
 
     def put_batch(self, batch: Record) -> range:
         count, columns = self._encode_batch(batch)
         # Prefix sums only where sizes vary: a batch may hold a billion one-byte records.
         equal_bytes = self._offset_bytes + sum(c.shape[1] for c in columns if isinstance(c, np.ndarray))
         varying = [_offsets_of(c) for c in columns if not isinstance(c, np.ndarray)]
+        first_id = 0
 
         def bytes_before(row: int) -> int:
             return row * equal_bytes + sum(sums.item(row) for sums in varying)
 
-        first_id, part_count, buffer = self.next_id, len(self.parts), self._buffer
-        buffered = buffer.count, buffer.size
-        try:
-            first = 0
+        def with_batch(state: _State) -> _State:
+            nonlocal first_id
+            first, first_id = 0, state.first_ids[-1] + state.buffer.count
             while first < count:
-                limit = bytes_before(first) + PART_BYTES - self._buffer.size
+                limit = bytes_before(first) + PART_BYTES - state.buffer.size
                 stop = count
                 if bytes_before(count) > limit:
                     stop = bisect_right(range(count), limit, first, key=bytes_before) - 1
-                stop = max(stop, first + (self._buffer.count == 0))
-                self._buffer.extend(columns, first, stop, bytes_before(stop) - bytes_before(first))
+                stop = max(stop, first + (state.buffer.count == 0))
+                buffer = state.buffer.extended(columns, first, stop, bytes_before(stop) - bytes_before(first))
+                state = _State(state.parts, state.first_ids, buffer)
                 if (first := stop) < count:
-                    self.spill()
-        except BaseException:
-            self._buffer = buffer.head(*buffered)
-            self._drop_parts(part_count)
-            raise
+                    state = self._spilled(state)
+            return state
+
+        self._update(with_batch)
         return range(first_id, first_id + count)
 
     def get(self, record_id: int) -> dict[str, Any]:
         """A record that was put, by an id that the caller has checked."""
-        number = bisect_right(self._first_ids, record_id) - 1
-        row = record_id - self._first_ids[number]
-        if number == len(self.parts):
-            return self._decoder.decode(self._buffer.read(row), record_id)
-        return self._decoder.decode(self._reader_of(number).read(row), record_id)
+        state = self._state
+        number = bisect_right(state.first_ids, record_id) - 1
+        row = record_id - state.first_ids[number]
+        if number == len(state.parts):
+            return self._decoder.decode(state.buffer.read(row), record_id)
+        part = state.parts[number]
+        if (reader := self._readers.get(part["name"])) is None:
+            if len(self._readers) >= _READERS_KEPT:
+                self._readers = {}
+            reader = self._readers[part["name"]] = Stored(self.storage, self.schema, [part])
+        return self._decoder.decode(reader.read(row), record_id)
 
-    def spill(self) -> None:
-        """Write what is buffered as a part."""
-        buffer = self._buffer
-        if buffer.count == 0:
-            return
+    def spill(self) -> list[PartEntry]:
+        """Write what is buffered as a part, and return the parts so far."""
+        self._update(self._spilled)
+        return self.parts
+
+    def release(self, committed: Container[str]) -> None:
+        """Remove the marker, unless a part is left that is not `committed`."""
+        self._delete_strays()
+        self._begun -= {name for name in self._begun.copy() if name in committed}
+        if self._is_marked and not self._begun:
+            unmark(self.storage, self._writer)
+            self._is_marked = bool(self._begun)
+            if self._is_marked:  # A signal handler has written a part meanwhile.
+                mark(self.storage, self._writer)
+
+    def discard(self, committed: Container[str] = ()) -> None:
+        """Forget the buffer and delete the parts, but for those first ones that are `committed`."""
+        state = self._state
+        keep = sum(part["name"] in committed for part in state.parts)
+        self._state = _State(state.parts[:keep], state.first_ids[: keep + 1], PartBuffer(self._strips))
+        self.release(committed)
+
+    def _update(self, change: Callable[[_State], _State]) -> None:
+        while True:
+            state = self._state
+            if state.in_use:
+                self._replace(state, _State(state.parts, state.first_ids, state.buffer.copy()))
+                continue
+            state.in_use = True
+            try:
+                if state is self._state:
+                    new = change(state)
+                    if self._replace(state, _State(new.parts, new.first_ids, new.buffer)):
+                        return
+            except BaseException:
+                self._delete_strays()
+                raise
+
+    def _replace(self, old: _State, new: _State) -> bool:
+        """Compare and swap, in one line without a call: Python runs no signal handler inside that."""
+        self._state, is_replaced = (new, True) if self._state is old else (self._state, False)
+        return is_replaced
+
+    def _spilled(self, state: _State) -> _State:
+        if (count := state.buffer.count) == 0:
+            return state
         if os.getpid() != self._process:
             raise Error("a writer cannot be used after a fork; give each process its own, with mode='append'")
-        self._names_used += 1
+        name = self._part_name(next(self._numbers))
         try:
-            entry = buffer.write(self.storage, self._part_name(self._names_used - 1))
-        except BaseException:
-            self._buffer = buffer.head(buffer.count, buffer.size)
-            raise
-        self._first_ids.append(self.next_id)
-        self.parts.append(entry)
-        self._buffer = PartBuffer(self._strips)
+            self._begin(name)
+            if self._sets_marker:
+                mark(self.storage, self._writer)
+            entry = state.buffer.write(self.storage, name)
+        finally:
+            self._begin(name)  # Again, since a signal handler's `release` may have come first.
+        first_ids = [*state.first_ids, state.first_ids[-1] + count]
+        return _State([*state.parts, entry], first_ids, PartBuffer(self._strips))
 
-    def discard(self, keep: int = 0) -> None:
-        """Forget the buffer and delete all parts but the first `keep`, which no commit may have named."""
-        self._buffer = PartBuffer(self._strips)
-        self._drop_parts(keep)
+    def _begin(self, name: str) -> None:
+        self._begun.add(name)
+        self._is_marked = self._sets_marker
 
-    def _drop_parts(self, keep: int) -> None:
-        dropped = self.parts[keep:]
-        del self.parts[keep:], self._first_ids[keep + 1 :]
-        for entry in dropped:
+    def _delete_strays(self) -> None:
+        """Delete the parts of calls that failed or started over. A call under way then starts over too."""
+        if os.getpid() != self._process:
+            return
+        strays = self._begun.copy()
+        for part in itertools.takewhile(lambda _: strays, reversed(self.parts)):
+            strays.discard(part["name"])
+        for name in strays:
             with suppress(OSError):  # The error that brought us here matters more; `clean` gets the rest.
-                self.storage.delete(entry["name"])
+                self.storage.delete(name)
+                self._begun.discard(name)
 
     def _place(self, place: str | None) -> str:
         return place or f"record {self.next_id}"  # Spelled only for an error: it costs as much as a field.
@@ -168,11 +243,10 @@ class PartWriter:
 
     def _encode_batch(self, batch: Record) -> tuple[int, list[Cells]]:
         count, values = self.columns_of(batch)
-        columns: list[Cells] = []
-        for (name, field), column in zip(self.schema.items(), values if count else ()):
-            with naming(f"the batch, field {name!r}"):
-                columns += field.encode_column(column)
-        return count, columns
+        try:
+            return count, self._encoder.encode_columns(values) if count else []
+        except (SchemaError, DecodeError) as error:
+            raise type(error)(f"the batch, {error}") from None
 
 
 def _offsets_of(cells: Cells) -> np.ndarray:

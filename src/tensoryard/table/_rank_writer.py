@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,17 +13,19 @@ import torch
 import torch.distributed as dist
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields import SAMPLE_IDS, Array, Field, checked_schema, exactly_as, naming
-from tensoryard.format import INT64, DType, dtype_of, new_writer_id, read_manifest
+from tensoryard.fields import SAMPLE_IDS, Array, Field, RecordEncoder, checked_schema, exactly_as, naming
+from tensoryard.format import INT64, DType, dtype_of, new_writer_id
 from tensoryard.ranks import Agreement
 from tensoryard.storage import Location, open_storage
 from tensoryard.table._catalog import MODES, Destination
+from tensoryard.table._dataset_names import named_dataset
 from tensoryard.table._gather import Gathering, agree
 from tensoryard.table._ids import checked_id
 from tensoryard.table._part_writer import PartWriter, Record
 from tensoryard.table._resumable import ResumableDestination
 from tensoryard.table._stored import Stored
 from tensoryard.table._table import Table, table_of
+from tensoryard.table._uncommitted import Uncommitted
 
 _WHAT = "RankWriter.gather"
 _MODES = (*MODES, "resume")
@@ -46,6 +47,9 @@ class RankWriter:
     Every rank makes one, and `gather` waits for the others: for the group's timeout, or as long as records
     are copied. An exception in the constructor, in `gather` or inside `with` is a PeerError in the other
     ranks' `gather`. Ranks count within the group.
+
+    A Ctrl-C, or a signal handler that calls `flush`, may come at any moment. Records that are neither flushed
+    nor gathered make the process's exit status 1.
     """
 
     def __init__(
@@ -55,10 +59,10 @@ class RankWriter:
         mode: str = "create",
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self._closed, self._in_ram = True, path is None
         self._ranks = ranks = Agreement(_WHAT, group)
         try:
             self._schema, storage = checked_schema(schema), open_storage(path)
+            RecordEncoder(self._schema)  # It may refuse the schema, and the other ranks must hear of that.
             if mode not in _MODES:
                 raise ValueError(f"mode must be one of {_MODES}; got {mode!r}")
             self._resumable = ResumableDestination(storage, self._schema) if mode == "resume" else None
@@ -85,7 +89,8 @@ class RankWriter:
         )
         self._gathering = Gathering(destination, self._schema)
         self._lock = threading.RLock()
-        self._closed = False
+        self._uncommitted = Uncommitted(self, "gather", self._plain, self._identified)
+        self._closed = self._is_gathered = False
 
     def put(self, record: Record, id: int | None = None) -> int:
         """Add a record, which belongs to the sample `id`, and return its number on this rank."""
@@ -99,9 +104,8 @@ class RankWriter:
                 cells.append(_id_cell(id, place))
                 if self._resumable:
                     self._resumable.check_new(np.frombuffer(cells[-1], "<i8"))
-            record_id = parts.add(cells)
             self._with_ids = with_id
-            return record_id
+            return parts.add(cells)
 
     def put_batch(self, columns: Record, ids: Any = None, valid: Any = None) -> range:
         """Add the rows of a dict of columns where `valid` is true, all or none, and return their numbers."""
@@ -117,9 +121,15 @@ class RankWriter:
                 values = [_rows(column, np.flatnonzero(mask)) for column in values]
             if self._resumable:
                 self._resumable.check_new(values[-1])
-            record_ids = parts.put_batch(values)
-            if record_ids or ids is not None:
-                self._with_ids = ids is not None
+            before, first_id = self._with_ids, parts.next_id
+            try:
+                self._with_ids = ids is not None  # First, or an interrupt could hide the records.
+                record_ids = parts.put_batch(values)
+            except BaseException:
+                self._with_ids = before if parts.next_id == first_id else self._with_ids
+                raise
+            if not record_ids and ids is None:
+                self._with_ids = before
             return record_ids
 
     def get(self, record_id: int) -> dict[str, Any]:
@@ -141,19 +151,26 @@ class RankWriter:
         between two records of one. It takes time in proportion to what it adds, and may be tried again.
         """
         with self._lock:
-            self._resuming("flush").flush(self._parts, self._ranks.rank)
+            if self._is_gathered and self._resumable:  # A signal handler cannot know.
+                return
+            destination = self._resuming("flush")
+            self._uncommitted.settle()
+            destination.flush(self._parts, self._ranks.rank)
 
-    def remaining(self, table: Table | Location) -> torch.Tensor:
+    def remaining(self, table: Table | Location, *, version: str | None = None) -> torch.Tensor:
         """The ids of the samples of `table` that have no record yet, ascending, for a loader's `indices`.
 
         `table` is the whole dataset, or its path. Every rank calls this, and gets the same int64 tensor. It
         flushes first, and needs mode="resume". From then on, putting a sample that is done raises.
+
+        Another dataset than that of the stored records is a MismatchError. A dataset object cannot be
+        compared, so it needs a `version`, which you change with it.
         """
         with self._lock:
             destination = self._resuming("remaining")
             with self._next_call() as ranks, ranks:
                 self.flush()
-                return torch.from_numpy(destination.remaining(ranks, _samples_in(table)))
+                return torch.from_numpy(destination.remaining(ranks, named_dataset(table, version)))
 
     def gather(self, dst: int = 0) -> Table | None:
         """Commit all ranks' records as one table, and return it on `dst`. Every rank calls this.
@@ -162,6 +179,7 @@ class RankWriter:
         """
         with self._lock:
             self._check_open()
+            self._uncommitted.settle()
             with self._next_call() as ranks:
                 if self._resumable is None:
                     self._gathering.run(ranks, dst, self._parts, self._with_ids)
@@ -170,7 +188,7 @@ class RankWriter:
                         self.flush()
                         agree(ranks, self._schema, "resume", operator.index(dst), with_ids=True, on_disk=True)
                         self._resumable.collect(ranks, operator.index(dst))
-            self._closed = True
+            self._closed = self._is_gathered = True
             destination = self._destination
             return table_of(destination.storage, destination.head) if self._ranks.rank == dst else None
 
@@ -182,16 +200,10 @@ class RankWriter:
         if error is None or self._closed:
             return
         self._closed = True
-        if not (self._gathering.may_be_committed or self._destination.in_doubt):
-            self._parts.discard(keep=self._resumable.flushed_parts if self._resumable else 0)
+        self._uncommitted.settle()
+        if not self._gathering.may_be_committed:
+            self._destination.discard(self._parts)
         self._ranks.abandon(error)
-
-    def __del__(self) -> None:
-        if self._closed or self._in_ram:
-            return
-        flushed = self._resumable.flushed_records if self._resumable else 0
-        if lost := self._parts.next_id - len(self._before) - flushed:
-            self._destination.warn_of_uncommitted(lost, "gather")
 
     @property
     def _parts(self) -> PartWriter:
@@ -225,16 +237,6 @@ class RankWriter:
                 "before it; give all records one, or none"
             )
         return self._identified if with_ids else self._plain
-
-
-def _samples_in(dataset: Any) -> int:
-    if isinstance(dataset, str | os.PathLike):
-        storage = open_storage(dataset)
-        return len(table_of(storage, read_manifest(storage)))
-    # A loader has a length too, of batches, and a dict one of splits.
-    if isinstance(dataset, Mapping | bytes) or not hasattr(dataset, "__getitem__"):
-        raise TypeError(f"remaining() takes the whole dataset or its path; got a {type(dataset).__name__}")
-    return len(dataset)
 
 
 def _id_cell(sample_id: Any, place: str | None) -> bytes:

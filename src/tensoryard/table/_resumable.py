@@ -10,11 +10,12 @@ import numpy as np
 
 from tensoryard.errors import MismatchError
 from tensoryard.fields import Schema
-from tensoryard.format import FencedError, Manifest, PartEntry, new_writer_id, read_manifest
+from tensoryard.format import FencedError, Manifest, PartEntry, new_writer_id
 from tensoryard.ranks import Agreement
 from tensoryard.runtime import polls
 from tensoryard.storage import Storage
 from tensoryard.table._catalog import Destination
+from tensoryard.table._dataset_names import Dataset
 from tensoryard.table._part_writer import PartWriter
 from tensoryard.table._sample_ids import stored_sample_ids
 
@@ -33,7 +34,7 @@ class ResumableDestination(Destination):
         if storage.in_ram:
             raise ValueError("mode='resume' needs a path, since records in RAM do not outlive the job")
         self._schema, self._job = schema, ""
-        self.flushed_parts = self.flushed_records = 0
+        self._flushed_parts = 0  # At least so many.
         self._earlier_parts: Sequence[PartEntry] = ()
         self._which_done: Callable[[np.ndarray], np.ndarray] | None = None
         super().__init__(storage, "append")
@@ -72,31 +73,34 @@ class ResumableDestination(Destination):
             )
 
     def flush(self, writer: PartWriter, rank: int) -> None:
-        writer.spill()
-        if parts := writer.parts[self.flushed_parts :]:
-            if not self.in_doubt:  # Other ranks have most likely committed, and a lost race costs a write.
-                self.head = read_manifest(self.storage, self.head)
-            self.commit(self._schema, [{**part, "rank": rank} for part in parts], {}, ids=True)
-            self.flushed_parts += len(parts)
-            self.flushed_records += sum(part["records"] for part in parts)
+        done, parts = self._flushed_parts, writer.spill()
+        if new := parts[done:]:
+            self.catch_up()  # Other ranks have most likely committed, and a lost race costs a write.
+            self.commit(self._schema, [{**part, "rank": rank} for part in new], {}, ids=True)
+            self._flushed_parts = len(parts)
+        writer.release(self.committed)
 
     def collect(self, ranks: Agreement, dst: int) -> None:
         """Collective: on `dst`, `head` comes to hold what every rank has flushed."""
         ranks.together(lambda: self.head.number, lambda numbers: self._catch_up(max(numbers)), dst)
 
-    def remaining(self, ranks: Agreement, samples: int) -> np.ndarray:
-        """Collective: the ids below `samples` that no record has. One rank reads, and sends a bit mask."""
+    def remaining(self, ranks: Agreement, dataset: Dataset) -> np.ndarray:
+        """Collective: the ids of the samples that no record has. One rank reads, and sends a bit mask."""
         self.collect(ranks, 0)
-        missing = ranks.together(lambda: samples, self._missing_bits)
+        missing = ranks.together(lambda: tuple(dataset), self._missing_bits)
+        samples = dataset.samples
         self._which_done = partial(_not_missing, missing, samples)
         return np.flatnonzero(np.unpackbits(missing, count=samples))
 
-    def _missing_bits(self, counts: list[int]) -> np.ndarray:
+    def _missing_bits(self, datasets: list[tuple[int, str | None]]) -> np.ndarray:
+        counts = [samples for samples, _ in datasets]
         if min(counts) != max(counts):
             raise MismatchError(
                 f"the ranks passed tables of {min(counts)} and {max(counts)} samples to remaining(); pass "
                 "the whole dataset on all"
             )
+        if len({name for _, name in datasets}) > 1:
+            raise MismatchError("the ranks passed different datasets to remaining(); pass the same on all")
         missing = np.ones(counts[0], np.bool_)
         for parts in _in_groups(self.head.parts):
             ids = stored_sample_ids(self.storage, parts)
@@ -106,14 +110,22 @@ class ResumableDestination(Destination):
                     f"{len(missing)} samples; pass the dataset that the job began with, or use another path"
                 )
             missing[ids] = False
+        self._check_dataset(Dataset(*datasets[0]))
         return np.packbits(missing)
+
+    def _check_dataset(self, dataset: Dataset) -> None:
+        """Refuse one that the stored records may not belong to, and note it for the next job."""
+        stored = self.head.content.get("dataset")
+        if self._earlier_parts:
+            dataset.check_against(stored, self.storage.where())
+        if dataset.name not in (None, stored):
+            self.commit(self._schema, [], {}, ids=True, dataset=dataset.name)
 
     def _catch_up(self, number: int) -> None:
         """Read the state that another rank has committed as `number`, or a later one."""
         for _ in polls(_LATE_FILE_SECONDS):
-            if (head := read_manifest(self.storage, self.head)).number >= number:
+            if (head := self.catch_up()).number >= number:
                 self.check_mode(head)
-                self.head = head
                 return
         raise FileNotFoundError(
             errno.ENOENT,

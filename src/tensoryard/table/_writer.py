@@ -14,6 +14,7 @@ from tensoryard.table._catalog import Destination, checked_metadata
 from tensoryard.table._ids import checked_id
 from tensoryard.table._part_writer import PartWriter, Record
 from tensoryard.table._table import Table, table_of
+from tensoryard.table._uncommitted import Uncommitted
 
 
 class TableWriter:
@@ -27,7 +28,8 @@ class TableWriter:
 
     Readers see nothing until `flush` or `close`, each of which commits atomically. A `put` that raises
     leaves nothing behind, and a `flush` that raises may be tried again. Any number of writers may append at
-    once; each counts ids from the table's length when it began.
+    once; each counts ids from the table's length when it began. A Ctrl-C, or a signal handler that calls the
+    writer, may come at any moment. Records that are never flushed make the process's exit status 1.
     """
 
     def __init__(
@@ -38,7 +40,6 @@ class TableWriter:
         *,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        self._closed, self._in_ram = True, path is None
         self._metadata = checked_metadata(metadata)
         self._schema = checked_schema(schema)
         storage = open_storage(path)
@@ -46,21 +47,29 @@ class TableWriter:
         self._destination.check_schema(self._schema)
         self._before = table_of(storage, self._destination.head) if self._destination.appends else ()
         self._parts = PartWriter(storage, self._schema, new_writer_id(), first_id=len(self._before))
-        self._committed_parts = 0
-        self._committed_records: int | None = None
+        self._uncommitted = Uncommitted(self, "close", self._parts)
+        self._committed_parts: int | None = None  # At least so many; None before the first commit.
         self._table: Table | None = None
         self._lock = threading.RLock()
-        self._closed = False
+        self._closed = self._is_discarded = False
 
     def put(self, record: Record) -> int:
         """Add a dict, or a tuple in schema order, and return its id."""
         with self._lock:
-            return self._open_parts().put(record)
+            self._check_open()
+            record_id = self._parts.add(self._parts.encode(record))
+            if self._closed:  # By a signal handler, in the midst of this call.
+                self.flush()
+            return record_id
 
     def put_batch(self, columns: Record) -> range:
         """Add all the records of a dict of columns, or none, and return their ids."""
         with self._lock:
-            return self._open_parts().put_batch(columns)
+            self._check_open()
+            record_ids = self._parts.put_batch(columns)
+            if self._closed:
+                self.flush()
+            return record_ids
 
     def get(self, record_id: int) -> dict[str, Any]:
         """Read a record back, committed or not."""
@@ -71,12 +80,14 @@ class TableWriter:
     def flush(self) -> None:
         """Commit what was put so far."""
         with self._lock:
-            writer = self._open_parts()
-            if self._committed_records != writer.next_id:
-                writer.spill()
-                self._destination.commit(self._schema, writer.parts[self._committed_parts :], self._metadata)
-                self._committed_parts, self._committed_records = len(writer.parts), writer.next_id
-                self._metadata = {}  # The table has it now.
+            if self._is_discarded:
+                self._check_open()
+            self._uncommitted.settle()
+            done, parts = self._committed_parts, self._parts.spill()
+            if done != len(parts):
+                self._destination.commit(self._schema, parts[done:], self._metadata)
+                self._committed_parts, self._metadata = len(parts), {}  # The table has the metadata now.
+            self._parts.release(self._destination.committed)
 
     def close(self) -> Table:
         """Commit, and return the table as of that commit."""
@@ -84,6 +95,7 @@ class TableWriter:
             if self._table is None:
                 self.flush()
                 self._closed = True
+                self.flush()  # A signal handler may have put more.
                 self._table = table_of(self._destination.storage, self._destination.head)
             return self._table
 
@@ -98,17 +110,10 @@ class TableWriter:
                 self.close()
         finally:
             if not self._closed:
-                self._closed = True
-                in_doubt = self._destination.in_doubt
-                self._parts.discard(keep=len(self._parts.parts) if in_doubt else self._committed_parts)
+                self._closed = self._is_discarded = True
+                self._uncommitted.settle()
+                self._destination.discard(self._parts)
 
-    def __del__(self) -> None:
-        if self._closed or self._in_ram:
-            return
-        if lost := self._parts.next_id - (self._committed_records or len(self._before)):
-            self._destination.warn_of_uncommitted(lost, "close")
-
-    def _open_parts(self) -> PartWriter:
+    def _check_open(self) -> None:
         if self._closed:
             raise ValueError("the writer is closed; to add more, make a new one with mode='append'")
-        return self._parts

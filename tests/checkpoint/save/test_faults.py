@@ -6,8 +6,6 @@ import itertools
 import os
 import random
 import signal
-import subprocess
-import sys
 import threading
 import time
 import warnings
@@ -50,7 +48,7 @@ def faulty(at, mode):
 
         return method
 
-    names = ("names", "size", "read", "write", "create", "delete", "copy")
+    names = ("names", "size", "read", "write", "touch", "create", "delete", "copy")
     methods = {name: wrap(getattr(LocalFolder, name)) for name in names}
     with mock.patch.multiple(LocalFolder, **methods), mock.patch("os.fsync"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "saved, but old files remain|the run in .* went back")
@@ -243,19 +241,6 @@ def test_a_failed_save_is_raised_by_the_next_call(tmp_path):
         checkpoints.save(2, state_at(2))
     checkpoints.wait()
     assert checkpoints.latest() == 2
-
-
-def test_exit_finishes_a_background_save_and_reports_a_failed_one(tmp_path):
-    (tmp_path / "file").touch()
-    script = """
-import torch, tensoryard as ty
-kept = ty.save_async({}, "file/kept")
-ty.save_async({}, "file/dropped")
-ty.save_async({"w": torch.ones(20_000_000)}, "last")
-"""
-    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert result.stderr.index("file/dropped failed") < result.stderr.index("file/kept failed")
-    assert ty.load(tmp_path / "last")["w"].all()
 
 
 def repeated_saves(folder):

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,14 +25,18 @@ from tensoryard.format import (
     PART_BYTES,
     Change,
     DType,
+    FencedError,
     Manifest,
     NewTensor,
     PartEntry,
     clean,
     commit,
+    mark,
+    marker_name,
     new_writer_id,
     part_name,
     read_manifest,
+    unmark,
     write_part,
 )
 from tensoryard.runtime import for_each, polls
@@ -123,11 +128,15 @@ def _new_part(chunks: Sequence[ChunkData], numbers: list[int]) -> _NewPart:
 
 
 class Draft:
-    """A checkpoint that is being written. The other ranks join the first one's under its `writer`."""
+    """A checkpoint that is being written. The other ranks join the first one's under its `writer`.
+
+    It sets its writer's marker before the first file, and `commit` removes it.
+    """
 
     def __init__(self, storage: Storage, writer: str | None = None) -> None:
         self.storage, self.writer = storage, writer or new_writer_id()
-        self._marker = part_name(self.writer, 0)
+        self._marker = marker_name(self.writer)
+        self._is_marked = self._is_shared = writer is not None
         self._own: list[str] = []  # Files to delete if the save fails before its commit.
 
     @contextmanager
@@ -139,9 +148,17 @@ class Draft:
             with suppress(OSError):
                 for name in self._own:
                     self.storage.delete(name)
+                if self._is_marked and not self._is_shared:  # Or other ranks may have files under it.
+                    unmark(self.storage, self.writer)
             raise
 
+    def _mark(self) -> None:
+        if not self._is_marked:
+            mark(self.storage, self.writer)
+            self._is_marked = True
+
     def new_file(self, *numbers: int) -> str:
+        self._mark()
         self._own.append(part_name(self.writer, *numbers))
         return part_name(self.writer, *numbers)
 
@@ -150,9 +167,10 @@ class Draft:
         _replaceable(self.storage, read_manifest(self.storage))
         clean(self.storage)  # Or a job that dies in every save would fill the disk.
 
-    def write_marker(self) -> None:
-        """Write the file that the other ranks look for in `check_shared`."""
-        self.storage.write(self.new_file(0), [], 0)
+    def share(self) -> None:
+        """Let other ranks join. They look for the marker in `check_shared`."""
+        self._is_shared = True
+        self._mark()
 
     def check_shared(self, timeout: float) -> None:
         self._await_file(
@@ -175,9 +193,21 @@ class Draft:
         def write(number: int) -> PartEntry:
             part = parts[number]
             places[part.chunks, 0], places[part.chunks, 1] = number, part.starts
-            return write_part(self.storage, self.new_file(rank, number), part.tensors, part.block_size)
+            entry = write_part(self.storage, self.new_file(rank, number), part.tensors, part.block_size)
+            self._check_marked()
+            return entry
 
+        self._mark()
         return Written(for_each(write, range(len(parts)), _THREADS), places)
+
+    def _check_marked(self) -> None:
+        """A part that came after another job removed this save would look like a committed one."""
+        try:
+            self.storage.size(self._marker)
+        except FileNotFoundError:
+            raise FencedError(
+                f"{self.storage.where()} was cleaned during this save; use a folder that no other job does"
+            ) from None
 
     def commit(
         self, layout: Layout, chunks: ChunkTable, written: Written, hashes: bytes = b"", **content: Any
@@ -186,7 +216,6 @@ class Draft:
         with self.deleted_on_failure():
             index = write_index(self.storage, self.new_file(1), layout, chunks, written.places, hashes)
             parts = [*written.parts, index]
-            self.storage.delete(self._marker)
             head = _replaceable(self.storage, read_manifest(self.storage))
             for name in {part["name"] for part in parts}.difference(self.storage.names()):
                 complaint = "A file of this save is gone; use a folder that all ranks share, and no other job"
@@ -197,6 +226,7 @@ class Draft:
             return Change(KIND, {"world_size": layout.world_size, "index": len(parts) - 1, **content}, parts)
 
         commit(self.storage, head, replace)
+        for_each(partial(unmark, self.storage), {part["name"][:32] for part in parts}, _THREADS)
         with after_commit(self.storage), freed_later(self.storage, head.parts):
             clean(self.storage)
 

@@ -72,7 +72,7 @@ def save_alone(state: Any, path: Location) -> None:
 class Save:
     """One save on one rank. The first rank plans and commits, and calls `before` and `after` around that.
 
-    What `before` returns goes into the manifest.
+    `before` gets every rank's `note`, and what it returns goes into the manifest.
     """
 
     def __init__(
@@ -81,13 +81,14 @@ class Save:
         storage: Storage,
         group: dist.ProcessGroup | None,
         timeout: float | None = None,
-        before: Callable[[], dict[str, Any]] = dict,
+        before: Callable[[list[Any]], dict[str, Any]] = lambda notes: {},
         after: Callable[[], None] = lambda: None,
         increment: Increment | None = None,
+        note: Any = None,
     ) -> None:
         self.agreement = Agreement(what, group, timeout)
         self._draft, self._before, self._after = Draft(storage), before, after
-        self._increment = increment
+        self._increment, self._note = increment, note
         self._ranks = [0]
         if self.agreement.size > 1:
             self._ranks = dist.get_process_group_ranks(group or dist.distributed_c10d._get_default_group())
@@ -116,7 +117,8 @@ class Save:
     def run(self, state: FlatState) -> None:
         agreement, draft = self.agreement, self._draft
         with draft.deleted_on_failure():
-            writer, orders = agreement.deal(tuple(describe(state, self._ranks)), self._deal_orders)
+            message = tuple(describe(state, self._ranks)), self._note
+            writer, orders = agreement.deal(message, self._deal_orders)
         if agreement.rank != 0:
             draft = Draft(draft.storage, writer)
             draft.check_shared(agreement.timeout / 2)
@@ -128,16 +130,16 @@ class Save:
         agreement.decide(tuple(written), self._commit)
 
     def _deal_orders(self, messages: list[Any]) -> list[tuple[str, bytes]]:
-        descriptions = [Description(*message) for message in messages]
+        descriptions = [Description(*description) for description, _ in messages]
         with collector_paused():
             self._plan = plan_for(
                 descriptions, self._increment.chunk_bytes if self._increment else CHUNK_BYTES
             )
             self._layout = self._plan.layout(descriptions)
-        self._content = self._before()
+        self._content = self._before([note for _, note in messages])
         self._draft.make_room()
         if len(descriptions) > 1:
-            self._draft.write_marker()
+            self._draft.share()
         return [(self._draft.writer, orders) for orders in self._plan.orders]
 
     def _commit(self, reports: list[Any]) -> None:

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tensoryard.ranks import _exit_status
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -26,6 +28,14 @@ def pytest_terminal_summary(terminalreporter):
     skipped = terminalreporter.stats.get("skipped", [])
     for reason, count in Counter(report.longrepr[2] for report in skipped).most_common():
         terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
+
+
+@pytest.fixture(autouse=True)
+def no_unheard_loss():
+    """Such a loss makes the process exit with 1. This names the test instead."""
+    yield
+    failed, _exit_status._failed = _exit_status._failed, set()
+    assert not failed, "a writer was left open, or a failed save was not waited for"
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@
 
 from tensoryard.fields._annotation import Annotation, ObjectAnnotation
 from tensoryard.fields._array import Array, VaryingColumn
-from tensoryard.fields._arrow import in_numpy, pyarrow
+from tensoryard.fields._arrow import import_pyarrow, in_numpy
 from tensoryard.fields._boxes import Boxes, Keypoints
 from tensoryard.fields._field import Cells, Field, FileField, LazyColumn, Outline, Strip, in_context, naming
-from tensoryard.fields._image import Image, checked_size
+from tensoryard.fields._image import Image
 from tensoryard.fields._instances import InstanceMasks
 from tensoryard.fields._links import images_followed, renamed, required, rows_with_boxes
 from tensoryard.fields._mask import Mask

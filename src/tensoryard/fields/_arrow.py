@@ -11,7 +11,7 @@ import torch
 from tensoryard.format import DType
 
 
-def pyarrow() -> Any:
+def import_pyarrow() -> Any:
     try:
         import pyarrow
     except ImportError as error:
@@ -27,19 +27,19 @@ def in_numpy(values: torch.Tensor) -> np.ndarray:
 
 def arrow_files(files: Sequence[bytes]) -> Any:
     """As Hugging Face's datasets store images and audio."""
-    pa = pyarrow()
+    pa = import_pyarrow()
     kind = pa.struct({"bytes": pa.binary(), "path": pa.string()})
     return pa.array([{"bytes": file} for file in files], kind)
 
 
 def arrow_list(values: Any, lengths: np.ndarray) -> Any:
     """Lists of these lengths, from the array of all their values."""
-    return pyarrow().ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), values)
+    return import_pyarrow().ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), values)
 
 
 def arrow_lists(values: torch.Tensor | list[Any], shape: Sequence[int | None], dtype: DType) -> Any:
     """Tensors as lists of lists, whose lengths are fixed where `shape` says so."""
-    pa = pyarrow()
+    pa = import_pyarrow()
     if isinstance(values, torch.Tensor):
         flat, shapes = values.reshape(-1), np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
     else:

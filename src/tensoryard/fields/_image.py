@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import io
 import os
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, BinaryIO, Literal, NamedTuple
@@ -17,26 +16,24 @@ import torch
 from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.fields._arrow import arrow_files
 from tensoryard.fields._field import Field, FileField, LazyColumn, Outline, Strip, naming
+from tensoryard.fields._native_pixels import NativePictures, file_of, native_batch, visible
+from tensoryard.fields._picture import INFO, Picture, RgbPictures
 from tensoryard.fields._rendered import Rendered
+from tensoryard.fields._tiff import is_tiff
 from tensoryard.format import RESERVED_PREFIX, UINT8, DType, Spans, dtype_of
 from tensoryard.image import (
     EXTENSIONS,
     Encoding,
     ImageBatch,
-    as_file,
-    check_ending,
     checked_size,
     identify,
+    open_image,
     orientation_of,
-    rgb_of,
-    rgb_of_array,
-    scan_jpeg,
-    shrunk,
-    upright,
 )
 from tensoryard.storage import Buffer
 
-INFO = struct.Struct("<4i")  # Height and width as stored, EXIF orientation, Encoding.
+_INT32 = dtype_of("int32")
+_LARGE_FILE_BYTES = 32 << 20
 
 
 class EncodedImage(NamedTuple):
@@ -45,19 +42,6 @@ class EncodedImage(NamedTuple):
     cells: Sequence[Buffer]
     given: tuple[int, int]
     stored: tuple[int, int]
-
-
-class _Picture(NamedTuple):
-    data: bytes
-    height: int
-    width: int
-    orientation: int
-    encoding: Encoding
-    seek_index: bytes = b""
-
-    @property
-    def upright_size(self) -> tuple[int, int]:
-        return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,6 +57,9 @@ class Image(Rendered, FileField):
         quality: Of the JPEGs that this field encodes.
         max_side: Shrink images with a longer side.
         exif: False ignores the orientation tag.
+        pixels: "native" keeps the channels and the depth: (C, H, W) in uint8, uint16, int16 or float32, with
+            a file's pages as further channels. "rgb8" means 8-bit RGB, whatever is lost. With neither, an
+            image whose content RGB would lose is refused.
         size_inferred: `size` is no promise: an image of another size is taken, and removes it from the
             table's schema. `ty.pack` sets this when all images happen to have one size.
 
@@ -97,6 +84,10 @@ class Image(Rendered, FileField):
             object.__setattr__(self, "size", checked_size(self.size))
         if self.encode not in (None, "jpeg", "png", "raw"):
             raise SchemaError(f"encode must be 'jpeg', 'png', 'raw' or None; got {self.encode!r}")
+        if self.pixels not in (None, "native", "rgb8"):
+            raise SchemaError(f"pixels must be 'native', 'rgb8' or None; got {self.pixels!r}")
+        if self.is_native and self.encode not in (None, "raw"):
+            raise SchemaError(f"{self.encode} cannot hold all native pixels; leave encode out, or use 'raw'")
         if not isinstance(self.quality, int) or not 1 <= self.quality <= 100:
             raise SchemaError(f"quality must be an integer from 1 to 100; got {self.quality!r}")
         if self.max_side is not None and (not isinstance(self.max_side, int) or self.max_side < 1):
@@ -114,19 +105,23 @@ class Image(Rendered, FileField):
         }
 
     @property
+    def is_native(self) -> bool:
+        return self.pixels == "native"
+
+    @property
     def decoded_shape(self) -> tuple[int | None, ...]:
-        return (3, *(self.size or (None, None)))
+        return (None if self.is_native else 3, *(self.size or (None, None)))
 
     @property
     def decoded_dtype(self) -> DType | None:
-        return UINT8
+        return None if self.is_native else UINT8
 
     @classmethod
     def recognises(cls, data: bytes) -> bool:
         try:
             identify(io.BytesIO(data))
         except (DecodeError, SchemaError):
-            return False
+            return is_tiff(data)
         return True
 
     def sizes(self, outline: Outline) -> np.ndarray:
@@ -135,21 +130,28 @@ class Image(Rendered, FileField):
 
     def shapes(self, outline: Outline) -> np.ndarray:
         """Rows that start with the size, and are equal for images that can be stacked."""
-        return self.sizes(outline)
+        return np.hstack([self.sizes(outline), outline.rows(3)]) if self.is_native else self.sizes(outline)
+
+    def describe(self, value: torch.Tensor) -> str:
+        channels = f", {len(value)} channel(s) of {dtype_of(value.dtype).name}" if self.is_native else ""
+        return super().describe(value) + channels
+
+    def value_bytes(self, outline: Outline) -> np.ndarray:
+        if self._pixel_shape or self.is_native:
+            return outline.cell_sizes(0)
+        height, width, _, encoding = outline.rows(1).astype(np.int64).T
+        return np.where(encoding == Encoding.JPEG, outline.cell_sizes(0), 3 * height * width)
 
     def to_arrow(self, column: LazyColumn) -> Any:
         return arrow_files([self._exported(cells) for cells in column.cells()])
 
     def _exported(self, cells: Sequence[memoryview]) -> bytes:
-        """A JPEG as it is, if any reader will see in it what the table gives; else a PNG of that."""
+        """The stored file if any reader will see in it what the table gives; else a lossless file of that."""
         file = self.stored_file(cells)
-        if (
-            file
-            and file.startswith(b"\xff\xd8")
-            and (self.exif or orientation_of(identify(io.BytesIO(file))) == 1)
-        ):
+        is_plain = file is not None and (self.is_native or file.startswith(b"\xff\xd8"))
+        if file and is_plain and (self.exif or orientation_of(identify(io.BytesIO(file))) == 1):
             return file
-        return as_file(self.picture_of(self.from_cells(cells)), "PNG", compress_level=1)
+        return file_of(self.from_cells(cells).numpy())
 
     def with_options(self, **image_options: Any) -> Image:
         changes_layout = self.size_inferred and image_options.get("encode") == "raw"
@@ -165,7 +167,8 @@ class Image(Rendered, FileField):
             return False
         sizes_fit = self.size == other.size or self.size_inferred or (not self.size and other.size_inferred)
         # With one size for both, "raw" is left out of the comparison too, as inferring a size leaves it out.
-        return sizes_fit and self.with_inferred_size((1, 1)) == other.with_inferred_size((1, 1))
+        ours, theirs = (replace(field.with_inferred_size((1, 1)), pixels=None) for field in (self, other))
+        return sizes_fit and ours == theirs
 
     def can_keep(self, other: Field, cells: Sequence[memoryview]) -> bool:
         if self == other:
@@ -181,7 +184,7 @@ class Image(Rendered, FileField):
         return None if is_raw else bytes(cells[0])
 
     def common_with(self, other: Field) -> Field | None:
-        if not isinstance(other, Image):
+        if not isinstance(other, Image) or self.is_native != other.is_native:
             return None
         sides = [side for side in (self.max_side, other.max_side) if side]
         return replace(
@@ -200,82 +203,52 @@ class Image(Rendered, FileField):
         return [ours[0], self.info([], 1).astype("<i4").tobytes(), b""]
 
     def picture_of(self, value: torch.Tensor) -> np.ndarray:
-        return value.permute(1, 2, 0).numpy()
+        return visible(value.numpy())
 
     @property
     def _pixel_shape(self) -> tuple[int, ...] | None:
         """The shape of a cell, if the field is stored as one plain tensor."""
-        return (*self.size, 3) if self.size and self.encode == "raw" else None
+        return (*self.size, 3) if self.size and self.encode == "raw" and not self.is_native else None
 
     def strips(self, name: str) -> list[Strip]:
         data = Strip(name, UINT8, self._pixel_shape)
         if self._pixel_shape:
             return [data]
-        info = Strip(f"{RESERVED_PREFIX}image/{name}", dtype_of("int32"), (4,))
-        return [data, info, Strip(f"{RESERVED_PREFIX}seek/{name}", UINT8, None, derived=True)]
+        info = Strip(f"{RESERVED_PREFIX}image/{name}", _INT32, (4,))
+        seek_index = Strip(f"{RESERVED_PREFIX}seek/{name}", UINT8, None, derived=True)
+        bands = [Strip(f"{RESERVED_PREFIX}bands/{name}", _INT32, (2,))] if self.is_native else []
+        return [data, info, seek_index, *bands]
 
     def to_cells(self, value: Any) -> Sequence[Buffer]:
         return self.encoded(value).cells
 
     def encoded(self, value: Any) -> EncodedImage:
+        pictures = NativePictures(self) if self.is_native else RgbPictures(self)
         if isinstance(value, str | os.PathLike):
             with open(value, "rb") as file, naming(os.fsdecode(value)):
-                return self._encoded(*self._from_file(file))
+                return self._encoded(pictures.of_file(_contents(file)))
         if isinstance(value, bytes | bytearray | memoryview):
-            return self._encoded(*self._from_file(io.BytesIO(value)))
+            return self._encoded(pictures.of_file(bytes(value)))
         if isinstance(value, PIL.Image.Image):
-            pixels = upright(rgb_of(value), self._orientation(value))
-        elif isinstance(value, np.ndarray | torch.Tensor):
-            pixels = rgb_of_array(value)
-        else:
-            raise SchemaError(
-                f"an image is bytes, a path, a PIL image, an array or a tensor; got {type(value).__name__}"
-            )
-        return self._encoded(self._from_pixels(pixels, "raw"), pixels.shape[:2])
+            return self._encoded(pictures.of_image(value))
+        if isinstance(value, np.ndarray | torch.Tensor):
+            return self._encoded(pictures.of_array(value))
+        raise SchemaError(
+            f"an image is bytes, a path, a PIL image, an array or a tensor; got {type(value).__name__}"
+        )
 
-    def _encoded(self, picture: _Picture, given: tuple[int, int]) -> EncodedImage:
-        if self.size not in (None, picture.upright_size) and not self.size_inferred:
+    def _encoded(self, picture: Picture) -> EncodedImage:
+        size = picture.upright_size
+        if self.size not in (None, size) and not self.size_inferred:
             raise SchemaError(
-                f"the image's (height, width) is {picture.upright_size}, and the schema says {self.size}; "
-                "leave size out for images of any size"
+                f"the image's (height, width) is {size}, and the schema says {self.size}; leave size out for "
+                "images of any size"
             )
         info = INFO.pack(picture.height, picture.width, picture.orientation, picture.encoding)
-        cells = (picture.data,) if self._pixel_shape else (picture.data, info, picture.seek_index)
-        return EncodedImage(cells, given, picture.upright_size)
-
-    def _orientation(self, image: PIL.Image.Image) -> int:
-        return orientation_of(image) if self.exif else 1
-
-    def _from_file(self, file: BinaryIO) -> tuple[_Picture, tuple[int, int]]:
-        """Check all of a file now, so that training never meets a bad one."""
-        image = identify(file)
-        file.seek(0)
-        data = file.read()
-        is_jpeg = image.format in ("JPEG", "MPO")
-        seek_index = _scanned(data) if is_jpeg else None
-        if self.encode or (self.max_side and max(image.size) > self.max_side):
-            pixels = upright(rgb_of(image), self._orientation(image))
-            return self._from_pixels(pixels, "jpeg" if is_jpeg else "png"), pixels.shape[:2]
-        if seek_index is not None:
-            picture = _Picture(
-                data, image.height, image.width, self._orientation(image), Encoding.JPEG, seek_index
-            )
-        else:
-            check_ending(data)
-            height, width, _ = rgb_of(image).shape
-            picture = _Picture(data, height, width, self._orientation(image), Encoding.OTHER)
-        return picture, picture.upright_size
-
-    def _from_pixels(self, pixels: np.ndarray, default_kind: str) -> _Picture:
-        pixels = shrunk(pixels, self.max_side) if self.max_side else pixels
-        height, width, _ = pixels.shape
-        match self.encode or default_kind:
-            case "raw":
-                return _Picture(pixels.tobytes(), height, width, 1, Encoding.RAW)
-            case "png":
-                return _Picture(as_file(pixels, "PNG"), height, width, 1, Encoding.OTHER)
-        data = as_file(pixels, "JPEG", quality=self.quality)
-        return _Picture(data, height, width, 1, Encoding.JPEG, _scanned(data) or b"")
+        cells = [picture.data] if self._pixel_shape else [picture.data, info, picture.seek_index]
+        return EncodedImage(
+            [*cells, picture.bands] if self.is_native else cells, picture.shrunk_from or size, size
+        )
 
     def info(self, spans: Sequence[Spans], count: int) -> np.ndarray:
         """Rows of INFO, from the strips after the first. One plain tensor has none, and needs none."""
@@ -284,13 +257,17 @@ class Image(Rendered, FileField):
         return spans[0].gather(np.empty((count, 4), np.int32))
 
     def batch_of(self, spans: Sequence[Spans]) -> ImageBatch:
+        if self.is_native:
+            return native_batch(spans)
         data = spans[0]
         index = (0, 0) if self._pixel_shape else (spans[2].addresses, spans[2].sizes)
         return ImageBatch(data.addresses, data.sizes, self.info(spans[1:], len(data)), spans, index)
 
 
-def _scanned(data: bytes) -> bytes | None:
-    try:
-        return scan_jpeg(data)
-    except ValueError as error:
-        raise DecodeError(str(error)) from None
+def _contents(file: BinaryIO) -> bytes:
+    """A large file that is no image is refused by its start, before it fills the memory."""
+    if os.fstat(file.fileno()).st_size > _LARGE_FILE_BYTES and not is_tiff(file.read(4)):
+        file.seek(0)
+        open_image(file)
+    file.seek(0)
+    return file.read()

@@ -15,7 +15,7 @@ import torch
 
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.fields._annotation import Annotation
-from tensoryard.fields._arrow import arrow_list, pyarrow
+from tensoryard.fields._arrow import arrow_list, import_pyarrow
 from tensoryard.fields._field import Field, LazyColumn, Outline, Strip, naming, shortened, spans_of
 from tensoryard.format import INT64, RESERVED_PREFIX, UINT8, Output, Spans, dtype_of
 from tensoryard.image import Column, UnreadableSample
@@ -159,7 +159,7 @@ class Optional(Nested):
 
     def to_arrow(self, column: LazyColumn) -> Any:
         assert isinstance(column, NestedColumn)
-        places = pyarrow().array(column.counts.cumsum() - 1, mask=column.counts == 0)
+        places = import_pyarrow().array(column.counts.cumsum() - 1, mask=column.counts == 0)
         return self.field.to_arrow(column.values).take(places)
 
     def can_keep(self, other: Field, cells: Sequence[memoryview]) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields._arrow import pyarrow
+from tensoryard.fields._arrow import import_pyarrow
 from tensoryard.fields._field import Field, LazyColumn, Outline, Strip
 from tensoryard.format import UINT8, Output, Spans
 from tensoryard.storage import Buffer
@@ -35,7 +35,7 @@ class _OneByteString(Field):
         return outline.cell_sizes(0)
 
     def to_arrow(self, column: LazyColumn) -> Any:
-        return pyarrow().array(column.spans[0].copies(as_text=True), "string")
+        return import_pyarrow().array(column.spans[0].copies(as_text=True), "string")
 
 
 class _ByteStrings(LazyColumn):
@@ -63,7 +63,7 @@ class Bytes(_OneByteString):
         return spans.copies()
 
     def to_arrow(self, column: LazyColumn) -> Any:
-        return pyarrow().array(column.spans[0].copies(), "binary")
+        return import_pyarrow().array(column.spans[0].copies(), "binary")
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Json(_OneByteString):
         return list(map(json.loads, spans.copies()))
 
     def to_arrow(self, column: LazyColumn) -> Any:
-        return pyarrow().array(list(map(json.dumps, self.from_spans(column.spans[0]))), "string")
+        return import_pyarrow().array(list(map(json.dumps, self.from_spans(column.spans[0]))), "string")
 
 
 def plain_json(value: Any, depth: int = 0) -> Any:

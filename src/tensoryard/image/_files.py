@@ -32,11 +32,6 @@ def check_pixel_count(width: int, height: int) -> None:
         raise SchemaError(f"the image is {width} x {height}, and must have from 1 to {MAX_PIXELS:,} pixels")
 
 
-def check_sides(width: int, height: int) -> None:
-    if max(width, height) > MAX_SIDE:
-        raise SchemaError(f"the image is {width} x {height}, and a side may have at most {MAX_SIDE:,} pixels")
-
-
 def checked_size(size: Any, name: str = "size") -> tuple[int, int]:
     """(height, width) from that pair, or from one number for both."""
     pair = tuple(size) if isinstance(size, Sequence) else (size,)
@@ -87,7 +82,10 @@ def identify(file: BinaryIO) -> PIL.Image.Image:
 def open_image(file: BinaryIO) -> PIL.Image.Image:
     """As `identify`, for a file that is about to be stored."""
     image = identify(file)
-    check_sides(*image.size)
+    if max(image.size) > MAX_SIDE:
+        raise SchemaError(
+            f"the image is {image.width} x {image.height}, and a side may have at most {MAX_SIDE:,} pixels"
+        )
     return image
 
 
@@ -117,7 +115,7 @@ def rgb_of(image: PIL.Image.Image) -> np.ndarray:
             return rgb_of_array(np.asarray(image).astype(np.uint16) << (16 - bits))
         if image.mode in ("I", "F"):
             raise SchemaError(
-                "32-bit pixels have no agreed range; scale them to 8 bits, or use an Array field"
+                'signed and 32-bit pixels have no agreed range as RGB; ty.Image(pixels="native") keeps them'
             )
         if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")  # The direct way gives the same pixels, and a warning.
@@ -136,7 +134,8 @@ def rgb_of_array(value: np.ndarray | torch.Tensor) -> np.ndarray:
     if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4 or dtype not in ("uint8", "uint16"):
         layout = "a tensor must be (C, H, W)" if is_tensor else "an array must be (H, W, C)"
         raise SchemaError(
-            f"as an image, {layout} with 1 to 4 channels of uint8 or uint16; got {dtype} {tuple(value.shape)}"
+            f"as an RGB image, {layout} with 1 to 4 channels of uint8 or uint16; got {dtype} "
+            f'{tuple(value.shape)}. ty.Image(pixels="native") keeps more channels, int16 and float32'
         )
     check_pixel_count(pixels.shape[1], pixels.shape[0])
     if dtype == "uint16":

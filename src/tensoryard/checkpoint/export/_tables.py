@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import io
-import json
+import math
+import re
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import PIL.Image
 import torch
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields import Bytes, Field, Json, Text
+from tensoryard.fields import Field, Text, import_pyarrow, in_numpy
 from tensoryard.storage import Repeatable, Storage
-from tensoryard.table import Table
+from tensoryard.table import Table, in_chunks, reader_of
 
 _BATCH_BYTES, _MOST_RECORDS = 16 << 20, 1 << 16
 _COPY_BYTES = 8 << 20
 _IDS = "ids"  # The column for a gathered table's sample ids.
+# A member's name that an unzip would take out of its folder, or that the archive would change.
+_LEAVES_FOLDER = re.compile(r"^/|^[A-Za-z]:|(^|/)\.\./|[\\\0]")
 
 
 class ExportedTable(NamedTuple):
@@ -53,20 +56,16 @@ def export_table(table: Table, storage: Storage, name: str) -> ExportedTable:
     return ExportedTable(len(table), columns, size)
 
 
-def _batches(table: Table, convert: Callable[[np.ndarray], Any]) -> Iterator[Any]:
-    """Convert the records in order, in batches that grow or shrink to about _BATCH_BYTES."""
-    start, count = 0, 1
-    while start < len(table):
-        batch = convert(np.arange(start, min(start + count, len(table))))
-        yield batch
-        start += count
-        count = max(min(count * _BATCH_BYTES // max(batch.nbytes, 1), 4 * count, _MOST_RECORDS), 1)
-
-
-def _in_numpy(values: torch.Tensor) -> np.ndarray:
-    """bfloat16 and float8, which NumPy and Parquet lack, become float32, which holds them exactly."""
-    is_foreign = values.is_floating_point() and values.itemsize < 4 and values.dtype != torch.float16
-    return (values.float() if is_foreign else values).numpy()
+def _batches(table: Table, names: Iterable[str]) -> Iterator[np.ndarray]:
+    """The ids in order, cut so that these fields take about _BATCH_BYTES, or hold one record."""
+    reader, schema = reader_of(table), table.schema
+    for rows in in_chunks(len(table), _MOST_RECORDS):
+        sizes = np.zeros(rows.stop - rows.start, np.int64)
+        for name in names:
+            sizes += schema[name].value_bytes(reader.outline(name, rows))
+        firsts = np.flatnonzero(np.diff(sizes.cumsum() // _BATCH_BYTES, prepend=-1))
+        for start, stop in pairwise([*(firsts + rows.start).tolist(), rows.stop]):
+            yield np.arange(start, stop)
 
 
 def _write_npz(table: Table, file: IO[bytes]) -> None:
@@ -80,88 +79,50 @@ def _write_npz(table: Table, file: IO[bytes]) -> None:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 header = {"descr": dtype.str, "fortran_order": False, "shape": (len(table), *shape)}
                 np.lib.format.write_array_header_1_0(member, header)
-                for batch in _batches(table, read):
-                    member.write(batch.tobytes())
+                at_a_time = _BATCH_BYTES // max(math.prod(shape) * dtype.itemsize, 1)
+                for rows in in_chunks(len(table), min(max(at_a_time, 1), _MOST_RECORDS)):
+                    member.write(read(np.arange(rows.start, rows.stop)).tobytes())
 
 
 def _npy_column(table: Table, name: str, field: Field) -> _NpyColumn:
     def read(rows: np.ndarray) -> Any:
         return table.take(rows, [name])[name]
 
-    if isinstance(field, Text):  # NumPy's text has one width, which takes a pass to find.
-        batches = _batches(table, lambda rows: np.array(read(rows)))
-        text = max(
-            (batch.dtype for batch in batches), key=lambda dtype: dtype.itemsize, default=np.dtype("U1")
+    if _LEAVES_FOLDER.search(name):
+        raise SchemaError(
+            f"the field {name!r} would be a path in the .npz archive; export to .parquet, or export "
+            f"table.rename({{{name!r}: ...}})"
         )
+    if isinstance(field, Text):  # NumPy's text has one width, which takes a pass to find.
+        width = max((max(map(len, read(rows))) for rows in _batches(table, [name])), default=1)
+        text = np.dtype(f"U{max(width, 1)}")
         return _NpyColumn(text, (), lambda rows: np.array(read(rows), text))
-    shape = field.decoded_shape
-    if shape is None or None in shape:
+    shape, dtype = field.decoded_shape, field.decoded_dtype
+    if shape is None or dtype is None or None in shape:
         raise SchemaError(
             f"{name!r} is {field!r}, and .npz holds only text and arrays of one shape; "
             f"export to .parquet, or export table.drop([{name!r}])"
         )
-    dtype = _in_numpy(torch.empty(0, dtype=getattr(field, "dtype", torch.uint8))).dtype
-    return _NpyColumn(dtype, shape, lambda rows: _in_numpy(read(rows)))
+    stored = in_numpy(torch.empty(0, dtype=dtype.in_torch)).dtype
+    return _NpyColumn(stored, shape, lambda rows: in_numpy(read(rows)))
 
 
 def _write_parquet(table: Table, file: IO[bytes]) -> None:
-    try:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-    except ImportError as error:
-        raise ImportError("exporting to Parquet needs pyarrow: pip install pyarrow") from error
-    ids = table.ids
+    pa, reader, ids = import_pyarrow(), reader_of(table), table.ids
+    import pyarrow.parquet as pq
 
     def record_batch(rows: np.ndarray) -> Any:
         columns = {} if ids is None else {_IDS: pa.array(ids.numpy()[rows])}
-        for name, field in table.schema.items():
+        for name, column in reader.lazy_columns(reader.schema, rows).items():
             try:
-                columns[name] = _arrow_column(pa, table, name, field, rows)
+                columns[name] = column.field.to_arrow(column)
             except (pa.ArrowNotImplementedError, UnicodeError) as error:
                 raise SchemaError(f"Parquet cannot hold {name!r} ({error}); export to .npz") from None
         return pa.table(columns)
 
     with pq.ParquetWriter(file, record_batch(np.arange(0)).schema) as writer:
-        for batch in _batches(table, record_batch):
-            writer.write_table(batch)
-
-
-def _arrow_column(pa: Any, table: Table, name: str, field: Field, rows: np.ndarray) -> Any:
-    if field.is_picture:  # As Hugging Face's datasets store one.
-        stored = table.take(rows, [name], decode=False)[name]
-        files = [{"bytes": _image_file(data, table, name, row)} for data, row in zip(stored, rows)]
-        return pa.array(files, pa.struct({"bytes": pa.binary(), "path": pa.string()}))
-    values = table.take(rows, [name])[name]
-    if isinstance(field, Text | Json):
-        return pa.array(values if isinstance(field, Text) else [*map(json.dumps, values)], pa.string())
-    if isinstance(field, Bytes):
-        return pa.array(values, pa.binary())
-    shape = field.decoded_shape or ()
-    if isinstance(values, torch.Tensor):
-        flat, shapes = values.reshape(-1), np.tile(np.array(values.shape[1:], np.int64), (len(rows), 1))
-    else:
-        empty = torch.empty(0, dtype=getattr(field, "dtype", torch.uint8))
-        flat = torch.cat([empty, *(value.reshape(-1) for value in values)])
-        shapes = np.array([value.shape for value in values], np.int64).reshape(len(rows), len(shape))
-    column = pa.array(_in_numpy(flat))
-    for dim in reversed(range(len(shape))):  # Lists of lists, from the innermost on.
-        lengths = np.repeat(shapes[:, dim], shapes[:, :dim].prod(1))
-        if shape[dim]:
-            column = pa.FixedSizeListArray.from_arrays(column, shape[dim])
-        else:
-            column = pa.ListArray.from_arrays(
-                np.concatenate([[0], lengths.cumsum()]).astype(np.int32), column
-            )
-    return column
-
-
-def _image_file(stored: bytes, table: Table, name: str, row: int) -> bytes:
-    """A JPEG goes as it is. Anything else, raw pixels included, becomes a PNG of what the table gives."""
-    if stored.startswith(b"\xff\xd8\xff") and stored.endswith(b"\xff\xd9"):
-        return stored
-    pixels = table.take([row], [name])[name][0].permute(1, 2, 0).numpy()
-    PIL.Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=1)
-    return file.getvalue()
+        for rows in _batches(table, reader.schema):
+            writer.write_table(record_batch(rows))
 
 
 TABLE_WRITERS = {".parquet": _write_parquet, ".npz": _write_npz}

@@ -80,8 +80,8 @@ class NativePictures:
     def of_image(self, image: PIL.Image.Image) -> Picture:
         if has_more_pages(image) or is_narrowed(image):
             raise SchemaError(
-                "a PIL image holds one page of its file, and 8 bits of 16-bit colour; give the file's path or "
-                "bytes, or image.copy() if just that is meant"
+                "a PIL image holds one page of its file, and 8 bits of 16-bit colour; give the file's path "
+                "or bytes, or image.copy() if just that is meant"
             )
         pixels = _pixels_of(image)
         return self._of_pixels(_upright(pixels, orientation(self._field, image)))
@@ -118,7 +118,7 @@ class NativePictures:
 
 
 def native_batch(spans: Sequence[Spans]) -> ImageBatch:
-    data, info, index, bands = spans
+    data, info, _, bands = spans
     channels, dtypes = bands.gather(np.empty((len(data), 2), np.int32)).T
     rows = info.gather(np.empty((len(data), 4), np.int32))
     return ImageBatch.of_native(data.addresses, data.sizes, rows, channels, dtypes, spans, _read)

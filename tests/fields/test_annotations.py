@@ -101,7 +101,7 @@ def test_boxes_come_out_as_they_went_in(tmp_path, format, normalized):
         ({"points": [[[20, 8, 2]]]}, "flip_pairs names point 1"),
         ({"masks": np.ones((2, 40, 80), np.uint8)}, "'masks'.*2 rows"),
         ({"masks": np.ones((1, 80, 40), np.uint8)}, r"\(1, 80, 40\).*\(40, 80\)"),
-        ({"masks": np.full((1, 40, 80), 0.3)}, "threshold"),
+        ({"masks": np.full((1, 40, 80), 0.3)}, "only 0 and 1"),
     ],
 )
 def test_bad_annotations_name_their_record(tmp_path, write, changes, cause):

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensoryard import image as images
 from tensoryard.errors import SchemaError
 from tensoryard.fields._annotation import ObjectAnnotation, Size, checked_name, nearest
 from tensoryard.fields._field import Outline, Strip
@@ -18,7 +17,7 @@ from tensoryard.fields._mask import colours_of
 from tensoryard.fields._numbers import as_numpy
 from tensoryard.fields._rendered import Rendered
 from tensoryard.format import INT64, RESERVED_PREFIX, UINT8, DType, Spans, dtype_of
-from tensoryard.image import ImageBatch
+from tensoryard.image import ImageBatch, encode_instances
 from tensoryard.storage import Buffer
 
 _SHAPE = struct.Struct("<3q")
@@ -102,22 +101,12 @@ class InstanceMasks(Rendered, ObjectAnnotation):
 
 def _as_masks(value: Any) -> np.ndarray:
     masks = as_numpy(value)
-    if masks.shape == (0,):
-        return masks
-    if masks.ndim != 3:
+    if masks.ndim != 3 and masks.shape != (0,):
         raise SchemaError(
             f"instance masks are (objects, H, W); got {masks.shape}. For one map of numbers, use ty.Mask()"
         )
-    if masks.dtype == np.bool_ or not masks.size:
-        return masks.astype(np.bool_, copy=False)
-    is_set = masks != 0
-    if (masks[is_set] != (255 if masks.max() == 255 else 1)).any():
-        raise SchemaError(
-            f"instance masks hold 0 with 1 or 255, and these hold {np.unique(masks)[:5].tolist()}; compare "
-            "them with a threshold first"
-        )
-    return is_set
+    return masks
 
 
 def _cells(masks: np.ndarray) -> Sequence[Buffer]:
-    return images.encode_instances(masks), _SHAPE.pack(*masks.shape)
+    return encode_instances(masks), _SHAPE.pack(*masks.shape)

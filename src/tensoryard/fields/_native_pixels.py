@@ -12,7 +12,7 @@ import PIL.Image
 import PIL.ImageSequence
 import torch
 
-from tensoryard.errors import SchemaError
+from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.fields._field import spans_of
 from tensoryard.fields._numbers import exactly_as
 from tensoryard.fields._picture import INFO, JPEG_FORMATS, Picture, jpeg_picture, orientation, scanned
@@ -23,6 +23,7 @@ from tensoryard.image import (
     NUMBER_TYPES,
     Encoding,
     ImageBatch,
+    UnreadableSample,
     as_file,
     check_ending,
     check_pixel_count,
@@ -118,10 +119,13 @@ class NativePictures:
 
 
 def native_batch(spans: Sequence[Spans]) -> ImageBatch:
-    data, info, _, bands = spans
+    data, info, index, bands = spans
     channels, dtypes = bands.gather(np.empty((len(data), 2), np.int32)).T
     rows = info.gather(np.empty((len(data), 4), np.int32))
-    return ImageBatch.of_native(data.addresses, data.sizes, rows, channels, dtypes, spans, _read)
+    seek = index.addresses, index.sizes
+    return ImageBatch.of_native(
+        data.addresses, data.sizes, rows, channels, dtypes, spans, read=_read, index=seek
+    )
 
 
 def file_of(pixels: np.ndarray) -> bytes:
@@ -145,7 +149,10 @@ def _bands(channels: int, dtype: str) -> bytes:
 
 def _decoded(picture: Picture) -> np.ndarray:
     info = INFO.pack(picture.height, picture.width, picture.orientation, picture.encoding)
-    return native_batch(spans_of([picture.data, info, b"", picture.bands])).render(None)[0].numpy()
+    try:
+        return native_batch(spans_of([picture.data, info, b"", picture.bands])).render(None)[0].numpy()
+    except UnreadableSample as error:
+        raise DecodeError(str(error)) from None
 
 
 def _read(data: bytes) -> np.ndarray:

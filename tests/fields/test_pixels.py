@@ -55,6 +55,7 @@ LOSSY = {
     "12-bit colour TIFF": (bands(3, "uint16", 4096), lambda p: tiff(p, photometric="rgb")),
     "near infrared as alpha": (bands(4), lambda p: tiff(p, photometric="rgb")),
     "near infrared as extra": (bands(4), lambda p: tiff(p, photometric="rgb", extrasamples=[0])),
+    "deep colour planes": (bands(3, "uint16", 4096), lambda p: tiff(p, "separate", "rgb")),
     "2 bands": (bands(2), tiff),
     "3 grey planes": (bands(3), lambda p: tiff(p, "separate")),
     "13 bands": (bands(13, "uint16", 9000), lambda p: tiff(p, compression="zlib", predictor=True)),
@@ -97,6 +98,8 @@ def test_rgb8_takes_the_loss():
     for case, expected in [
         ("14-bit colour", lambda p: p >> 8),
         ("13 bands", lambda p: p[:3] >> 8),
+        ("deep colour planes", lambda p: p >> 8),
+        ("3 grey planes", lambda p: p),
         ("13 pages", lambda p: p[:1].repeat(3, 0)),
         ("drawing in alpha", lambda p: p[:3]),
     ]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import struct
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -12,7 +12,7 @@ import torch
 
 from tensoryard.errors import DecodeError
 from tensoryard.fields._annotation import Size
-from tensoryard.fields._rgb_losses import check_array_fits_rgb, checked_rgb_of, loss
+from tensoryard.fields._rgb_losses import check_array_fits_rgb, checked_rgb_of, is_narrowed, loss
 from tensoryard.fields._tiff import is_tiff, read_tiff
 from tensoryard.image import (
     Encoding,
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 INFO = struct.Struct("<4i")  # Height and width as stored, EXIF orientation, Encoding.
 JPEG_FORMATS = ("JPEG", "MPO")
+_BANDS_TAG, _PLANES_TAG = 277, 284
 
 
 class Picture(NamedTuple):
@@ -57,12 +58,9 @@ class RgbPictures:
 
     def of_file(self, data: bytes) -> Picture:
         field = self._field
-        try:
-            image = open_image(io.BytesIO(data))
-        except DecodeError:
-            if not is_tiff(data):
-                raise
-            return self._of_bands(read_tiff(data))  # Pillow opens few TIFFs of several bands.
+        if is_tiff(data) and not _pillow_reads_all_bands(data):
+            return self._of_bands(read_tiff(data))
+        image = open_image(io.BytesIO(data))
         is_jpeg = image.format in JPEG_FORMATS
         seek_index = scanned(data) if is_jpeg else None
         if seek_index is None:
@@ -109,6 +107,16 @@ class RgbPictures:
             case _:
                 picture = jpeg_picture(pixels, field.quality)
         return picture._replace(shrunk_from=given.shape[:2])
+
+
+def _pillow_reads_all_bands(tiff: bytes) -> bool:
+    try:
+        image: Any = open_image(io.BytesIO(tiff))
+    except DecodeError:
+        return False
+    tags, bands = image.tag_v2, 3 if image.mode == "RGBX" else len(image.getbands())
+    # It takes separate planes of 16 bits for planes of 8.
+    return tags.get(_BANDS_TAG, bands) == bands and not (tags.get(_PLANES_TAG) == 2 and is_narrowed(image))
 
 
 def jpeg_picture(pixels: np.ndarray, quality: int) -> Picture:

@@ -9,7 +9,7 @@ import torch
 from tensoryard.errors import SchemaError
 from tensoryard.image import decoding, rgb_of
 
-_SUBFILE_TAG, _BITS_TAG, _BANDS_TAG = 254, 258, 277
+_SUBFILE_TAG, _BITS_TAG = 254, 258
 _OVERVIEW = 1  # The bit of a TIFF's page that is a smaller copy of another.
 
 
@@ -27,11 +27,8 @@ def checked_rgb_of(image: PIL.Image.Image) -> np.ndarray:
     is_deep = image.mode.startswith("I") or is_narrowed(image)
     pixels = rgb_of(image)
     bands, alpha = len(image.getbands()), _alpha_of(image)
-    if image.format == "TIFF":
-        # A fourth band, such as near infrared, is often marked as alpha.
-        stored = image.tag_v2.get(_BANDS_TAG, bands)  # type: ignore[attr-defined]
-        if stored > bands or image.mode == "RGBX" or (alpha is not None and alpha.min() < 255):
-            raise loss(f"the TIFF has {stored} bands")
+    if image.format == "TIFF" and alpha is not None and alpha.min() < 255:
+        raise loss(f"the TIFF has {bands} bands")  # Near infrared, for one, is often marked as alpha.
     _check_content(pixels, alpha, is_deep and (bands > 1 or bool(np.asarray(image).any())))
     return pixels
 

@@ -87,9 +87,27 @@ class Canvas:
         return self._source.content == Content.RGB and not self._numbers
 
     @property
+    def channels(self) -> np.ndarray:
+        """How many each stored image has, once for each view. For instance masks, how many objects."""
+        if self._source.content == Content.RGB:
+            return np.full(len(self._source.sources) * self._views, 3)
+        if self._source.content == Content.INSTANCES:
+            return self._source.channels
+        channels = [form.channels for form in self._forms] if self._forms else self._source.channels
+        return np.repeat(channels, self._views)
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """Those of the images, before any step."""
+        if self._source.content == Content.RGB:
+            return {torch.uint8}
+        stored = {DTYPES[number].in_torch for number in set(self._source.types.tolist())}
+        return {form.dtype for form in self._forms} or stored
+
+    @property
     def can_normalize(self) -> bool:
         """Whether `normalize` takes the images. RGB has `look_up` for that."""
-        plain = all(form.dtype in NUMBER_TYPES for form in set(self._forms))
+        plain = self.dtypes <= set(NUMBER_TYPES)
         return self._source.content == Content.SAMPLES and not self._numbers and plain
 
     @property
@@ -260,8 +278,7 @@ class Canvas:
     def normalize(self, mean: Any, std: Any, dtype: Any, full_range: bool = False) -> None:
         """(sample / d - mean) / std. d is 255 for uint8 and, with `full_range`, any integer type's most."""
         rows = np.column_stack(np.broadcast_arrays(np.ravel(mean), np.ravel(std))).astype(np.float64)
-        channels = {form.channels for form in self._forms} or set(self._source.channels.tolist())
-        for count in channels - {len(rows)} if len(rows) > 1 else ():
+        for count in set(self.channels.tolist()) - {len(rows)} if len(rows) > 1 else ():
             raise ValueError(f"Normalize with {len(rows)} means does not fit an image of {count} channels")
         divisors = np.ones(len(DTYPES) + 1)
         for number, each in DTYPES.items():
@@ -316,7 +333,7 @@ class Canvas:
         self._steps, self._first_row = [*self._own_steps(), step], None
 
     def _check_fills(self, fills: np.ndarray) -> None:
-        if (np.ptp(fills, axis=1) > 0).any() and (self._source.channels % 3).any():
+        if (np.ptp(fills, axis=1) > 0).any() and (self.channels != 3).any():
             raise ValueError(f"fill={fills[0].tolist()} is for three channels; give these images one number")
         if fills.any() and any(form.dtype.is_complex for form in self._forms):
             raise ValueError("complex images can only be filled with 0")

@@ -23,7 +23,7 @@ SUBSET = list(range(599, 0, -2))[:299]
 def global_batches(table, world_size, batch_size, state=None, steps=None, **options):
     """Each step's ids and flags over all ranks, and the state after them."""
     loaders = [
-        ty.Loader(table, batch_size, rank=rank, world_size=world_size, workers=rank % 3, **options)
+        ty.Loader(table, batch_size, rank=rank, world_size=world_size, pad=True, workers=rank % 3, **options)
         for rank in range(world_size)
     ]
     for loader in loaders if state else ():

@@ -2,8 +2,9 @@
 
 import copy
 import pickle
-import warnings
-from itertools import islice
+import sys
+from contextlib import suppress
+from itertools import chain, count, islice
 
 import pytest
 import torch
@@ -26,39 +27,107 @@ def test_a_peek_inside_the_loop_changes_nothing(peek_at):
     assert [seen, ids(loader)] == epochs(2)
 
 
-def test_the_state_follows_the_iterator_that_last_handed_out_a_batch():
-    loader = shuffling()
-    first, second = iter(loader), iter(loader)
-    next(second), next(second), next(first)
-    assert (loader.state_dict(), loader.epoch) == (state_after(1), 0)
-    ids(second)
-    assert (loader.state_dict()["epoch"], loader.epoch) == (2, 2)
+@pytest.mark.parametrize("steps", [0, 1, 2])
+@pytest.mark.parametrize("is_kept", [False, True])
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_one_peek_before_the_loop_costs_nothing(steps, is_kept, sets_epoch):
+    loader, seen = shuffling(), []
+    if steps:
+        loader.load_state_dict(state_after(steps))
+    peeking = iter(loader)
+    next(peeking)
+    if not is_kept:
+        del peeking
+    while loader.epoch < 2:
+        if sets_epoch:
+            loader.set_epoch(loader.epoch)
+        seen += ids(loader)
+    assert seen == [*chain(*epochs(2))][4 * steps :]
 
 
-def test_a_peek_in_a_resumed_epoch_does_not_warn():
+def test_a_loop_of_peeks_gets_new_batches():
+    for is_beside_a_loop in False, True:
+        loader = shuffling()
+        batches = iter(loader)
+        ids(islice(batches, 2 * is_beside_a_loop))
+        assert len({tuple(next(iter(loader)).ids.tolist()) for _ in range(5)}) >= 4
+
+
+def test_an_idle_iterator_moves_nothing():
+    loader, idle = shuffling(), []
+    for step, _ in enumerate(loader, 1):
+        idle.append(iter(loader))
+        assert (loader.state_dict(), loader.epoch) == (state_after(step), 0)
+    assert ids(loader) == epochs(2)[1]
+
+
+def test_the_state_is_right_wherever_an_interrupt_comes():
+    def interrupted(loader, line):
+        def trace(frame, event, _):
+            if not frame.f_code.co_filename.endswith(("_iterator.py", "_progress.py")):
+                return None
+            if event == "line" and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace
+
+        seen, lines, batches = [], count(), iter(loader)
+        with suppress(KeyboardInterrupt):
+            sys.settrace(trace)
+            try:
+                for batch in islice(batches, 2):
+                    seen.append(batch)
+            finally:
+                sys.settrace(None)
+        return len(seen)
+
+    states = [state_after(steps) for steps in range(3)]
+    for line in count():
+        loader = shuffling(workers=0)
+        steps = interrupted(loader, line)
+        assert loader.state_dict() == states[steps]
+        if steps == 2:
+            break
+    assert line > 20
+
+
+def test_a_peek_in_a_resumed_epoch_changes_nothing():
     loader = shuffling()
     loader.load_state_dict(state_after(1))
     assert [len(next(iter(loader)).ids) for _ in loader] == [4, 4]
 
 
 @pytest.mark.parametrize("by_sampler", [False, True])
-def test_leaving_a_resumed_epoch_warns_unless_another_is_chosen(by_sampler):
-    def after_leaving(epoch):
-        loader = shuffling()
-        loader.load_state_dict(state_after(1))
-        next(iter(loader))
-        (loader.sampler if by_sampler else loader).set_epoch(epoch)
-        return ids(loader)
+@pytest.mark.parametrize("looks", [[1], [1, 1, 1], [2]])
+def test_set_epoch_leads_back_to_the_loaded_position(by_sampler, looks):
+    loader, unbroken = shuffling(numbers(20)), ids(shuffling(numbers(20)))
+    ids(islice(loader, 2))
+    loader.load_state_dict(loader.state_dict())
+    for steps in looks:
+        ids(islice(loader, steps))
+    for expected in unbroken[8:], unbroken:
+        (loader.sampler if by_sampler else loader).set_epoch(0)
+        assert ids(loader) == expected
 
-    assert after_leaving(1) == epochs(2)[1]
-    with pytest.warns(UserWarning, match="resumed epoch 0 was dropped"):
-        assert after_leaving(0) == epochs(1)[0]
 
-
-def test_iterators_made_in_advance_get_an_epoch_each():
-    loader = shuffling()
+def test_iterators_take_their_epochs_as_they_begin():
+    loader, expected = shuffling(), epochs(8)
     first, second = iter(loader), iter(loader)
-    assert [ids(first), ids(iter(loader)), ids(second)] == [epochs(3)[n] for n in (0, 2, 1)]
+    assert [ids(first), ids(iter(loader)), ids(second)] == expected[:3]
+    assert list(map(ids, zip(*zip(loader, loader)))) == expected[3:5]
+    loader.set_epoch(7)
+    first = iter(loader)
+    loader.set_epoch(0)
+    assert [ids(loader), ids(first)] == [expected[0], expected[7]]
+
+
+def test_two_endless_loops_over_one_loader_get_different_epochs():
+    def endless(loader):
+        while True:
+            yield from loader
+
+    loader, (first, second) = shuffling(), epochs(2)
+    pairs = list(islice(zip(endless(loader), endless(loader)), 3))
+    assert list(map(ids, zip(*pairs))) == [first, first[:4] + second[:8]]
 
 
 @pytest.mark.parametrize("order", ["sequential", "random", "quasi_random"])
@@ -69,12 +138,12 @@ def test_skipping_equals_taking(order, drop_last):
 
     unbroken = make()
     steps = [(ids([batch]), unbroken.state_dict()) for _ in range(3) for batch in unbroken]
-    for count in range(1, len(steps) - 1):
+    for taken in range(1, len(steps) - 1):
         loader = make()
-        loader.skip(count // 2), loader.skip(count - count // 2)
+        loader.skip(taken // 2), loader.skip(taken - taken // 2)
         loader.set_epoch(loader.epoch)
         rest = [(ids([batch]), loader.state_dict()) for _ in range(loader.epoch, 3) for batch in loader]
-        assert rest == steps[count:]
+        assert rest == steps[taken:]
 
 
 def test_a_skip_adds_to_a_resume_and_survives_set_epoch():
@@ -133,7 +202,7 @@ def test_a_loader_can_be_copied_and_pickled():
 
 
 def test_id_columns_survive_a_rebuilt_batch():
-    *_, batch = ty.Loader(numbers(3), 1, id_columns=True, rank=1, world_size=2)
+    *_, batch = ty.Loader(numbers(3), 1, id_columns=True, pad=True, rank=1, world_size=2)
     rebuilt = type(batch)(dict(batch)).to("cpu")
     assert list(rebuilt) == ["x", "ids", "valid"]
     assert (rebuilt.ids.tolist(), rebuilt.valid.tolist()) == ([0], [False])
@@ -143,17 +212,6 @@ def test_id_columns_survive_a_rebuilt_batch():
     assert not hasattr(batch, "source")
     with pytest.raises(ValueError, match="adds 'ids'"):
         next(iter(ty.Loader(numbers(1), 1, id_columns=True, map=lambda record, rng: {"ids": 0})))
-
-
-def test_a_loader_made_before_the_process_group_warns(monkeypatch):
-    unaware, alone = shuffling(), shuffling(world_size=1)
-    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
-    monkeypatch.setattr("torch.distributed.get_world_size", lambda: 2)
-    with pytest.warns(UserWarning, match="before the process group"):
-        iter(unaware)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        list(islice(alone, 1))
 
 
 def test_an_empty_local_world_size_counts_as_one(monkeypatch):

@@ -81,7 +81,6 @@ def test_repeats_lie_far_apart_and_are_augmented_differently(batch_size, counts)
     st.sampled_from([1, 2]),
     st.lists(st.tuples(st.integers(1, 3), st.integers(1, 5), st.integers(0, 12)), min_size=3, max_size=3),
 )
-@pytest.mark.filterwarnings("ignore:with repeats")
 def test_buckets_lose_and_repeat_nothing_when_the_batch_size_changes(size, repeats, stages):
     options, state, seen = {"order": "random", "bucket_by": np.arange(size) % 7, "repeats": repeats}, None, []
     with mock.patch.multiple("tensoryard.loader.orders._bucketed", _MOST_STEPS=5, _LEAST_STEPS=5):
@@ -127,8 +126,3 @@ def test_bucket_by_takes_the_name_of_a_variable_array():
 def test_bad_arguments_are_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
         ty.Loader(numbers(3), 1, **{"order": "random", **options})
-
-
-def test_a_batch_of_nothing_but_repeats_warns():
-    with pytest.warns(UserWarning, match="global batch of 4 holds only copies of one sample"):
-        ty.Loader(numbers(8), 2, "random", repeats=4, rank=0, world_size=2)

@@ -1,5 +1,4 @@
 import shutil
-import warnings
 from itertools import islice
 
 import numpy as np
@@ -52,19 +51,6 @@ def test_set_epoch_keeps_a_loaded_position_of_that_epoch_only():
         loader.set_epoch(epoch)
         assert ids(loader) == expected
         assert len(loader) == 3
-
-
-def test_dropping_the_resumed_iterator_warns_once():
-    loader = shuffling()
-    loader.load_state_dict(state_after(1))
-    assert loader.state_dict() == state_after(1)
-    next(iter(loader))
-    with pytest.warns(UserWarning, match="epoch 0.*1 steps left"):
-        assert ids(loader) == epochs(2)[1]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        loader.load_state_dict(state_after(1))
-        assert len(ids(loader) + ids(loader)) == 20
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensoryard as ty
+from tests.loader.test_state import ids
 from tests.samples import images, numbers, picture, same, table_of
 from tests.text.support import documents, lognormal
-
-pytestmark = pytest.mark.filterwarnings("error:the mixture")
 
 LENGTHS = {"a": 7, "b": 1, "c": 20, "d": 12}
 TABLES = {
@@ -35,7 +34,7 @@ def loaders(data, batch_size=4, ranks=1, order="random", **options):
 def endless(data, ranks):
     """Each global batch's real samples as (name, id), epoch after epoch."""
     while True:
-        for batches in zip(*ranks):
+        for batches in zip(*ranks, strict=True):
             yield [
                 (data.names[source], record_id)
                 for batch in batches
@@ -83,7 +82,7 @@ def test_through_any_resumes_each_source_goes_on_where_it_stood(jobs, order):
     state, seen = None, defaultdict(list)
     for job in jobs:
         data = mixture(job["size"], **job["weights"])
-        ranks = loaders(data, job["batch_size"], job["ranks"], order, drop_last=job["drop_last"])
+        ranks = loaders(data, job["batch_size"], job["ranks"], order, drop_last=job["drop_last"], pad=True)
         for loader in ranks if state else ():
             loader.load_state_dict(state)
         for batch in steps(data, ranks, job["steps"]):
@@ -91,12 +90,12 @@ def test_through_any_resumes_each_source_goes_on_where_it_stood(jobs, order):
                 seen[name].append(record_id)
         state = json.loads(json.dumps(ranks[0].state_dict()))
         assert all(loader.state_dict() == state for loader in ranks)
-    for name, ids in seen.items():
-        (alone,) = loaders(mixture(len(ids), **{name: 1}), len(ids), order=order)
-        assert ids == next(iter(alone)).ids.tolist()
-        passes = [ids[at : at + LENGTHS[name]] for at in range(0, len(ids), LENGTHS[name])]
+    for name, taken in seen.items():
+        (alone,) = loaders(mixture(len(taken), **{name: 1}), len(taken), order=order)
+        assert taken == ids(alone)
+        passes = [taken[at : at + LENGTHS[name]] for at in range(0, len(taken), LENGTHS[name])]
         assert all(len(set(each)) == len(each) for each in passes)
-        assert {entry[0]: entry[2] for entry in state["sources"]}[name] == len(ids)
+        assert {entry[0]: entry[2] for entry in state["sources"]}[name] == len(taken)
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -111,20 +110,49 @@ def test_a_resume_on_other_ranks_gives_the_batches_of_an_unbroken_run(drop_last)
         assert first + steps(data, after, 20 - stop) == unbroken
     (jumping,) = loaders(data, 6, drop_last=drop_last)
     jumping.set_epoch(2)
-    with pytest.warns(UserWarning, match="with no state"):
-        assert steps(data, [jumping], 2) == unbroken[2 * len(jumping) :][:2]
+    jumping.load_state_dict(jumping.state_dict())
+    assert steps(data, [jumping], 2) == unbroken[2 * len(jumping) :][:2]
 
 
-def test_leaving_an_epoch_early_warns_but_a_peek_and_a_deliberate_skip_do_not():
-    (loader,), (resumed,) = loaders(mixture(20, a=1, c=1)), loaders(mixture(20, a=2, c=1))
-    next(iter(loader))
-    loader.set_epoch(0)
-    list(islice(loader, 2))
-    resumed.load_state_dict(loader.state_dict())
-    resumed.skip(1)
-    assert len(list(resumed)) == 2
-    with pytest.warns(UserWarning, match="skips 12 samples, since epoch 0 was not finished.*size="):
+@pytest.mark.parametrize("epoch_of", [None, lambda n: n, lambda n: 0, lambda n: 3 * n])
+@pytest.mark.parametrize("keeps_iterators", [False, True])
+def test_an_epoch_that_is_left_early_loses_nothing(epoch_of, keeps_iterators):
+    (loader,), seen, kept = loaders(ty.mix({"a": (numbers(40), 1)}), order="sequential"), [], []
+    for number in range(5):
+        if epoch_of:
+            loader.set_epoch(epoch_of(number))
+        kept = [*kept, iter(loader)] if keeps_iterators else [iter(loader)]
+        seen += ids(islice(kept[-1], 2))
+    assert seen == list(range(40))
+
+
+def test_epochs_of_one_step_a_skip_and_a_rewind():
+    (loader,), seen = loaders(ty.mix({"a": (numbers(40), 1)}, size=12), order="sequential"), []
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        seen += ids(islice(loader, 1))
+    assert seen == list(range(12))
+    loader.skip(1)
+    assert ids(loader) == list(range(16, 24))
+    loader.set_epoch(3)
+    assert ids(loader) == list(range(12, 24))
+
+
+@pytest.mark.parametrize("peeks", [False, True])
+@pytest.mark.parametrize("move", [lambda loader: loader.set_epoch(2), lambda loader: loader.skip(1)])
+def test_a_start_beyond_0_needs_a_state(move, peeks):
+    (loader,) = loaders(mixture(20, a=1, c=1))
+    if peeks:
         next(iter(loader))
+    move(loader)
+    with pytest.raises(ValueError, match="only a state knows.*load_state_dict"):
+        next(iter(loader))
+
+
+def test_two_iterators_cannot_take_turns():
+    (loader,) = loaders(mixture(20, a=1, c=1))
+    with pytest.raises(RuntimeError, match="two iterators of one mixture"):
+        list(zip(loader, loader))
 
 
 def test_a_checkpoint_restores_into_a_mixture_of_other_sources(tmp_path):
@@ -165,7 +193,7 @@ def test_a_batch_holds_what_its_sources_and_ids_name(method, tmp_path):
     views += [views[0].select([4, 2]), ty.sequences(documents([40], dtype="uint8"), 8)]
     for batch in ty.Loader(ty.mix({f"s{n}": (view, n + 1) for n, view in enumerate(views)}), 16, "random"):
         records = [views[source][record_id] for source, record_id in zip(batch.source, batch.ids)]
-        assert same(dict(batch), torch.utils.data.default_collate(records))
+        assert same(dict(batch), {**torch.utils.data.default_collate(records), "use_cache": False})
 
 
 def test_worker_processes_give_the_same_batches():
@@ -242,13 +270,19 @@ def test_version_1_of_the_order_and_the_state():
     (loader,) = loaders(mixture(d=2, b=1, a=4), 8, seed=3)
     loader.load_state_dict(state)
     assert next(iter(loader))["x"].tolist() == [6, 100, 4, 301]
-    loader.set_epoch(10**12)
-    with pytest.warns(UserWarning, match="skips"):
-        assert next(iter(loader))["x"].tolist() == [6, 0, 303, 2, 100, 5, 305, 4]
+    loader.load_state_dict(state)
+    loader.skip(1 + (10**12 - 1) * len(loader))
+    assert list(loader) == [] and loader.epoch == 10**12
+    assert next(iter(loader))["x"].tolist() == [6, 0, 303, 2, 100, 5, 305, 4]
 
 
-def test_a_source_under_another_name_warns_that_it_starts_afresh():
+def test_a_source_under_another_name_is_refused():
     (before,), (after,) = loaders(mixture(a=1, c=1)), loaders(ty.mix({"A": (TABLES["a"], 1)}))
     next(iter(before))
-    with pytest.warns(UserWarning, match="'A' starts afresh.*same records as 'a'"):
+    with pytest.raises(
+        ty.MismatchError, match="'A' has the records that the state knows as 'a'.*weight of 0"
+    ):
         after.load_state_dict(before.state_dict())
+    (afresh,) = loaders(ty.mix({"A": (TABLES["a"], 1), "a": (TABLES["a"], 0)}), order="random")
+    afresh.load_state_dict(before.state_dict())
+    assert next(iter(afresh)).source.tolist() == [0] * 4

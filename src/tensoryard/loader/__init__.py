@@ -2,5 +2,5 @@
 
 from tensoryard.loader._arguments import rank_and_world_size
 from tensoryard.loader._batch import Batch
-from tensoryard.loader._loader import Loader
+from tensoryard.loader._loader import Loader, assign_ranks
 from tensoryard.loader.orders import Dataset, Epoch, Order, OrderName, Picks, Share, Window

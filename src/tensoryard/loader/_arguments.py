@@ -40,6 +40,16 @@ def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, 
     return rank, world_size
 
 
+def checked_pad(pad: bool | None, order: str) -> bool:
+    if pad is None:
+        return order != "sequential"
+    if not pad and order != "sequential":
+        raise ValueError(
+            f'pad=False needs order="sequential"; with order={order!r}, drop_last=True repeats no sample'
+        )
+    return bool(pad)
+
+
 def checked_device(device: torch.device | str | int | None) -> torch.device | None:
     """The device to copy batches to, or None if they stay on the host."""
     if device is None or torch.device(device).type == "cpu":

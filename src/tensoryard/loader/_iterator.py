@@ -10,39 +10,66 @@ from collections.abc import Callable
 from tensoryard.loader._batch import Batch, add_id_columns
 from tensoryard.loader._device import Staged
 from tensoryard.loader._prefetch import Prefetcher
-from tensoryard.loader._progress import Progress, Tracker
+from tensoryard.loader._progress import Phase, Progress, Tracker
+from tensoryard.loader._rank_check import RankCheck
 from tensoryard.loader._stats import Stats
 
 
+class _Work:
+    """What has to end with an iterator."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self.prefetcher: Prefetcher | None = None
+        self.rank_check: RankCheck | None = None
+
+    def close(self) -> None:
+        if self.progress.phase is Phase.OPEN:
+            self.progress.phase = Phase.LEFT
+        if self.rank_check is not None:
+            self.rank_check.leave()
+        if self.prefetcher is not None:
+            self.prefetcher.close()
+
+
 class LoaderIterator:
-    """One epoch's batches. Its workers end with its last batch, or when it is closed or dropped."""
+    """One epoch's batches. Its workers end with its last batch, or when it is closed or dropped.
+
+    It takes its place in the order at its first batch. Until then it prepares what that would be.
+    """
 
     def __init__(
         self,
         tracker: Tracker,
         prefetch: Callable[[Progress], Prefetcher],
+        check_ranks: Callable[[Progress], RankCheck] | None,
         stats: Stats,
         id_columns: bool,
         uploads: bool,
     ) -> None:
-        self._tracker, self._prefetch, self._stats = tracker, prefetch, stats
+        self._tracker, self._prefetch, self._check_ranks, self._stats = tracker, prefetch, check_ranks, stats
         self._id_columns, self._uploads = id_columns, uploads
-        self._progress = tracker.begin()
+        self._ticket = tracker.ticket()
         self._ready: deque[Staged] = deque()
         self._failed = False
         self._last_wait: float | None = None
-        self._start()
+        self._work = _Work(tracker.progress_for(self._ticket))
+        self._close = weakref.finalize(self, self._work.close)
+        try:
+            self._start()
+        except BaseException:
+            self._close()  # The traceback would keep its workers alive.
+            raise
 
     @property
     def steps_left(self) -> int:
-        return self._progress.remaining
+        return self._progress().remaining
 
     @property
     def samples_left(self) -> int:
         """What all ranks together have yet to get, without padding."""
-        progress, share = self._progress, self._progress.share
-        unserved = share.size - share.taken - progress.steps * share.global_batch
-        return max(0, min(unserved, progress.remaining * share.global_batch))
+        progress = self._progress()
+        return progress.share.samples_in(progress.share.steps) - progress.share.samples_in(progress.steps)
 
     def close(self) -> None:
         """End the epoch's work now."""
@@ -52,48 +79,82 @@ class LoaderIterator:
         return self
 
     def __next__(self) -> Batch:
+        progress, before = self._work.progress, None
+        try:
+            if progress.phase is Phase.OPEN:
+                if not progress.steps or (progress.beside and self._tracker.is_displaced(progress)):
+                    progress = self._take_place()
+                if progress.steps < progress.share.steps:
+                    batch = self._next_batch(progress)
+                    before = self._tracker.place, progress.steps
+                    self._tracker.count_batch(progress)
+                    return batch
+                self._finish(progress)
+        except BaseException:
+            if before is not None:  # An interrupt came after the count, so the loop never got this batch.
+                self._tracker.place, progress.steps = before
+            self._failed = True
+            self._close()
+            raise
         if self._failed:  # Going on would silently skip the batch that failed.
             raise RuntimeError(
                 "this iterator has failed; to try that batch again, call "
                 "loader.load_state_dict(loader.state_dict()) and make a new one"
             )
-        progress = self._progress
-        if progress.closed or progress.steps == progress.share.steps:
-            progress.exhausted = not progress.remaining
-            self._close()
-            raise StopIteration
-        if not self._ready:
-            self._refill()
-        batch = self._next_batch()
-        self._tracker.count_batch(progress)
-        self._stats.samples += len(batch._labels["ids"])
-        return batch
+        raise StopIteration
+
+    def _progress(self) -> Progress:
+        progress = self._work.progress
+        return progress if progress.has_begun else self._tracker.progress_for(self._ticket)
 
     def _start(self) -> None:
-        self._started_at, self._prefetcher = self._progress.start, self._prefetch(self._progress)
-        self._close = weakref.finalize(self, _close, self._prefetcher, self._tracker, self._progress)
+        work = self._work
+        if work.prefetcher is not None:
+            work.prefetcher.close()
+        self._ready.clear()
+        work.prefetcher = self._prefetcher = self._prefetch(work.progress)
+        self._prefetcher.start()
+
+    def _take_place(self) -> Progress:
+        work, prepared = self._work, self._work.progress
+        progress = work.progress = self._tracker.progress_for(self._ticket)
+        prepared.phase = Phase.LEFT
+        progress.share.check_steps()
+        if not progress.has_history:
+            progress.order.check_start(progress.start)
+        if prepared.steps or not progress.serves_the_same(prepared):
+            self._start()
+        return progress
+
+    def _rank_check(self, progress: Progress) -> RankCheck | None:
+        if self._work.rank_check is None and self._check_ranks is not None:
+            self._work.rank_check = self._check_ranks(progress)
+        return self._work.rank_check
+
+    def _finish(self, progress: Progress) -> None:
+        if check := self._rank_check(progress):
+            check.wait()
+        self._tracker.finish(progress)
+        self._close()
 
     def _refill(self) -> None:
         began = time.perf_counter()
         try:
-            if self._progress.start != self._started_at:  # `sampler.set_epoch` has moved it.
-                self._prefetcher.close()
-                self._close.detach()
-                self._start()
             self._ready.extend(self._prefetcher.take())
-        except BaseException as error:
-            self._failed = True
-            self._close()
-            if isinstance(error, StopIteration):  # It would look like the end of the epoch.
-                raise RuntimeError("a transform or map raised StopIteration") from error
-            raise
+        except StopIteration as error:  # It would look like the end of the epoch.
+            raise RuntimeError("a transform or map raised StopIteration") from error
         stats, ended = self._stats, time.perf_counter()
         stats.wait_seconds += ended - began
         stats.loop_seconds += began - (self._last_wait or began)
         self._last_wait = ended
         stats.warn_of_python_steps()
 
-    def _next_batch(self) -> Batch:
+    def _next_batch(self, progress: Progress) -> Batch:
+        # From the second batch on, so that one rank alone may peek.
+        if self._check_ranks is not None and progress.steps and (check := self._rank_check(progress)):
+            check.raise_if_failed()
+        if not self._ready:
+            self._refill()
         staged = self._ready[0]
         if self._uploads:  # This batch and the next are all that the device holds for the loader.
             staged.start_upload()
@@ -105,9 +166,5 @@ class LoaderIterator:
         if self._id_columns:
             add_id_columns(batch)
         self._ready.popleft()
+        self._stats.samples += len(batch._labels["ids"])
         return batch
-
-
-def _close(prefetcher: Prefetcher, tracker: Tracker, progress: Progress) -> None:
-    tracker.close(progress)
-    prefetcher.close()

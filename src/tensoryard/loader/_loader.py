@@ -11,21 +11,32 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from xxhash import xxh3_64_hexdigest
 
 from tensoryard.format import Output
-from tensoryard.loader._arguments import checked_device, integer, rank_and_world_size
+from tensoryard.loader._adapters import load_adapters
+from tensoryard.loader._arguments import checked_device, checked_pad, integer, rank_and_world_size
 from tensoryard.loader._iterator import LoaderIterator
 from tensoryard.loader._plan import EpochPlan, default_workers
 from tensoryard.loader._prefetch import Prefetcher
 from tensoryard.loader._processes import Processes
-from tensoryard.loader._progress import Progress, Tracker
+from tensoryard.loader._progress import Phase, Progress, Tracker
+from tensoryard.loader._rank_check import RankCheck, Settings, has_other_ranks
 from tensoryard.loader._read_ahead import ReadAhead
 from tensoryard.loader._sampler import Sampler
 from tensoryard.loader._state import resumed, state_of
 from tensoryard.loader._stats import Stats
-from tensoryard.loader.orders import Dataset, Numbers, OrderName, Random, Sampling, Share, order_of
+from tensoryard.loader.orders import (
+    Dataset,
+    Numbers,
+    Order,
+    OrderName,
+    Random,
+    Sampling,
+    Sequential,
+    Share,
+    order_of,
+)
 from tensoryard.runtime import BufferPool, local_ranks, usable_cores, usable_memory
 from tensoryard.storage import Location
 from tensoryard.table import Ids, Table, checked_ids, reader_of
@@ -48,13 +59,13 @@ class Loader:
 
     For one seed and one global batch size (`batch_size` times the ranks), the global batches are the same on
     any number of ranks and workers, and a resume from `state_dict` loses and repeats no sample. Every rank
-    takes `len(loader)` steps; `batch.valid` marks what pads the last. Each iterator starts the next epoch.
+    takes `len(loader)` steps. Each iterator starts the next epoch.
 
     Args:
         table_or_path: A table, a view, a `ty.mix`, or a table's path.
         batch_size: Samples in a batch of this rank.
         order: "sequential", "random", or "quasi_random" for tables on S3 or larger than memory.
-        seed: Of the order and of all random transforms. It must be equal on all ranks.
+        seed: Of the order and of all random transforms. It is the same on all ranks.
         drop_last: Leave out a last global batch that is not full.
         indices: The record ids to load; they may repeat. By default all.
         fields: The fields to load. By default all.
@@ -63,11 +74,14 @@ class Loader:
         workers: Threads that make batches. By default this rank's share of the cores; over 16 only if
             they decode images, and their batches fit in an eighth of the memory.
         device: Where every tensor goes. CUDA copies run ahead, on a side stream.
-        rank, world_size: By default those of the process group.
+        rank, world_size: By default those of the process group, whose ranks must then all run this loader.
+            `world_size=1` is for one rank that loads all samples.
         read_ahead: The most bytes read ahead. By default this rank's share of a quarter of the memory.
         batch_transforms: Steps for whole batches, which run last. A function is `f(batch, rng) -> batch`.
         processes: Make batches in this many forked processes, in place of threads. For Python steps.
         id_columns: Also put "ids" and "valid" into the dict, where a framework cannot lose them.
+        pad: Repeat a few samples, which `batch.valid` marks, so that all ranks' last batches have one size.
+            Random orders always do. By default the sequential order does not, and its last batches differ.
         weights: One for each sample. An epoch then draws as many samples as there are, with replacement.
         repeats: A global batch holds each of its samples this many times. An epoch keeps its length.
         bucket_by: A variable array's name, or a number for each sample. A global batch gets similar ones.
@@ -97,6 +111,7 @@ class Loader:
         batch_transforms: Sequence[Step] = (),
         processes: int = 0,
         id_columns: bool = False,
+        pad: bool | None = None,
         weights: Numbers | None = None,
         repeats: int = 1,
         bucket_by: str | Numbers | None = None,
@@ -104,7 +119,8 @@ class Loader:
         self.seed, self.drop_last, self.id_columns = integer("seed", seed), bool(drop_last), bool(id_columns)
         self.batch_size, self.device = integer("batch_size", batch_size, least=1), checked_device(device)
         self.rank, self.world_size = rank_and_world_size(rank, world_size)
-        self._assumed_alone = world_size is None and self.world_size == 1
+        # The group's ranks as the loader found them, unless it was given its own.
+        self._group_ranks = (self.rank, self.world_size) if world_size is None else None
         self.processes = integer("processes", processes, least=0)
         if self.processes and sys.platform != "linux":
             raise ValueError("processes= needs Linux; leave it out, and threads make the batches")
@@ -114,31 +130,30 @@ class Loader:
 
         data = table_or_path if isinstance(table_or_path, Table | Dataset) else open_table(table_or_path)
         self.table = data.table if isinstance(data, Dataset) else data
-        self._reader, self._is_dataset = reader_of(self.table), isinstance(data, Dataset)
+        self._reader = reader_of(self.table)
         self._summary = self._reader.summary()
         self._record_bytes = self._summary.content_bytes // max(self._summary.records, 1)
         self._indices = None if indices is None else checked_ids(indices, len(self.table), from_end=False)
         sampling = Sampling(weights, integer("repeats", repeats, least=1), bucket_by)
+        self._dataset, self._order_name = data if isinstance(data, Dataset) else None, order
         if not isinstance(data, Dataset):
             chosen = order_of(order, self.seed, data, self._indices, sampling)
-        elif refused := ["indices"] * (indices is not None) + sampling.given:
-            raise ValueError(f"a mixture has its own order, and takes no {refused[0]}")
+        elif indices is not None:
+            raise ValueError("a mixture has its own order, and takes no indices")
+        elif sampling.given:
+            raise ValueError(f"a mixture has its own order, and takes no {sampling.given[0]}")
         else:
-            chosen = data.order(order, self.seed, self.batch_size * self.world_size if drop_last else 1)
+            chosen = self._order_of(data)
+        self.pad = checked_pad(pad, order)
+        # Any batch size above this gives the same single step, and would only make arrays larger.
+        self._step_size = min(self.batch_size, chosen.size * sampling.repeats + 1)
         if isinstance(chosen, Random) and any(each.parts.remote for each in self._reader.sources()):
             warnings.warn(
                 'order="random" makes S3 requests for every sample; order="quasi_random" mixes nearly as '
                 "well, and reads whole runs of neighbours",
                 stacklevel=2,
             )
-        share = Share(chosen.size, 0, self.batch_size, self.rank, self.world_size, self.drop_last)
-        self._tracker = Tracker(chosen, share)
-        if sampling.repeats >= max(share.global_batch, 2):
-            warnings.warn(
-                f"with repeats={repeats}, a global batch of {share.global_batch} holds only copies of one "
-                "sample; use a larger batch or fewer repeats",
-                stacklevel=2,
-            )
+        self._split(chosen)
 
         fields = fields if fields is None or isinstance(fields, str) else list(fields)
         self._pipeline_with = partial(Pipeline, self._reader.schema, fields, record_map=map)
@@ -149,6 +164,7 @@ class Loader:
         self.workers = integer("workers", workers, least=0)
         self._output = Output(_pools.setdefault(self.device, pool_for(self.device)).take)
         self._made = True
+        load_adapters()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and "_made" in vars(self):
@@ -158,27 +174,17 @@ class Loader:
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_processes": None}
+        return {**vars(self), "_processes": None, "_settings": None}
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
-        return self._tracker.share().steps
+        return self._tracker.whole_share.steps
 
     def __iter__(self) -> LoaderIterator:
-        if (
-            self._assumed_alone
-            and dist.is_available()
-            and dist.is_initialized()
-            and dist.get_world_size() > 1
-        ):
-            self._assumed_alone = False
-            warnings.warn(
-                "this loader was made before the process group, so every rank loads all samples; make it "
-                "afterwards (under Lightning, in train_dataloader), or pass world_size=1 if that is meant",
-                stacklevel=2,
-            )
+        check_ranks = self._check_ranks if self._has_peers() else None
         prefetch = partial(self._prefetch, self._pipeline, self._stats)
-        return LoaderIterator(self._tracker, prefetch, self._stats, self.id_columns, self.device is not None)
+        uploads = self.device is not None
+        return LoaderIterator(self._tracker, prefetch, check_ranks, self._stats, self.id_columns, uploads)
 
     @property
     def transforms(self) -> ColumnTransforms | None:
@@ -197,12 +203,13 @@ class Loader:
     @property
     def num_samples(self) -> int:
         """The samples of an epoch over all ranks, before `drop_last` and padding."""
-        return self._tracker.order.size
+        return self._tracker.whole_share.size
 
     @property
     def epoch(self) -> int:
         """The epoch in progress or, between epochs, the one that the next iterator will serve."""
-        return self._tracker.current.start.number + self._tracker.current.exhausted
+        current = self._tracker.current
+        return current.start.number + (current.phase is Phase.FINISHED)
 
     @property
     def sampler(self) -> Sampler:
@@ -210,7 +217,7 @@ class Loader:
         return Sampler(self._tracker, partial(self._plan, self._pipeline))
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next iterator serve `epoch`. A position just loaded for that epoch is kept."""
+        """Make the next iterator serve `epoch`. A position that was loaded for that epoch is kept."""
         self._tracker.set_epoch(integer("epoch", epoch, least=0))
 
     def skip(self, steps: int) -> None:
@@ -220,11 +227,11 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far, as JSON values that are equal on all ranks."""
         current = self._tracker.current
-        return state_of(self._identity(current), current.order, current.position)
+        return state_of(self._identity(current.order), current.order, current.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iterator go on from `state`, which may come from another world or batch size."""
-        self._tracker.load(*resumed(state, self._identity(self._tracker.upcoming()), self._tracker.order))
+        self._tracker.load(*resumed(state, self._identity(self._order), self._order))
 
     def stats(self) -> dict[str, Any]:
         """Where the time has gone, since the loader was made or `transforms` was assigned.
@@ -235,12 +242,49 @@ class Loader:
         """
         return self._stats.as_dict()
 
-    def _identity(self, progress: Progress) -> dict[str, Any]:
-        return {**self._records_identity, **progress.order.identity()}
+    def _order_of(self, dataset: Dataset) -> Order:
+        multiple = self.batch_size * self.world_size if self.drop_last else 1
+        return dataset.order(self._order_name, self.seed, multiple)
+
+    def _split(self, order: Order) -> None:
+        """Give this rank its share of `order`, from the beginning."""
+        share = Share(order.size, 0, self._step_size, self.rank, self.world_size, self.drop_last, self.pad)
+        share.check_steps()
+        self._order, self._tracker = order, Tracker(order, share)
+        self._settings: Settings | None = None
+        self._has_peers()
+
+    def _has_peers(self) -> bool:
+        """Whether other ranks must run this loader too."""
+        if self._group_ranks is None:
+            return False
+        if self._group_ranks != (now := rank_and_world_size(None, None)):
+            raise ValueError(
+                f"this loader was made {'before the' if self._group_ranks[1] == 1 else 'in another'} process "
+                f"group, as rank {self._group_ranks[0]} of {self._group_ranks[1]}, and runs as rank {now[0]} "
+                f"of {now[1]}, so samples would be repeated or lost; make it after init_process_group (under "
+                "Lightning, in train_dataloader), or pass world_size=1 if this rank is to load all samples"
+            )
+        if not has_other_ranks():
+            return False
+        if self._settings is None:
+            sizes = {"batch_size": self.batch_size, "drop_last": self.drop_last, "pad": self.pad}
+            self._settings = Settings({**self._records_identity, **self._order.settings(), **sizes})
+        return True
+
+    def _check_ranks(self, progress: Progress) -> RankCheck:
+        assert self._settings is not None
+        start = state_of({}, progress.order, progress.start)
+        if isinstance(progress.order, Sequential):  # All of its epochs are split alike.
+            del start["epoch"]
+        return RankCheck(self._settings, start)
+
+    def _identity(self, order: Order) -> dict[str, Any]:
+        return {**self._records_identity, **order.identity()}
 
     @cached_property
     def _records_identity(self) -> dict[str, Any]:
-        if self._is_dataset:  # Its order knows its records.
+        if self._dataset is not None:  # Its order knows its records.
             return {}
         indices = self._indices
         return {
@@ -265,12 +309,27 @@ class Loader:
     def _prefetch(self, pipeline: Pipeline, stats: Stats, progress: Progress) -> Prefetcher:
         plan, processes = self._plan(pipeline, progress), self._processes
         if self.processes and not (processes and processes.available and pipeline is self._pipeline):
-            processes = Processes(self.processes, pipeline, self.batch_size)
+            processes = Processes(self.processes, pipeline, self._step_size)
             if pipeline is self._pipeline and not (self._processes and self._processes.in_use):
                 self._processes = processes
         workers = self.workers if processes is None else processes.channels
         reads = ReadAhead(plan, self.read_ahead, self._memory, workers).reads()
         return Prefetcher(plan, reads, workers, processes, stats)
+
+
+def assign_ranks(loader: Loader, rank: int, world_size: int) -> None:
+    """For a framework that knows the data-parallel ranks. A loader that was given its own keeps them."""
+    ranks, group_ranks = rank_and_world_size(rank, world_size), rank_and_world_size(None, None)
+    if loader._group_ranks is None:
+        return
+    loader._group_ranks = group_ranks
+    if ranks == (loader.rank, loader.world_size):
+        return
+    state, current = loader.state_dict(), loader._tracker.current
+    vars(loader).update(rank=ranks[0], world_size=ranks[1])
+    loader._split(loader._order if loader._dataset is None else loader._order_of(loader._dataset))
+    order, start = resumed(state, loader._identity(loader._order), loader._order)
+    loader._tracker.load(order, start, from_state=current.has_history or current.has_begun)
 
 
 _FIXED = {*inspect.signature(Loader).parameters, "table"} - {"transforms"}

@@ -14,10 +14,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tensoryard.fields import FileField
 from tensoryard.format import Output
 from tensoryard.loader._batch import Batch, labelled
 from tensoryard.loader.orders import Epoch, Order, Share
 from tensoryard.table import Reader
+from tensoryard.text import add_model_arguments
 from tensoryard.transforms import Draws, Pipeline, Plan
 
 _CHUNK_BYTES, _CHUNK_STEPS = 24 << 20, 64
@@ -29,7 +31,9 @@ _USEFUL_WORKERS = 16  # Copies and Python steps gain nothing from more.
 def default_workers(pipeline: Pipeline, record_bytes: int, batch_size: int, cores: int, memory: int) -> int:
     """One for each core. Many help only to decode images, and then their chunks must fit in `memory`."""
     sample_bytes, fitting = pipeline.sample_bytes(record_bytes), 0
-    if sample_bytes is not None and any(field.takes_files for field in pipeline.fields.values()):
+    if sample_bytes is not None and any(
+        isinstance(field.leaf, FileField) for field in pipeline.fields.values()
+    ):
         fitting = memory // max(batch_size * sample_bytes, 3 * _CHUNK_BYTES)
     return max(1, min(cores, max(fitting, _USEFUL_WORKERS)))
 
@@ -77,7 +81,8 @@ class EpochPlan:
             most_bytes = 0  # The view computes its cells as they are found, which workers should share.
         samples = min(most_bytes // max(self.record_bytes, 1), _GROUP_SAMPLES)
         chunks = max(1, samples // self.share.batch_size // self._chunk_steps)
-        return _cut(steps, chunks * self._chunk_steps, growth=7)
+        for stretch in self.share.stretches(steps):
+            yield from _cut(stretch, chunks * self._chunk_steps, growth=7)
 
     def chunks(self, group: range) -> Iterator[range]:
         return _cut(group, self._chunk_steps, growth=1)
@@ -127,5 +132,6 @@ class Group:
                     batch, samples.ids[own], samples.draws[own], planned.output, self._seconds
                 )
                 batch = labelled(finished, self._labels[step])
+            add_model_arguments(batch)
             batches.append(batch)
         return batches

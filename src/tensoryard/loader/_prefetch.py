@@ -44,8 +44,10 @@ class Prefetcher:
         self._open: deque[_OpenRead] = deque()
         self._pending: deque[_Chunk] = deque()
         self._steps_made, self._process = 0, os.getpid()
-        if processes is not None:
-            processes.acquire()
+
+    def start(self) -> None:
+        if self._processes is not None:
+            self._processes.acquire()
         self._submit(self._ahead)
 
     def take(self) -> list[Staged]:

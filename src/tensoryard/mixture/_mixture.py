@@ -58,8 +58,8 @@ def mix(sources: Mapping[str, tuple[Table | Location, float]], size: int | None 
     source goes on where it stood. `batch.source` is each sample's source, by its position in `sources`, and
     `batch.ids` count within it.
 
-    A loader warns if it skips samples, because an epoch was left early, or if it resumes by `set_epoch` or
-    `skip` without a state, which is only right for an unchanged mixture.
+    The streams go on from their last sample, however an epoch was left. So only a state knows where they
+    stand, and a new loader refuses to start beyond 0 by `set_epoch` or `skip` alone.
 
     Args:
         sources: For each name, a table (or its path) and a weight. Only the weights' ratios matter.

@@ -12,7 +12,6 @@ import numpy as np
 from tensoryard.errors import MismatchError
 from tensoryard.loader import Epoch, Order, Picks
 from tensoryard.mixture._blend import Blend
-from tensoryard.runtime import warn_caller
 from tensoryard.transforms import key_of, permuted
 
 MIXTURE_VERSION = 1
@@ -32,7 +31,7 @@ class _Cursor(NamedTuple):
 
 
 class _Anchor(NamedTuple):
-    """The place at which the present weights took over."""
+    """The place at which the present weights took over, or an epoch went on from one that was left early."""
 
     epoch: int
     taken: int  # In that epoch.
@@ -45,6 +44,8 @@ class MixtureOrder(Order):
     The blend's numbers run on through a change of weights. Starting them again would starve a source of
     little weight, if the job were resumed more often than its turn comes.
     """
+
+    is_stream = True
 
     def __init__(
         self, sources: Sequence[Source], size: int, shuffled: bool, seed: int, multiple: int
@@ -64,6 +65,10 @@ class MixtureOrder(Order):
         order = "random" if self._shuffled else "sequential"
         return {"mixture": MIXTURE_VERSION, "order": order, "seed": self._seed}
 
+    def settings(self) -> dict[str, Any]:
+        weights = {source.name: source.weight for source in self._sources}
+        return {**self.identity(), "weights": weights, "size": self.size}
+
     def _drawn_before(self, epoch: int) -> int:
         """The blend's number at an epoch's start. What `drop_last` leaves over goes to the next epoch."""
         anchor, whole = self._anchor, self.size - self.size % self._multiple
@@ -72,21 +77,21 @@ class MixtureOrder(Order):
         rest = self.size - anchor.taken
         return anchor.drawn + rest - rest % self._multiple + (epoch - anchor.epoch - 1) * whole
 
-    def check_start(self, reached: Epoch, start: Epoch) -> None:
-        """A place is computed from its epoch's number, so the streams jump unless all before it was taken."""
-        skipped = self._drawn_at(start) - self._drawn_at(reached)
-        if skipped <= 0:
-            return
-        if not self._drawn_at(reached):
-            warn_caller(
-                f"the mixture starts {skipped:,} samples in, with no state; that repeats and loses samples "
-                "if its weights, sources or size have changed. To go on where each source stood, call "
-                "loader.load_state_dict first (under Lightning, save with every_n_train_steps)"
-            )
-        elif start.number > reached.number:
-            warn_caller(
-                f"the mixture skips {skipped:,} samples, since epoch {reached.number} was not finished, and "
-                "they only come in their sources' next pass; for shorter epochs, pass size= to ty.mix"
+    def continued(self, reached: Epoch, start: Epoch) -> Order:
+        """The streams go on from their last sample. Only an earlier epoch is served again."""
+        if start.number < reached.number:
+            return self
+        order = copy.copy(self)
+        order._anchor = _Anchor(start.number, start.taken, self._drawn_at(reached))
+        return order
+
+    def check_start(self, start: Epoch) -> None:
+        if self._drawn_at(start):
+            raise ValueError(
+                f"the mixture is to start {self._drawn_at(start):,} samples in, at epoch {start.number}, but "
+                "only a state knows where each source stood; call loader.load_state_dict first, or count "
+                "epochs from 0. If no state was saved, and the mixture has never changed and no epoch was "
+                "left early, call loader.load_state_dict(loader.state_dict()) after set_epoch or skip"
             )
 
     def _drawn_at(self, epoch: Epoch) -> int:
@@ -122,7 +127,8 @@ class MixtureOrder(Order):
                     "method, eos and mask too), or a new name to start it afresh"
                 )
             cursors.append(cursor)
-        _warn_of_renamed([c for c in cursors if not c.given], saved.values())
+        known = {entry[0] for entry in state["sources"]}
+        _refuse_renamed([source for source in self._sources if source.name not in known], saved.values())
         if epoch.taken and self.size - epoch.taken < self._multiple:  # Nothing is left of a shorter epoch.
             epoch = Epoch(epoch.number + 1)
         order = copy.copy(self)
@@ -133,11 +139,12 @@ class MixtureOrder(Order):
         return order, epoch
 
 
-def _warn_of_renamed(unstarted: Iterable[_Cursor], absent: Iterable[_Cursor]) -> None:
+def _refuse_renamed(new: Iterable[Source], absent: Iterable[_Cursor]) -> None:
     old_names = {cursor.records: cursor.name for cursor in absent if cursor.given}
-    for cursor in unstarted:
-        if cursor.records in old_names:
-            warn_caller(
-                f"the mixture's source {cursor.name!r} starts afresh, though the state has the same records "
-                f"as {old_names[cursor.records]!r}; keep that name to go on where it stood"
+    for source in new:
+        if old := old_names.get(source.records):
+            raise MismatchError(
+                f"source {source.name!r} has the records that the state knows as {old!r}, and would repeat "
+                f"them; keep the name {old!r} to go on where it stood. To start afresh, keep {old!r} in the "
+                "mixture too, with a weight of 0"
             )

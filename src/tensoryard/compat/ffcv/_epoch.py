@@ -26,7 +26,7 @@ from tensoryard.format import dtype_of
 from tensoryard.image import Canvas
 from tensoryard.loader import Batch
 from tensoryard.transfer import resolve_device
-from tensoryard.transforms import Context, Draws, ImageTransform, Transform, Views
+from tensoryard.transforms import BatchTransform, Context, Draws, ImageTransform, Views
 
 _HOST = ""  # A column beside the outputs. No field has this name.
 _KEEP_PIXELS = (_ImageDecoder, ToTensor, ToTorchImage, ToDevice)
@@ -134,7 +134,7 @@ def _for_epoch(operation: Operation, reader: Reader, field: str) -> Operation:
     return operation
 
 
-class Epoch(Transform):
+class Epoch(BatchTransform):
     """Gives a ty.Loader its `fields`, `columns` and `device`, and is its batch transform."""
 
     def __init__(self, chains: Mapping[str, Chain], reader: Reader, code: Code) -> None:

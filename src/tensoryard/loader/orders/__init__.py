@@ -1,5 +1,15 @@
 """The orders in which a loader can serve a table."""
 
 from tensoryard.loader.orders._choose import Numbers, OrderName, Sampling, order_of
-from tensoryard.loader.orders._order import Dataset, Epoch, Order, Picks, Random, Segment, Share, Window
+from tensoryard.loader.orders._order import (
+    Dataset,
+    Epoch,
+    Order,
+    Picks,
+    Random,
+    Segment,
+    Sequential,
+    Share,
+    Window,
+)
 from tensoryard.loader.orders._quasi_random import QuasiRandom, run_length

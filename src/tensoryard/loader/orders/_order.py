@@ -65,30 +65,78 @@ class Share:
     rank: int
     world_size: int
     drop_last: bool
+    pad: bool = True
 
     @property
     def global_batch(self) -> int:
         return self.batch_size * self.world_size
 
     @cached_property
+    def short_steps(self) -> tuple[int, ...]:
+        """The samples of each step after the full ones, over all ranks and without padding."""
+        full, rest = divmod(max(self.size - self.taken, 0), self.global_batch)
+        if not rest or self.drop_last:
+            return ()
+        if self.pad or rest >= self.world_size or not full or self.batch_size == 1:
+            return (rest,)
+        # The step before gives up enough samples for every rank to have one in the last.
+        return self.global_batch + rest - self.world_size, self.world_size
+
+    @cached_property
     def full_steps(self) -> int:
-        return max(self.size - self.taken, 0) // self.global_batch
+        return (max(self.size - self.taken, 0) - sum(self.short_steps)) // self.global_batch
 
     @cached_property
     def steps(self) -> int:
-        has_rest = self.taken + self.full_steps * self.global_batch < self.size
-        return self.full_steps + (has_rest and not self.drop_last)
+        return self.full_steps + len(self.short_steps)
+
+    def check_steps(self) -> None:
+        if not self.pad and any(samples < self.world_size for samples in self.short_steps):
+            raise ValueError(
+                f"{self.world_size} ranks cannot share {self.size - self.taken} samples in equal numbers of "
+                f"batches of at most {self.batch_size}; pass pad=True to repeat some, which batch.valid then "
+                "marks, or drop_last=True to leave some out"
+            )
+
+    def samples_in(self, steps: int) -> int:
+        """What all ranks together get in the first `steps`, without padding."""
+        full = min(steps, self.full_steps)
+        return full * self.global_batch + sum(self.short_steps[: steps - full])
+
+    def after(self, start: Epoch, steps: int) -> Epoch:
+        """The position after `steps` of this share, which begins at `start`."""
+        full = min(steps, self.full_steps)
+        reached = start.after(full, self.global_batch) if full else start
+        for samples in self.short_steps[: steps - full]:
+            reached = reached.after(1, samples)
+        return reached
+
+    def stretches(self, steps: range) -> Iterator[range]:
+        """`steps` in pieces within which only the last batch may be short."""
+        border = min(max(self.full_steps + 1, steps.start), steps.stop)
+        if steps.start < border:
+            yield range(steps.start, border)
+        for step in range(border, steps.stop):
+            yield range(step, step + 1)
 
     def positions(self, steps: range) -> tuple[np.ndarray, np.ndarray]:
         """This rank's positions in `steps`, and which of them are not padding."""
         full = np.arange(steps.start, min(steps.stop, self.full_steps))[:, None] * self.global_batch
-        positions = (self.taken + self.rank * self.batch_size + full + np.arange(self.batch_size)).ravel()
+        slots = np.arange(self.batch_size if len(full) else 0)
+        positions = (self.taken + self.rank * self.batch_size + full + slots).ravel()
         if steps.stop <= self.full_steps:
             return positions, np.ones(len(positions), np.bool_)
-        start = self.taken + self.full_steps * self.global_batch
-        each = -(-(self.size - start) // self.world_size)
-        positions = np.concatenate([positions, start + self.rank * each + np.arange(each)])
+        short = [self._short_positions(step) for step in range(max(steps.start, self.full_steps), steps.stop)]
+        positions = np.concatenate([positions, *short])
         return positions % self.size, positions < self.size
+
+    def _short_positions(self, step: int) -> np.ndarray:
+        samples = self.short_steps[step - self.full_steps]
+        if self.pad:
+            samples += -samples % self.world_size
+        each, longer = divmod(samples, self.world_size)
+        first = self.taken + self.samples_in(step) + self.rank * each + min(self.rank, longer)
+        return first + np.arange(each + (self.rank < longer))
 
 
 class Order(ABC):
@@ -99,6 +147,7 @@ class Order(ABC):
 
     size: int
     reads_runs = False  # Whether reading ahead pays even for a table that fits in the page cache.
+    is_stream = False  # Whether an epoch goes on where the one before it was left.
 
     @abstractmethod
     def pick(self, epoch: Epoch, positions: np.ndarray) -> Picks: ...
@@ -119,8 +168,16 @@ class Order(ABC):
         """The order that goes on from a state which stopped at `epoch`, and where it does so."""
         return self, epoch
 
-    def check_start(self, reached: Epoch, start: Epoch) -> None:  # noqa: B027
-        """An iterator hands out its first batch at `start`, and the loader had got to `reached`."""
+    def continued(self, reached: Epoch, start: Epoch) -> Order:
+        """The order for an iterator that begins at `start`, when the loader had got to `reached`."""
+        return self
+
+    def check_start(self, start: Epoch) -> None:  # noqa: B027
+        """Raise if a new loader cannot begin at `start` without a state."""
+
+    def settings(self) -> dict[str, Any]:
+        """JSON values that must be equal on all ranks."""
+        return self.identity()
 
     def labels(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         """The attributes of a batch of these records, apart from `valid`."""

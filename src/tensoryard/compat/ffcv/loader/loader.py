@@ -186,6 +186,8 @@ class Loader:
             workers=self._workers,
             rank=rank,
             world_size=world_size,
+            processes=0,
+            pad=True,
             **options,
         )
         loader.set_epoch(epoch)

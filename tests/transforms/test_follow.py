@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -8,8 +6,6 @@ import tensoryard as ty
 from tensoryard import transforms as T
 from tests.samples import encoded, picture, same, table_of
 from tests.transforms.support import load
-
-pytestmark = pytest.mark.filterwarnings("ignore:the columns that follow", "ignore:.*to move them together")
 
 BOXES = [[4, 6, 24, 26], [40, 28, 60, 44]]
 MOVES = {
@@ -20,7 +16,7 @@ MOVES = {
         T.RandomAffine(30, (0.1, 0.1), shear=10, interpolation="bilinear"),
         T.RandomRotation(90, expand=True),
     ],
-    "python between": [T.RandomCrop(44), lambda image: image.clone(), T.RandomHorizontalFlip(), T.Resize(60)],
+    "python between": [T.RandomCrop(44), T.PixelsOnly(torch.clone), T.RandomHorizontalFlip(), T.Resize(60)],
 }
 
 
@@ -83,9 +79,9 @@ def test_a_box_with_no_area_left_goes_with_its_labels_before_they_are_padded(tab
         "classes": [T.Pad(3, value=-1)],
         "boxes": [T.BoxesOf("image", labels="classes")],
     }
-    batch = load(table, transforms)
+    batch = load(table, transforms, fields=list(transforms))
     assert batch["boxes"][0].tolist() == [[0, 0, 2, 6]] and batch["classes"].tolist() == [[1, -1, -1]]
-    batch = load(table, transforms | {"image": [T.CenterCrop(4)]})
+    batch = load(table, transforms | {"image": [T.CenterCrop(4)]}, fields=list(transforms))
     assert batch["boxes"][0].shape == (0, 4) and batch["classes"].tolist() == [[-1, -1, -1]]
 
 
@@ -123,38 +119,12 @@ def test_boxes_and_labels_may_be_stored_in_any_shape(boxes, classes):
 def test_views_follow_views(table):
     crops = T.Views("image", [T.RandomResizedCrop(16, interpolation="nearest")], count=3)
     batch = load(
-        table, {"masks": T.Views("mask", [T.GeometryOf("crops")], count=3), "crops": crops}, copies=4
+        table,
+        {"masks": T.Views("mask", [T.GeometryOf("crops")], count=3), "crops": crops},
+        copies=4,
+        fields=[],
     )
     assert same(batch["masks"] == 1, batch["crops"][:, :, 0] == 255) and (batch["masks"] == 1).any()
-
-
-def test_one_random_step_for_two_fields_warns(table):
-    steps = [T.RandomResizedCrop(8)]
-    with pytest.warns(UserWarning, match=r"give 'mask' \[GeometryOf\('image'\)\]") as caught:
-        load(table, {"image": steps, "mask": steps})
-    assert caught[0].filename.endswith("support.py")
-
-
-@pytest.mark.parametrize(
-    ("name", "steps"),
-    [("mask", []), ("mask", [T.RandomCrop(8)]), ("array", [T.RandomResizedCrop(8)])],
-)
-def test_a_mask_that_does_not_follow_its_image_warns(table, name, steps):
-    with pytest.warns(UserWarning, match=rf"give '{name}' \[GeometryOf\('image'\)\]"):
-        load(table, {name: steps, "image": [T.RandomResizedCrop(8)]}, fields=["image", name])
-
-
-def test_a_python_step_in_a_followed_column_warns(table):
-    with pytest.warns(UserWarning, match="cannot see what its Python step clone does"):
-        load(table, {"image": [torch.clone], "mask": [T.GeometryOf("image")]})
-
-
-def test_two_images_may_move_apart(table):
-    transforms = {"image": [T.RandomCrop(8)], "twin": [T.RandomCrop(8)], "mask": [T.GeometryOf("twin")]}
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        batch = load(table, transforms, copies=12)
-    assert not same(batch["image"], batch["twin"])
 
 
 @pytest.mark.parametrize(
@@ -165,12 +135,18 @@ def test_two_images_may_move_apart(table):
         ({"mask": [T.Resize(8), T.GeometryOf("image")]}, "cannot come after Resize"),
         ({"mask": [T.GeometryOf("classes")]}, "nothing to follow"),
         ({"mask": [T.GeometryOf("twin")], "twin": [T.GeometryOf("mask")]}, "in a circle"),
-        ({"mask": [T.GeometryOf("a")], "a": T.Views("image", [], count=2)}, "Views of one count"),
         (
-            {"mask": [T.GeometryOf("image")], "image": [lambda image: image[:, 1:]]},
+            {"b": T.Views("mask", [T.GeometryOf("a")]), "a": T.Views("image", [], count=2)},
+            "Views of one count",
+        ),
+        (
+            {"mask": [T.GeometryOf("image")], "image": [T.PixelsOnly(lambda image: image[:, 1:])]},
             "changed the size of record 0",
         ),
-        ({"mask": [T.GeometryOf("image")], "image": [T.RandomApply([T.Resize(8), abs])]}, "both geometry"),
+        (
+            {"mask": [T.GeometryOf("image")], "image": [T.RandomApply([T.Resize(8), T.PixelsOnly(abs)])]},
+            "both geometry",
+        ),
         ({"boxes": [T.BoxesOf("image", ["kinds"])]}, "names 'kinds'"),
         ({"boxes": [T.BoxesOf("image", ["depth"])]}, "record 0 has 2 rows in 'boxes'"),
         ({"boxes": [lambda boxes: boxes.flip(1), T.BoxesOf("image")]}, "record 0.*not .left, top, width"),
@@ -184,7 +160,10 @@ def test_two_images_may_move_apart(table):
 )
 def test_what_cannot_be_followed_is_refused(table, transforms, message):
     with pytest.raises(ValueError, match=message):
-        load(table, transforms)
+        load(
+            table,
+            {"boxes": [], "depth": [], "array": [], "instances": [], "names": [], "classes": []} | transforms,
+        )
 
 
 def test_a_mask_of_another_size_names_the_record_and_boxes_refuse_shrunk_images():

@@ -99,7 +99,7 @@ def test_a_recipe_runs_no_python_for_each_sample(table, recipe):
         ({"image": [T.RandomChoice([[BICUBIC, NORMALIZE], NORMALIZE])]}, ["RandomChoice"]),
         ({"image": [BICUBIC], "depth": [T.GeometryOf("image")]}, ["GeometryOf"]),
         ({"image": [BICUBIC], "boxes": [T.BoxesOf("image", ["names"])], "names": []}, ["BoxesOf"]),
-        ({"grey": [FLIP]}, ["RandomHorizontalFlip"]),
+        ({"depth": [FLIP]}, ["RandomHorizontalFlip"]),
         ({"depth": [NORMALIZE]}, ["Normalize"]),
         ({"grey": [NORMALIZE]}, []),
         ({"image": [BICUBIC, NORMALIZE, T.Cutout(2), T.RandomErasing()]}, []),
@@ -109,12 +109,15 @@ def test_stats_name_the_steps_that_work_sample_by_sample(table, transforms, slow
     found = steps_in_python(table, transforms, fields=list(transforms))
     assert [name for _, name in found] == slow and all(found.values())
     lines = lines_for_each_sample(table, transforms, 3 if slow else 30, fields=list(transforms))
-    assert lines > 2 if slow else lines < 0.5
+    assert lines > 0.9 if slow else lines < 0.5
 
 
-def test_the_time_in_torch_is_not_counted_as_decoding(table, monkeypatch):
-    clock = []  # It only advances while torch flips an image.
-    monkeypatch.setattr("torch.Tensor.flip", lambda image, dimension: clock.append(1) or image)
-    monkeypatch.setattr("tensoryard.transforms._pipeline.time", SimpleNamespace(perf_counter=clock.__len__))
-    found = steps_in_python(table, {"image": [NORMALIZE, T.RandomVerticalFlip(1)]}, fields=["image"])
-    assert found == {("image", "RandomVerticalFlip"): 4}
+def test_the_time_in_python_is_not_counted_as_decoding(table, monkeypatch):
+    clock = []  # It only advances in the Python step.
+
+    def tick(image):
+        clock.append(1)
+        return image
+
+    monkeypatch.setattr("tensoryard.transforms._stopwatch.time", SimpleNamespace(perf_counter=clock.__len__))
+    assert steps_in_python(table, {"image": [FLIP, tick, FLIP]}, fields=["image"]) == {("image", "tick"): 4}

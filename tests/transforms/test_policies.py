@@ -181,13 +181,28 @@ def test_a_wrong_argument_raises_where_the_transform_is_made(call):
         eval(call, dict(vars(T)))
 
 
-def test_statistics_in_levels_warn():
-    with pytest.warns(UserWarning, match="divide mean and std by 255") as caught:
-        load(images([picture()]), [T.Normalize((123.7, 116.3, 103.5), (58.4, 57.1, 57.4))])
-    assert caught[0].filename.endswith("support.py")
+@pytest.mark.parametrize(
+    ("mean", "std"),
+    [(127.5, 127.5), ((123.7, 116.3, 103.5), (58.4, 57.1, 57.4)), ((104, 117, 123), 1), (0, 255)],
+)
+def test_statistics_in_levels_are_refused_wherever_uint8_is_divided(mean, std):
+    step, message = T.Normalize(mean, std), "divide mean and std by 255"
+    arrays = table_of({"image": ty.Array("uint8", (3, 2, 2))}, [[np.zeros((3, 2, 2), np.uint8)]])
+    for table in images([picture()]), arrays:
+        with pytest.raises(ValueError, match=message):
+            ty.Loader(table, 1, transforms={"image": [step]})
+        with pytest.raises(ValueError, match=message):
+            load(table, [torch.clone, step])
+    with pytest.raises(ValueError, match=message):
+        step(torch.zeros(3, 2, 2, dtype=torch.uint8))
+    in_levels = load(arrays, [lambda image: image + 255.0, step])["image"]
+    assert torch.allclose(in_levels[0, :, 0, 0], (255 - torch.tensor(mean)) / torch.tensor(std))
 
 
-def test_a_list_of_contiguous_images_is_still_contiguous_after_normalize():
-    table, steps = images([picture()]), [torch.Tensor.contiguous, T.Normalize(0, 1)]
-    assert load(table, steps)["image"][0].is_contiguous()
-    assert load(table, [*steps, T.Stack()])["image"].is_contiguous(memory_format=torch.channels_last)
+def test_arguments_are_in_torchvisions_places():
+    assert T.Resize(256, "bicubic", 300) == T.Resize(256, interpolation="bicubic", max_size=300)
+    assert T.RandomResizedCrop(8, (0.5, 1), (1, 1), "bicubic").interpolation == "bicubic"
+    assert T.RandomCrop(8, 1, True, 9, "edge") == T.RandomCrop(
+        8, 1, pad_if_needed=True, fill=9, padding_mode="edge"
+    )
+    assert T.Normalize(0.5, 0.25, True) == T.Normalize(0.5, 0.25) != T.Normalize(0.5, 0.25, torch.float16)

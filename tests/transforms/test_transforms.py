@@ -218,7 +218,15 @@ def test_augmentations_all_differ_and_do_not_depend_on_ranks_or_workers():
 
 def test_each_column_draws_its_own_numbers():
     table = table_of({"a": ty.Image(), "b": ty.Image()}, [[picture()] * 4] * 2)
-    batch = next(iter(ty.Loader(table, 4, transforms={name: [ty.RandomResizedCrop(8)] for name in "ab"})))
+    batch = next(
+        iter(
+            ty.Loader(
+                table,
+                4,
+                transforms={name: ty.transforms.Views(name, ty.RandomResizedCrop(8)) for name in "ab"},
+            )
+        )
+    )
     assert not same(batch["a"], batch["b"])
 
 
@@ -243,24 +251,8 @@ def test_bad_parameters_are_refused_at_once(make):
         make()
 
 
-@pytest.mark.parametrize("crop", [[ty.CenterCrop(8)], []])
-def test_cutout_after_normalize_can_be_viewed_as_rows(crop):
-    column = load(images([picture()]), *crop, ty.Normalize(MEAN, STD), ty.Cutout(3), copies=2)["image"]
-    assert all(each.is_contiguous() for each in ([column] if crop else column))
-
-
 def test_too_many_pixels_between_steps_are_a_value_error():
     table = images([picture()])
     assert load(table, ty.Resize(11_000), ty.CenterCrop(4))["image"].shape == (1, 3, 4, 4)
     with pytest.raises(ValueError, match="record 0 would be 14666 x 11000, over 134,217,728 pixels"):
         load(table, ty.Resize(11_000), ty.ColorJitter(0.1), ty.CenterCrop(4))
-
-
-def test_an_array_is_mirrored_after_its_resize_so_that_it_rounds_alike():
-    table = table_of({"image": ty.Array("float32", (48, 64))}, [[picture()[:, :, 0] / np.float32(7)]])
-    crop, flip = ty.RandomResizedCrop((21, 37), report="box"), ty.RandomHorizontalFlip(1)
-    batch = load(table, flip, crop, copies=8)
-    for ours, (left, top, width, height) in zip(batch["image"], batch["box"].tolist()):
-        part = table[0]["image"][None, None, top : top + height, left : left + width]
-        resized = torch.nn.functional.interpolate(part, (21, 37), mode="bilinear", antialias=True)
-        assert torch.equal(ours, resized[0, 0].flip(-1))

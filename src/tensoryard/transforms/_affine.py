@@ -1,4 +1,4 @@
-"""Flips, turns and shears."""
+"""Flips, turns, shears and perspective."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from tensoryard.transforms._arguments import (
     drawn_interpolation,
     finite_numbers,
 )
-from tensoryard.transforms._random import Draws, between
+from tensoryard.transforms._random import Draws, anywhere, between
 from tensoryard.transforms._transform import ImageTransform, Moves
 
 Angles = float | Sequence[float]  # In degrees: a range (min, max), or the largest in either direction.
+_CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,55 @@ class RandomAffine(ImageTransform):
         given: Any = 0 if self.shear is None else self.shear
         axes = [given[:2], given[2:]] if np.shape(given) == (4,) else [given, 0]
         return [_angle_range("shear", axis, largest=89.9) for axis in axes]
+
+
+@dataclass(frozen=True)
+class RandomPerspective(ImageTransform):
+    """With probability `p`, pull each corner inward, by up to `distortion_scale` times half of each side.
+
+    The size stays, and what is left bare gets the colour `fill`. `interpolation` is "nearest", "bilinear" or
+    "bicubic". An image stays as it is if the drawn corners would fold it.
+
+    Example:
+        T.RandomPerspective(0.2, p=0.5)
+    """
+
+    distortion_scale: float = 0.5
+    p: float = 0.5
+    interpolation: Interpolations = "bilinear"
+    fill: Fill = 0
+    moves = Moves.AT_RANDOM
+
+    def draw(self, canvas: Canvas, draws: Draws) -> None:
+        (scale,) = finite_numbers("distortion_scale", self.distortion_scale, 1)
+        if not 0 <= scale <= 1:
+            raise ValueError(f"distortion_scale must be from 0 to 1; got {self.distortion_scale!r}")
+        uniform, reach = draws.uniform(9), (scale * (canvas.sizes // 2)).astype(np.int64)
+        before = _CORNERS * (canvas.sizes[:, None] - 1)
+        pulls = np.stack([anywhere(reach, pair) for pair in np.split(uniform[1:], 4)], 1)
+        after = before + np.where(_CORNERS, -pulls, pulls)
+        taken = (uniform[0] < checked_probability(self.p)) & _is_convex(after)
+        coefficients = np.tile([1.0, 0, 0, 0, 1, 0, 0, 0], (len(taken), 1))
+        coefficients[taken] = _perspectives(after[taken], before[taken])
+        interpolation = drawn_interpolation(self.interpolation, draws, resizing=False)
+        with canvas.only(taken):
+            canvas.warp(coefficients, None, interpolation, checked_fill(self.fill))
+
+
+def _is_convex(corners: np.ndarray) -> np.ndarray:
+    """For each four corners, clockwise."""
+    edges = np.roll(corners, -1, 1) - corners
+    following = np.roll(edges, -1, 1)
+    return (edges[..., 0] * following[..., 1] > edges[..., 1] * following[..., 0]).all(1)
+
+
+def _perspectives(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Rows of Pillow's eight coefficients, each of which takes four points to four others."""
+    equations = np.zeros((len(sources), 4, 2, 8))
+    equations[:, :, 0, 0:2] = equations[:, :, 1, 3:5] = sources
+    equations[:, :, 0, 2] = equations[:, :, 1, 5] = 1
+    equations[..., 6:] = -targets[..., None] * sources[:, :, None]
+    return (np.linalg.pinv(equations.reshape(-1, 8, 8)) @ targets.reshape(-1, 8, 1))[..., 0]
 
 
 def turning(degrees: np.ndarray) -> np.ndarray:

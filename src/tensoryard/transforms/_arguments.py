@@ -77,13 +77,25 @@ def check_antialias(antialias: bool) -> None:
         raise ValueError(f"resizing is always antialiased, as Pillow's is; got antialias={antialias!r}")
 
 
-def drawn_interpolation(given: Interpolations, draws: Draws, *, resizing: bool = True) -> Any:
-    """The `Interpolation` that is meant or, if several are given, an array of one for each image."""
+def interpolations(given: Interpolations, *, resizing: bool = True) -> list[Interpolation]:
     choices = given if isinstance(given, list | tuple) else [given]
     known = [_INTERPOLATIONS.get(each.value if isinstance(each, Enum) else each) for each in choices]  # type: ignore[arg-type]
     if not known or None in known or (Interpolation.LANCZOS in known and not resizing):
         names = '"nearest", "bilinear", "bicubic" or, for resizes, "lanczos"'
         raise ValueError(f"interpolation must be {names}; got {given!r}")
+    return [each for each in known if each is not None]
+
+
+def one_interpolation(given: Interpolations) -> Interpolation:
+    first, *others = interpolations(given, resizing=False)
+    if others:
+        raise ValueError(f"a follower takes one interpolation; got {given!r}")
+    return first
+
+
+def drawn_interpolation(given: Interpolations, draws: Draws, *, resizing: bool = True) -> Any:
+    """The `Interpolation` that is meant or, if several are given, an array of one for each image."""
+    known = interpolations(given, resizing=resizing)
     if len(known) == 1:
         return known[0]
     return np.array(known)[integers(len(known), draws.of("interpolation").uniform(1)[0])]

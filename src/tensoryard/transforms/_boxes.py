@@ -1,158 +1,177 @@
-"""Boxes that follow the geometry of an image, and the labels that go with them."""
+"""Boxes that follow the geometry of an image, and the steps that say which stay and in what form."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import compress
-from typing import Any, NamedTuple
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from enum import Enum
+from typing import Any
 
 import numpy as np
 import torch
 
-from tensoryard.fields import Array, Field, VaryingColumn, as_numpy
-from tensoryard.image import Column
-from tensoryard.transforms._follow import Follower
-from tensoryard.transforms._transform import Context, KeptRows, Transform, Value, decoded
+from tensoryard.errors import SchemaError
+from tensoryard.fields import Boxes, Field, as_numpy
+from tensoryard.transforms._arguments import finite_numbers
+from tensoryard.transforms._draft import Draft
+from tensoryard.transforms._follow import GeometryFollower
+from tensoryard.transforms._rows import Rows, has_rows
+from tensoryard.transforms._track import Sieve, StoredBoxes, Track
+from tensoryard.transforms._transform import ColumnTransform, Context, Recording
 
 
-class _Rows(NamedTuple):
-    """The arrays of all samples, joined along their first dimension."""
+class BoxRule(Recording):
+    """Changes no pixel, only the boxes that follow. It may stand in the image's chain or in the boxes'."""
 
-    values: torch.Tensor
-    counts: np.ndarray  # How many rows each sample has.
+    @abstractmethod
+    def added_to(self, track: Track, active: np.ndarray) -> Track:
+        """The track with this rule for the `active` images."""
 
-
-def _joined(column: Value) -> _Rows | None:
-    """None if the samples have to be looked at one by one."""
-    if isinstance(column, torch.Tensor):
-        rows = column if column.ndim > 1 else column[:, None]
-        return _Rows(rows.flatten(0, 1), np.full(len(rows), rows.shape[1]))
-    if not isinstance(column, VaryingColumn) or None in column.field.shape[1:]:
-        return None
-    counts = column.shapes()[:, 0]
-    numbers = np.frombuffer(bytearray().join(column.spans[0].views()), column.dtype.carrier)
-    return _Rows(column.dtype.tensor(numbers.reshape(counts.sum(), *column.field.shape[1:])), counts)
-
-
-def _joins(field: Field, earlier: Sequence[Transform]) -> bool:
-    """Whether `_joined` will take the column."""
-    return isinstance(field, Array) and None not in field.shape[1:] and not earlier
-
-
-def _opened(value: Value, context: Context) -> Value:
-    return value if isinstance(value, VaryingColumn) else decoded(value, context.output)
-
-
-def _split(values: torch.Tensor, rows: KeptRows) -> list[torch.Tensor]:
-    """The kept rows of each sample."""
-    owners = np.repeat(np.arange(len(rows.counts)), rows.counts)
-    kept_counts = np.bincount(owners[rows.kept], minlength=len(rows.counts))
-    return list(values[torch.from_numpy(rows.kept)].split(kept_counts.tolist()))
+    def record(self, draft: Draft, context: Context) -> None:
+        active = draft.canvas(context.ids).active
+        draft.notes = replace(self.added_to(draft.track, active), geometry=None)
 
 
 @dataclass(frozen=True)
-class BoxesOf(Follower):
-    """Move boxes of (left, top, right, bottom), in pixels of the upright image, as `column` was moved.
+class SanitizeBoundingBoxes(BoxRule):
+    """Drop the boxes that are too small at this point of the chain, with their labels, keypoints and masks.
 
-    Boxes are clipped to the image, and a turned box becomes the upright one around it. One with no area
-    left is dropped, together with its row in each column of `labels`: name there every column that has a
-    row for each box, or it will no longer line up. The result is a list of (boxes, 4) tensors, as float32
-    unless they were stored in another floating-point dtype.
+    A box stays if both sides are at least `min_size` pixels, its area is at least `min_area`, and at least
+    the share `min_visibility` of it is still in the image. A box with no area is dropped without this step.
+
+    Example:
+        [T.RandomIoUCrop(), T.Resize((640, 640)), T.SanitizeBoundingBoxes(min_size=2)]
+    """
+
+    min_size: float = 1.0
+    min_area: float = 1.0
+    _: KW_ONLY
+    min_visibility: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, most in (("min_size", np.inf), ("min_area", np.inf), ("min_visibility", 1)):
+            if not 0 <= finite_numbers(name, getattr(self, name), 1)[0] <= most:
+                raise ValueError(f"{name} must be from 0 to {most}; got {getattr(self, name)!r}")
+
+    def added_to(self, track: Track, active: np.ndarray) -> Track:
+        assert track.geometry is not None
+        sieve = Sieve(track.geometry, active, None, self.min_size, self.min_area, self.min_visibility)
+        return replace(track, sieves=(*track.sieves, sieve))
+
+
+@dataclass(frozen=True)
+class ConvertBoundingBoxFormat(BoxRule):
+    """Have boxes come out as "xyxy", "xywh" or "cxcywh", whichever way they were stored.
+
+    They are in pixels or, if `normalized`, in shares of the finished image's width and height, before `Pad`.
+
+    Example:
+        [T.Resize((640, 640)), T.ConvertBoundingBoxFormat("cxcywh", normalized=True)]
+    """
+
+    format: str | Enum
+    _: KW_ONLY
+    normalized: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            self._field  # noqa: B018
+        except SchemaError as error:
+            raise ValueError(str(error)) from None
+
+    @property
+    def _field(self) -> Boxes:
+        name: Any = str(self.format.value if isinstance(self.format, Enum) else self.format).lower()
+        return Boxes(name, self.normalized)
+
+    def added_to(self, track: Track, active: np.ndarray) -> Track:
+        return replace(track, box_format=self._field)
+
+
+@dataclass(frozen=True)
+class BoxesOf(GeometryFollower):
+    """Move an `Array` of (left, top, right, bottom), in pixels of the upright image, as `column` was moved.
+
+    A `ty.Boxes` field needs this only to choose among views. Boxes are clipped to the image, and a turned box
+    becomes the upright one around it. One with no area left is dropped, together with its row in each column
+    of `labels`. The result is a list of (boxes, 4) tensors, as float32 unless they were stored in another
+    floating-point dtype.
 
     Example:
         transforms={"image": [T.RandomResizedCrop(640)], "boxes": [T.BoxesOf("image", labels=["classes"])]}
     """
 
     labels: Sequence[str] = ()
+    _rules: tuple[BoxRule, ...] = field(default=(), repr=False, kw_only=True)  # From the boxes' own chain.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         labels = [self.labels] if isinstance(self.labels, str) else self.labels
         object.__setattr__(self, "labels", tuple(dict.fromkeys(labels)))
 
-    def check_leader(self, field: Field, steps: Sequence[Transform]) -> None:
-        super().check_leader(field, steps)
-        if getattr(field, "max_side", None) is not None:
-            raise ValueError(
-                f"{self.column!r} is {field}, so its images may have shrunk while the boxes did not; pack "
-                "them without max_side"
-            )
+    def then(self, rule: BoxRule) -> BoxesOf:
+        return replace(self, _rules=(*self._rules, rule))
 
-    def companions(self, column: str) -> Mapping[str, Transform]:
-        return {label: _LabelsOf(column) for label in self.labels}
+    def is_native(self, field: Field, earlier: Sequence[ColumnTransform]) -> bool:
+        return has_rows(field) and not earlier
 
-    def is_native_after(self, field: Field, earlier: Sequence[Transform]) -> bool:
-        return _joins(field, earlier)
-
-    def apply(self, value: Value, context: Context) -> Column:
-        stored, counts = _boxes(_opened(value, context), context)
-        owners, boxes = np.repeat(np.arange(len(counts)), counts), stored.double().numpy()
-        for row in owners[~(np.isfinite(boxes).all(1) & (boxes[:, 2:] >= boxes[:, :2]).all(1))]:
-            raise ValueError(
-                f"record {context.ids[row]}, column {context.column!r}: a box must be (left, top, right, "
-                f"bottom), not (left, top, width, height); got {boxes[owners == row].tolist()!r:.200}"
-            )
-        moved = torch.from_numpy(context.geometries[self.column].boxes(boxes, owners))
-        moved = moved.to(stored.dtype if stored.is_floating_point() else torch.float32)
-        rows = KeptRows((moved[:, 2:] > moved[:, :2]).all(1).numpy(), counts)
-        context.kept_rows[context.column], context.stacked = rows, False
-        return _split(moved, rows)
+    def follow(self, draft: Draft, track: Track, context: Context) -> None:
+        assert track.geometry is not None
+        stored, sizes = stored_boxes(draft, context), track.geometry.after
+        for rule in self._rules:
+            track = rule.added_to(track, np.ones(len(sizes), np.bool_))
+        corners, kept = track.boxes(stored)
+        rows = stored.rows
+        boxes = (track.box_format or stored.format).from_corners(corners, sizes[rows.owners // track.tiles])
+        dtype = rows.values.dtype if rows.values.is_floating_point() else torch.float32
+        # A narrow dtype may round a small box's area away.
+        rounded = torch.from_numpy(corners).to(dtype)
+        kept &= (rounded[:, 2:] > rounded[:, :2]).all(1).numpy()
+        draft.values = Rows(torch.from_numpy(boxes).to(dtype), rows.counts).where(kept).merged(track.tiles)
+        draft.stacked = False
+        draft.notes = Track(kept=Rows(torch.from_numpy(kept), rows.counts), tiles=track.tiles)
 
 
-def _boxes(column: Value, context: Context) -> _Rows:
-    rows = _joined(column)
+def stored_boxes(draft: Draft, context: Context) -> StoredBoxes:
+    """The draft's values as boxes. Those of a `ty.Boxes` were checked when they were packed."""
+    rows = _four_wide(draft, context)
+    if isinstance(draft.field, Boxes):
+        return StoredBoxes(rows, draft.field)
+    boxes, owners = rows.values.double().numpy(), rows.owners
+
+    def refuse(samples: np.ndarray, cause: str) -> None:
+        for row in samples:
+            got = f"{boxes[owners == row].tolist()!r:.200}"
+            raise ValueError(f"record {context.ids[row]}, column {draft.name!r}: {cause}; got {got}")
+
+    refuse(
+        owners[~(np.isfinite(boxes).all(1) & (boxes[:, 2:] >= boxes[:, :2]).all(1))],
+        "a box must be (left, top, right, bottom), not (left, top, width, height)",
+    )
+    refuse(
+        np.setdiff1d(owners[(boxes % 1).any(1)], owners[(boxes > 1).any(1)]),
+        "all boxes lie within the first pixel; store fractions as ty.Boxes(normalized=True)",
+    )
+    return StoredBoxes(rows, Boxes())
+
+
+def _four_wide(draft: Draft, context: Context) -> Rows:
+    rows = draft.rows(context.output)
     if rows is not None and rows.values.shape[1:] == (4,):
         return rows
     if rows is not None and rows.values.ndim == 1 and np.isin(rows.counts, (0, 4)).all():  # One bare box.
-        return _Rows(rows.values.reshape(-1, 4), rows.counts // 4)
-    samples = [
-        _boxes_of_one(sample, record, context)
-        for record, sample in zip(context.ids, decoded(column, context.output))
-    ]
-    return _Rows(torch.cat(samples), np.array([len(boxes) for boxes in samples]))
+        return Rows(rows.values.reshape(-1, 4), rows.counts // 4)
+    samples = zip(draft.decoded(context.output), context.ids)
+    return Rows.joined([_boxes_of_one(sample, record, draft.name) for sample, record in samples])
 
 
-def _boxes_of_one(sample: Any, record: int, context: Context) -> torch.Tensor:
-    boxes = (
-        sample if isinstance(sample, torch.Tensor) else torch.tensor(as_numpy(sample), dtype=torch.float32)
-    )
-    if boxes.numel() and (boxes.ndim not in (1, 2) or boxes.shape[-1] != 4):
+def _boxes_of_one(sample: Any, record: int, name: str) -> torch.Tensor:
+    if not isinstance(sample, torch.Tensor):
+        sample = torch.tensor(as_numpy([] if sample is None else sample), dtype=torch.float32)
+    if sample.numel() and (sample.ndim not in (1, 2) or sample.shape[-1] != 4):
         raise ValueError(
-            f"record {record}, column {context.column!r}: boxes must be rows of four numbers; got the shape "
-            f"{tuple(boxes.shape)}"
+            f"record {record}, column {name!r}: boxes must be rows of four numbers; got the shape "
+            f"{tuple(sample.shape)}"
         )
-    return boxes.reshape(-1, 4)
-
-
-@dataclass(frozen=True)
-class _LabelsOf(Transform):
-    """Drops the rows of a label whose boxes were dropped."""
-
-    boxes: str
-    batchwise = False
-    name = "BoxesOf"
-
-    @property
-    def leader(self) -> str:
-        return self.boxes
-
-    def is_native_after(self, field: Field, earlier: Sequence[Transform]) -> bool:
-        return _joins(field, earlier)
-
-    def apply(self, value: Value, context: Context) -> Column:
-        column, rows = _opened(value, context), context.kept_rows[self.boxes]
-        context.stacked = False
-        if (labels := _joined(column)) is not None and np.array_equal(labels.counts, rows.counts):
-            return _split(labels.values, rows)
-        samples, kept = decoded(column, context.output), np.split(rows.kept, rows.counts.cumsum()[:-1])
-        return [self._of_one(*each, context) for each in zip(samples, kept, context.ids)]
-
-    def _of_one(self, labels: Any, kept: np.ndarray, record: int, context: Context) -> Any:
-        labels = torch.atleast_1d(labels) if isinstance(labels, torch.Tensor) else labels
-        if not isinstance(labels, torch.Tensor | list) or len(labels) != len(kept):
-            raise ValueError(
-                f"record {record} has {len(kept)} rows in {self.boxes!r}, so {context.column!r} "
-                f"must be an array or a list of as many; got {labels!r:.200}"
-            )
-        return list(compress(labels, kept)) if isinstance(labels, list) else labels[torch.from_numpy(kept)]
+    return sample.reshape(-1, 4)

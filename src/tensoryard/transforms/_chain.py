@@ -2,190 +2,301 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from tensoryard.fields import Field, ImageColumn, LazyColumn
-from tensoryard.image import Canvas, Column, Geometry
+from tensoryard.fields import Field, LazyColumn, ListOf, Rendered, required
+from tensoryard.image import Column, UnreadableSample
 from tensoryard.runtime import while_wanted
-from tensoryard.transforms._arguments import checked_integer
-from tensoryard.transforms._policies import flattened
-from tensoryard.transforms._python import Step, collated
-from tensoryard.transforms._random import Draws
-from tensoryard.transforms._transform import Context, Transform, Value, decoded
+from tensoryard.transforms._boxes import stored_boxes
+from tensoryard.transforms._draft import Draft
+from tensoryard.transforms._fields import sizes_of
+from tensoryard.transforms._follow import GeometryOf, grid_of
+from tensoryard.transforms._measures import Measure
+from tensoryard.transforms._mosaic import TILES, Combination
+from tensoryard.transforms._nesting import Nesting, grouped
+from tensoryard.transforms._pad import Pad
+from tensoryard.transforms._policies import leaves_of
+from tensoryard.transforms._python import collated
+from tensoryard.transforms._stopwatch import Stopwatch
+from tensoryard.transforms._track import Track
+from tensoryard.transforms._transform import Collation, ColumnTransform, Context, Follower, Moves, Recording
 
 _LIGHT_BYTES = 256
 
-# Charges the time since its last call to the step of that number.
-Lap = Callable[[int], None]
+
+class Sources(NamedTuple):
+    """The stored columns of some samples. A sample has `stride` rows: its own, then its partners'."""
+
+    columns: Mapping[str, LazyColumn]
+    stride: int = 1
+    samples: slice | None = None  # Of those that the columns hold. They are cut only when they are read.
+
+    def read(self, name: str, tiles: int = 1, views: int = 1) -> LazyColumn:
+        """`tiles` rows for each view of each sample."""
+        column = self.columns[name]
+        if self.samples is not None:
+            column = column[self.samples.start * self.stride : self.samples.stop * self.stride]
+        if tiles == self.stride and views == 1:
+            return column
+        firsts = np.arange(0, len(column), self.stride).repeat(views)
+        return column[(firsts[:, None] + np.arange(tiles)).ravel()]
 
 
-@dataclass(frozen=True)
-class Views:
-    """A new column, made from `field` by `transforms`. It goes in a loader's `transforms`, under its name.
+class Lead(NamedTuple):
+    """What a finished column leaves for those that follow it."""
 
-    With `count`, each sample has that many views, along a new dimension after the batch's. Every view has its
-    own draws. An image is decoded once for all its views, in all columns. The field itself is left out of the
-    batch, unless it has an entry of its own.
+    track: Track
+    nesting: Nesting | None = None
 
-    Example:
-        transforms={
-            "global": T.Views("image", [T.RandomResizedCrop(224, scale=(0.4, 1))], count=2),
-            "teacher": T.Views("image", [T.Resize(256), T.CenterCrop(224)]),
-        }
+
+class _Stage(NamedTuple):
+    """Neighbouring steps whose pixels are computed together, after the last."""
+
+    positions: list[int]
+    is_native: bool
+
+
+@dataclasses.dataclass(eq=False)
+class Chain:
+    """With `count` views, the steps see `count` rows for each sample, which are grouped at the end.
+
+    Of an `Optional` or a `ListOf`, they see only the values. `tie_together` fills in the second group of
+    attributes, after which a chain does not change.
     """
 
-    field: str
-    transforms: Sequence[Step] | Step
+    name: str
+    source: str
+    stored: Field
+    steps: list[ColumnTransform]
     count: int | None = None
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.field, str):
-            raise ValueError(f"Views takes the name of a field first; got {self.field!r}")
-        if self.count is not None:
-            checked_integer("count", self.count, 1, 1024)
+    leaders: dict[str, Chain] = dataclasses.field(default_factory=dict)
+    followers: list[Chain] = dataclasses.field(default_factory=list)
+    measures: dict[str, Measure] = dataclasses.field(default_factory=dict)
+    boxes: Chain | None = None  # Those that its steps read.
 
+    @cached_property
+    def field(self) -> Field:
+        return self.stored.leaf
 
-class Planned(NamedTuple):
-    """A column after the steps that touch no pixel."""
+    @property
+    def is_nested(self) -> bool:
+        return self.field is not self.stored
 
-    value: LazyColumn | Canvas
-    steps_taken: int
-    reports: dict[str, Column]
+    @property
+    def is_followed(self) -> bool:
+        return bool(self.followers or self.measures)
 
-
-class Chain:
-    """With `count` views, the steps see `count` rows for each sample, which `grouped` undoes at the end."""
-
-    def __init__(self, name: str, views: Views, field: Field) -> None:
-        self.name, self.source, self.field, self.count = name, views.field, field, views.count
-        self.steps: list[Transform] = []
-        for step in flattened(views.transforms, f"transforms[{name!r}]", for_batches=False):
-            step.check(field, self.steps)
-            self.steps.append(step)
-        self.followed = False  # Whether another column needs this one's geometry.
-        self.timer = 0  # The number under which decoding is timed. The steps' numbers follow it.
+    @property
+    def moves(self) -> Moves:
+        return max((step.moves for step in self.steps), default=Moves.NEVER)
 
     @cached_property
     def is_native(self) -> list[bool]:
-        """For each step. Other chains may add steps to this one, so it is worked out on first use."""
-        return [step.is_native_after(self.field, self.steps[:at]) for at, step in enumerate(self.steps)]
+        return [step.is_native(self.field, self.steps[:at]) for at, step in enumerate(self.steps)]
+
+    @cached_property
+    def tiles(self) -> int:
+        """How many stored records make one sample."""
+        own = TILES if any(isinstance(step, Combination) for step in self.steps) else 1
+        return max([own, *(leader.tiles for leader in self.leaders.values())])
+
+    @cached_property
+    def _tiled_steps(self) -> int:
+        """How many of the first steps see a row for each tile."""
+        ends = [at for at, step in enumerate(self.steps) if isinstance(step, Combination)]
+        ends += [at + 1 for at, step in enumerate(self.steps) if isinstance(step, Follower)]
+        return max(ends) if self.tiles > 1 else 0
+
+    @cached_property
+    def planned_steps(self) -> int | None:
+        """How many of the first steps can be taken for many batches ahead; None if not even a canvas can."""
+        if not isinstance(self.field, Rendered) or self.is_nested or self.tiles > 1:
+            return None
+        for at, step in enumerate(self.steps):
+            follows_a_plan = isinstance(step, GeometryOf) and self.leaders[step.column].is_wholly_planned
+            if not self.is_native[at] or not (isinstance(step, Recording) or follows_a_plan):
+                return at
+        return len(self.steps)
 
     @property
+    def is_wholly_planned(self) -> bool:
+        return self.planned_steps == len(self.steps)
+
+    @cached_property
+    def _stages(self) -> list[_Stage]:
+        """Those that are not planned. The first decodes, and a Python step is one by itself."""
+
+        def kind(at: int) -> tuple[bool, int | None]:
+            return self.is_native[at], at if self.steps[at].runs_python else None
+
+        runs = groupby(range(self.planned_steps or 0, len(self.steps)), kind)
+        stages = [_Stage(list(positions), is_native) for (is_native, _), positions in runs]
+        return stages if stages and stages[0].is_native else [_Stage([], True), *stages]
+
+    @cached_property
     def batchwise(self) -> bool:
-        """Whether the chain must get one batch at a time."""
-        cuts = self.steps and self.steps[-1].cuts_batches and self.count is None
-        return any(step.batchwise for step in (self.steps[:-1] if cuts else self.steps))
+        """Whether the chain must get one batch at a time. A last `Pad` of arrays cuts batches itself."""
+        is_plain = self.count is None and not self.is_nested and not isinstance(self.field, Rendered)
+        cuts = is_plain and self.steps and isinstance(self.steps[-1], Pad)
+        return any(
+            s.runs_python or isinstance(s, Collation) for s in (self.steps[:-1] if cuts else self.steps)
+        )
 
     @property
     def sample_bytes(self) -> int | None:
         """About what a finished sample takes beyond its stored bytes, or None if nobody can tell."""
-        largest = max((step.sample_bytes for step in self.steps), default=0)
-        shape = self.field.decoded_shape if self.field.takes_files else (0,)
+        recordings = [step for step in leaves_of(self.steps) if isinstance(step, Recording)]
+        largest = max((step.sample_bytes for step in recordings), default=0)
+        shape = self.field.decoded_shape if isinstance(self.field, Rendered) else (0,)
+        if isinstance(self.field, Rendered) and isinstance(required(self.stored), ListOf):
+            return None
         if shape is None or None in shape:
             if not any(step.moves and getattr(step, "size", None) for step in self.steps):
                 return None
             shape = (0,)  # A crop or resize decides the size.
         return max(largest, 4 * math.prod(shape)) * (self.count or 1)  # type: ignore[arg-type]
 
-    def is_light(self, source: LazyColumn) -> bool:
+    def is_light(self, sources: Sources) -> bool:
         """Whether the column is small values as they are stored, such as labels and names."""
-        if self.steps or self.count or self.followed or self.field.takes_files:
+        if self.steps or self.count or self.is_followed or self.is_nested or isinstance(self.field, Rendered):
             return False
-        return bool(np.mean(source.spans[0].sizes) <= _LIGHT_BYTES)
+        return bool(np.mean(sources.columns[self.source].spans[0].sizes) <= _LIGHT_BYTES)
 
-    def plan(self, source: LazyColumn, ids: np.ndarray, draws: Draws, context: Context, lap: Lap) -> Planned:
-        """Take the leading steps that only record."""
-        if not isinstance(source, ImageColumn):
-            return Planned(source, 0, {})
-        canvas, taken = Canvas(source.batch, source.size, ids, views=self.count or 1), 0
-        draws, context.reports = self._enter(canvas, ids, draws, context), {}
-        lap(self.timer)
-        while (
-            taken < len(self.steps) and self.is_native[taken] and self.steps[taken].can_plan(canvas, context)
-        ):
-            context.draws = draws.of(taken)
-            self.steps[taken].apply(canvas, context)
-            taken += 1
-            lap(self.timer + taken)
-        if self.followed and taken == len(self.steps):
-            context.geometries[self.name] = canvas.geometry
-        return Planned(
-            canvas, taken, {name: self.grouped(column) for name, column in context.reports.items()}
-        )
+    def plan(
+        self, sources: Sources, context: Context, planned: Mapping[str, Draft], watch: Stopwatch
+    ) -> Draft:
+        """Take the `planned_steps`. The drafts of the leaders are among `planned`."""
+        canvas = sources.read(self.source).canvas(self.count or 1)
+        context, draft = self._for_rows(context), Draft(self.name, self.field, canvas)
+        self._look_around(draft, canvas.sizes, sources, context)
+        draft.begin(canvas)
+        draft.leaders = {name: planned[name].track for name in self.leaders if name in planned}
+        watch.lap(self.name, None)
+        for position, step in enumerate(self.steps[: self.planned_steps]):
+            step.apply(draft, context.of(position))
+            watch.lap(self.name, position)
+        return draft
 
     def finish(
         self,
-        planned: Planned,
-        pixels: Column | None,
-        ids: np.ndarray,
-        draws: Draws,
+        draft: Draft | None,
+        sources: Sources,
         context: Context,
-        lap: Lap,
-    ) -> Column:
-        """Take the other steps. `pixels` is the planned canvas, if it was decoded along with others."""
-        value: Value = planned.value if pixels is None else pixels
-        if planned.steps_taken == len(self.steps) and self.count is None and not self.followed:
-            column = decoded(value, context.output)  # The usual case, which must cost little.
-            lap(self.timer)
-            return column
+        leads: dict[str, Lead],
+        watch: Stopwatch,
+    ) -> dict[str, Column]:
+        """Take the other steps, and return this column and those that they add. Leave its lead in `leads`."""
+        if not (self._stages[-1].positions or self.count or self.is_followed):  # The usual case costs little.
+            draft = draft or Draft(self.name, self.field, sources.read(self.source))
+            with naming_records(self.source, context.ids):
+                columns = {self.name: draft.decoded(context.output), **draft.added}
+            watch.lap(self.name, None)
+            return columns
 
-        draws, reports = self._enter(planned.value, ids, draws, context), context.reports
-        context.reports = {}
-        if self.count and isinstance(value, LazyColumn):
-            value = _repeated(decoded(value, context.output), self.count)
-        remaining = while_wanted(self.steps[planned.steps_taken :])
-        timer = self.timer  # Of whoever pays for the pixel work that `value` still holds.
-        for position, step in enumerate(remaining, planned.steps_taken):
-            if not step.native or self.is_native[position] != (timer == self.timer):
-                value = decoded(value, context.output)
-                lap(timer)
-            timer = self.timer if self.is_native[position] else self.timer + 1 + position
-            context.stacked |= _is_stacked(value)
-            context.draws = draws.of(position)
-            value = step.apply(value, context)
-            lap(self.timer + 1 + position)
-        column = decoded(value, context.output)
-        lap(timer)
-        if context.stacked and type(column) is list:  # Not `Batches`.
+        nesting, rows = None, sources
+        if self.is_nested:
+            nesting, values = Nesting.of(sources.read(self.source))
+            context, rows = nesting.for_values(context), Sources({self.source: values})
+        if len(context.ids):
+            ids = context.ids if draft else rows.read(self.source, self.tiles, self.count or 1).ids
+            context = self._for_rows(context)
+            draft = draft or self._draft(rows, context)
+            draft.leaders = {name: self._aligned(name, leads, nesting) for name in self.leaders}
+            with naming_records(self.source, ids):
+                columns = self._take_steps(draft, context, ids, watch)
+        else:
+            added = [name for step in self.steps for name in step.added_columns]
+            columns = {name: [] for name in (self.name, *added, *self.measures)}
+        if self.followers:
+            leads[self.name] = Lead(draft.track if draft else Track(), nesting)
+        columns = {name: grouped(column, self.count) for name, column in columns.items()}
+        if nesting is not None:
+            columns = {name: nesting.around(column) for name, column in columns.items()}
+        watch.lap(self.name, None)
+        return columns
+
+    def _for_rows(self, context: Context) -> Context:
+        context = context.of(self.name)
+        return context if self.count is None else _repeated(context, self.count)
+
+    def _draft(self, sources: Sources, context: Context) -> Draft:
+        source = sources.read(self.source, self.tiles, self.count or 1)
+        draft = Draft(self.name, self.field, source)
+        if isinstance(self.field, Rendered):
+            canvas = source.canvas()
+            self._look_around(draft, canvas.sizes, sources, context._replace(ids=source.ids))
+            draft.begin(canvas)
+        elif self.boxes or self._pixel_followers:
+            self._look_around(draft, sizes_of(source), sources, context)
+        return draft
+
+    @cached_property
+    def _pixel_followers(self) -> list[Chain]:
+        """Those whose stored sizes say how they fit."""
+        if self.is_nested or self.tiles > 1:
+            return []
+        with_pixels = [each for each in self.followers if len(each.field.decoded_shape or ()) >= 2]
+        return [each for each in with_pixels if isinstance(each.steps[0], GeometryOf) and not each.is_nested]
+
+    def _look_around(self, draft: Draft, sizes: np.ndarray, sources: Sources, context: Context) -> None:
+        """Read what the steps need of the columns that follow."""
+        views = self.count or 1
+        if self.boxes is not None:
+            source = sources.read(self.boxes.source, self.tiles, views)
+            draft.boxes = stored_boxes(Draft(self.boxes.name, self.boxes.field, source), context)
+        grids = [
+            grid_of(sizes, sizes_of(sources.read(each.source, 1, views))) for each in self._pixel_followers
+        ]
+        if grids and np.max(grids) > 1:
+            draft.grid = np.lcm.reduce(grids)
+
+    def _aligned(self, name: str, leads: Mapping[str, Lead], nesting: Nesting | None) -> Track:
+        """A leader's track, with a row for each of this column's."""
+        track, theirs = leads[name]
+        if nesting is None and theirs is None:
+            return track
+        rows, views = Nesting.partners(nesting, theirs, self.name, name), self.count or 1
+        return track[(rows[:, None] * views + np.arange(views)).ravel()]
+
+    def _take_steps(
+        self, draft: Draft, context: Context, ids: np.ndarray, watch: Stopwatch
+    ) -> dict[str, Column]:
+        """`ids` are those of all tiles."""
+        tiled = _repeated(context, self.tiles)._replace(ids=ids) if self._tiled_steps else context
+        for stage in self._stages:
+            for position in while_wanted(stage.positions):
+                own = tiled if position < self._tiled_steps else context
+                draft.note_stacking()
+                self.steps[position].apply(draft, own.of(position))
+                watch.lap(self.name, position)
+            column = draft.decoded(context.output)
+            watch.lap(self.name, None if stage.is_native else stage.positions[-1])
+        if draft.stacked and type(column) is list:  # Not `Batches`.
             column = collated(column, self.name, self.field, context.ids)
-        if self.followed and context.canvases:
-            geometries = [canvas.geometry for canvas in context.canvases]
-            context.geometries[self.name] = reduce(Geometry.then, geometries)
-        context.reports = reports | {name: self.grouped(each) for name, each in context.reports.items()}
-        lap(self.timer)
-        return self.grouped(column)
-
-    def grouped(self, column: Column) -> Column:
-        if self.count is None:
-            return column
-        if isinstance(column, torch.Tensor):
-            return column.unflatten(0, (-1, self.count))
-        return [column[first : first + self.count] for first in range(0, len(column), self.count)]
-
-    def _enter(self, value: Value, ids: np.ndarray, draws: Draws, context: Context) -> Draws:
-        """Turn `context` to this column, and return the column's draws."""
-        context.column, context.field, context.followed = self.name, self.field, self.followed
-        context.stacked, context.canvases = False, [value] if isinstance(value, Canvas) else []
-        if self.count is None:
-            context.ids = ids
-            return draws.of(self.name)
-        context.ids = ids.repeat(self.count)
-        return draws.of(self.name).repeated(self.count)
+        geometry = draft.track.geometry if self.measures else None
+        measured = {name: measure.of(geometry) for name, measure in self.measures.items() if geometry}
+        return {self.name: column, **draft.added, **measured}
 
 
-def _is_stacked(value: Value) -> bool:
-    return value.size is not None if isinstance(value, Canvas) else isinstance(value, torch.Tensor)
+@contextmanager
+def naming_records(field: str, ids: np.ndarray) -> Iterator[None]:
+    """The kernels know only an image's row, and `ids` says which record that is."""
+    try:
+        yield
+    except UnreadableSample as error:
+        raise error.of_record(field, ids) from None
 
 
-def _repeated(column: Column, count: int) -> Column:
-    if isinstance(column, torch.Tensor):
-        return column.repeat_interleave(count, 0)
-    return [copy.deepcopy(sample) for sample in column for _ in range(count)]
+def _repeated(context: Context, count: int) -> Context:
+    """With `count` rows for each, which have their own draws."""
+    rows = np.arange(len(context.ids)).repeat(count)
+    return context.at(rows)._replace(draws=context.draws.repeated(count))

@@ -16,7 +16,7 @@ from tensoryard.transforms._arguments import (
     checked_range,
     finite_numbers,
 )
-from tensoryard.transforms._random import Draws, between
+from tensoryard.transforms._random import Draws, between, integers
 from tensoryard.transforms._transform import ImageTransform
 
 Jitter = float | tuple[float, float] | None
@@ -57,6 +57,59 @@ class ColorJitter(ImageTransform):
                 amounts.append(between(limits[0], limits[1], uniform[number]))
         for turn in uniform[4 : 4 + len(kinds)].argsort(0):
             canvas.edit(np.take(kinds, turn), np.choose(turn, amounts))
+
+
+@dataclass(frozen=True)
+class RandomPhotometricDistort(ImageTransform):
+    """SSD's changes of colour, each with probability `p`: the four of `ColorJitter`, and the channels' order.
+
+    `brightness`, `contrast` and `saturation` are ranges of factors, and `hue` a range of turns. Brightness
+    comes first, and contrast either second or after hue.
+
+    Example:
+        [T.RandomPhotometricDistort(), T.RandomZoomOut(), T.RandomIoUCrop()]
+    """
+
+    brightness: tuple[float, float] = (0.875, 1.125)
+    contrast: tuple[float, float] = (0.5, 1.5)
+    saturation: tuple[float, float] = (0.5, 1.5)
+    hue: tuple[float, float] = (-0.05, 0.05)
+    p: float = 0.5
+
+    def draw(self, canvas: Canvas, draws: Draws) -> None:
+        def sometimes(name: str, allowed: Any = True) -> None:
+            for_choice, for_amount = draws.of(name).uniform(2)
+            limits = (-0.5, 0.5) if name == "hue" else (0, _LARGEST_FACTOR)
+            amounts = between(*checked_range(name, getattr(self, name), *limits), for_amount)
+            canvas.edit(np.where((for_choice < self.p) & allowed, Edit[name.upper()], Edit.NONE), amounts)
+
+        for_contrast, for_choice, for_order = draws.uniform(3)
+        is_permuted = for_choice < checked_probability(self.p)
+        sometimes("brightness")
+        sometimes("contrast", for_contrast < 0.5)
+        sometimes("saturation")
+        sometimes("hue")
+        sometimes("contrast", for_contrast >= 0.5)
+        canvas.edit(np.where(is_permuted, Edit.PERMUTE, Edit.NONE), integers(6, for_order))
+
+
+@dataclass(frozen=True)
+class RandomHSV(ImageTransform):
+    """YOLO's gains: shift the hue by up to `hue` turns, and scale saturation and value by 1 ± up to theirs.
+
+    Example:
+        T.RandomHSV(hue=0.015, saturation=0.7, value=0.4)
+    """
+
+    hue: float = 0.015
+    saturation: float = 0.7
+    value: float = 0.4
+
+    def draw(self, canvas: Canvas, draws: Draws) -> None:
+        reach = finite_numbers("hue, saturation and value", (self.hue, self.saturation, self.value), 3)
+        if reach.min() < 0 or (reach > (0.5, 1, 1)).any():
+            raise ValueError(f"hue must be from 0 to 0.5, and saturation and value from 0 to 1; got {self}")
+        canvas.edit(Edit.HSV, between(-1, 1, draws.uniform(3).T) * reach + (0, 1, 1))
 
 
 @dataclass(frozen=True)

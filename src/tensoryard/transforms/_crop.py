@@ -17,12 +17,14 @@ from tensoryard.transforms._arguments import (
     Size,
     check_antialias,
     checked_fill,
+    checked_integer,
+    checked_probability,
     checked_range,
     drawn_interpolation,
     width_height,
 )
-from tensoryard.transforms._random import Draws, anywhere, boxes_tried
-from tensoryard.transforms._transform import ImageTransform, Moves, Transform
+from tensoryard.transforms._random import Draws, anywhere, between, boxes_tried
+from tensoryard.transforms._transform import ColumnTransform, ImageTransform, Moves
 
 _TRIES = 10
 _PADDINGS = {padding.name.lower(): padding for padding in Padding}
@@ -44,10 +46,10 @@ class RandomResizedCrop(ImageTransform):
     size: Size
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
-    report: str | None = None
-    _: KW_ONLY
     interpolation: Interpolations = "bilinear"
     antialias: bool = True
+    _: KW_ONLY
+    report: str | None = None
     moves = Moves.AT_RANDOM
 
     def draw(self, canvas: Canvas, draws: Draws) -> dict[str, Column] | None:
@@ -70,11 +72,10 @@ class RandomResizedCrop(ImageTransform):
         boxes[mirrored, 0] = (whole - corners - sizes)[mirrored, 0]
         return {self.report: torch.from_numpy(boxes)}
 
-    def check(self, field: Field, earlier: Sequence[Transform]) -> None:
+    def check(self, field: Field, earlier: Sequence[ColumnTransform]) -> None:
+        super().check(field, earlier)
         for step in earlier if self.report else ():
-            if not isinstance(step, RandomHorizontalFlip) and (
-                step.moves or not isinstance(step, ImageTransform)
-            ):
+            if not isinstance(step, RandomHorizontalFlip) and step.moves:
                 raise ValueError(
                     "a reported box lies in the upright image, so only horizontal flips and changes of "
                     f"colour may come before that crop, not {step.name}"
@@ -119,7 +120,6 @@ class RandomCrop(ImageTransform):
 
     size: Size
     padding: int | Sequence[int] | None = 0
-    _: KW_ONLY
     pad_if_needed: bool = False
     fill: Fill = 0
     padding_mode: str = "constant"
@@ -142,6 +142,53 @@ class RandomCrop(ImageTransform):
             canvas.crop(corners, size, fill=fill, padding=mode)
         else:
             canvas.crop(corners, size)
+
+
+@dataclass(frozen=True)
+class RandomSizeCrop(ImageTransform):
+    """Crop anywhere, to a width and a height that are each from `min_size` to `max_size`, as DETR does.
+
+    Neither is more than the image's.
+
+    Example:
+        [T.RandomShortestSize([400, 500, 600]), T.RandomSizeCrop(384, 600)]
+    """
+
+    min_size: int
+    max_size: int
+    moves = Moves.AT_RANDOM
+
+    def draw(self, canvas: Canvas, draws: Draws) -> None:
+        least = checked_integer("min_size", self.min_size, 1, 2**24)
+        most = checked_integer("max_size", self.max_size, least, 2**24)
+        whole, uniform = canvas.sizes, draws.uniform(4)
+        low, high = np.minimum(whole, least), np.minimum(whole, most)
+        sizes = low + anywhere(high - low, uniform[:2])
+        canvas.crop(anywhere(whole - sizes, uniform[2:]), sizes)
+
+
+@dataclass(frozen=True)
+class RandomZoomOut(ImageTransform):
+    """With probability `p`, put the image anywhere on a canvas of the colour `fill`, as SSD does.
+
+    The canvas's sides are the image's, times a factor from `side_range`.
+
+    Example:
+        [T.RandomZoomOut(fill=(123, 117, 104)), T.RandomIoUCrop(), T.Resize((300, 300))]
+    """
+
+    fill: Fill = 0
+    side_range: Sequence[float] = (1.0, 4.0)
+    p: float = 0.5
+    moves = Moves.AT_RANDOM
+
+    def draw(self, canvas: Canvas, draws: Draws) -> None:
+        whole, uniform = canvas.sizes, draws.uniform(4)
+        factors = between(*checked_range("side_range", self.side_range, 1, 1e3), uniform[1])
+        sizes = (whole * factors[:, None]).astype(np.int64)
+        corners = ((sizes - whole) * uniform[2:].T).astype(np.int64)
+        with canvas.only(uniform[0] < checked_probability(self.p)):
+            canvas.crop(-corners, sizes, fill=checked_fill(self.fill))
 
 
 def checked_padding(given: int | Sequence[int] | None) -> np.ndarray:

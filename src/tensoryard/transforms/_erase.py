@@ -25,8 +25,6 @@ _TRIES = 10
 class Cutout(ImageTransform):
     """Set a random rectangle of `size`, wholly inside the image, to zero.
 
-    After Normalize it gives contiguous memory, which costs a copy; `RandomErasing` stays channels last.
-
     Example:
         [T.RandomCrop(32, padding=4), T.Cutout(8)]
     """
@@ -37,8 +35,6 @@ class Cutout(ImageTransform):
         sizes = np.minimum(width_height(self.size), canvas.sizes)
         corners = anywhere(canvas.sizes - sizes, draws.uniform(2))
         canvas.erase(np.hstack([corners, sizes]))
-        if not canvas.is_rgb:
-            canvas.contiguous = True  # Programs call `view` on such batches.
 
 
 @dataclass(frozen=True)

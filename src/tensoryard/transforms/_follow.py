@@ -1,103 +1,123 @@
-"""Columns that follow the geometry of another: masks, depth maps and second images."""
+"""Pixels that follow the geometry of another column: masks, depth maps and second images."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from tensoryard.fields import Field
-from tensoryard.image import Canvas
-from tensoryard.transforms._arguments import finite_numbers
-from tensoryard.transforms._transform import Context, Transform, Value, as_canvas
+from tensoryard.fields import Field, Image, Rendered
+from tensoryard.image import Canvas, Geometry, Interpolation
+from tensoryard.transforms._arguments import Interpolations, finite_numbers, one_interpolation
+from tensoryard.transforms._draft import Draft
+from tensoryard.transforms._fields import integer_dtype, refuse_channels_last
+from tensoryard.transforms._track import Track
+from tensoryard.transforms._transform import ColumnTransform, Context, Follower, Moves
 
 
-@dataclass(frozen=True)
-class Follower(Transform):
-    column: str
-    for_batches = False
-    batchwise = False
+class GeometryFollower(Follower):
+    """Moves as `column` was moved."""
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.column, str):
-            raise ValueError(f"{self.name} takes the name of the column to follow; got {self.column!r}")
+    moves = Moves.PREDICTABLY
 
-    @property
-    def leader(self) -> str:
-        return self.column
-
-    def check(self, field: Field, earlier: Sequence[Transform]) -> None:
+    def check(self, field: Field, earlier: Sequence[ColumnTransform]) -> None:
         for step in earlier:
-            if step.moves:
+            if step.moves in (Moves.PREDICTABLY, Moves.AT_RANDOM):
                 raise ValueError(
                     f"{self} needs its column as it was stored, so it cannot come after {step.name}"
                 )
 
-    def check_leader(self, field: Field, steps: Sequence[Transform]) -> None:
-        if not field.takes_files and not any(step.moves or step.leader for step in steps):
-            raise ValueError(
-                f"{self} has nothing to follow: {self.column!r} is {field}, and no step moves it"
-            )
-
 
 @dataclass(frozen=True)
-class GeometryOf(Follower):
+class GeometryOf(GeometryFollower):
     """Give this column the crops, resizes, flips and warps that `column` got, sample by sample.
 
-    Each value must have the size of that column's upright image. A `ty.Mask` or an integer `Array` is
-    sampled by nearest neighbour; a second image or a floating-point `Array` is interpolated. Padding gets the
-    value `fill`. What a Python step does to `column` is not seen, and one that changes its size is an error.
+    Masks, boxes and keypoints follow their image without it. It is for an `Array`, for a second image, for
+    choosing among views, and for another `fill`, which is the value that padding gets.
+
+    Each value must have the size of that column's upright image, or a whole multiple or fraction of it, and
+    keeps that proportion. Masks and integer `Array`s are sampled by nearest neighbour, and all else as the
+    image is, unless `interpolation` is given: sparse depth needs "nearest".
 
     Example:
         transforms={"image": [T.RandomResizedCrop(320)], "mask": [T.GeometryOf("image", fill=255)]}
     """
 
     fill: float | Sequence[float] = 0
+    interpolation: Interpolations | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not np.isnan(np.asarray(self.fill, np.float64)).all():  # NaN is the usual mark for unknown depth.
             finite_numbers("fill", self.fill, 1, 3)
+        if self.interpolation is not None:
+            one_interpolation(self.interpolation)
 
-    def check(self, field: Field, earlier: Sequence[Transform]) -> None:
+    def check(self, field: Field, earlier: Sequence[ColumnTransform]) -> None:
         super().check(field, earlier)
-        dtype = _integer_dtype(field)
-        if dtype is not None and all(step.native for step in earlier):
+        if any(step.runs_python or step.makes_floats for step in earlier):
+            return
+        is_rgb = isinstance(field, Image) and field.pixels != "native"
+        if (dtype := torch.uint8 if is_rgb else integer_dtype(field)) is not None:
             fill = np.asarray(self.fill, np.float64)
             low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
             if not ((low <= fill) & (fill <= high) & (fill == np.rint(fill))).all():
                 raise ValueError(
                     f"{field} cannot hold fill={self.fill!r}; use an integer from {low} to {high}"
                 )
+        refuse_channels_last(field.decoded_shape or (), self.name)
+        if (
+            isinstance(field, Rendered)
+            and not isinstance(field, Image)
+            and self._filter(field) != Interpolation.NEAREST
+        ):
+            raise ValueError(f"{self} would blend the numbers of {field}; leave interpolation out")
 
-    def is_native_after(self, field: Field, earlier: Sequence[Transform]) -> bool:
-        return field.takes_files and not any(step.makes_floats for step in earlier)
+    def is_native(self, field: Field, earlier: Sequence[ColumnTransform]) -> bool:
+        return isinstance(field, Rendered) and not any(step.makes_floats for step in earlier)
 
-    def can_plan(self, canvas: Canvas, context: Context) -> bool:
-        return self.column in context.geometries
+    def _filter(self, field: Field | None) -> Interpolation | None:
+        if self.interpolation is not None:
+            return one_interpolation(self.interpolation)
+        return None if integer_dtype(field) is None else Interpolation.NEAREST
 
-    def apply(self, value: Value, context: Context) -> Canvas:
-        canvas, geometry = as_canvas(value, context), context.geometries[self.column]
-        for row in np.flatnonzero((canvas.sizes != geometry.before).any(1)):
-            ours, theirs = (" x ".join(map(str, sizes[row])) for sizes in (canvas.sizes, geometry.before))
-            advice = (
-                "for boxes, use BoxesOf"
-                if canvas.sizes[row, 0] == 4
-                else "store them at one size, without max_side"
-            )
+    def follow(self, draft: Draft, track: Track, context: Context) -> None:
+        assert track.geometry is not None and draft.field is not None
+        canvas = draft.canvas(context.ids)
+        self._check_sizes(canvas, track.geometry, draft.name)
+        if is_stack_of_objects(draft.field):
+            canvas.ragged = True
+        canvas.follow(track.geometry, self.fill, self._filter(draft.field))
+        draft.stacked, draft.notes = False, replace(draft.notes, tiles=track.tiles)
+
+    def _check_sizes(self, canvas: Canvas, geometry: Geometry, name: str) -> None:
+        for row in np.flatnonzero(~geometry.fits(canvas.sizes)):
+            advice = "store them at one size, or one at a whole multiple of the other"
             raise ValueError(
-                f"record {context.ids[row]}: {context.column!r} is {ours} pixels, but {self.column!r} is "
-                f"{theirs} when upright; {advice}"
+                f"record {canvas.ids[row]}: {name!r} is {_pixels(canvas.sizes[row])} pixels, but "
+                f"{self.column!r} is {_pixels(geometry.before[row])} when upright; "
+                f"{'for boxes, use BoxesOf' if canvas.sizes[row, 0] == 4 else advice}"
             )
-        assert context.field is not None
-        holds_classes = not context.field.is_picture and _integer_dtype(context.field) is not None
-        canvas.follow(geometry, self.fill, nearest=holds_classes or None)
-        context.stacked = canvas.size is not None
-        return canvas
+        factors, after = grid_of(geometry.before, canvas.sizes), geometry.after.repeat(geometry.tiles, 0)
+        for row in np.flatnonzero((after % factors[:, None]).any(1)):
+            raise ValueError(
+                f"record {canvas.ids[row]}: {self.column!r} is {factors[row]} times as large as {name!r}, "
+                f"and becomes {_pixels(after[row])} pixels; give its steps sizes that {factors[row]} divides"
+            )
 
 
-def _integer_dtype(field: Field) -> torch.dtype | None:
-    dtype = torch.uint8 if field.is_picture else getattr(field, "dtype", None)
-    return None if dtype is None or dtype.is_floating_point or dtype.is_complex else dtype
+def grid_of(leader_sizes: np.ndarray, follower_sizes: np.ndarray) -> np.ndarray:
+    """How many of the leader's pixels lie along one of the follower's, and at least 1."""
+    return (leader_sizes[:, 0] // follower_sizes[:, 0].clip(1)).clip(1)
+
+
+def is_stack_of_objects(field: Field) -> bool:
+    """Whether the values are (objects, H, W) masks, of which each record has its own number."""
+    shape = field.decoded_shape or ()
+    return len(shape) == 3 and shape[0] is None and integer_dtype(field) is not None
+
+
+def _pixels(size: np.ndarray) -> str:
+    return " x ".join(map(str, size))

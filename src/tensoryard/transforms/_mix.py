@@ -14,7 +14,7 @@ from tensoryard.format import dtype_of, host_array
 from tensoryard.image import mix_pairs
 from tensoryard.transforms._arguments import checked_integer, finite_numbers
 from tensoryard.transforms._random import Draws, anywhere, beta
-from tensoryard.transforms._transform import Context, Transform
+from tensoryard.transforms._transform import BatchTransform, Context
 
 
 class Columns(NamedTuple):
@@ -44,13 +44,12 @@ class Pairs:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairTransform(Transform):
+class PairTransform(BatchTransform):
     alpha: float = 1.0
     num_classes: int | None = None
     image: str = "image"
     label: str = "label"
     smoothing: float = 0
-    for_batches = True
 
     def __post_init__(self) -> None:
         if finite_numbers("alpha", self.alpha, 1)[0] <= 0:
@@ -67,8 +66,8 @@ class PairTransform(Transform):
     def columns(self) -> Columns:
         return Columns(self.image, self.label, self.num_classes, self.smoothing)
 
-    def apply(self, value: Any, context: Context) -> Any:
-        return mixed(value, self.columns, self.draw, context)
+    def apply(self, batch: Any, context: Context) -> Any:
+        return mixed(batch, self.columns, self.draw, context)
 
 
 class MixUp(PairTransform):

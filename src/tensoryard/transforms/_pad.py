@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 from tensoryard._native import memory, text
-from tensoryard.fields import Field, VaryingColumn, exactly_as, naming
-from tensoryard.format import INT64, DType, Output, address_of, dtype_of
-from tensoryard.image import Column
-from tensoryard.transforms._transform import Batches, Context, ImageTransform, Transform, Value, decoded
+from tensoryard.fields import Field, Image, Mask, VaryingColumn, exactly_as, naming
+from tensoryard.format import INT64, UINT8, DType, Output, address_of, dtype_of, host_array
+from tensoryard.image import Canvas
+from tensoryard.transforms._draft import Batches, Draft
+from tensoryard.transforms._rows import Rows
+from tensoryard.transforms._transform import Collation, ColumnTransform, Context, Recording
 
 
 class _Arrays(NamedTuple):
@@ -33,10 +35,11 @@ class _Arrays(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Pad(Transform):
+class Pad(Collation):
     """Stack variable arrays, filling each dimension with `value` up to the largest in this rank's batch.
 
-    The other arguments concern the first variable dimension.
+    The other arguments concern the first variable dimension. Images and masks are padded at the bottom and
+    the right, and their `mask` is (batch, height, width).
 
     Args:
         length: Pad it to this length. A longer sample is an error, unless `truncate` is set.
@@ -57,9 +60,6 @@ class Pad(Transform):
     side: Literal["right", "left"] = "right"
     truncate: bool = False
     dtype: Any = None
-
-    cuts_batches = True
-    for_batches = False
 
     def __post_init__(self) -> None:
         if self.length is not None and (not isinstance(self.length, int | np.integer) or self.length < 0):
@@ -83,27 +83,31 @@ class Pad(Transform):
     def added_columns(self) -> Sequence[str]:
         return () if self.mask is None else (self.mask,)
 
-    def check(self, field: Field, earlier: Sequence[Transform]) -> None:
+    def check(self, field: Field, earlier: Sequence[ColumnTransform]) -> None:
         # A Python step may turn an image into anything, so after one, `apply` has to look.
-        is_image = field.takes_files or any(isinstance(step, ImageTransform) for step in earlier)
-        if is_image and all(step.native for step in earlier):
-            self._refuse_length()
+        recorded = any(isinstance(step, Recording) and not step.makes_floats for step in earlier)
+        if (isinstance(field, Image | Mask) or recorded) and not any(step.runs_python for step in earlier):
+            self._check_for_images()
 
-    def _refuse_length(self) -> None:
-        if self.length is not None:
+    def _check_for_images(self) -> None:
+        if self.length is not None or self.side != "right":
             raise ValueError(
                 f"{self} would pad only the first dimension of an image; for a border around it, use "
                 "RandomCrop(size, padding=)"
             )
 
-    def apply(self, value: Value, context: Context) -> Column:
-        arrays, field = _arrays_of(value, context), context.field
-        if field and field.is_picture and arrays.shapes.shape[1] == 3 and (arrays.shapes[:, 0] == 3).all():
-            self._refuse_length()
+    def apply(self, draft: Draft, context: Context) -> None:
+        if isinstance(draft.values, Canvas) and isinstance(draft.field, Image | Mask) and self.dtype is None:
+            self._pad_canvas(draft, draft.values, context)
+            return
+        arrays, field = _arrays_of(draft, context.output), draft.field
+        is_image = isinstance(field, Image | Mask) and arrays.shapes.shape[1] == len(field.decoded_shape)
+        if is_image:
+            self._check_for_images()
         if self.dtype is not None:
             with naming(str(self)):
                 arrays = _converted(arrays, dtype_of(self.dtype))
-        declared = field.decoded_shape if field and not field.is_picture else None
+        declared = field.decoded_shape if field and not isinstance(field, Image) else None
         axis = min(declared.index(None) if declared and None in declared else 0, arrays.shapes.shape[1] - 1)
         lengths = arrays.shapes[:, axis]
         # Many batches are padded at once, each to its own shape: Python's cost is for each call.
@@ -119,12 +123,23 @@ class Pad(Transform):
                 )
             shapes[:, 1 + axis] = self.length
         stacks = self._stacks(arrays, axis, shapes, self._filling(arrays.dtype), context.output)
-        if self.mask is not None:
+        if self.mask is not None and is_image:
+            draft.added[self.mask] = _real_pixels(arrays.shapes[:, :-3:-1], context.output)
+        elif self.mask is not None:
             ones = np.ones(shapes[:, 1 + axis].max(), np.int64)
             real = _Arrays(np.full(len(lengths), address_of(ones)), lengths[:, None], INT64, ones)
             masks = self._stacks(real, 0, shapes[:, [0, 1 + axis]], 0, context.output)
-            context.reports[self.mask] = Batches(masks) if context.batch_size else masks[0]
-        return Batches(stacks) if context.batch_size else stacks[0]
+            draft.added[self.mask] = Batches(masks) if context.batch_size else masks[0]
+        draft.values = Batches(stacks) if context.batch_size else stacks[0]
+
+    def _pad_canvas(self, draft: Draft, canvas: Canvas, context: Context) -> None:
+        """Have the kernels write each image straight into its place."""
+        self._check_for_images()
+        if canvas.is_rgb:
+            self._filling(UINT8)
+        if self.mask is not None:
+            draft.added[self.mask] = _real_pixels(canvas.sizes, context.output)
+        canvas.pad_output(tuple(canvas.sizes.max(0).tolist()), self.value)
 
     def _filling(self, dtype: DType) -> np.ndarray:
         with naming(f"the value of {self}, whose dtype= can widen the result"):
@@ -165,10 +180,24 @@ def _converted(arrays: _Arrays, dtype: DType) -> _Arrays:
     return _Arrays(addresses, arrays.shapes, dtype, joined)
 
 
-def _arrays_of(value: Value, context: Context) -> _Arrays:
+def _real_pixels(sizes: np.ndarray, output: Output) -> torch.Tensor:
+    """(B, H, W): 1 within each (width, height), and 0 in the padding."""
+    across, down = ((np.arange(sides.max()) < sides[:, None]).astype(np.int64) for sides in sizes.T)
+    mask = output.empty((len(sizes), down.shape[1], across.shape[1]), INT64)
+    return torch.from_numpy(np.multiply(down[:, :, None], across[:, None], out=mask))
+
+
+def _arrays_of(draft: Draft, output: Output) -> _Arrays:
+    value = draft.values
+    if isinstance(value, Rows):
+        dtype, joined = dtype_of(value.values.dtype), np.ascontiguousarray(host_array(value.values))
+        shapes = np.tile(joined.shape, (len(value.counts), 1))
+        shapes[:, 0] = value.counts
+        sizes = shapes.prod(1) * dtype.itemsize
+        return _Arrays(address_of(joined) + sizes.cumsum() - sizes, shapes, dtype, joined)
     if isinstance(value, VaryingColumn):  # Straight from the stored bytes, with no tensor for each sample.
         return _Arrays(value.spans[0].addresses, value.shapes(), value.dtype, value)
-    tensors = [torch.as_tensor(sample) for sample in decoded(value, context.output)]
+    tensors = [torch.as_tensor(sample) for sample in draft.decoded(output)]
     if len({tensor.ndim for tensor in tensors}) > 1 or tensors[0].ndim == 0:
         raise ValueError("Pad needs arrays with one number of dimensions, and at least one")
     dtype = dtype_of(max(tensors, key=torch.Tensor.numel).dtype)  # An empty list has no dtype of its own.

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tensoryard.fields import LazyColumn, Schema, chosen_fields
+from tensoryard.fields import LazyColumn, Rendered, Schema, chosen_fields
 from tensoryard.format import Output, dtype_of, host_array
-from tensoryard.image import Canvas, Column, UnreadableSample, finish_together
-from tensoryard.transforms._chain import Lap, Planned
-from tensoryard.transforms._columns import ColumnTransforms, chains_of, leaders_first
-from tensoryard.transforms._policies import flattened
+from tensoryard.image import Canvas, Column, finish_together
+from tensoryard.transforms._chain import Chain, Lead, Sources, naming_records
+from tensoryard.transforms._columns import Columns, ColumnTransforms
+from tensoryard.transforms._draft import Batches, Draft
+from tensoryard.transforms._following import tie_together
+from tensoryard.transforms._policies import batch_steps
 from tensoryard.transforms._python import PerRecord, RecordMap, Step
 from tensoryard.transforms._random import Draws
-from tensoryard.transforms._transform import Batches, Context
-
-Seconds = list[float] | np.ndarray | None  # One for each of a pipeline's `steps`, which is added to.
+from tensoryard.transforms._record_checks import Read, refuse_planes_left_behind, refuse_unnamed_labels
+from tensoryard.transforms._refusals import refuse_misfits
+from tensoryard.transforms._stopwatch import Place, Seconds, Stopwatch
+from tensoryard.transforms._transform import Context
 
 
 class StepInfo(NamedTuple):
@@ -45,38 +47,53 @@ class Pipeline:
     ) -> None:
         if record_map is not None and not callable(record_map):
             raise TypeError(f"map must be a function of (record, rng); got {record_map!r}")
-        chains = chains_of(schema, chosen_fields(schema, fields), transforms)
-        self.names, self.chains = list(chains), leaders_first(chains)
-        self.fields = {chain.source: chain.field for chain in chains.values()}
-        readers = ([chain for chain in self.chains if chain.source == name] for name in self.fields)
-        self.shared_decodes = [group for group in readers if len(group) > 1 and group[0].field.takes_files]
-        sources = {chain.name: chain.field for chain in self.chains}
+        self._columns = columns = Columns(schema, chosen_fields(schema, fields), transforms)
+        self.names, self.chains = list(columns.chains), tie_together(columns)
+        self.batch_steps = batch_steps(
+            () if batch_transforms is None else batch_transforms, "batch_transforms"
+        )
+        refuse_misfits(columns, self.batch_steps)
+        self.fields = {name: schema[name] for name in columns.made_of}
+        planned = ([c for c in group if c.planned_steps is not None] for group in columns.made_of.values())
+        self.shared_decodes = [group for group in planned if len(group) > 1]
+        sources = {chain.name: chain.stored for chain in self.chains}
         self.map = None if record_map is None else PerRecord(record_map, sources)
-        given = () if batch_transforms is None else batch_transforms
-        self.batch_steps = flattened(given, "batch_transforms", for_batches=True)
         self.seed_globals = seed_globals
 
-        column_steps = [step for chain in self.chains for step in chain.steps]
+        all_steps = [*(step for chain in self.chains for step in chain.steps), *self.batch_steps]
+        self.runs_python = self.map is not None or any(step.runs_python for step in all_steps)
+        self.decodes_files = any(isinstance(chain.field, Rendered) for chain in self.chains)
         self.batchwise = self.map is not None or any(chain.batchwise for chain in self.chains)
-        self._is_native = self.map is None and all(step.native for step in column_steps + self.batch_steps)
-        # Rendering pushes Python out of the CPU's caches, so light columns are far cheaper made beforehand.
-        self._decodes_ahead = self.map is None and any(field.takes_files for field in self.fields.values())
-        self.steps: list[StepInfo] = []
-        for chain in chains.values():
-            chain.timer = len(self.steps)
-            self.steps.append(StepInfo(chain.name, "decode", True))
-            for step, is_native in zip(chain.steps, chain.is_native):
-                self.steps.append(StepInfo(chain.name, step.name, is_native))
-        self.map_timer = len(self.steps)
-        self.steps += [StepInfo(None, "map", False)] if self.map else []
-        self.steps += [StepInfo(None, step.name, step.native) for step in self.batch_steps]
+        self.partners = max((chain.tiles for chain in self.chains), default=1) - 1
+        steps = self._described_steps()
+        self.steps, self._numbers = list(steps.values()), {place: at for at, place in enumerate(steps)}
+
+    def _described_steps(self) -> dict[Place, StepInfo]:
+        steps: dict[Place, StepInfo] = {}
+        for name, chain in self._columns.chains.items():
+            steps[name, None] = StepInfo(name, "decode", True)
+            for at, step in enumerate(chain.steps):
+                steps[name, at] = StepInfo(name, step.name, chain.is_native[at])
+        if self.map is not None:
+            steps[None, None] = StepInfo(None, "map", False)
+        for at, batch_step in enumerate(self.batch_steps):
+            steps[None, at] = StepInfo(None, batch_step.name, not batch_step.runs_python)
+        return steps
+
+    def check_records(self, read: Read) -> None:
+        """Refuse what only the data shows. `read` gives fields of a few records, and is seldom called."""
+        refuse_planes_left_behind(self._columns, self.batch_steps, read)
+        refuse_unnamed_labels(self._columns, read)
+
+    def stopwatch(self, seconds: Seconds) -> Stopwatch:
+        return Stopwatch(seconds, self._numbers)
 
     def sample_bytes(self, stored_bytes: int) -> int | None:
         """About what a finished sample takes, or None if batches must be made one at a time."""
         sizes = [chain.sample_bytes for chain in self.chains]
-        if None in sizes or not self._is_native:  # The user's code may be slow, or return anything.
+        if None in sizes or self.runs_python:  # The user's code may be slow, or return anything.
             return None
-        return stored_bytes + sum(filter(None, sizes))
+        return stored_bytes * (1 + self.partners) + sum(filter(None, sizes))
 
     def plan(
         self,
@@ -86,28 +103,33 @@ class Pipeline:
         batch_size: int,
         output: Output,
         seconds: Seconds = None,
+        groups: np.ndarray | None = None,
     ) -> Plan:
-        """Make the draws of any number of batches in one pass, without touching a pixel."""
-        lap, context = _stopwatch(seconds), Context(ids, draws, Output())
-        planned, ready = {}, {}
+        """Make the draws of any number of batches in one pass, without touching a pixel.
+
+        `sources` have a row for each sample, followed by those of its `partners`. `groups` is the order's.
+        """
+        watch, stored = self.stopwatch(seconds), Sources(sources, 1 + self.partners)
+        context = Context(ids, draws, output, self.seed_globals, None, groups)
+        drafts: dict[str, Draft] = {}
+        ready = {}
         for chain in self.chains:
-            source = sources[chain.source]
-            if self._decodes_ahead and chain.is_light(source):
-                ready[chain.name] = _split(source.decode(output), batch_size)
-                lap(chain.timer)
-            else:
-                planned[chain.name] = chain.plan(source, ids, draws, context, lap)
-        return Plan(self, planned, ready, ids, draws, batch_size, output)
+            # Rendering pushes Python out of the CPU's caches, so light columns are cheaper made first.
+            if self.decodes_files and self.map is None and chain.is_light(stored):
+                ready[chain.name] = _split(stored.read(chain.source).decode(output), batch_size)
+                watch.lap(chain.name, None)
+            elif chain.planned_steps is not None:
+                drafts[chain.name] = chain.plan(stored, context, drafts, watch)
+        return Plan(self, stored, drafts, ready, context, batch_size)
 
     def finish(
         self, batch: Mapping[str, Any], ids: np.ndarray, draws: Draws, output: Output, seconds: Seconds = None
     ) -> Mapping[str, Any]:
         """Run the batch transforms on one batch."""
-        lap, first_timer = _stopwatch(seconds), len(self.steps) - len(self.batch_steps)
+        watch, context = self.stopwatch(seconds), Context(ids, draws, output, self.seed_globals)
         for position, step in enumerate(self.batch_steps):
-            own_draws = draws.of("batch_transforms", position)
-            batch = step.apply(batch, Context(ids, own_draws, output, self.seed_globals))
-            lap(first_timer + position)
+            batch = step.apply(batch, context.of("batch_transforms", position))
+            watch.lap(None, position)
         return batch
 
 
@@ -116,21 +138,25 @@ class Plan:
     """Samples whose draws are made. Any thread may turn any of them into batches."""
 
     pipeline: Pipeline
-    planned: dict[str, Planned]
+    sources: Sources
+    drafts: dict[str, Draft]
     ready: dict[str, list[Column]]  # Columns that are finished already, batch by batch.
-    ids: np.ndarray
-    draws: Draws
+    context: Context
     batch_size: int
-    output: Output
+
+    @property
+    def output(self) -> Output:
+        return self.context.output
 
     def batches(self, rows: slice, seconds: Seconds = None) -> list[dict[str, Column]]:
         """The whole batches in `rows`, before the batch transforms. The plan's last may be short."""
-        (start, stop, _), batch_size = rows.indices(len(self.ids)), self.batch_size
+        (start, stop, _), batch_size = rows.indices(len(self.context.ids)), self.batch_size
         cuts = [slice(first, min(first + batch_size, stop)) for first in range(start, stop, batch_size)]
+        watch = self.pipeline.stopwatch(seconds)
         if len(cuts) == 1 or self.pipeline.batchwise:
-            batches = [self._columns(cut, _stopwatch(seconds)) for cut in cuts]
+            batches = [self._columns(cut, watch) for cut in cuts]
         else:
-            columns = self._columns(rows, _stopwatch(seconds), batch_size)
+            columns = self._columns(slice(start, stop), watch, batch_size)
             batches = [dict(columns) for _ in cuts]
             for name in columns.keys() - self.ready.keys():
                 for batch, piece in zip(batches, _split(columns[name], batch_size)):
@@ -140,51 +166,31 @@ class Plan:
                 batch[name] = pieces[number]
         return batches
 
-    def _columns(self, rows: slice, lap: Lap, batch_size: int | None = None) -> dict[str, Column]:
-        """Those that are `ready` only have their place kept."""
-        pipeline, output, ids, draws = self.pipeline, self.output, self.ids[rows], self.draws[rows]
-        context = Context(ids, draws, output, pipeline.seed_globals, batch_size)
-        planned = {
-            name: Planned(each.value[rows], each.steps_taken, {}) for name, each in self.planned.items()
+    def _columns(self, rows: slice, watch: Stopwatch, batch_size: int | None = None) -> dict[str, Column]:
+        """All columns in the batch's order. Those that are `ready` are None, for the caller to fill in."""
+        pipeline, sources = self.pipeline, self.sources._replace(samples=rows)
+        context = self.context.at(rows)._replace(batch_size=batch_size)
+        chains = [chain for chain in pipeline.chains if chain.name not in self.ready]
+        drafts = {
+            c.name: self.drafts[c.name].part(rows, c.count or 1) for c in chains if c.name in self.drafts
         }
-        for each in self.planned.values():
-            context.reports.update({name: column[rows].clone() for name, column in each.reports.items()})  # type: ignore[union-attr]
-
         columns: dict[str, Any] = dict.fromkeys(pipeline.names)
-        try:
-            for group in pipeline.shared_decodes:
-                chain, names = group[0], [each.name for each in group]
-                canvases = [cast(Canvas, planned[name].value) for name in names]
-                columns.update(zip(names, finish_together(canvases, output.allocate)))
-                lap(chain.timer)  # One pass makes them all, so the first pays for it.
-            for chain in pipeline.chains:
-                if chain.name in self.ready:
-                    continue
-                columns[chain.name] = chain.finish(
-                    planned[chain.name], columns[chain.name], ids, draws, context, lap
-                )
-        except UnreadableSample as error:
-            raise error.of_record(chain.source, ids) from None
-        columns.update(context.reports)
+        leads: dict[str, Lead] = {}
+        for group in pipeline.shared_decodes:
+            self._decode_together(group, drafts, context)
+            watch.lap(group[0].name, None)  # One pass makes them all, so the first pays for it.
+        for chain in chains:
+            columns.update(chain.finish(drafts.get(chain.name), sources, context, leads, watch))
         if pipeline.map is not None:
-            columns = pipeline.map.apply(
-                columns, Context(ids, draws.of("map"), output, pipeline.seed_globals)
-            )
-            lap(pipeline.map_timer)
+            columns = pipeline.map.apply(columns, context.of("map"))
+            watch.lap(None, None)
         return columns
 
-
-def _stopwatch(seconds: Seconds) -> Lap:
-    last = time.perf_counter()
-
-    def lap(step: int) -> None:
-        nonlocal last
-        if seconds is not None:
-            now = time.perf_counter()
-            seconds[step] += now - last
-            last = now
-
-    return lap
+    def _decode_together(self, group: list[Chain], drafts: dict[str, Draft], context: Context) -> None:
+        canvases = [cast(Canvas, drafts[chain.name].values) for chain in group]
+        with naming_records(group[0].source, context.ids):
+            for chain, pixels in zip(group, finish_together(canvases, context.output.allocate)):
+                drafts[chain.name].values = pixels
 
 
 def _split(column: Column, batch_size: int) -> list[Column]:

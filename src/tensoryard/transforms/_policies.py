@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
-import dataclasses
-from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 
 from tensoryard.fields import Field
-from tensoryard.image import Canvas, Column
 from tensoryard.transforms._arguments import checked_probability, finite_numbers
-from tensoryard.transforms._mix import PairTransform, mixed
+from tensoryard.transforms._boxes import ConvertBoundingBoxFormat
+from tensoryard.transforms._draft import Draft
+from tensoryard.transforms._mix import Pairs, PairTransform, mixed
+from tensoryard.transforms._mosaic import Combination
 from tensoryard.transforms._python import PerBatch, PerSample, Step, as_transform
 from tensoryard.transforms._random import Draws
 from tensoryard.transforms._transform import (
+    BatchTransform,
+    Collation,
+    ColumnTransform,
     Context,
-    ImageTransform,
+    Follower,
     Moves,
-    SampleTransform,
+    Recording,
     Transform,
-    decoded,
+    applied_to_one,
 )
+
+_FOR_ALL_SAMPLES = Follower | Collation | Combination | ConvertBoundingBoxFormat
 
 
 @dataclass(frozen=True)
-class Compose(SampleTransform):
+class Compose(Transform):
     """Apply `transforms` in order. In a loader it is the same as the list, draw for draw.
 
     Example:
@@ -45,35 +52,63 @@ class Compose(SampleTransform):
     def __iter__(self) -> Iterator[Step]:
         return iter(self.transforms)
 
-    def apply(self, value: Any, context: Context) -> Any:
-        return _in_order(flattened(self.transforms, "Compose", for_batches=False), value, context)
+    def __call__(self, image: torch.Tensor | PIL.Image.Image) -> Any:
+        return applied_to_one(partial(_in_order, column_steps(self, "Compose")), image)
 
 
-def flattened(given: Iterable[Step] | Step, place: str, for_batches: bool | None = None) -> list[Transform]:
+def flattened(given: Iterable[Step] | Step, place: str, for_batches: bool = False) -> list[Transform]:
     """One step or several, as a flat list of transforms. `place` says in errors where they were given."""
     if isinstance(given, Compose | list | tuple | torch.nn.ModuleList):
         return [step for each in given for step in flattened(each, place, for_batches)]
     step = as_transform(given, place, PerBatch if for_batches else PerSample)  # type: ignore[arg-type]
-    if None not in (for_batches, step.for_batches) and step.for_batches != for_batches:
-        home = "batch_transforms=" if step.for_batches else "the chain of a column, in transforms="
-        raise ValueError(f"{place} holds {step.name}, which belongs in {home}")
-    return [step]
+    return [step.runner if isinstance(step, _Policy) else step]
 
 
-def _in_order(steps: Sequence[Transform], value: Any, context: Context) -> Any:
-    draws = context.draws
+def column_steps(given: Iterable[Step] | Step, place: str) -> list[ColumnTransform]:
+    steps: list[Any] = flattened(given, place)
+    for step in steps:
+        if not isinstance(step, ColumnTransform):
+            raise ValueError(f"{place} holds {step.name}, which belongs in batch_transforms=")
+    return steps
+
+
+def batch_steps(given: Iterable[Step] | Step, place: str) -> list[BatchTransform]:
+    steps: list[Any] = flattened(given, place, for_batches=True)
+    for step in steps:
+        if isinstance(step, ColumnTransform):
+            raise ValueError(
+                f"{place} holds {step.name}, which belongs in the chain of a column, in transforms="
+            )
+    return steps
+
+
+def leaves_of(steps: Iterable[Transform]) -> list[Any]:
+    """The steps, with those of all its branches in the place of each policy."""
+    return [leaf for step in steps for leaf in (step.policy.leaves if isinstance(step, _Runner) else [step])]
+
+
+def _in_order(steps: Sequence[ColumnTransform], draft: Draft, context: Context) -> None:
     for position, step in enumerate(steps):
-        context.draws = draws.of(position)
-        value = step.apply(value, context)
-    return value
+        step.apply(draft, context.of(position))
 
 
-class _Policy(ImageTransform):
+def apply_to_rows(steps: Sequence[ColumnTransform], rows: np.ndarray, draft: Draft, context: Context) -> None:
+    """Take `steps` on these samples alone, which leaves the draft's values as a list."""
+    samples = list(draft.decoded(context.output))
+    if len(steps) and len(rows):
+        own = Draft(draft.name, draft.field, [samples[row] for row in rows])
+        _in_order(steps, own, context.at(rows))
+        for row, result in zip(rows, own.decoded(context.output)):
+            samples[row] = result
+    draft.values = samples
+
+
+class _Policy(Transform, ABC):
     """Sends each sample, or each pair that is to be mixed, down one of several branches."""
 
     @property
     @abstractmethod
-    def branches(self) -> list[list[Transform]]: ...
+    def branches(self) -> list[list[Any]]: ...
 
     @abstractmethod
     def choose(self, uniform: np.ndarray) -> np.ndarray:
@@ -84,88 +119,97 @@ class _Policy(ImageTransform):
             raise ValueError(f"{self.name} needs at least one transform")
         self.choose(np.zeros(0))
         for step in self.leaves:
-            if (
-                step.added_columns
-                or step.leader
-                or not isinstance(step, SampleTransform | PerSample | PairTransform)
-            ):
+            is_for_some = isinstance(step, ColumnTransform) and not step.added_columns
+            if isinstance(step, _FOR_ALL_SAMPLES) or not (is_for_some or isinstance(step, PairTransform)):
                 raise ValueError(f"{step} has to run on every sample, so it cannot be inside {self.name}")
         columns = {step.columns if isinstance(step, PairTransform) else None for step in self.leaves}
-        if len(columns) > 1 or (self.for_batches and max(map(len, self.branches)) > 1):
+        if len(columns) > 1 or (columns != {None} and max(map(len, self.branches)) > 1):
             raise ValueError(
                 f"each choice of {self.name} must be one MixUp or CutMix, all with the same image, label, "
                 f"num_classes and smoothing, if any is; got {self}"
             )
 
     @cached_property
-    def leaves(self) -> list[Transform]:
-        steps = [step for branch in self.branches for step in branch]
-        return [leaf for step in steps for leaf in (step.leaves if isinstance(step, _Policy) else [step])]
-
-    @cached_property
-    def only_records(self) -> bool:
-        return all(isinstance(step, ImageTransform) for step in self.leaves)
-
-    def draw(self, canvas: Any, draws: Draws) -> None:
-        """Record on a canvas, or on the pairs of a batch."""
-
-        def record(number: int) -> None:
-            for position, step in enumerate(self.branches[number]):
-                step.draw(canvas, draws.of(number, position))  # type: ignore[attr-defined]
-
-        functions = [partial(record, number) for number in range(len(self.branches))]
-        canvas.branch(self.choose(draws.uniform(1)[0]), functions)
-
-    def apply(self, value: Any, context: Context) -> Any:
-        if isinstance(first := self.leaves[0], PairTransform):
-            return mixed(value, first.columns, self.draw, context)
-        return super().apply(value, context) if self.only_records else self._apply_in_turn(value, context)
-
-    def _apply_in_turn(self, value: Any, context: Context) -> Column:
-        """Run each branch on its own samples, with the same draws as `draw` would make."""
-        if context.followed and self.moves:
-            raise ValueError(
-                f"another column follows {context.column!r}, so its {self.name} cannot hold both geometry "
-                "and Python steps or Normalize; give those a policy of their own"
-            )
-        samples, draws = list(decoded(value, context.output)), context.draws
-        choices = self.choose(draws.uniform(1)[0])
-        for number, branch in enumerate(self.branches):
-            rows = np.flatnonzero(choices == number)
-            if branch and len(rows):
-                own = dataclasses.replace(
-                    context, ids=context.ids[rows], draws=draws[rows].of(number), stacked=False, canvases=[]
-                )
-                results = decoded(_in_order(branch, [samples[row] for row in rows], own), context.output)
-                for row, result in zip(rows, results):
-                    samples[row] = result
-        return samples
-
-    def can_plan(self, canvas: Canvas, context: Context) -> bool:
-        return self.only_records
+    def leaves(self) -> list[Any]:
+        return leaves_of(step for branch in self.branches for step in branch)
 
     @property
-    def native(self) -> bool:
-        return all(step.native for step in self.leaves)
+    def runner(self) -> Transform:
+        """The step of the kind that the branches call for."""
+        if isinstance(self.leaves[0], PairTransform):
+            return _MixingPolicy(self)
+        only_records = all(isinstance(step, Recording) and not step.makes_floats for step in self.leaves)
+        return _RecordingPolicy(self) if only_records else PolicyInTurn(self)
 
-    def is_native_after(self, field: Field, earlier: Sequence[Transform]) -> bool:
-        return self.only_records and super().is_native_after(field, earlier)
+    def __call__(self, image: torch.Tensor | PIL.Image.Image) -> Any:
+        if not isinstance(runner := self.runner, ColumnTransform):
+            raise TypeError(f"{self.name} needs a whole batch; put it in a loader's batch_transforms")
+        return applied_to_one(runner.apply, image)
+
+
+@dataclass(frozen=True)
+class _Runner(Transform):
+    policy: _Policy
+
+    @property
+    def name(self) -> str:
+        return self.policy.name
+
+    @property
+    def runs_python(self) -> bool:
+        return any(step.runs_python for step in self.policy.leaves)
+
+    def _branch(self, target: Any, draws: Draws, take: Callable[[Any, int, int], None]) -> None:
+        """On a canvas or on pairs, call `take` with each step, its branch's number and its position there."""
+
+        def record(number: int) -> None:
+            for position, step in enumerate(self.policy.branches[number]):
+                take(step, number, position)
+
+        functions = [partial(record, number) for number in range(len(self.policy.branches))]
+        target.branch(self.policy.choose(draws.uniform(1)[0]), functions)
+
+
+class _MixingPolicy(_Runner, BatchTransform):
+    def draw(self, pairs: Pairs, draws: Draws) -> None:
+        self._branch(pairs, draws, lambda step, *place: step.draw(pairs, draws.of(*place)))
+
+    def apply(self, batch: Any, context: Context) -> Mapping[str, Any]:
+        return mixed(batch, self.policy.leaves[0].columns, self.draw, context)
+
+
+class _ColumnPolicy(_Runner, ColumnTransform):
+    def check(self, field: Field, earlier: Sequence[ColumnTransform]) -> None:
+        for branch in self.policy.branches:
+            for at, step in enumerate(branch):
+                step.check(field, [*earlier, *branch[:at]])
 
     @property
     def makes_floats(self) -> bool:
-        return any(step.makes_floats for step in self.leaves)
-
-    @property
-    def for_batches(self) -> bool:
-        return isinstance(self.leaves[0], PairTransform)
+        return any(step.makes_floats for step in self.policy.leaves)
 
     @property
     def moves(self) -> Moves:
-        return Moves.AT_RANDOM if any(step.moves for step in self.leaves) else Moves.NEVER
+        most: Moves = max(step.moves for step in self.policy.leaves)
+        return max(most, Moves.AT_RANDOM) if most else most
 
-    @property
-    def sample_bytes(self) -> int:
-        return max(step.sample_bytes for step in self.leaves)
+
+class _RecordingPolicy(_ColumnPolicy, Recording):
+    def record(self, draft: Draft, context: Context) -> None:
+        canvas = draft.canvas(context.ids)
+        self._branch(canvas, context.draws, lambda step, *place: step.record(draft, context.of(*place)))
+
+
+class PolicyInTurn(_ColumnPolicy):
+    """Runs each branch on its own decoded samples, with the draws that a recording would make."""
+
+    def is_native(self, field: Field, earlier: Sequence[ColumnTransform]) -> bool:
+        return False
+
+    def apply(self, draft: Draft, context: Context) -> None:
+        choices = self.policy.choose(context.draws.uniform(1)[0])
+        for number, branch in enumerate(self.policy.branches):
+            apply_to_rows(branch, np.flatnonzero(choices == number), draft, context.of(number))
 
 
 @dataclass(frozen=True)

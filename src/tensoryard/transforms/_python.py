@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import PIL.Image
 import torch
 
-from tensoryard.fields import Field, Schema
+from tensoryard.fields import Field, Image, Schema
 from tensoryard.image import Canvas, Column
 from tensoryard.runtime import while_wanted
-from tensoryard.transforms._transform import Context, Transform, Value, as_tensor, decoded, stack_if_alike
+from tensoryard.transforms._draft import Draft, as_tensor, stack_if_alike
+from tensoryard.transforms._held_generators import HeldGenerators
+from tensoryard.transforms._transform import (
+    BatchTransform,
+    Collation,
+    ColumnTransform,
+    Context,
+    Moves,
+    Transform,
+)
 
 Step = Transform | Callable[..., Any]
 RecordMap = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
@@ -22,30 +32,61 @@ RecordMap = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 @dataclass(frozen=True)
 class _Function(Transform):
     function: Callable[..., Any]
+    runs_python = True
 
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
-    @property
-    def native(self) -> bool:
-        return False
+    @cached_property
+    def _held(self) -> HeldGenerators:
+        return HeldGenerators(self.function)
+
+    def _seeded(self, samples: Iterable[Any], context: Context) -> Iterator[Any]:
+        """Each sample, once the generators that the function may use are seeded for it."""
+        keys = context.draws.seeding_globals() if context.seed_globals else None
+        for sample in while_wanted(samples):
+            if keys is not None:
+                self._held.seed(next(keys))
+            yield sample
 
 
-class PerSample(_Function):
-    for_batches = False
+class PerSample(_Function, ColumnTransform):
+    def apply(self, draft: Draft, context: Context) -> None:
+        draft.values = [self.function(each) for each in self._seeded(draft.decoded(context.output), context)]
 
-    def apply(self, value: Value, context: Context) -> Column:
-        samples = decoded(value, context.output)
-        results = [self.function(sample) for sample in _seeded(samples, context)]
-        for record, before, after in zip(context.ids, samples, results) if context.followed else ():
-            if _size_of(before) != _size_of(after):
+
+class PixelsOnly(PerSample):
+    """A Python step that moves no pixel, such as noise or a change of colours.
+
+    Masks, boxes and keypoints cannot see what a Python step does, so an image that they follow takes one only
+    in this form. If `function` changes an image's size, that is an error.
+
+    Example:
+        [T.RandomResizedCrop(512), T.PixelsOnly(add_fog), T.Normalize(mean, std)]
+    """
+
+    moves = Moves.NEVER
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise TypeError(f"PixelsOnly takes a function of one image; got {function!r}")
+        if isinstance(function, Transform):
+            raise TypeError(f"{function.name} is a built-in step, and needs no PixelsOnly")
+        super().__init__(function)
+
+    def __call__(self, image: Any) -> Any:
+        return self.function(image)
+
+    def apply(self, draft: Draft, context: Context) -> None:
+        sizes = list(map(_size_of, draft.decoded(context.output)))
+        super().apply(draft, context)
+        for record, before, after in zip(context.ids, sizes, map(_size_of, draft.decoded(context.output))):
+            if before != after:
                 raise ValueError(
-                    f"{self.name} changed the size of record {record} from {_size_of(before)} to "
-                    f"{_size_of(after)}, which the columns that follow {context.column!r} cannot see; use a "
-                    "built-in transform for that, or do all of them in map"
+                    f"PixelsOnly({self.name}) changed the size of record {record} from {before} to {after}; "
+                    "use a built-in transform for that, or move the image and its annotations in map"
                 )
-        return results
 
 
 def _size_of(image: Any) -> tuple[int, ...]:
@@ -53,7 +94,7 @@ def _size_of(image: Any) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Stack(Transform):
+class Stack(Collation):
     """Make one tensor of a column whose samples have one shape, where the loader cannot know that in advance.
 
     A Python step leaves images of any size as a list, and this stacks what it returned: tensors, arrays,
@@ -64,21 +105,18 @@ class Stack(Transform):
         [my_own_resize, T.Normalize(mean, std), T.Stack()]
     """
 
-    for_batches = False
-
-    def apply(self, value: Value, context: Context) -> Value:
-        context.stacked = True
-        if isinstance(value, Canvas):
-            stack_if_alike(value)
-            value.contiguous = False  # Stacked images are channels last.
-        return list(map(as_tensor, value)) if isinstance(value, list) else value
+    def apply(self, draft: Draft, context: Context) -> None:
+        draft.stacked = True
+        if isinstance(draft.values, Canvas):
+            stack_if_alike(draft.values)
+        elif isinstance(draft.values, list):
+            draft.values = list(map(as_tensor, draft.values))
 
 
-class PerBatch(_Function):
-    def apply(self, value: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
-        if context.seed_globals:
-            next(context.draws[:1].seeding_globals())
-        batch = self.function(value, context.draws.batch_generator())
+class PerBatch(_Function, BatchTransform):
+    def apply(self, batch: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
+        (batch,) = self._seeded([batch], context.at(slice(1)))
+        batch = self.function(batch, context.draws.batch_generator())
         if not isinstance(batch, Mapping):
             raise TypeError(f"{self.name} must return the batch, a dict; got {type(batch).__name__}")
         return batch
@@ -92,7 +130,7 @@ class PerRecord(_Function):
 
     def apply(self, value: dict[str, Column], context: Context) -> dict[str, Column]:
         ids, records = context.ids, list[Mapping[str, Any]]()
-        for row, rng in enumerate(_seeded(context.draws.generators(), context)):
+        for row, rng in enumerate(self._seeded(context.draws.generators(), context)):
             record = self.function({name: column[row] for name, column in value.items()}, rng)
             if not isinstance(record, Mapping):
                 raise TypeError(f"map must return the record, a dict; got {type(record).__name__}")
@@ -110,12 +148,6 @@ class PerRecord(_Function):
         return columns
 
 
-def _seeded(samples: Any, context: Context) -> Any:
-    if context.seed_globals:
-        samples = (sample for sample, _ in zip(samples, context.draws.seeding_globals()))
-    return while_wanted(samples)
-
-
 def as_transform(step: Step, place: str, wrapper: type[_Function] = PerSample) -> Transform:
     if isinstance(step, Transform):
         return step
@@ -123,7 +155,7 @@ def as_transform(step: Step, place: str, wrapper: type[_Function] = PerSample) -
         raise TypeError(f"{place} holds the class {step.__name__}; call it: {step.__name__}(...)")
     if not callable(step):
         raise TypeError(f"{place} holds {step!r}, which is neither a transform nor callable")
-    if wrapper is PerBatch and is_foreign(step):
+    if wrapper is PerBatch and _is_foreign(step):
         raise TypeError(
             f"{place} holds {type(step).__name__}, which is no function of (batch, rng); use the MixUp and "
             "CutMix of tensoryard.transforms"
@@ -131,7 +163,7 @@ def as_transform(step: Step, place: str, wrapper: type[_Function] = PerSample) -
     return wrapper(step)
 
 
-def is_foreign(step: Any) -> bool:
+def _is_foreign(step: Any) -> bool:
     """Whether its class is one of torchvision's or timm's."""
     return type(step).__module__.partition(".")[0] in ("torchvision", "timm")
 
@@ -147,6 +179,6 @@ def collated(values: list[Any], name: str, field: Field | None, ids: np.ndarray)
                 f"column {name!r} is stacked, but record {ids[0]} became {tuple(tensors[0].shape)} and "
                 f"record {ids[row]} {tuple(tensor.shape)}; give them one shape, or wrap each in a list"
             )
-    if field is not None and field.is_picture and tensors[0].ndim == 3:
+    if isinstance(field, Image) and field.pixels != "native" and tensors[0].ndim == 3:
         return torch.stack([tensor.permute(1, 2, 0) for tensor in tensors]).contiguous().permute(0, 3, 1, 2)
     return torch.stack(tensors)

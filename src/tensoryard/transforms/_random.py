@@ -14,6 +14,8 @@ from xxhash import xxh3_64_intdigest
 
 from tensoryard._native import mixing
 
+_LIST_STRIDE = 2**24 + 1  # Odd, so that no bit of a place is lost if the product wraps around.
+
 
 def key_of(*purpose: int | str) -> int:
     return xxh3_64_intdigest(json.dumps(purpose).encode())
@@ -45,6 +47,10 @@ class Draws:
         """For `count` views of each sample, in a row."""
         return Draws((*self.purpose, "views"), (self.places[:, None] * count + np.arange(count)).ravel())
 
+    def within(self, positions: np.ndarray) -> Draws:
+        """For values at these positions in their samples' lists."""
+        return Draws((*self.purpose, "values"), (self.places * _LIST_STRIDE + positions) & (2**63 - 1))
+
     def uniform(self, count: int) -> np.ndarray:
         """`count` rows of one number in [0, 1) for each sample."""
         numbers = np.empty((count, len(self.places)))
@@ -60,14 +66,14 @@ class Draws:
         places = xxh3_64_intdigest(self.places.astype("<i8").tobytes())
         return np.random.Generator(np.random.PCG64([key_of(*self.purpose), places]))
 
-    def seeding_globals(self) -> Iterator[None]:
-        """Each step of this iterator seeds the generators of Python, NumPy and torch for the next sample."""
+    def seeding_globals(self) -> Iterator[int]:
+        """Each step seeds the generators of Python, NumPy and torch for a sample, and gives its key."""
         seeds = (self.of("globals").uniform(3).T * 2**32).astype(np.int64)
         for for_python, for_numpy, for_torch in seeds.tolist():
             random.seed(for_python)
             np.random.seed(for_numpy)
             torch.default_generator.manual_seed(for_torch)
-            yield
+            yield for_python << 32 | for_numpy
 
 
 def between(low: float, high: float, uniform: np.ndarray) -> np.ndarray:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
 from tensoryard.image import Canvas
 from tensoryard.transforms._arguments import (
+    Fill,
     Interpolations,
     Size,
     check_antialias,
+    checked_fill,
     checked_integer,
     checked_range,
     drawn_interpolation,
@@ -35,7 +37,6 @@ class Resize(ImageTransform):
     """
 
     size: Size | None
-    _: KW_ONLY
     interpolation: Interpolations = "bilinear"
     max_size: int | None = None
     antialias: bool = True
@@ -152,6 +153,34 @@ class ScaleJitter(ImageTransform):
     def sample_bytes(self) -> int:
         width, height = width_height(self.target_size)
         return int(3 * 4 * width * height * self.scale_range[1] ** 2)
+
+
+@dataclass(frozen=True)
+class Letterbox(ImageTransform):
+    """Resize to fit within `size`, keeping the aspect ratio, and centre that on the colour `fill`.
+
+    `interpolation` is as in `Resize`.
+
+    Example:
+        transforms={"image": [T.Letterbox(640), T.Normalize(0, 1)], "matrix": T.MatrixOf("image")}
+    """
+
+    size: Size
+    fill: Fill = 114
+    interpolation: Interpolations = "bilinear"
+    moves = Moves.PREDICTABLY
+
+    def draw(self, canvas: Canvas, draws: Draws) -> None:
+        size = width_height(self.size)
+        canvas.resize(
+            fitted_within(canvas.sizes, np.array(size)), drawn_interpolation(self.interpolation, draws)
+        )
+        canvas.crop(-((size - canvas.sizes) // 2), size, fill=checked_fill(self.fill))
+
+
+def fitted_within(sizes: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The largest sizes of the same aspect ratios within a (width, height), rounded to the nearest."""
+    return np.rint(sizes * (bounds / sizes).min(1, keepdims=True)).astype(np.int64).clip(1)
 
 
 def _with_side(sizes: np.ndarray, side: np.ndarray, wanted: np.ndarray | int) -> np.ndarray:

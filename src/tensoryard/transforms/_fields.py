@@ -1,0 +1,37 @@
+"""What steps need to know of the field that a column is read from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from tensoryard.fields import Field, Image, LazyColumn, Rendered, VaryingColumn
+
+_CHANNELS = (1, 3, 4)
+
+
+def integer_dtype(field: Field | None) -> torch.dtype | None:
+    """The dtype of a mask or an array, unless it holds fractions."""
+    if field is None or isinstance(field, Image) or field.decoded_dtype is None:
+        return None
+    dtype = field.decoded_dtype.in_torch
+    return None if dtype.is_floating_point or dtype.is_complex else dtype
+
+
+def sizes_of(column: LazyColumn) -> np.ndarray:
+    """Each value's (width, height), without decoding it."""
+    if isinstance(column.field, Rendered):
+        return column.canvas().sizes
+    shape: Sequence[int | None] = column.field.decoded_shape
+    shapes = column.shapes() if isinstance(column, VaryingColumn) else np.tile(shape, (len(column), 1))  # type: ignore[type-var]
+    return shapes[:, :-3:-1]
+
+
+def refuse_channels_last(shape: Sequence[int | None], user: str) -> None:
+    if len(shape) >= 3 and shape[-1] in _CHANNELS and shape[-3] not in (2, *_CHANNELS):
+        raise ValueError(
+            f"{user} takes (..., H, W), and the shape {tuple(shape)} looks like (H, W, channels); store the "
+            "column as ty.Image(), or put a step first that moves the channels: lambda x: x.movedim(-1, -3)"
+        )

@@ -1,0 +1,87 @@
+"""Columns with a row for each box: labels, keypoints and instance masks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, compress
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensoryard.fields import Field, InstanceMasks, Keypoints
+from tensoryard.transforms._draft import Draft
+from tensoryard.transforms._follow import GeometryFollower
+from tensoryard.transforms._rows import Rows, has_rows
+from tensoryard.transforms._track import Track
+from tensoryard.transforms._transform import ColumnTransform, Context, Follower
+
+
+class KeypointsOf(GeometryFollower):
+    """Moves `ty.Keypoints`. A point that has left the image becomes (0, 0, 0), like one never labelled."""
+
+    name = "GeometryOf"
+
+    def follow(self, draft: Draft, track: Track, context: Context) -> None:
+        assert track.geometry is not None and isinstance(draft.field, Keypoints)
+        rows = draft.rows(context.output)
+        if rows is None or rows.values.shape[2:] != (3,):
+            raise ValueError(
+                f"{draft.name!r} must be (objects, points, 3), with as many points in all records, to follow "
+                f"{self.column!r}; it is not in the records {context.ids.tolist()!r:.200}"
+            )
+        points, owners = rows.values.numpy().astype(np.float64), rows.owners
+        flat = points.reshape(-1, 3)
+        flat[:, :2], inside = track.geometry.points(flat[:, :2], owners.repeat(points.shape[1]))
+        flat[~inside | (flat[:, 2] == 0)] = 0
+        if draft.field.flip_pairs and len(points):
+            order, (first, second) = np.arange(points.shape[1]), np.transpose(draft.field.flip_pairs)
+            order[first], order[second] = second, first
+            mirrored = track.geometry.mirrored[owners]
+            points[mirrored] = points[mirrored][:, order]
+        draft.values = Rows(torch.from_numpy(points).to(rows.values.dtype), rows.counts).merged(track.tiles)
+
+
+@dataclass(frozen=True)
+class RowsOf(Follower):
+    """Drops the rows whose boxes, in `column`, were dropped."""
+
+    merges: bool = True  # The rows of a mosaic's tiles. Otherwise a later step does, which also moves them.
+    name = "BoxesOf"
+
+    def is_native(self, field: Field, earlier: Sequence[ColumnTransform]) -> bool:
+        return has_rows(field) or isinstance(field, InstanceMasks | Keypoints)
+
+    def follow(self, draft: Draft, track: Track, context: Context) -> None:
+        assert track.kept is not None
+        kept, counts, tiles = track.kept.values.numpy(), track.kept.counts, track.tiles if self.merges else 1
+        if isinstance(draft.field, InstanceMasks):
+            canvas = draft.canvas(context.ids)
+            self._check_counts(canvas.channels, counts, draft, context)
+            canvas.keep(kept)
+        elif (rows := draft.rows(context.output)) is not None:
+            self._check_counts(rows.counts, counts, draft, context)
+            draft.values = rows.where(kept).merged(tiles)
+        else:
+            samples = draft.decoded(context.output)
+            lengths = [len(each) if isinstance(each, torch.Tensor | list) else -1 for each in samples]
+            self._check_counts(np.array(lengths), counts, draft, context)
+            left = list(map(_kept_of_one, samples, np.split(kept, counts.cumsum()[:-1])))
+            draft.values = [_merged(left[first : first + tiles]) for first in range(0, len(left), tiles)]
+        draft.stacked = False
+
+    def _check_counts(self, ours: np.ndarray, theirs: np.ndarray, draft: Draft, context: Context) -> None:
+        for row in np.flatnonzero(ours != theirs):
+            raise ValueError(
+                f"record {context.ids[row]} has {theirs[row]} rows in {self.column!r}, so {draft.name!r} "
+                f"must be an array or a list of as many; got {ours[row] if ours[row] >= 0 else 'neither'}"
+            )
+
+
+def _kept_of_one(rows: Any, kept: np.ndarray) -> Any:
+    return list(compress(rows, kept)) if isinstance(rows, list) else rows[torch.from_numpy(kept)]
+
+
+def _merged(tiles: list[Any]) -> Any:
+    return list(chain.from_iterable(tiles)) if isinstance(tiles[0], list) else torch.cat(tiles)

@@ -11,6 +11,8 @@ import numpy as np
 
 from tensoryard import transforms as T
 from tensoryard.conversion import _timm
+from tensoryard.conversion._by_type import by_type
+from tensoryard.conversion._names import known_name
 from tensoryard.image import Canvas, Edit
 
 
@@ -21,19 +23,11 @@ class Inputs(NamedTuple):
     unit: int  # 255 where its images are floats from 0 to 1 while ours are still uint8, and else 1.
 
 
-def known_name(step: Any) -> str | None:
-    """The name of a class of torchvision's, or "timm." and that of one of timm's. A subclass is not known."""
-    package, name = type(step).__module__.partition(".")[0], type(step).__name__
-    if package == "timm":
-        return f"timm.{name}"
-    return name if package == "torchvision" or (package, name) == ("torch", "Identity") else None
-
-
 def native_step(step: Any, inputs: Inputs) -> T.Transform | None:
     make = _MAKERS.get(known_name(step) or "")
     try:
         return None if make is None else make(step, inputs)
-    except ValueError:  # An argument that our step does not take, such as a fill for each type of input.
+    except ValueError:  # An argument that our step does not take, such as antialias=False.
         return None
 
 
@@ -66,18 +60,28 @@ class Border(T.ImageTransform):
         canvas.crop(-before, sizes, fill=T.checked_fill(self.fill), padding=T.checked_mode(self.padding_mode))
 
 
+@dataclass(frozen=True)
+class FixedSizeCrop(T.ImageTransform):
+    """The crop of large-scale jitter: one number places it on both axes, and it pads at the far ends."""
+
+    size: tuple[int, int]
+    fill: Any
+    padding_mode: str
+    moves = T.Moves.AT_RANDOM
+
+    def draw(self, canvas: Canvas, draws: T.Draws) -> None:
+        size, mode = self.size[::-1], T.checked_mode(self.padding_mode)
+        corners = ((canvas.sizes - size).clip(0) * draws.uniform(1).T).astype(np.int64)
+        canvas.crop(corners, size, fill=T.checked_fill(self.fill), padding=mode)
+
+
 def _plain(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
 def _fill(step: Any, inputs: Inputs) -> Any:
-    if isinstance(step.fill, dict):
-        raise ValueError("a fill for each type")
-    return (
-        step.fill
-        if step.fill is None or inputs.unit == 1
-        else np.rint(np.multiply(step.fill, inputs.unit)).tolist()
-    )
+    fill = (by_type(step.fill, inputs.is_pil) or 0) if isinstance(step.fill, dict) else step.fill
+    return fill if fill is None or inputs.unit == 1 else np.rint(np.multiply(fill, inputs.unit)).tolist()
 
 
 def _like(ours: type[T.Transform], *names: str) -> Callable[[Any, Inputs], T.Transform]:
@@ -129,21 +133,28 @@ def _timm_erasing(step: Any, inputs: Inputs) -> T.Transform:
     return T.RandomApply([T.RandomChoice(choices)], step.probability)
 
 
-def _grayscale(step: Any, inputs: Inputs) -> T.Transform | None:
-    return T.RandomGrayscale(1) if step.num_output_channels == 3 else None
+def _fixed_size_crop(step: Any, inputs: Inputs) -> T.Transform:
+    return FixedSizeCrop((step.crop_height, step.crop_width), _plain(_fill(step, inputs)), step.padding_mode)
+
+
+def _iou_crop(step: Any, inputs: Inputs) -> T.Transform:
+    shapes = step.min_scale, step.max_scale, step.min_aspect_ratio, step.max_aspect_ratio
+    return T.RandomIoUCrop(*shapes, tuple(step.options), step.trials)
 
 
 _RESIZING = "interpolation", "antialias"
 _COLOUR_MAKERS: dict[str, Callable[[Any, Inputs], T.Transform | None]] = {
     "ColorJitter": _like(T.ColorJitter, "brightness", "contrast", "saturation", "hue"),
     "GaussianBlur": _like(T.GaussianBlur, "kernel_size", "sigma"),
-    "Grayscale": _grayscale,
     "RandomGrayscale": _like(T.RandomGrayscale, "p"),
     "RandomSolarize": lambda step, inputs: T.RandomSolarize(step.threshold * inputs.unit, step.p),
     "RandomAdjustSharpness": lambda step, _: RandomEdit(Edit.SHARPNESS, step.p, step.sharpness_factor),
     "RandomAutocontrast": lambda step, _: RandomEdit(Edit.AUTOCONTRAST, step.p),
     "RandomEqualize": lambda step, _: RandomEdit(Edit.EQUALIZE, step.p),
     "RandomInvert": lambda step, _: RandomEdit(Edit.INVERT, step.p),
+    "RandomPhotometricDistort": _like(
+        T.RandomPhotometricDistort, "brightness", "contrast", "saturation", "hue", "p"
+    ),
     "RandomPosterize": lambda step, _: RandomEdit(Edit.POSTERIZE, step.p, step.bits),
     "RandAugment": _like(
         T.RandAugment, "num_ops", "magnitude", "num_magnitude_bins", "interpolation", "fill"
@@ -157,6 +168,8 @@ COLOUR = frozenset(_COLOUR_MAKERS)  # These need uint8.
 _MAKERS: dict[str, Callable[[Any, Inputs], T.Transform | None]] = {
     **_COLOUR_MAKERS,
     "CenterCrop": _like(T.CenterCrop, "size"),
+    "ConvertBoundingBoxFormat": _like(T.ConvertBoundingBoxFormat, "format"),
+    "FixedSizeCrop": _fixed_size_crop,
     "Pad": _like(Border, "padding", "fill", "padding_mode"),
     "RandomAffine": _like(
         T.RandomAffine, "degrees", "translate", "scale", "shear", "interpolation", "fill", "center"
@@ -164,15 +177,17 @@ _MAKERS: dict[str, Callable[[Any, Inputs], T.Transform | None]] = {
     "RandomCrop": _random_crop,
     "RandomErasing": _random_erasing,
     "RandomHorizontalFlip": _like(T.RandomHorizontalFlip, "p"),
+    "RandomIoUCrop": _iou_crop,
+    "RandomPerspective": _like(T.RandomPerspective, "distortion_scale", "p", "interpolation", "fill"),
     "RandomResize": _like(T.RandomResize, "min_size", "max_size", *_RESIZING),
     "RandomResizedCrop": _like(T.RandomResizedCrop, "size", "scale", "ratio", *_RESIZING),
     "RandomRotation": _like(T.RandomRotation, "degrees", "interpolation", "expand", "center", "fill"),
     "RandomShortestSize": _like(T.RandomShortestSize, "min_size", "max_size", *_RESIZING),
     "RandomVerticalFlip": _like(T.RandomVerticalFlip, "p"),
+    "RandomZoomOut": _like(T.RandomZoomOut, "fill", "side_range", "p"),
     "Resize": _like(T.Resize, "size", "max_size", *_RESIZING),
+    "SanitizeBoundingBoxes": _like(T.SanitizeBoundingBoxes, "min_size", "min_area"),
     "ScaleJitter": _like(T.ScaleJitter, "target_size", "scale_range", *_RESIZING),
-    "CutMix": _like(T.CutMix, "alpha", "num_classes"),
-    "MixUp": _like(T.MixUp, "alpha", "num_classes"),
     "timm.CenterCropOrPad": _like(_timm.CenterCropOrPad, "size", "fill", "padding_mode"),
     "timm.RandomErasing": _timm_erasing,
     "timm.RandomResizedCropAndInterpolation": _like(

@@ -100,7 +100,7 @@ class _Layers(T.ImageTransform):
     def __repr__(self) -> str:
         return f"timm's {self.name} of {len(self.ops)} operations"
 
-    def record(self, canvas: Canvas, layers: np.ndarray, draws: T.Draws) -> None:
+    def record_layers(self, canvas: Canvas, layers: np.ndarray, draws: T.Draws) -> None:
         """`layers` has rows of each image's op, where one past the last means none."""
         chances = np.array([*(op.p for op in self.ops), 0])
         for number, choices in enumerate(layers):
@@ -123,7 +123,7 @@ class RandAugment(_Layers):
         else:  # The order in which exponential clocks ring is a weighted draw without replacement.
             times = -np.log1p(-draws.uniform(len(self.ops))) / np.maximum(self.weights, 1e-300)[:, None]
             layers = times.argsort(0)[: self.num_layers]
-        self.record(canvas, layers, draws)
+        self.record_layers(canvas, layers, draws)
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,7 +131,7 @@ class AutoAugment(_Layers):
     policies: tuple[tuple[int, ...], ...]  # Each is as many ops, by their numbers.
 
     def draw(self, canvas: Canvas, draws: T.Draws) -> None:
-        self.record(
+        self.record_layers(
             canvas, np.array(self.policies)[T.integers(len(self.policies), draws.uniform(1)[0])].T, draws
         )
 

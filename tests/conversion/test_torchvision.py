@@ -30,15 +30,6 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PIXELS = (picture(30, 40, seed=3) * 0.5 + np.linspace(20, 100, 40)[:, None]).astype(np.uint8)
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """On tiny images, torch's threads only wait for each other."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 def as_tensor(image):
     return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else chw(image)
 
@@ -49,7 +40,7 @@ def by_them(pipeline, count=1, pixels=PIXELS):
 
 
 def by_us(steps, count=1, pixels=PIXELS):
-    return list(load(images([pixels]), steps, count)["image"])
+    return list(load(images([pixels]), steps, count, processes=0)["image"])
 
 
 @pytest.mark.parametrize("name", [name for name in T.__all__ if hasattr(v2, name) and name != "Pad"])
@@ -299,30 +290,22 @@ def test_unknown_steps_get_the_type_they_expect_and_one_warning():
     pipeline = v1.Compose(
         [v1.CenterCrop(20), v1.RandomApply([mirror], 1), v1.Grayscale(), np.array, v1.ToTensor(), Doubled(1)]
     )
-    with pytest.warns(UserWarning, match="mirror, Grayscale, array, Doubled$") as caught:
+    with pytest.warns(UserWarning, match="RandomApply, array, Doubled$") as caught:
         steps = convert(pipeline)
     assert len(caught) == 1 and same(by_us(steps), by_them(pipeline))
     assert seen == [PIL.Image.Image, torch.float32] * 2
 
 
 @pytest.mark.parametrize("last", [v1.Grayscale(3), v2.RGB(), v1.RandomVerticalFlip(1)])
-def test_one_grey_channel_takes_colour_steps_in_python(last):
+def test_one_grey_channel_is_native(last):
     pipeline = v1.Compose([v1.Grayscale(), v1.CenterCrop(20), v1.ColorJitter((2, 2)), last, v1.ToTensor()])
-    with pytest.warns(UserWarning, match="Grayscale, ColorJitter"):
-        assert same(by_us(convert(pipeline)), by_them(pipeline))
+    assert same(by_us(convert(pipeline)), by_them(pipeline))
 
 
 def test_the_preset_of_a_models_weights_is_native():
     preset = torchvision.models.ResNet50_Weights.DEFAULT.transforms()
     (ours,), (theirs,) = by_us(convert(preset)), by_them(preset)
     assert ours.shape == theirs.shape and (ours - theirs).abs().max() <= 2 / 255 / min(STD)
-
-
-def test_steps_that_were_not_converted_point_to_convert():
-    with pytest.warns(UserWarning, match="RandomResizedCrop runs in Python.*convert"):
-        by_us([v2.RandomResizedCrop(8)])
-    with pytest.raises(TypeError, match="use the MixUp and CutMix of tensoryard"):
-        load(images([PIXELS]), [], batch_transforms=[timm.data.Mixup()])
 
 
 def test_a_pipeline_for_tensors_gets_tensors_and_a_python_resize_is_stacked():

@@ -225,7 +225,7 @@ def test_an_interrupted_write_does_not_offer_to_resume(tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tensoryard.packing._pack._collect", interrupt)
+    monkeypatch.setattr("tensoryard.packing._pack._Pack._collect", interrupt)
     with pytest.raises(KeyboardInterrupt) as raised:
         write(tmp_path / "a.beton", [(1,)])
     (note,) = raised.value.__notes__

@@ -24,6 +24,13 @@ def quietly(source, schema=None, **options):
         return pack(source, schema, **options)
 
 
+def refused(match, source, schema=None, **options):
+    """Whether or not bad inputs are skipped."""
+    for on_error in "raise", "skip":
+        with pytest.raises(ValueError, match=match):
+            pack(source, schema, on_error=on_error, **options)
+
+
 def write(root, files):
     """`files` maps names to text or bytes. A list of names gives JPEGs."""
     files = files if isinstance(files, dict) else {name: JPEGS[n % 6] for n, name in enumerate(files)}
@@ -44,7 +51,12 @@ def mask_file(numbers, mode="P"):
 def columns(table):
     """Everything in plain lists, with images as their files."""
     taken = table.take(range(len(table)), decode=False)
-    plain = lambda value: value.tolist() if hasattr(value, "tolist") else value  # noqa: E731
+
+    def plain(value):
+        if isinstance(value, list):
+            return list(map(plain, value))
+        return value.tolist() if hasattr(value, "tolist") else value
+
     return {name: [plain(value) for value in column] for name, column in taken.items()}
 
 

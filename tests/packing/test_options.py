@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import tensoryard as ty
 from tensoryard import sources
 from tensoryard.cli import main
-from tests.packing.support import JPEGS, columns, mask_file, pack, quietly, samples, tar, write
+from tests.packing.support import JPEGS, columns, mask_file, npy, pack, quietly, samples, tar, write
 
 TEXTS = [{"id": n, "text": "word " * (n % 5)} for n in range(100)]
 
@@ -75,12 +75,14 @@ def test_an_unknown_class_is_a_bad_input(tmp_path):
     ("options", "error", "cause"),
     [
         ({"classes": ["a", "a"]}, ValueError, "'a' 2 times"),
+        ({"encoding": "klingon"}, ValueError, "name of one"),
+        ({"pixels": "raw"}, ty.SchemaError, "native"),
         ({"classes": "a,b"}, TypeError, "list of names"),
         ({"classes": ["a"]}, ty.SchemaError, "numbers the field 'label'"),
         ({"fields": []}, ValueError, "fields is empty"),
         ({"fields": ["id"], "schema": {"text": ty.Text()}}, ty.SchemaError, "fields leaves them out"),
         ({"map": "lower"}, TypeError, "function of one record"),
-        ({"map": lambda record: None}, ty.SchemaError, "dropped all"),
+        ({"map": lambda record: None}, ty.SchemaError, "None for all the first"),
         ({"map": lambda record: [record, record]}, ty.SchemaError, "^item 0: .*one record.*not a list"),
         ({"map": lambda record: iter([record])}, ty.SchemaError, "one record"),
         ({"map": lambda record: {"t": []}}, ty.SchemaError, "'t' is an empty list.*schema"),
@@ -108,9 +110,59 @@ def test_the_ids_of_texts_are_not_taken_for_images_nearby(tmp_path):
     assert len(quietly(tmp_path / "a.jsonl", map=tokenise)) == 80
 
 
-def test_a_map_that_returns_nothing_is_noticed():
-    with pytest.warns(UserWarning, match="None for all 100 inputs"):
-        assert len(pack(TEXTS, {"id": ty.Array("int64")}, map=lambda record: None)) == 0
+def test_no_records_never_replace_a_table(tmp_path):
+    ty.pack(TEXTS, tmp_path, workers=0)
+    schema = {"id": ty.Array("int64")}
+    with pytest.raises(ty.SchemaError, match="None for all 100 inputs"):
+        ty.pack(TEXTS, tmp_path, schema, 0, "overwrite", map=lambda record: None)
+    with pytest.raises(ty.SchemaError, match="no records, and would replace"):
+        ty.pack(iter([]), tmp_path, schema, 0, "overwrite")
+    assert len(ty.open(tmp_path)) == 100
+
+
+def test_map_gets_the_same_plain_values_from_every_format(tmp_path):
+    pa, pq, datasets = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet", "datasets"])
+    row = {"ids": [10, 11, 12], "n": 1, "w": [[0.5], [1.5]]}
+    arrays = {"ids": np.array([row["ids"]], np.int32), "n": [1], "w": np.array([row["w"]], np.float32)}
+    np.savez(tmp_path / "a.npz", **arrays)
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    members = {f"0.{name}.npy": npy(np.array(value)) for name, value in row.items()}
+    write(tmp_path, {"a.jsonl": json.dumps(row)})
+    dataset = datasets.Dataset.from_list([row])
+    files = [tmp_path / name for name in ("a.jsonl", "a.parquet", "a.npz")]
+    for source in (
+        *files,
+        tar(tmp_path / "a.tar", members),
+        dataset,
+        dataset.with_format("torch"),
+        pack([row]),
+    ):
+        table = pack(source, map=lambda record: {"seen": repr(list(record.values()))})
+        assert table[0]["seen"] == repr(list(row.values()))
+    assert columns(pack(files[1], map=lambda r: {"tokens": r["ids"] + [2]})) == {"tokens": [[10, 11, 12, 2]]}
+    assert pack(files[2], map=lambda record: record).schema == pack(files[2]).schema
+    wider = pack(files[2], map=lambda r: {"ids": [2**40], "w": [[0.1]]}).schema
+    assert wider == {"ids": ty.Array("int64", 1), "w": ty.Array("float64", (1, 1))}
+
+
+def test_map_gets_nulls_from_every_format(tmp_path):
+    pa, pq = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
+    rows = [{"text": "a b c d", "n": 1}, {"text": "e f g h", "n": None}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    write(tmp_path, {"a.jsonl": "\n".join(map(json.dumps, rows)), "a.csv": "text,n\na b c d,1\ne f g h,\n"})
+    for source in *tmp_path.iterdir(), pack(rows):
+        assert columns(quietly(source, map=lambda row: {"n": row["n"] or 0})) == {"n": [1, 0]}
+        assert columns(quietly(source)) == {"text": ["a b c d", "e f g h"], "n": [1, None]}
+
+
+def test_sorted_and_numeric_classes_from_any_source(tmp_path):
+    shard = tar(tmp_path / "a.tar", {"0.cls": b"10", "1.cls": b"9"})
+    for source in shard, [(0.5, "10"), (0.5, "9")], pack([{"label": "10"}, {"label": "9"}]):
+        table = quietly(source, classes="sorted")
+        assert list(columns(table).values())[-1] == [0, 1] and table.metadata == {"classes": ["10", "9"]}
+        assert list(columns(quietly(source, classes="numeric")).values())[-1] == [10, 9]
+    with pytest.raises(ValueError, match="read only once"):
+        pack(iter([{"label": "a"}]), classes="sorted")
 
 
 def test_a_random_map_does_not_depend_on_the_workers():
@@ -129,24 +181,6 @@ def test_an_error_in_map_is_a_bad_input():
     with pytest.warns(UserWarning, match="item 0: ZeroDivisionError"):
         assert len(pack(TEXTS, map=lambda record: 1 / record["id"], on_error="skip")) == 99
     assert len(pack(iter(range(500)), map=lambda n: n if n > 400 else None)) == 99
-
-
-def test_a_resume_notices_another_function(tmp_path):
-    def times(factor, stop_at=None):
-        def function(record):
-            if record["id"] == stop_at:
-                raise KeyboardInterrupt
-            return {"x": factor * (record["id"] + 1)}
-
-        return ty.pack(pack(TEXTS), tmp_path, workers=0, mode="resume", map=function)
-
-    with pytest.raises(KeyboardInterrupt):
-        times(2, stop_at=90)
-    with pytest.raises(ty.MismatchError, match="item 0 of the source is not what it was"):
-        times(3)
-    assert columns(times(2)) == columns(times(2)) == {"x": list(range(2, 202, 2))}
-    with pytest.raises(FileExistsError):
-        times(3)
 
 
 def test_metadata_and_progress(capsys):
@@ -205,11 +239,16 @@ def test_the_command_line_has_the_same_options(tmp_path):
 
 
 def test_masks_from_the_command_line(tmp_path):
-    write(tmp_path, {"a.jpg": JPEGS[0], "m.png": mask_file([[0, 3]]), "a.csv": "image,seg\na.jpg,m.png\n"})
+    write(
+        tmp_path,
+        {"a.jpg": JPEGS[0], "m.png": mask_file([[0, 3] * 8] * 16), "a.csv": "image,seg\na.jpg,m.png\n"},
+    )
     for mode in "create", "append":
         result = run(tmp_path / "a.csv", tmp_path / "t", "--mask", "seg", "--mode", mode, "--workers", 0)
-        assert result.stderr == "" and ty.open(tmp_path / "t")[-1]["seg"].tolist() == [[0, 3]]
-    assert "not their masks" in run(tmp_path, "--dry-run", "--mask", "seg", "--max-side", 8, code=2).stderr
+        assert result.stderr == "" and ty.open(tmp_path / "t")[-1]["seg"].tolist() == [[0, 3] * 8] * 16
+    write(tmp_path, {"m.png": mask_file(np.full((16, 16), 3))})
+    run(tmp_path / "a.csv", tmp_path / "small", "--mask", "seg", "--max-side", 2, "--workers", 0)
+    assert ty.open(tmp_path / "small")[0]["seg"].tolist() == [[3, 3], [3, 3]]
     assert "no field 'mask'" in run(tmp_path / "a.csv", "--dry-run", "--mask", "mask", code=1).stderr
 
 
@@ -217,43 +256,22 @@ def test_a_dry_run_tells_how_the_source_is_understood(tmp_path):
     root = write(
         tmp_path / "pets", {"1/a.jpg": JPEGS[0], "1/a.txt": "x", "2/a.jpg": JPEGS[1], "2/b.jpg": "?"}
     )
-    facts = json.loads(run(root, tmp_path / "table", "--dry-run", "--json").stdout)
+    assert "--classes numeric" in run(root, "--dry-run", code=1).stderr
+    facts = json.loads(run(root, tmp_path / "table", "--dry-run", "--json", "--classes", "sorted").stdout)
     assert (facts["format"], facts["inputs"], facts["classes"]) == ("images", 3, ["1", "2"])
     assert facts["fields"] == {"image": "Image()", "label": "Array('int64')", "path": "Text()"}
     assert facts["records"]["2/a.jpg"] == {"image": "16 x 16 pixels", "label": 1, "path": "2/a.jpg"}
     assert [entry[:9] for entry in facts["left out"]] == ["1 .txt ca", "2/b.jpg, "]
-    assert "'1' gets the label 0" in facts["warnings"][0] and os.listdir(tmp_path) == ["pets"]
-    assert "format: images" in run(root, "--dry-run").stdout
+    assert os.listdir(tmp_path) == ["pets"]
+    assert "format: images" in run(root, "--dry-run", "--classes", "numeric").stdout
 
 
 def test_a_dry_run_looks_only_at_a_part_of_a_large_source(tmp_path, monkeypatch):
-    for module in "_paths", "_lists":
-        monkeypatch.setattr(f"tensoryard.packing.sources.{module}.PREVIEW_INPUTS", 10)
+    monkeypatch.setattr("tensoryard.packing._preview.MOST_INPUTS", 10)
     write(tmp_path, [f"images/{name}/{n}.jpg" for name in "abc" for n in range(12)])
     write(tmp_path, {"a.csv": "a/0.jpg,x\nb/0.jpg,y\n" * 150 + '"'})
     for source, classes in ("images", ["a", "b", "c"]), ("a.csv", ["x", "y"]):
         facts = json.loads(run(tmp_path / source, "--dry-run", "--json").stdout)
         assert facts["classes"] == classes and "only a part" in facts["inputs"]
     facts = json.loads(run(tmp_path / "images/*/*.jpg", "--dry-run", "--json").stdout)
-    assert len(facts["classes"]) == 1 and "only a part" in facts["inputs"] and not facts["warnings"]
-
-
-@pytest.mark.parametrize("ending", ["", ".jpg"])
-def test_a_dry_run_does_not_list_all_the_images_of_a_list(tmp_path, monkeypatch, ending):
-    write(tmp_path, [f"images/{n}.jpg" for n in range(12)])
-    write(tmp_path, {"a.csv": "id,label\n" + "".join(f"{n}{ending},{n % 2}\n" for n in range(13))})
-    monkeypatch.setattr("tensoryard.packing.sources._images._NAMES_IN_A_PREVIEW", 3)
-    listed, listdir = [], os.listdir
-    monkeypatch.setattr(os, "listdir", lambda path: listed.append(str(path)) or listdir(path))
-    facts = json.loads(run(tmp_path / "a.csv", "--dry-run", "--json").stdout)
-    assert [entry[:14] for entry in facts["left out"]] == ["a.csv, line 14"]
-    assert len(facts["records"]) == 3 and str(tmp_path / "images") not in listed
-
-
-def test_a_dry_run_reads_only_the_start_of_the_metadata(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensoryard.packing.sources._sidecars.PREVIEW_INPUTS", 2)
-    rows = "".join(json.dumps({"file_name": f"{n}.jpg", "text": f"photo {n}"}) + "\n" for n in (3, 2, 1, 0))
-    write(write(tmp_path, [f"{n}.jpg" for n in range(4)]), {"metadata.jsonl": rows + "not JSON"})
-    facts = json.loads(run(tmp_path, "--fields", "text", "--dry-run", "--json").stdout)
-    assert facts["records"] == {"2.jpg": {"text": "photo 2"}, "3.jpg": {"text": "photo 3"}}
-    assert "only a part" in facts["inputs"] and not any(".jpg" in entry for entry in facts["left out"])
+    assert len(facts["classes"]) == 1 and "only a part" in facts["inputs"]

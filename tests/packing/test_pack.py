@@ -48,7 +48,7 @@ def test_a_folder_as_people_keep_it(tmp_path, location):
         (root / junk).parent.mkdir(exist_ok=True)
         (root / junk).write_bytes(b"junk")
     (root / "Zebra" / "loop").symlink_to(root)
-    table = ty.pack(root, location)
+    table = ty.pack(root, location, classes="sorted")
     assert table.metadata == {"classes": ["Zebra", "a b", "a-b", "猫"]}
     assert table.schema == {"image": ty.Image(size=(48, 64)), "label": ty.Array("int64"), "path": ty.Text()}
     columns = ty.open(location).take(range(len(table)), decode=False)
@@ -66,18 +66,9 @@ def test_a_folder_without_classes_has_no_label(tmp_path):
         ty.pack(tmp_path, None, {"label": ty.Text()})
 
 
-def test_an_image_beside_the_class_folders_is_listed(tmp_path):
-    with pytest.warns(UserWarning, match="cover.jpg"):
-        table = ty.pack(image_folder(tmp_path, ["cover.jpg", "cat/a.jpg"]), None)
-    assert len(table) == len(table.metadata["skipped"]) == 1
-    with pytest.raises(ValueError, match="2 images itself and 1 in"):
-        ty.pack(image_folder(tmp_path, ["back.jpg"]), None)
-    assert [record["path"] for record in ty.pack(tmp_path / "*.jpg", None)] == ["back.jpg", "cover.jpg"]
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 def test_bad_images_are_refused_by_name_or_listed(tmp_path, location, workers):
-    root = image_folder(tmp_path / "photos", [f"a/{i}.jpg" for i in range(40)])
+    root = image_folder(tmp_path / "photos", [f"{'ab'[i % 2]}/{i}.jpg" for i in range(40)])
     (root / "a/x-cut.jpg").write_bytes(encoded(picture())[:-200])
     (root / "a/y-empty.png").touch()
     (root / "a/z-link.jpg").symlink_to("nowhere")
@@ -240,3 +231,55 @@ def test_packing_a_view_keeps_its_files():
     table = ty.pack(images([*files, picture()]).select([2, 0, 3]), None)
     assert table.take([0, 1], decode=False)["image"] == [files[2], files[0]]
     assert same(table[2]["image"], chw(picture()))
+
+
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_nulls_absent_keys_and_lists_are_inferred(wrap):
+    image = PIL.Image.new("RGB", (2, 2))
+    records = [
+        {"n": 1, "images": [image, image], "rows": [np.zeros(1), np.zeros(2)], "meta": {"a": 1}},
+        {"n": None, "images": [], "rows": [np.zeros(1)], "note": "a"},
+    ]
+    table = ty.pack(wrap(records), None, workers=0)
+    assert table.schema == {
+        "n": ty.Optional(ty.Array("int64")),
+        "images": ty.ListOf(ty.Image()),
+        "rows": ty.ListOf(ty.Array("float64", (None,))),
+        "meta": ty.Optional(ty.Json()),
+        "note": ty.Optional(ty.Text()),
+    }
+    assert [len(record["images"]) for record in table] == [2, 0] and table[0]["note"] is table[1]["n"] is None
+
+
+@pytest.mark.parametrize("late", [{"n": None, "m": 1}, {"m": 1}, {"n": 1, "m": 1, "more": 1}])
+def test_a_null_after_inference_names_optional(late):
+    with pytest.raises(ty.SchemaError, match="^item 100.*ty.Optional"):
+        ty.pack(iter([{"n": 1, "m": 1}] * 100 + [late]), None)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_random_transform_is_not_frozen(workers):
+    dataset = Computed(4, lambda i: dataset.transform(torch.tensor([i, -1])))
+    dataset.transform = lambda item: item.flip(0) if random.random() < 0.5 else item
+    for source in dataset, torch.utils.data.Subset(dataset, [0]), torch.utils.data.ConcatDataset([dataset]):
+        with pytest.raises(ValueError, match="two reads of item . differ.*transform=None"):
+            ty.pack(source, None, {"data": ty.Array("int64", 2)}, workers, on_error="skip")
+    assert len(ty.pack((dataset[i] for i in range(4)), None)) == 4
+    dataset.transform = torch.neg
+    assert ty.pack(dataset, None, workers=workers)[3]["data"].tolist() == [-3, 1]
+
+
+@pytest.mark.peers
+def test_an_image_folder_of_torchvision_gives_its_files(tmp_path):
+    from torchvision import datasets, transforms
+
+    names = ["cat/a.jpg", "dog/a.jpg"]
+    folder = datasets.ImageFolder(image_folder(tmp_path, names))
+    table = ty.pack(folder, None, workers=0)
+    assert table.take([0, 1], decode=False)["image"] == [(tmp_path / name).read_bytes() for name in names]
+    assert [record["label"] for record in table] == [0, 1] and table.metadata == {"classes": ["cat", "dog"]}
+    assert ty.pack(torch.utils.data.Subset(folder, [1]), None, workers=0)[0]["label"] == 1
+    small = datasets.ImageFolder(tmp_path, transforms.CenterCrop(4))
+    assert ty.pack(small, None, workers=0)[0]["image"].shape == (3, 4, 4)
+    with pytest.raises(ValueError, match="two reads"):
+        ty.pack(datasets.ImageFolder(tmp_path, transforms.RandomHorizontalFlip()), None, workers=0)

@@ -3,9 +3,7 @@ import os
 import random
 import shutil
 import signal
-import tarfile
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,11 +13,11 @@ import tensoryard as ty
 from tensoryard.cli import main
 from tensoryard.format._clean import clean
 from tensoryard.format._manifest import read_manifest
-from tensoryard.packing import PackOptions, pack_with
+from tensoryard.packing import PackOptions, _pack, pack_with
 from tensoryard.packing._journal import Journal
 from tensoryard.storage import LocalFolder, open_storage
-from tests.launch import Died, run_alone
-from tests.packing.support import columns, mask_file, tar, write
+from tests.launch import Died, run_alone, run_ranks
+from tests.packing.support import tar, write
 from tests.samples import encoded, image_folder, picture
 from tests.support import flip_bit
 
@@ -54,7 +52,7 @@ def die():
 
 
 def pack(source, location, mode="resume", schema=SCHEMA, **options):
-    return ty.pack(source, location, schema, **{"workers": 0, "mode": mode, **options})
+    return ty.pack(source, location, schema, **{"workers": 0, "mode": mode, "version": 1, **options})
 
 
 def interrupted(location, mode="create", at=70, **options):
@@ -94,11 +92,11 @@ def test_a_killed_pack_keeps_its_finished_parts(location, workers):
     assert_tidy(location)
 
 
-def test_only_a_few_finished_items_are_read_again(location):
+def test_no_finished_item_is_read_again(location):
     interrupted(location, at=40)
     interrupted(location, "resume", at=70)
     pack(source := Numbers(), location)
-    assert source.read == [0, 16, 32, 48, *range(64, 96)]
+    assert source.read == list(range(64, 96))
 
 
 def test_a_folder_resumes_to_the_same_table_unless_it_changed(tmp_path, location):
@@ -126,7 +124,6 @@ def test_a_folder_resumes_to_the_same_table_unless_it_changed(tmp_path, location
 @pytest.mark.parametrize(
     ("source", "schema", "cause"),
     [
-        (Numbers(first=1), SCHEMA, "item 0 of the source is not what it was"),
         (Numbers(length=97), SCHEMA, "96 inputs.*97 inputs"),
         (ALL, SCHEMA, "a Numbers.*a list"),
         (Numbers(), {"data": ty.Array("int32")}, "int64.*int32"),
@@ -151,10 +148,10 @@ def test_random_items_go_on_with_the_first_seed(location):
         torch.manual_seed(1)
         unbroken = ty.pack(Noisy(), None, workers=0)
         with pytest.raises(KeyboardInterrupt):
-            pack_with(Noisy(), location, PackOptions(None, 0, "create", "raise", progress=stop_after(32)))
+            pack_with(
+                Noisy(), location, PackOptions(None, 0, "create", "raise", progress=stop_after(32), version=1)
+            )
         torch.manual_seed(2)
-        with pytest.raises(ty.MismatchError, match="item 0"):
-            pack(Noisy(first=1), location, schema=None)
         for _ in range(2):
             assert (
                 pack(Noisy(), location, schema=None).take(ALL)["field1"].equal(unbroken.take(ALL)["field1"])
@@ -167,7 +164,9 @@ def test_an_iterable_reuses_only_pieces_with_the_same_items(location):
 
     schema = {"image": ty.Image(), "data": ty.Array("int64")}
     with pytest.raises(KeyboardInterrupt):
-        pack_with(items(1), location, PackOptions(schema, 0, "create", "raise", progress=stop_after(150)))
+        pack_with(
+            items(1), location, PackOptions(schema, 0, "create", "raise", progress=stop_after(150), version=1)
+        )
     before = parts_in(location)
     assert values(pack(items(None), location, schema=schema)) == list(range(200))
     assert set(before) & set(parts_in(location)) == set(before[1:]) != set()
@@ -231,7 +230,7 @@ def test_a_finished_table_is_returned_only_for_its_own_source(location, wrap):
     for _ in range(2):
         assert values(pack(wrap([1, 2]), location)) == [1, 2]
     with pytest.raises(FileExistsError, match="no pack of this source"):
-        pack(wrap([3, 4]), location)
+        pack(wrap([3, 4]), location, version=2)
     assert values(pack(wrap([3, 4]), None)) == [3, 4]
 
 
@@ -313,37 +312,60 @@ def test_a_part_that_vanishes_is_never_committed(tmp_path):
 
 
 def test_a_resumed_pack_tells_what_its_finished_pieces_saw(tmp_path):
-    source = tar(tmp_path / "a.tar", {"labels": b"1", "0.seg.png": mask_file([[0, 1]])})
+    source = tar(tmp_path / "a.tar", {"labels": b"1", "0.cls": b"1"})
     with pytest.raises(KeyboardInterrupt):
         pack(source, tmp_path / "table", schema=None, progress=stop_after(1))
     finished = parts_in(tmp_path / "table")
-    with pytest.warns(UserWarning, match="has a palette"), pytest.warns(UserWarning, match="1 tar member"):
+    with pytest.warns(UserWarning, match="1 tar member"):
         pack(source, tmp_path / "table", schema=None)
     assert parts_in(tmp_path / "table") == finished
 
 
-@pytest.mark.parametrize("source", ["images", "images.csv", "shards"])
-def test_files_that_the_first_release_was_packing_can_be_resumed(tmp_path, monkeypatch, source):
-    """The archive has the sources with their dates, and what the release left when it was interrupted."""
-    with tarfile.open(Path(__file__).with_name("unfinished.tar.xz")) as archive:
-        for member in archive:
-            write(tmp_path, {member.name: archive.extractfile(member).read()})
-            os.utime(tmp_path / member.name, (0, member.mtime))
-    table = tmp_path / f"{source}.ty"
-    (finished,) = parts_in(table)
-    with monkeypatch.context() as patch:  # A plan names the place of its source.
-        patch.setattr("os.path.realpath", lambda path: str(path).replace(str(tmp_path), "/data"))
-        resumed = pack(tmp_path / source, table, schema=None)
-    afresh = pack(tmp_path / source, None, "create", None)
-    assert (columns(resumed), resumed.schema) == (columns(afresh), afresh.schema) and len(resumed) == 20
-    assert {name[:32] for name in parts_in(table)} == {finished[:32]}  # The same pack, by its writer id.
-    assert finished in parts_in(table) or source != "images"
-    assert_tidy(table)
+def test_the_users_code_needs_a_version(tmp_path):
+    path = write(tmp_path, {"a.jsonl": '{"text": "a"}'}) / "a.jsonl"
+    for source, options, what in [
+        (Numbers(), {}, "a dataset object"),
+        (ALL, {}, "a dataset object"),
+        (iter(ALL), {}, "an iterable"),
+        (path, {"map": len}, "map"),
+    ]:
+        with pytest.raises(ValueError, match=f"whether {what} has changed; pass version="):
+            ty.pack(source, tmp_path / "table", mode="resume", **options)
+    assert len(ty.pack(path, tmp_path / "table", mode="resume", workers=0)) == 1
 
 
-def test_notes_of_the_first_format_can_be_resumed(tmp_path):
-    stored = Path(__file__).with_name("unfinished")
-    for file in stored.iterdir():
-        (tmp_path / file.name).write_bytes(file.read_bytes())
-    assert values(pack(list(range(20)), tmp_path)) == list(range(20))
-    assert parts_in(tmp_path)[0] == parts_in(stored)[0]
+@pytest.mark.parametrize("change", [{"version": 2}, {"metadata": {"limit": 128}}, {"metadata": None}])
+def test_another_version_or_other_metadata_is_another_pack(location, change):
+    first = {"metadata": {"limit": 64}}
+    interrupted(location, **first)
+    with pytest.raises(ty.MismatchError, match="its options were .*64"):
+        pack(Numbers(), location, **{**first, **change})
+    assert values(pack(Numbers(), location, **first)) == ALL
+    with pytest.raises(FileExistsError, match="metadata and version"):
+        pack(Numbers(), location, **{**first, **change})
+
+
+@pytest.mark.parametrize("moment", ["PackDestination", "_new_plan", "new_writer_id"])
+def test_two_ranks_that_both_find_nothing_both_get_the_table(location, monkeypatch, moment):
+    original = getattr(_pack, moment)
+
+    def after_the_other_rank(*args):
+        monkeypatch.setattr(_pack, moment, original)
+        assert values(pack(Numbers(), location)) == ALL
+        return original(*args)
+
+    monkeypatch.setattr(_pack, moment, after_the_other_rank)
+    assert values(pack(Numbers(), location)) == ALL
+    assert read_manifest(open_storage(location)).number == 1
+    assert_tidy(location)
+
+
+def pack_after_a_barrier(_rank, source, location):
+    torch.distributed.barrier()
+    return len(ty.pack(source, location, mode="resume", workers=0))
+
+
+def test_all_ranks_may_resume_at_once(tmp_path):
+    root = image_folder(tmp_path / "photos", [f"{i % 2}/{i}.jpg" for i in range(50)])
+    assert run_ranks(pack_after_a_barrier, 2, root, tmp_path / "table") == [50, 50]
+    assert_tidy(tmp_path / "table")

@@ -13,12 +13,15 @@ import click
 
 from tensoryard.cli._inspect import describe_table
 from tensoryard.cli._terminal import json_option, progress_bar, report
+from tensoryard.fields import naming
 from tensoryard.packing import (
+    CLASS_RULES,
     ENGINES,
     PACK_MODES,
     List,
     PackOptions,
     Tokens,
+    decoded,
     engine_named,
     pack_with,
     preview,
@@ -27,22 +30,15 @@ from tensoryard.storage import open_storage
 from tensoryard.table import open as open_table
 
 
-class _Destination(click.Argument):
-    """A dry run needs none."""
-
-    def value_is_missing(self, value: Any) -> bool:
-        return super().value_is_missing(value) and not click.get_current_context().params.get("dry_run")
-
-
 @click.command()
 @click.argument("source", metavar="SRC")
-@click.argument("path", metavar="DST", cls=_Destination)
-@click.option("--dry-run", is_flag=True, is_eager=True, help="Show how SRC is understood, and write nothing.")
+@click.argument("path", metavar="[DST]", required=False)
+@click.option("--dry-run", is_flag=True, help="Show how SRC is understood, and write nothing.")
 @click.option("--fields", metavar="A,B", help="The columns to pack.")
 @click.option(
     "--classes",
-    metavar="A,B|PATH",
-    help="The class names in order, a file with one on each line, or a table.",
+    metavar="A,B|PATH|RULE",
+    help="The class names in order, a file with one on each line, a table, or the rule sorted or numeric.",
 )
 @click.option("--metadata", metavar="JSON", help="An object to store with the table.")
 @click.option("--mask", metavar="A,B", help="The fields that hold masks, whose class numbers are kept.")
@@ -78,8 +74,14 @@ class _Destination(click.Argument):
 @click.option(
     "--quality", type=click.IntRange(1, 100), show_default="90", help="For JPEGs that are re-encoded."
 )
+@click.option(
+    "--pixels",
+    type=click.Choice(["native", "rgb8"]),
+    help="Keep the images' channels and depth, or make them 8-bit RGB whatever is lost.",
+)
+@click.option("--encoding", metavar="NAME", show_default="UTF-8", help="Of the text files, such as cp1252.")
 @json_option
-def pack(source: str, path: str, dry_run: bool, progress: bool, as_json: bool, **flags: Any) -> None:
+def pack(source: str, path: str | None, dry_run: bool, progress: bool, as_json: bool, **flags: Any) -> None:
     """Pack the dataset at SRC into a table at DST, a folder or an s3:// URL.
 
     \b
@@ -89,13 +91,15 @@ def pack(source: str, path: str, dry_run: bool, progress: bool, as_json: bool, *
       Parquet files, Hugging Face's included
       an FFCV file (.beton)
       arrays that share their first dimension (.npy, .npz, .safetensors)
-      a list of image paths and labels (.csv, .jsonl, .txt)
-      rows of text (.jsonl, .csv, also .gz and .zst)
+      a list of image paths and labels (.csv, .jsonl, .json, .txt)
+      rows of text (.jsonl, .json, .csv, also .gz and .zst)
       tokens (Megatron's .bin with .idx, or a .bin with --dtype and --eos)
     """
     given, options = _source(source, flags), _options(flags)
     if dry_run:
         return report(preview(given, options), as_json)
+    if path is None:
+        raise click.UsageError("Missing argument 'DST'.")
     engine_named(options.engine).join()
     start = time.perf_counter()
     try:
@@ -126,14 +130,12 @@ def _source(path: str, flags: dict[str, Any]) -> Any:
 
 
 def _options(flags: dict[str, Any]) -> PackOptions:
-    if flags["mask"] and flags["max_side"]:
-        raise click.UsageError("--max-side would shrink the images and not their masks; leave it out")
     return PackOptions(
-        **_given(flags, "workers", "mode", "on_error", "engine"),
-        image_options=_given(flags, "max_side", "encode", "quality"),
+        **_given(flags, "workers", "mode", "on_error", "engine", "encoding"),
+        image_options=_given(flags, "max_side", "encode", "quality", "pixels"),
         fields=None if flags["fields"] is None else _names(flags["fields"].split(",")),
         masks=_names((flags["mask"] or "").split(",")),
-        classes=None if flags["classes"] is None else _classes(flags["classes"]),
+        classes=None if flags["classes"] is None else _classes(flags["classes"], flags["encoding"]),
         metadata=None if flags["metadata"] is None else _json_object(flags["metadata"]),
     )
 
@@ -142,11 +144,14 @@ def _names(words: list[str]) -> list[str]:
     return [word.strip() for word in words if word.strip()]
 
 
-def _classes(text: str) -> Any:
+def _classes(text: str, encoding: str | None) -> Any:
+    if text in CLASS_RULES:
+        return text
     if "," in text and not os.path.exists(text):
         return _names(text.split(","))
     if os.path.isfile(text):
-        return _names(Path(text).read_text("utf-8-sig").splitlines())
+        with naming(text):
+            return _names(decoded(Path(text).read_bytes(), encoding).splitlines())
     is_path = os.path.exists(text) or "/" in text or "." in text
     return open_table(text) if is_path else [text]
 

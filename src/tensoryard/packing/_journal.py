@@ -9,29 +9,23 @@ from __future__ import annotations
 
 import json
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from xxhash import xxh3_128_hexdigest
-
 from tensoryard.errors import Error
 from tensoryard.format import FencedError, Manifest, read_manifest, writer_of
-from tensoryard.runtime import for_each
+from tensoryard.packing._plan import Plan, digest_of
+from tensoryard.runtime import for_each, warn_caller
 from tensoryard.storage import Storage
 from tensoryard.table import Destination
 
 Note = dict[str, Any]
-_VERSION = 1
+_VERSION = 2
 _PLAN = "-plan.json"
 _RESUMED, _DISCARDED = b'"resumed"', b'"discarded"'
 _DELETING_THREADS = 16
-
-
-def digest_of(value: Any) -> str:
-    return xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 @dataclass(frozen=True)
@@ -39,8 +33,8 @@ class Journal:
     storage: Storage
     writer: str
 
-    def write_plan(self, plan: Note) -> None:
-        self._write(self.writer + _PLAN, plan)
+    def write_plan(self, plan: Plan) -> None:
+        self._write(self.writer + _PLAN, {"plan": plan.to_json()})
 
     def write_receipt(self, piece: int, receipt: Note) -> None:
         """Attempts at one piece may replace each other's receipts: any of them will do."""
@@ -120,7 +114,7 @@ class Journal:
 
 
 def _read(storage: Storage, name: str) -> Note | None:
-    """A note, or None if it is missing or damaged."""
+    """A note, or None if it is missing, damaged or of an earlier release."""
     try:
         note = json.loads(storage.read(name))
         if note.pop("checksum") != digest_of(note) or note["name"] != name:
@@ -129,19 +123,20 @@ def _read(storage: Storage, name: str) -> Note | None:
         return None
     if note["version"] > _VERSION:
         raise Error(f"{storage.where(name)} was written by a later release; upgrade tensoryard to resume")
-    return note
+    return note if note["version"] == _VERSION else None
 
 
-def plans_in(storage: Storage, head: Manifest) -> Iterator[tuple[Journal, Note]]:
+def plans_in(storage: Storage, head: Manifest) -> Iterator[tuple[Journal, Plan]]:
     """The packs that left a plan here, and that no clean-up has fenced."""
     for name in sorted(storage.names()):
         writer = name.removesuffix(_PLAN)
         if writer != name and writer_of(f"{writer}-0.safetensors") and writer not in head.fenced:
-            if plan := _read(storage, name):
-                yield Journal(storage, writer), plan
+            if note := _read(storage, name):
+                yield Journal(storage, writer), Plan.from_json(note["plan"])
             elif Journal(storage, writer).is_open():
-                warnings.warn(
-                    f"{storage.where(name)} is damaged, so its pack cannot be resumed", stacklevel=1
+                warn_caller(
+                    f"{storage.where(name)} is damaged or of an earlier release, so its pack's finished "
+                    "pieces are not used; `tensoryard clean` deletes them"
                 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,12 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields import Field, Mask, Schema, Text, checked_schema, schema_to_json
+from tensoryard.fields import Field, Image, Mask, Schema, Text, checked_schema, required
 from tensoryard.packing.engines import ENGINES, engine_named
-from tensoryard.packing.sources import Choices, Source, rewritten, source_of
+from tensoryard.packing.sources import Choices, Source, check_no_masks, chosen, rewritten, source_of
 from tensoryard.table import MODES, Table, checked_metadata
 
 PACK_MODES = (*MODES, "resume")
+CLASS_RULES = ("sorted", "numeric")
 _CHOICES = {"mode": PACK_MODES, "on_error": ("raise", "skip"), "engine": ENGINES}
 
 
@@ -32,6 +34,8 @@ class PackOptions:
     classes: Any = None
     map: Callable[[Any], Any] | None = None
     metadata: Mapping[str, Any] | None = None
+    encoding: str | None = None
+    version: str | int | None = None
     image_options: Mapping[str, Any] = field(default_factory=dict)  # For every image field.
     masks: Sequence[str] = ()  # The fields that are masks, whatever was inferred.
 
@@ -53,26 +57,50 @@ class PackOptions:
             self.fields = _distinct("fields", [self.fields] if isinstance(self.fields, str) else self.fields)
             if not self.map and (others := [name for name in self.schema or () if name not in self.fields]):
                 raise SchemaError(f"the schema has {others}, and fields leaves them out")
-        if self.classes is not None:
+        if self.classes is not None and not (isinstance(self.classes, str) and self.classes in CLASS_RULES):
             self.classes = _distinct("classes", _class_names(self.classes))
+        if self.encoding is not None:
+            self.encoding = _checked_encoding(self.encoding)
+        if self.version is not None and type(self.version) not in (str, int):
+            raise TypeError(f"version is a string or an integer; got {self.version!r:.60}")
+        Image(**self.image_options)  # It checks them.
 
     @property
     def has_whole_schema(self) -> bool:
         """Beside `fields`, a schema need only give some of their types."""
         return self.schema is not None and (bool(self.map) or set(self.fields or ()) <= set(self.schema))
 
-    def open(self, given: Any, is_preview: bool = False) -> Source:
-        in_schema = None if self.schema is None or self.map else list(self.schema)
-        keeps_names = not self.map and (self.schema or {}).get("label") == Text()
+    @property
+    def wanted(self) -> list[str] | None:
+        """The source's fields to read, if the user chose some."""
+        return self.fields or (None if self.schema is None or self.map else list(self.schema))
+
+    def open(self, given: Any, most_inputs: int | None = None) -> Source:
+        label = None if self.map else (self.schema or {}).get("label")
         choices = Choices(
             fields=self.fields,
-            wanted=self.fields or in_schema,
-            has_classes=self.classes is not None or keeps_names,
+            wanted=self.wanted,
+            classes=self.classes,
+            keeps_names=label is not None and required(label) == Text(),
+            encoding=self.encoding,
             has_map=self.map is not None,
             skips=self.on_error == "skip",
-            is_preview=is_preview,
+            most_inputs=most_inputs,
         )
-        return rewritten(source_of(given, choices), self.classes, self.map, keeps_names)
+        return rewritten(source_of(given, choices), choices, self.map)
+
+    def inferred_schema(self, source: Source) -> Schema:
+        """The source's types for the fields that the user wants."""
+        return chosen(source.infer_schema(), None if self.map else self.wanted)
+
+    def new_schema(self, source: Source) -> Schema:
+        """That of a table of this source alone."""
+        if self.has_whole_schema:
+            return self.final_schema({})
+        schema = self.final_schema(self.inferred_schema(source))
+        if "pixels" not in self.image_options:
+            check_no_masks(source, schema, declared=self.schema or ())
+        return schema
 
     def final_schema(self, inferred: Schema, appends: bool = False) -> Schema:
         """The inferred fields, with the user's types and image options."""
@@ -80,28 +108,41 @@ class PackOptions:
         for name in self.masks:
             if name not in schema:
                 raise SchemaError(f"there is no field {name!r} for --mask; the fields are {list(schema)}")
-            if not isinstance(schema[name], Mask):
-                schema[name] = Mask()
+            if not isinstance(schema[name].leaf, Mask):
+                schema[name] = schema[name].with_leaf(Mask())
         if "max_side" in self.image_options and not appends:  # A table's images may no longer have its size.
             schema = {name: field.with_options(size=None) for name, field in schema.items()}
         return {name: field.with_options(**self.image_options) for name, field in schema.items()}
 
-    def request(self) -> dict[str, Any]:
-        """Those that decide the records. The classes are in the source's metadata."""
+    def deciding(self) -> dict[str, Any]:
+        """Those that decide the records. Listed classes are in the source's metadata."""
         options = {"on_error": self.on_error, **self.image_options}
+        given = {"metadata": self.metadata or None, "encoding": self.encoding, "version": self.version}
+        options |= {name: value for name, value in given.items() if value is not None}
+        if isinstance(self.classes, str):
+            options["classes"] = self.classes
         if self.fields is not None:
             options["fields"] = self.fields
         if self.masks:
             options["masks"] = list(self.masks)
         if self.map is not None:
             options["map"] = getattr(self.map, "__name__", type(self.map).__name__)
-        return {"schema": self.schema and schema_to_json(dict(self.schema)), "options": options}
+        return options
+
+
+def _checked_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, TypeError):
+        raise ValueError(f"encoding is the name of one, such as 'cp1252' or 'utf-16'; got {name!r}") from None
+    return codecs.lookup(name).name
 
 
 def _class_names(classes: Any) -> Iterable[Any]:
     if isinstance(classes, str | os.PathLike | Mapping | set):
         raise TypeError(
-            f"classes is a list of names in the order of their numbers, or a table; got {classes!r:.60}"
+            "classes is a list of names in the order of their numbers, a table, 'sorted' or 'numeric'; got "
+            f"{classes!r:.60}"
         )
     if not isinstance(classes, Table):
         return classes

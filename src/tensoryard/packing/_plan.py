@@ -2,23 +2,69 @@
 
 from __future__ import annotations
 
+import json
 import os
-from contextlib import suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from tensoryard.errors import Error
+from xxhash import xxh3_128_hexdigest
+
 from tensoryard.fields import SAMPLE_IDS, Array, Schema, schema_from_json, schema_to_json
-from tensoryard.packing._journal import Note, digest_of
 from tensoryard.packing._options import PackOptions
-from tensoryard.packing.engines import call_in_worker
-from tensoryard.packing.sources import Described, Source
+from tensoryard.packing.sources import Described, Source, Unused
 from tensoryard.storage import is_url
-from tensoryard.table import Destination, stored_schema
 
 
-def request_of(given: Any, source: Source, options: PackOptions) -> tuple[Note, str]:
-    """All that decides a pack's records, and its source in words."""
-    known, origin = [source.fingerprint(), source.metadata()], f"a {type(given).__name__}"
+def digest_of(value: Any) -> str:
+    return xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that decides a pack's records, as JSON values."""
+
+    source: str  # A digest.
+    schema: list[dict[str, Any]] | None  # As the user gave it.
+    options: dict[str, Any]
+    origin: str  # The source in words, for messages.
+
+    @property
+    def digest(self) -> str:
+        """Tables store it, so it must stay the same for the same request in every release."""
+        return digest_of({"source": self.source, "schema": self.schema, "options": self.options})
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    mode: str  # "create", "append" or "overwrite".
+    schema: Schema
+    is_inferred: bool
+    keeps_ids: bool
+    seed: int
+    earlier: list[str]  # The writers of the packs with this request that the table had already.
+    unused: list[Unused]  # What the table that is appended to has no place for.
+
+    @property
+    def written_schema(self) -> Schema:
+        """With the hidden field of sample ids, if the table gets them."""
+        return {**self.schema, SAMPLE_IDS.name: Array("int64")} if self.keeps_ids else self.schema
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "request": asdict(self.request), "schema": schema_to_json(self.schema)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Plan:
+        parsed = {
+            "request": Request(**stored["request"]),
+            "schema": schema_from_json(stored["schema"]),
+            "unused": [Unused(*entry) for entry in stored["unused"]],
+        }
+        return cls(**{**stored, **parsed})
+
+
+def request_of(given: Any, source: Source, options: PackOptions) -> Request:
+    known, origin = [source.fingerprint(), source.about.metadata], f"a {type(given).__name__}"
     if isinstance(given, Described):
         known.append({name: str(value) for name, value in vars(given).items() if name != "path"})
         given = given.path
@@ -26,40 +72,7 @@ def request_of(given: Any, source: Source, options: PackOptions) -> tuple[Note, 
         path = os.path.expanduser(os.fsdecode(given))
         origin = path.rstrip("/") if is_url(path) else os.path.realpath(path)
         known.append(origin)
-    request = {"source": digest_of(known), **options.request()}
-    return request, origin if source.inputs is None else f"{origin} ({source.inputs:,} inputs)"
-
-
-def new_plan(destination: Destination, source: Source, options: PackOptions, may_fork: bool) -> Note:
-    inferred = not options.has_whole_schema and not destination.appends
-    if options.has_whole_schema:
-        schema = options.final_schema({})
-    elif destination.appends:
-        schema = options.final_schema(stored_schema(destination.storage, destination.head), appends=True)
-        _count_other_columns(source, schema)
-    else:
-        in_worker = may_fork and not source.needs_this_process(None)
-        schema = options.final_schema(call_in_worker(lambda _: source.chosen_schema(), in_worker))
-    keeps_ids = source.has_ids and (not destination.appends or destination.head.content.get("ids", False))
-    if source.has_ids and not keeps_ids:
-        source.left_out.add("sample id(s)", "the table that is appended to has none", source.inputs or 1)
-    return {
-        "ids": keeps_ids,
-        "mode": destination.mode,
-        "schema": schema_to_json(schema),
-        "inferred": inferred,
-        "seed": source.seed,
-    }
-
-
-def written_schema(plan: Note) -> Schema:
-    """With the hidden field of sample ids, if the table gets them."""
-    schema = schema_from_json(plan["schema"])
-    return {**schema, SAMPLE_IDS.name: Array("int64")} if plan.get("ids") else schema
-
-
-def _count_other_columns(source: Source, schema: Schema) -> None:
-    with suppress(Error):  # The table's schema may fit where inference fails.
-        for name in source.chosen_schema() if source.needs_schema else ():
-            if name not in schema:
-                source.left_out.add(f"column {name!r}", "the table that is appended to lacks it")
+    if source.about.inputs is not None:
+        origin += f" ({source.about.inputs:,} inputs)"
+    schema = None if options.schema is None else schema_to_json(dict(options.schema))
+    return Request(digest_of(known), schema, options.deciding(), origin)

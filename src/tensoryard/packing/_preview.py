@@ -2,67 +2,47 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
-import torch
-
-from tensoryard.fields import Field, Schema
 from tensoryard.format import new_writer_id
 from tensoryard.packing._options import PackOptions
-from tensoryard.packing.sources import PartSink, Source, peek
+from tensoryard.packing.sources import LeftOut, PartSink, Reading, Source, peek
 from tensoryard.storage import open_storage
 from tensoryard.table import PartWriter
 
+MOST_INPUTS = 20_000
 _RECORDS_SHOWN, _RECORDS_CHECKED = 3, 16
-_CHARACTERS_SHOWN = 60
 
 
 def preview(given: Any, options: PackOptions) -> dict[str, Any]:
-    """JSON values. Nothing is written, and the time does not grow with the source."""
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        source = options.open(given, is_preview=True)
-        schema = options.final_schema({} if options.has_whole_schema else source.chosen_schema())
-        source.all_fields = options.schema is None and options.fields is None
-        records, sink = _first_records(source, schema)
-    metadata = source.metadata()
-    inputs = "not known before packing" if source.inputs is None else source.inputs
+    """JSON values. Nothing is written."""
+    source = options.open(given, MOST_INPUTS)
+    about, schema, left_out = source.about, options.new_schema(source), LeftOut(source.about.unused)
+    for name in source.infer_schema() if options.fields else ():
+        if name not in schema:
+            left_out.add(f"column {name!r}", "it is not in fields")
+    records, skipped = _first_records(source, Reading(schema, all_fields=options.wanted is None), left_out)
+    inputs = "not known before packing" if about.inputs is None else about.inputs
     return {
-        "format": source.format,
-        **source.describe(),
-        "inputs": "not counted: only a part of the source was looked at" if source.is_partial else inputs,
+        "format": about.format,
+        **about.details,
+        "inputs": "not counted: only a part of the source was looked at" if about.is_partial else inputs,
         "fields": {name: repr(field) for name, field in schema.items()},
-        "classes": metadata.get("classes", []),
+        "classes": about.metadata.get("classes", []),
         "records": records,
-        "left out": [*source.left_out.lines(), *metadata.get("skipped", []), *sink.skipped],
-        "warnings": [*dict.fromkeys(str(warning.message) for warning in said), *sink.doubts.values()],
+        "left out": [*left_out.lines(), *about.metadata.get("skipped", []), *skipped],
     }
 
 
-def _first_records(source: Source, schema: Schema) -> tuple[dict[str, Any], PartSink]:
+def _first_records(source: Source, reading: Reading, left_out: LeftOut) -> tuple[dict[str, Any], list[str]]:
+    """A few records in words, by their places, and the bad inputs among the first."""
+    schema = reading.schema
     writer = PartWriter(open_storage(None), schema, new_writer_id())
-    sink, shown = PartSink(writer, skip=True), dict[str, Any]()
-    inputs = peek(
-        source.read, source.first_pieces(schema), schema, _RECORDS_CHECKED, left_out=source.left_out
-    )
-    for one in inputs:
+    sink, shown = PartSink(writer, reading, skip=True), dict[str, Any]()
+    for one in peek(source.read, source.first_pieces(schema), reading, _RECORDS_CHECKED, left_out=left_out):
         number = writer.next_id
         sink.put(one.place, one.get)
         if writer.next_id > number < _RECORDS_SHOWN:
             record = writer.get(number)
-            shown[one.place] = {name: _summary(record[name], field) for name, field in schema.items()}
-    return shown, sink
-
-
-def _summary(value: Any, field: Field) -> Any:
-    if field.takes_files:
-        return f"{value.shape[-1]} x {value.shape[-2]} pixels"
-    if isinstance(value, torch.Tensor):
-        if value.ndim == 0 and not value.is_complex():
-            return value.item()
-        return f"{tuple(value.shape)}: {str(value.flatten()[:8].tolist())[1:-1]}" + ", ..." * (
-            value.numel() > 8
-        )
-    text = value if isinstance(value, str) else repr(value)
-    return text if len(text) <= _CHARACTERS_SHOWN else text[:_CHARACTERS_SHOWN] + "..."
+            shown[one.place] = {name: field.describe(record[name]) for name, field in schema.items()}
+    return shown, sink.skipped

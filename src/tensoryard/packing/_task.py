@@ -6,30 +6,28 @@ import os
 import pickle
 import socket
 import uuid
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
 from tensoryard.errors import CorruptError
-from tensoryard.fields import Schema
 from tensoryard.format import PartEntry, verify_part
 from tensoryard.packing._journal import Journal, Note
 from tensoryard.packing.engines import WorkerLost
-from tensoryard.packing.sources import LeftOut, PartSink, Source
+from tensoryard.packing.sources import LeftOut, PartSink, Reading, Source
 from tensoryard.storage import Storage, open_storage
 from tensoryard.table import PartWriter
 
 
-class Piece(NamedTuple):
+class Task(NamedTuple):
     number: int
     inputs: Any  # As the source cut them.
     digest: str | None  # Tells a receipt for other inputs; None if nothing can.
 
 
-def numbered_piece(number: int, inputs: Any) -> Piece:
-    return Piece(number, inputs, None if inputs is None else xxh3_128_hexdigest(pickle.dumps(inputs, 4)))
+def task_for(number: int, inputs: Any) -> Task:
+    return Task(number, inputs, None if inputs is None else xxh3_128_hexdigest(pickle.dumps(inputs, 4)))
 
 
 class Packed(NamedTuple):
@@ -39,18 +37,15 @@ class Packed(NamedTuple):
     skipped: list[str]
     dropped: int
     left_out: LeftOut
-    doubts: Mapping[str, str]  # By field.
     storage: Storage | None = None  # Holds the parts, for a table in RAM.
 
     def to_receipt(self) -> Note:
-        remarks = {"dropped": self.dropped, "left_out": self.left_out.to_json(), "doubts": self.doubts}
-        return {"parts": self.parts, "skipped": self.skipped, **remarks}
+        left_out = self.left_out.entries()
+        return {"parts": self.parts, "skipped": self.skipped, "dropped": self.dropped, "left_out": left_out}
 
     @classmethod
     def from_receipt(cls, receipt: Note) -> Packed:
-        """The first release's have no remarks."""
-        dropped, left_out = receipt.get("dropped", 0), LeftOut(receipt.get("left_out", ()))
-        return cls(receipt["parts"], receipt["skipped"], dropped, left_out, receipt.get("doubts", {}))
+        return cls(receipt["parts"], receipt["skipped"], receipt["dropped"], LeftOut(receipt["left_out"]))
 
 
 @dataclass(frozen=True)
@@ -58,12 +53,12 @@ class PackPiece:
     """May run any number of times for one piece, even at once: each attempt has its own part names."""
 
     source: Source
-    schema: Schema
+    reading: Reading
     writer_id: str
     skip: bool
     resumed: bool
 
-    def __call__(self, piece: Piece, storage: Storage | None) -> Packed:
+    def __call__(self, piece: Task, storage: Storage | None) -> Packed:
         if storage is None:
             in_ram = open_storage(None)
             return self._pack(piece, in_ram)._replace(storage=in_ram)
@@ -75,22 +70,22 @@ class PackPiece:
         journal.write_receipt(piece.number, {"inputs": piece.digest, **packed.to_receipt()})
         return packed
 
-    def on_cluster(self, piece: Piece, storage: Storage | None) -> Packed:
+    def on_cluster(self, piece: Task, storage: Storage | None) -> Packed:
         """With on_error="skip", a worker that cannot see the source would quietly skip its whole piece."""
-        file = next((file for file in self.source.files if file.size), None)
+        file = next((file for file in self.source.about.files if file.size), None)
         if file and file.storage.is_local and not os.path.lexists(file.where):
             raise _unshared(file.where)
         if storage and storage.is_local and not Journal(storage, self.writer_id).is_open():
             raise _unshared(f"the pack in {storage.where()} (unless it was just cleaned)")
         return self(piece, storage)
 
-    def _pack(self, piece: Piece, storage: Storage) -> Packed:
+    def _pack(self, piece: Task, storage: Storage) -> Packed:
         attempt = uuid.uuid4().int % 10**15
-        writer = PartWriter(storage, self.schema, self.writer_id, piece.number, attempt)
-        sink = PartSink(writer, self.skip)
+        writer = PartWriter(storage, self.reading.schema, self.writer_id, piece.number, attempt)
+        sink = PartSink(writer, self.reading, self.skip)
         self.source.read(piece.inputs, sink)
         writer.spill()
-        return Packed(writer.parts, sink.skipped, sink.dropped, sink.left_out, sink.doubts)
+        return Packed(writer.parts, sink.skipped, sink.dropped, sink.left_out)
 
 
 def _unshared(what: str) -> WorkerLost:
@@ -100,7 +95,7 @@ def _unshared(what: str) -> WorkerLost:
     )
 
 
-def _finished(piece: Piece, journal: Journal) -> Packed | None:
+def _finished(piece: Task, journal: Journal) -> Packed | None:
     """An earlier attempt's work, if every byte of it is still there."""
     receipt = journal.receipt(piece.number)
     if receipt is None or piece.digest is None or receipt["inputs"] != piece.digest:

@@ -88,5 +88,5 @@ def test_uploads_overlap_and_one_that_fails_half_way_is_reported(bucket, monkeyp
         patch.setattr(S3Folder, "write", fail_second_piece)
         ty.pack(rows, bucket, workers=2)
     (finished,) = parts_in(bucket)
-    table = ty.pack(rows, bucket, workers=2, mode="resume")
+    table = ty.pack(rows, bucket, workers=2, mode="resume", version=1)
     assert np.array_equal(table.take(range(32))["data"], rows) and finished in parts_in(bucket)

@@ -89,7 +89,7 @@ def test_the_command_line_uses_the_cluster(ray, photos, tmp_path):
 def test_a_local_pack_is_resumed_on_ray(ray, tmp_path):
     interrupted(tmp_path)
     finished = parts_in(tmp_path)
-    assert values(on_ray(Numbers(), tmp_path, SCHEMA, mode="resume")) == ALL
+    assert values(on_ray(Numbers(), tmp_path, SCHEMA, mode="resume", version=1)) == ALL
     assert parts_in(tmp_path)[:4] == finished
 
 

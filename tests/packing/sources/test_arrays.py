@@ -144,3 +144,9 @@ def test_a_stray_file_among_npy_shards_is_refused(tmp_path):
         np.save(tmp_path / name, [1])
     with pytest.raises(ValueError, match="mean.npy; pass a narrower glob"):
         pack(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_field_names_that_are_not_latin(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([(1, 0.5)], [("标签", "i8"), ("größe", "f4")]))
+    assert columns(pack(tmp_path / "a.npy")) == {"标签": [1], "größe": [0.5]}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensoryard as ty
-from tests.packing.support import JPEGS, columns, pack, pieces, skipping
+from tests.packing.support import JPEGS, columns, pack, pieces, quietly, skipping
 from tests.samples import same
 from tests.support import flip_bit, require
 
@@ -89,9 +89,10 @@ def test_a_null_is_named_or_skipped(write):
     x, text, lists = [2**60 + n for n in range(500)], ["a"] * 500, [[1, 2]] * 500
     x[123], text[123], text[124], lists[400], lists[499] = None, None, None, [1, None], None
     path = write({"x": x, "text": text, "lists": lists}, row_group_size=100)
-    with pytest.raises(ty.SchemaError, match="^a.parquet, row 123: field 'x' is null"):
-        pack(path)
-    packed, skipped = skipping(path)
+    schema = {"x": ty.Array("int64"), "text": ty.Text(), "lists": ty.Array("int64", 2)}
+    with pytest.raises(ty.SchemaError, match="^a.parquet, row 123: field 'x' is null.*ty.Optional"):
+        pack(path, schema)
+    packed, skipped = skipping(path, schema)
     assert packed["x"] == [x[n] for n in range(500) if n not in (123, 124, 400, 499)]
     assert [entry[:18] for entry in skipped] == [f"a.parquet, row {n}" for n in (123, 124, 400, 499)]
     assert columns(pack(path, {"x": ty.Json()})) == {"x": x}
@@ -111,7 +112,7 @@ def test_images_with_only_a_path(write, tmp_path):
 
 
 def test_a_column_that_no_field_holds_can_be_left_out(write):
-    path = write({"x": [1], "frames": [[b"a"]]})
+    path = write({"x": [1], "frames": [{"a": b"a"}]})
     with pytest.raises(ty.SchemaError, match="a.parquet: column 'frames'.*schema="):
         pack(path)
     assert columns(pack(path, {"x": ty.Array("int8")})) == {"x": [1]}
@@ -184,8 +185,7 @@ def test_hive_partitions_are_fields(pa, tmp_path):
     assert columns(pack(tmp_path, {"label": ty.Array("int8")})) == {"label": [0, 2, 10]}
     unlabelled = pa.table({"x": [4], "label": pa.array([None], pa.int64()), "code": ["b"]})
     pa.parquet.write_to_dataset(unlabelled, tmp_path, partition_cols=["label", "code"])
-    packed, (skipped,) = skipping(tmp_path)
-    assert packed == content and "'label' is null" in skipped
+    assert columns(pack(tmp_path))["label"] == [0, 2, 10, None]
 
 
 def test_jagged_lists_are_json(write):
@@ -208,3 +208,45 @@ def test_tables_in_memory_and_saved_datasets_get_a_remedy(pa, datasets, tmp_path
     with pytest.raises(ValueError, match="load_from_disk"):
         pack(tmp_path)
     assert columns(pack(datasets.load_from_disk(tmp_path))) == content
+
+
+def test_dates_in_int96_beyond_what_nanoseconds_hold(pa, write):
+    days = [datetime.datetime(9999, 12, 31), datetime.datetime(1, 1, 1), None]
+    exact = pa.array([1_700_000_000_123_456_789] * 3, pa.timestamp("ns"))
+    path = write({"day": days, "exact": exact}, use_deprecated_int96_timestamps=True, row_group_size=2)
+    assert columns(pack(path)) == {
+        "day": ["9999-12-31 00:00:00.000000", "0001-01-01 00:00:00.000000", None],
+        "exact": ["2023-11-14 22:13:20.123456789"] * 3,
+    }
+
+
+def test_nulls_far_down_are_found_by_the_footer(write):
+    file = {"bytes": b"a", "path": None}
+    content = {"x": [1] * 3000 + [None], "ids": [[1], []] * 1500 + [None], "file": [file] * 3000 + [None]}
+    table = pack(write({**content, "whole": [[1], []] * 1500 + [[]]}, row_group_size=1100))
+    assert [isinstance(field, ty.Optional) for field in table.schema.values()] == [True, True, True, False]
+    assert [table[-1][name] for name in content] == [None] * 3
+
+
+def test_chats_with_nulls_and_lists_of_images(datasets, tmp_path):
+    turn = {"role": datasets.Value("string"), "content": datasets.Value("string")}
+    features = {"images": [datasets.Image()], "cover": datasets.Image(), "turns": [turn]}
+    features |= {"system": datasets.Value("string"), "score": datasets.Value("float32")}
+    content = {
+        "images": [JPEGS[:2], [], None],
+        "cover": [None, JPEGS[2], None],
+        "turns": [[{"role": "user", "content": "Hello"}], [{"role": "user", "content": None}], None],
+        "system": [None, "Be brief", None],
+        "score": [0.5, None, 1.0],
+    }
+    dataset = datasets.Dataset.from_dict(content, datasets.Features(features))
+    dataset.to_parquet(tmp_path / "chats.parquet")
+    for source in dataset, tmp_path / "chats.parquet":
+        table = quietly(source)
+        assert table.schema["images"] == ty.Optional(ty.ListOf(ty.Image())) and columns(table) == content
+        (batch,) = ty.Loader(table, 3)
+        assert [image.shape for image in batch["images"][0]] == [(3, 16, 16)] * 2
+        assert batch["images"][1:] == [[], None] and batch["system"] == content["system"]
+        seen = []
+        pack(source, {"n": ty.Array("int64")}, map=lambda row, seen=seen: seen.append(row) or {"n": 0})
+        assert seen == [dict(zip(content, row)) for row in zip(*content.values())]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import tensoryard as ty
-from tests.packing.support import JPEGS, columns, pack, skipping
+from tests.packing.support import JPEGS, columns, pack, refused, skipping
 from tests.samples import same
 
 CLEAN = "file,label\nimg/0.jpg,dog\nimg/1.jpg,café\nimg/2.jpg,dog\n"
@@ -62,12 +62,51 @@ def test_every_spelling_gives_the_clean_result(listed, spelling):
     assert columns(table) == CLEAN_COLUMNS and table.metadata == {"classes": ["café", "dog"]}
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize(("text", "name"), [(CLEAN, "a.csv"), (CLEAN_JSON.replace("/", "\\\\"), "a.jsonl")])
 def test_every_encoding_gives_the_clean_result(listed, text, name, encoding):
-    table = pack(listed(text.replace("\n", "\r\n\r\n"), name, encoding=encoding))
+    path = listed(text.replace("\n", "\r\n\r\n"), name, encoding=encoding)
+    if encoding != "utf-8-sig":
+        refused(f"^{name}.*not text in UTF-8.*encoding=", path)
+    table = pack(path, encoding=None if encoding == "utf-8-sig" else encoding)
     assert columns(table) == CLEAN_COLUMNS and table.metadata == {"classes": ["café", "dog"]}
+
+
+@pytest.mark.parametrize(
+    "text", [CLEAN_JSON, json.dumps(list(map(json.loads, CLEAN_JSON.splitlines())), indent=1)]
+)
+def test_a_json_file_of_lines_or_of_an_array(listed, text):
+    assert columns(pack(listed(text, "train.json"))) == CLEAN_COLUMNS
+
+
+@pytest.mark.parametrize("names", [["dog", "cat", "dog"], ["golden retriever", "cat", "golden retriever"]])
+@pytest.mark.parametrize("ending", ["", ".jpg"])
+def test_lines_of_an_id_and_a_name(listed, names, ending):
+    table = pack(listed("".join(f"{n}{ending} {name}\n" for n, name in enumerate(names)), "train.txt"))
+    assert columns(table) == CLEAN_COLUMNS and table.metadata == {"classes": sorted(set(names))}
+
+
+def test_a_column_that_is_called_text_is_text(listed):
+    packed = columns(pack(listed("image,text,text_length\n0.jpg,12.50,5\n1.jpg,100,3\n")))
+    assert (packed["text"], packed["text_length"]) == (["12.50", "100"], [5, 3])
+
+
+def test_nulls_and_lists_of_images(listed):
+    rows = [
+        {"images": ["0.jpg", "1.jpg"], "age": 3},
+        {"images": [], "note": "a"},
+        {"images": None, "age": None},
+    ]
+    table = pack(listed(json_lines(rows), "a.jsonl"))
+    assert columns(table) == {
+        "images": [JPEGS[:2], [], None],
+        "age": [3, None, None],
+        "note": [None, "a", None],
+    }
+    packed = columns(pack(listed(json_lines([{"image": "0.jpg", "text": "a"}, {"text": "b"}]), "a.jsonl")))
+    assert packed == {"image": [JPEGS[0], None], "text": ["a", "b"], "path": ["img/0.jpg", None]}
+    packed = columns(pack(listed("image,label,age,side\n0.jpg,0,,1.jpg\n1.jpg,1,NA,\n2.jpg,0,7,3.jpg\n")))
+    assert (packed["age"], packed["side"]) == ([None, None, 7], [JPEGS[1], None, JPEGS[3]])
 
 
 @pytest.mark.parametrize(
@@ -153,13 +192,6 @@ def test_a_number_with_two_readings_is_refused(listed, first, second, delimiter)
         pack(listed("\n".join(map(delimiter.join, rows))))
 
 
-def test_labels_that_look_alike_bring_a_warning(listed):
-    with pytest.warns(UserWarning, match="'Cat' and 'cat' are two classes"):
-        assert pack(listed("0.jpg,cat\n1.jpg,Cat\n2.jpg,None\n")).metadata == {
-            "classes": ["Cat", "None", "cat"]
-        }
-
-
 def test_a_text_file_of_paths_and_numbers(listed):
     assert columns(pack(listed("img/0.jpg 7\nimg/1.jpg 3\n")))["label"] == [7, 3]
 
@@ -184,7 +216,7 @@ def test_a_bad_json_line_is_named_or_skipped(listed):
         ("x,y\nu.jpg,v\n", [], FileNotFoundError, "none of its images, such as 'u.jpg'"),
         ("file,a,a\n0.jpg,1,2\n", ["a"], ty.SchemaError, "same name"),
         ('file,label\n0.jpg,a\n1.jpg,"b\n2.jpg,c\n', ["a"], ty.CorruptError, "line 3: a quote"),
-        ("PK\3\4\0\0" + "x" * 50, [], ty.CorruptError, "not text"),
+        ("PK\3\4\0\0" + "x" * 50, [], ty.SchemaError, "not text"),
     ],
 )
 def test_an_ambiguous_or_foreign_list_is_refused(listed, text, folders, error, cause):
@@ -202,7 +234,7 @@ def test_an_id_with_two_files_is_refused(listed, tmp_path):
 def test_the_folder_of_a_list_points_to_the_list(listed, tmp_path):
     listed("id,label\n0,a\n", "train.csv", ["train", "test"])
     with pytest.warns(UserWarning, match="train.csv, pack that file"):
-        pack(tmp_path)
+        pack(tmp_path, classes="sorted")
 
 
 def test_a_json_key_that_cannot_name_a_field_is_placed(listed):

@@ -10,10 +10,9 @@ import pytest
 
 import tensoryard as ty
 from tensoryard.packing.sources import source_of
-from tensoryard.packing.sources._images import Finder
 from tensoryard.storage import open_storage
 from tests.packing.sources.test_beton import beton
-from tests.packing.support import JPEGS, columns, pack, pieces, samples, skipping, tar, write
+from tests.packing.support import JPEGS, columns, pack, pieces, samples, skipping, tar
 from tests.samples import image_folder, numbers
 from tests.storage.s3.server import bucket
 from tests.support import require
@@ -51,7 +50,7 @@ def test_globs_and_ranges(tmp_path, publish):
         tar(root / f"{name}.tar", samples([n]))
     root = publish(root)
     for pattern, expected in {
-        "": [5, 1, 2, 10, 8, 9],
+        "**": [5, 1, 2, 10, 8, 9],
         "s-2.tar": [2],
         "s-*": [1, 2, 10],
         "**/s-?.tar": [5, 1, 2],
@@ -115,7 +114,7 @@ def test_s3_gives_what_a_disk_gives(tmp_path, bucket):
     names = every_kind(tmp_path)
     upload(tmp_path, bucket)
     for name in names:
-        assert not source_of(f"{bucket}/{name}").is_fork_safe and source_of(tmp_path / name).is_fork_safe
+        assert not source_of(f"{bucket}/{name}").about.may_fork and source_of(tmp_path / name).about.may_fork
         assert columns(pack(f"{bucket}/{name}")) == columns(pack(tmp_path / name)), name
     assert columns(pack(f"{bucket}/a.parquet", workers=1)) == columns(pack(tmp_path / "a.parquet"))
 
@@ -142,13 +141,3 @@ def test_a_bad_image_is_named_once(tmp_path):
     with pytest.raises(ty.DecodeError, match="^cut.jpg, field 'image': ") as raised:
         pack(tmp_path)
     assert str(raised.value).count("cut.jpg") == 1
-
-
-def test_a_preview_finds_images_beyond_the_start_of_a_folder(tmp_path, publish, monkeypatch):
-    monkeypatch.setattr("tensoryard.packing.sources._images._NAMES_IN_A_PREVIEW", 2)
-    root = publish(write(tmp_path, [f"{folder}/{n}.jpg" for folder in "ab" for n in range(4)]))
-    finder = Finder(is_preview=True)
-    assert finder.names(root) == ["a", "b"] and len(finder.names(f"{root}/b")) == 2
-    for n in range(4):
-        assert finder.matches(root, f"b/{n}") == finder.matches(root, f"b/{n}.jpg") == [f"{root}/b/{n}.jpg"]
-    assert finder.matches(root, "b/4") == finder.matches(root, "b/4.jpg") == []

@@ -51,8 +51,7 @@ def test_tars_joined_with_cat_lose_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("members", "cause"),
     [
-        ([("x.jpg", JPEGS[0])], "field 'cls' is missing"),
-        ([("x.jpg", JPEGS[0]), ("x.cls", b"1"), ("x.txt", b"")], "field 'txt' is here and not in most"),
+        ([("x.csv", b"")], "field 'jpg' is missing"),
         ([("x.jpg", JPEGS[0]), ("x.cls", b"1"), ("x.cls", b"2")], "a file twice"),
         ([("x.jpg", JPEGS[0]), ("x.cls", b"cat")], "field 'cls'.*cat"),
         ([("x.jpg", JPEGS[0][:-50]), ("x.cls", b"1")], "field 'jpg'.*cut"),
@@ -114,8 +113,18 @@ def test_what_is_no_plain_integer_is_text_or_refused(tmp_path, ending, odd):
     assert columns(pack(path, {ending: ty.Text()})) == {ending: ["7", "0", odd]}
 
 
-def test_a_tar_of_class_folders_brings_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="no label.*extract it"):
+def test_a_member_that_some_samples_lack(tmp_path):
+    odd = {"x.jpg": JPEGS[5], "x.txt": b"a"}
+    packed = columns(pack(tar(tmp_path / "a.tar", {**samples([0, 1]), **odd})))
+    assert packed == {"jpg": [*JPEGS[:2], JPEGS[5]], "cls": [0, 1, None], "txt": [None, None, "a"]}
+    late = tar(tmp_path / "b.tar", {**samples(range(70)), **odd})
+    with pytest.raises(ty.SchemaError, match="sample 'x': field 'cls' is missing.*ty.Optional"):
+        pack(late)
+    assert pack(late, map=lambda sample: " ".join(sample))[-1] == {"data": "jpg txt"}
+
+
+def test_a_tar_of_class_folders_is_refused(tmp_path):
+    with pytest.raises(ty.SchemaError, match="no label.*extract it"):
         pack(tar(tmp_path / "a.tar", {f"train/n0{n}/x.JPEG": JPEGS[n] for n in range(2)}))
 
 

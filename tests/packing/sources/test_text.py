@@ -8,7 +8,7 @@ import json
 import pytest
 
 import tensoryard as ty
-from tests.packing.support import columns, pack, pieces, quietly, skipping, write
+from tests.packing.support import columns, pack, pieces, quietly, refused, skipping, write
 
 ROWS = [
     {"text": " = A title = \n", "label": "news", "id": 1},
@@ -80,8 +80,8 @@ def test_workers_share_one_file_or_take_one_each(tmp_path, small_pieces, files):
 
 def test_bad_lines_are_named_or_skipped(tmp_path):
     good = '{"text": "déjà vu"}\n'.encode()
-    path = write(tmp_path, {"a.jsonl": good * 3 + b'{"text": null}\n{"text": "\xff"}\n{"te'}) / "a.jsonl"
-    with pytest.raises(ty.SchemaError, match="^a.jsonl, line 4: field 'text' is null"):
+    path = write(tmp_path, {"a.jsonl": good * 3 + b'[1]\n{"text": "\xff"}\n{"te'}) / "a.jsonl"
+    with pytest.raises(ty.SchemaError, match="^a.jsonl, line 4: .* is no JSON object"):
         pack(path)
     packed, skipped = skipping(path)
     assert len(packed["text"]) == 3 and [entry[:15] for entry in skipped] == [
@@ -96,7 +96,68 @@ def test_a_cut_file_is_noticed(tmp_path, name):
         pack(write(tmp_path, {name: whole[:-500]}) / name)
 
 
-def test_a_key_that_comes_late_is_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensoryard.packing.sources._text._SAMPLE_BYTES", 1)
-    with pytest.warns(UserWarning, match="1 value.* of 'url'"):
-        pack(write(tmp_path, {"a.jsonl": '{"text": "a"}\n{"text": "b", "url": "c"}\n'}))
+@pytest.mark.parametrize("odd", [{"text": None}, {}, {"text": "b", "url": "c"}])
+def test_a_null_or_a_key_that_comes_late(tmp_path, odd):
+    many = [{"text": "a" * 9000}] * 150
+    path = write(tmp_path, {"a.jsonl": "\n".join(map(json.dumps, [*many, odd]))}) / "a.jsonl"
+    table = quietly(path)
+    assert table[-1] == {"text": None, **odd} and table.schema[[*{"text": 0, **odd}][-1]] == ty.Optional(
+        ty.Text()
+    )
+    write(tmp_path, {"a.jsonl": "\n".join(map(json.dumps, [*many, odd, *many]))})
+    with pytest.raises(ty.SchemaError, match="^a.jsonl, line 151: .*ty.Optional"):
+        pack(path)
+    assert quietly(path, map=lambda row: {"row": row})[150] == {"row": odd}
+
+
+def test_a_key_that_a_shard_lacks(tmp_path):
+    write(tmp_path, {"0.jsonl": '{"text": "a"}', "1.jsonl": '{"text": "b", "year": 1999}'})
+    assert columns(quietly(tmp_path)) == {"text": ["a", "b"], "year": [None, 1999]}
+
+
+@pytest.mark.parametrize("other", ["Body", "Year"])
+def test_a_heading_that_is_also_a_cell(tmp_path, other):
+    rows = [
+        {"Title": "Title" if n == 7 else f"Book {n}", other: f"{other} of {n} in a few words"}
+        for n in range(100)
+    ]
+    table = quietly(write(tmp_path, {"a.csv": as_csv(rows)}) / "a.csv")
+    assert list(table) == rows
+
+
+@pytest.mark.parametrize("before", [1, 300])
+@pytest.mark.parametrize(
+    "texts", [['" Stay here .'], ['"open', "between", 'shut"'], ['"Hi" he said', '"So"']]
+)
+def test_quotes_in_a_file_with_tabs_may_be_only_text(tmp_path, texts, before):
+    texts = ["plain words"] * before + texts + ["the end"]
+    lines = "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
+    path = write(tmp_path, {"a.tsv": "id\tsentence\n" + lines}) / "a.tsv"
+    assert columns(quietly(path)) == {"id": list(range(len(texts))), "sentence": texts}
+
+
+def test_a_cut_file_with_tabs_and_real_quotes_is_refused(tmp_path):
+    text = as_csv([{"id": n, "text": "two\nlines"} for n in range(3)], "\t")
+    with pytest.raises(ty.CorruptError, match="line 6: a quote"):
+        pack(write(tmp_path, {"a.tsv": text[:-5]}) / "a.tsv")
+
+
+def test_another_encoding_must_be_named(tmp_path):
+    rows = [{"text": "Привет, мир", "label": "да"}, {"text": "Пока", "label": "нет"}]
+    path = write(tmp_path, {"a.csv": as_csv(rows).encode("cp1251")}) / "a.csv"
+    refused("a.csv, line 2: .*encoding=", path)
+    assert list(quietly(path, encoding="cp1251")) == rows
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("chunk", [7, 1 << 20])
+def test_an_array_of_records(tmp_path, monkeypatch, indent, chunk):
+    monkeypatch.setattr("tensoryard.packing.sources._row_files._CHUNK_CHARACTERS", chunk)
+    text = json.dumps(ROWS[:3], indent=indent)
+    path = write(tmp_path, {"train.json": "\ufeff" + text + "\r\n"}) / "train.json"
+    assert list(quietly(path)) == ROWS[:3]
+    for damaged in text[:-1], text[:-9], text + text:
+        with pytest.raises(ty.CorruptError, match="^train.json, at or after item"):
+            pack(write(tmp_path, {"train.json": damaged}) / "train.json")
+    write(tmp_path, {"train.json": json.dumps({"data": ROWS[:3]}, indent=indent)})
+    refused("one JSON value", path)

@@ -4,10 +4,11 @@ import struct
 
 import numpy as np
 import pytest
+import torch
 
 import tensoryard as ty
 from tensoryard.sources import Tokens
-from tests.packing.support import columns, pack, quietly, write
+from tests.packing.support import columns, npy, pack, quietly, refused, write
 
 EOS = 50256
 
@@ -88,11 +89,42 @@ def test_wrong_or_missing_options_are_named(tmp_path, monkeypatch, small_pieces)
     with pytest.raises(ty.SchemaError, match="are uint16, not int32"):
         pack(Tokens(megatron(tmp_path, documents()), dtype="int32"))
     np.array([50_000, 2], "<u2").tofile(tmp_path / "signed.bin")
-    with pytest.warns(UserWarning, match="negative tokens"):
-        pack(ty.sources.Tokens(tmp_path / "signed.bin", "int16", 2))
-    with pytest.warns(UserWarning, match="may be wider than uint16"):
-        pack(Tokens(path, dtype=np.uint16, eos=EOS))
-    monkeypatch.setattr("tensoryard.packing.sources._tokens.MOST_DOCUMENT_TOKENS", 100)
-    monkeypatch.setattr("tensoryard.packing.sources._tokens._TOKENS_TO_SAMPLE", 64)
-    with pytest.warns(UserWarning, match="no eos=2"), pytest.raises(ty.SchemaError, match="the most that"):
-        pack(Tokens(path, dtype="uint32", eos=2))
+    refused("negative tokens", Tokens(tmp_path / "signed.bin", "int16", 2))
+    refused("has no eos=2", Tokens(path, dtype="uint32", eos=2))
+    monkeypatch.setattr("tensoryard.packing.sources._token_files.MOST_DOCUMENT_TOKENS", 100)
+    monkeypatch.setattr("tensoryard.packing.sources._token_files._TOKENS_AT_ONCE", 64)
+    refused("the most that", Tokens(path, dtype="uint32", eos=2))
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "cause"),
+    [
+        ("<u4", "uint16", "wider"),
+        ("<i8", "uint16", "wider"),
+        ("<i8", "int32", "wider"),
+        ("<u2", "uint32", "narrower"),
+    ],
+)
+def test_another_dtype_is_refused(tmp_path, stored, given, cause):
+    path = write(tmp_path, {"a.bin": joined(documents() * 2, stored)}) / "a.bin"
+    refused(f"^a.bin: read as {given}.*{cause}.*dtype=", Tokens(path, given, EOS))
+
+
+def test_a_header_is_read_or_refused(tmp_path):
+    tokens = np.frombuffer(joined(documents()), "<u2")
+    path = write(tmp_path, {"a.bin": npy(tokens)}) / "a.bin"
+    for dtype in None, "uint16":
+        assert columns(quietly(Tokens(path, dtype, EOS))) == {"tokens": documents()}
+    torch.save(torch.tensor(tokens.astype(int)), path)
+    refused("begins as a zip", Tokens(path, "uint16", EOS))
+    path.write_bytes(struct.pack("<iii1012x", 20240520, 2, len(tokens)) + tokens.tobytes())
+    refused("llm.c of another kind", Tokens(path, "uint16", EOS))
+
+
+@pytest.mark.parametrize("has_header", [False, True])
+def test_a_delimiter_that_comes_before_each_document(tmp_path, small_pieces, has_header):
+    expected = [[EOS, *document[:-1]] for document in documents()] + [[EOS, 7, 8]]
+    for name, some in ("0.bin", expected), ("1.bin", [[9], [EOS, 5], [EOS]]):
+        header = struct.pack("<iii1012x", 20240520, 1, sum(map(len, some)))
+        write(tmp_path, {name: header * has_header + joined(some)})
+    assert columns(quietly(Tokens(tmp_path, "uint16", EOS))) == {"tokens": [*expected, [9], [EOS, 5], [EOS]]}

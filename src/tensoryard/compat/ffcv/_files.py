@@ -105,8 +105,6 @@ def _cached(file: Path, workers: int | None, types: Mapping[str, int]) -> Table:
                 erase(open_storage(stale))
                 with suppress(OSError):
                     stale.rmdir()
-        source = beton_source(str(file), types)
-        source.can_resume = False  # The adapter has no such mode for an error to suggest.
         with suppress(FileExistsError):
-            pack(source, folder / stamp, workers=workers)
+            pack(beton_source(str(file), types), folder / stamp, workers=workers)
         return open_table(folder / stamp)

@@ -15,7 +15,7 @@ from tensoryard.compat.ffcv._files import write_dataset
 from tensoryard.compat.ffcv.fields import Field
 from tensoryard.errors import SchemaError
 from tensoryard.fields import Schema, checked_schema, naming
-from tensoryard.packing import Sink, Source, ranges_by_count, seeded
+from tensoryard.packing import About, Sink, Source, ranges_by_count, seeded
 from tensoryard.storage import Location
 
 __all__ = ["DatasetWriter"]
@@ -29,13 +29,10 @@ class _Samples(Source):
     all_pieces: Sequence[Any]
     samples_of: Callable[[Any], Iterable[tuple[str, Callable[[], Any]]]]
     seed: int
-    can_resume = False  # Nothing tells whether a dataset has changed.
 
     def __post_init__(self) -> None:
         self._writers = {name: FieldWriter(name, field) for name, field in self.fields.items()}
-
-    def metadata(self) -> dict[str, Any]:
-        return metadata_of(self.fields)
+        self.about = About("a dataset", metadata=metadata_of(self.fields), is_typed=True, can_resume=False)
 
     def infer_schema(self) -> Schema:
         return _schema_of(self.fields)  # This way pack also notes it if all images have one size.

@@ -8,7 +8,7 @@ import os
 import re
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import IO, Any, NamedTuple
@@ -18,15 +18,16 @@ import numpy as np
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.fields import Array, Bytes, Field, Schema, Text, naming
 from tensoryard.format import DType, dtype_of_code, read_header
-from tensoryard.packing.sources._shards import ChecksumError, Shard, ShardSource, check_fields, reading
+from tensoryard.packing.sources._shards import ChecksumError, Shard, ShardSource, columns_to_read, reading
 from tensoryard.packing.sources._sink import Sink
 from tensoryard.packing.sources._source import BATCH_BYTES, PIECE_BYTES, Choices, Source, even_spans
 from tensoryard.storage import File
 
 MOST_FORTRAN_NPZ_BYTES = 1 << 30
+_MANY_ARRAYS = 50
 
 
-class _Layout(NamedTuple):
+class _ArrayLayout(NamedTuple):
     shape: tuple[int, ...]
     is_fortran: bool
     dtype: np.dtype
@@ -44,13 +45,15 @@ class _Layout(NamedTuple):
         return np.ndarray((count, *self.shape[1:]), self.dtype, data, order="F" if self.is_fortran else "C")
 
 
-def _npy_layout(stream: IO[bytes], size: int) -> _Layout:
+def npy_layout(stream: IO[bytes], size: int) -> _ArrayLayout:
     with reading(".npy file"):
         major, _ = np.lib.format.read_magic(stream)
         read_header = (
             np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         )
-        layout = _Layout(*read_header(stream), stream.tell())
+        layout = _ArrayLayout(*read_header(stream), stream.tell())
+        if major >= 3 and layout.dtype.names:  # That version's header is UTF-8, and was read as Latin-1.
+            layout.dtype.names = tuple(name.encode("latin-1").decode() for name in layout.dtype.names)
     end = layout.start + layout.size
     if layout.dtype.hasobject:  # Its pickle has any size. It is refused only if it is asked for.
         return layout
@@ -67,14 +70,14 @@ def _refuse_objects(dtype: np.dtype) -> None:
 
 
 def parsed_npy(data: bytes) -> np.ndarray:
-    layout = _npy_layout(io.BytesIO(data), len(data))
+    layout = npy_layout(io.BytesIO(data), len(data))
     _refuse_objects(layout.dtype)
     return np.ndarray(layout.shape, layout.dtype, data, layout.start, order="F" if layout.is_fortran else "C")
 
 
 class _Column(NamedTuple):
     file: File
-    layout: _Layout
+    layout: _ArrayLayout
     member: str = ""  # Of a zip.
     part: str | None = None  # Of a structured array.
     torch_only: DType | None = None  # If NumPy has no such dtype.
@@ -103,7 +106,7 @@ def _columns(name: str, column: _Column) -> dict[str, _Column]:
 class _ArraysShard(Shard):
     def __init__(self, file: File, columns: Mapping[str, _Column]) -> None:
         super().__init__(file)
-        self._columns = columns
+        self.columns = self._columns = columns
         lengths = {column.layout.shape[:1] for column in columns.values()}
         self.count = next(iter(lengths.pop()), None) if len(lengths) == 1 else None
 
@@ -121,22 +124,31 @@ class _ArraysShard(Shard):
 
     def fields(self, choices: Choices) -> Mapping[str, Field | None]:
         wanted = [name for name in self._columns if name in (choices.wanted or self._columns)]
+        if not choices.wanted and len(wanted) >= _MANY_ARRAYS and len(wanted) > (self.count or len(wanted)):
+            raise SchemaError(
+                f"it would give {self.count} records of {len(wanted)} fields; if each array is a sample, "
+                "pass an iterable of the arrays, and else name the fields with fields="
+            )
         return dict.fromkeys(self._columns) | self._fields(wanted)
 
-    def check(self, schema: Schema, all_fields: bool) -> None:
-        check_fields(self._columns, schema, all_fields)
-        self._fields(list(schema))
+    def check(self, schema: Schema) -> None:
+        super().check(schema)
+        self._fields(self._among(schema))
 
-    def _extent(self, schema: Schema) -> tuple[int, int]:
-        layouts = [self._columns[name].layout for name in schema]
+    def _among(self, names: Iterable[str]) -> list[str]:
+        """Those that the file has. If it has none, all of its own, since something must count the records."""
+        return [name for name in names if name in self._columns] or list(self._columns)
+
+    def _extent(self, names: Iterable[str]) -> tuple[int, int]:
+        layouts = [self._columns[name].layout for name in self._among(names)]
         return layouts[0].shape[0], sum(layout.size for layout in layouts)
 
     def spans(self, schema: Schema, piece_bytes: int) -> Iterator[range]:
-        scattered = any(self._columns[name].layout.is_fortran for name in schema)
+        scattered = any(self._columns[name].layout.is_fortran for name in self._among(schema))
         return even_spans(*self._extent(schema), PIECE_BYTES if scattered else piece_bytes)
 
-    def read(self, span: range, sink: Sink, all_fields: bool) -> None:
-        columns = {name: self._columns[name] for name in sink.schema}
+    def read(self, span: range, sink: Sink) -> None:
+        columns = {name: self._columns[name] for name in columns_to_read(self._columns, sink)}
         scattered = any(column.layout.is_fortran for column in columns.values())
         size = len(span) * sum(column.layout.row_bytes for column in columns.values())
         for batch in even_spans(len(span), size, size if scattered else BATCH_BYTES):
@@ -176,7 +188,7 @@ def npy_source(files: Sequence[File], choices: Choices) -> Source:
         _add_missing(shards)
     # A shard goes by the name of its missing or empty file, if it has one.
     by_first = {min(shard.values(), key=lambda file: file.size > 0): shard for shard in shards.values()}
-    return ShardSource(partial(_npy_shard, by_first), list(by_first), choices, files)
+    return ShardSource(".npy files", partial(_npy_shard, by_first), list(by_first), choices, files)
 
 
 def _unclear(file: File) -> ValueError:
@@ -200,7 +212,7 @@ def _npy_shard(shards: Mapping[File, Mapping[str, File]], first: File) -> Shard:
     for name, file in shards[first].items():
         with file.open(small_reads=True) as stream:
             try:
-                columns |= _columns(name, _Column(file, _npy_layout(stream, file.size)))
+                columns |= _columns(name, _Column(file, npy_layout(stream, file.size)))
             except CorruptError as error:
                 raise error if file is first else CorruptError(f"beside it, {file.name}: {error}") from None
     return _ArraysShard(first, columns)
@@ -214,13 +226,13 @@ class NpzShard(_ArraysShard):
         with file.open(small_reads=True) as stream, reading(".npz file"), zipfile.ZipFile(stream) as archive:
             for entry in archive.infolist():
                 with archive.open(entry) as member:
-                    column = _Column(file, _npy_layout(member, entry.file_size), entry.filename)
+                    column = _Column(file, npy_layout(member, entry.file_size), entry.filename)
                 columns[entry.filename.removesuffix(".npy")] = column
         super().__init__(file, _columns(*columns.popitem()) if len(columns) == 1 else columns)
 
-    def check(self, schema: Schema, all_fields: bool) -> None:
-        super().check(schema, all_fields)
-        for name in schema:
+    def check(self, schema: Schema) -> None:
+        super().check(schema)
+        for name in self._among(schema):
             if (layout := self._columns[name].layout).is_fortran and layout.size > MOST_FORTRAN_NPZ_BYTES:
                 raise SchemaError(
                     f"array {name!r} is in Fortran order and over 1 GiB; save it as a .npy file"
@@ -229,9 +241,10 @@ class NpzShard(_ArraysShard):
     def spans(self, schema: Schema, piece_bytes: int) -> Iterator[range]:
         yield range(self._extent(schema)[0])
 
-    def read(self, span: range, sink: Sink, all_fields: bool) -> None:
+    def read(self, span: range, sink: Sink) -> None:
         with ExitStack() as stack:
-            readers = {name: self._batches(self._columns[name], sink.schema) for name in sink.schema}
+            names = columns_to_read(self._columns, sink)
+            readers = {name: self._batches(self._columns[name], sink.schema) for name in names}
             for reader in readers.values():
                 stack.callback(reader.close)
             for rows in even_spans(*self._extent(sink.schema), BATCH_BYTES):
@@ -256,6 +269,6 @@ def safetensors_shard(file: File) -> Shard:
     for name, tensor in header.tensors.items():
         if (dtype := dtype_of_code(tensor.code)) is None:
             raise SchemaError(f"array {name!r} has the dtype {tensor.code}, which cannot be stored")
-        layout = _Layout(tuple(tensor.shape), False, dtype.carrier, header.size + tensor.start)
+        layout = _ArrayLayout(tuple(tensor.shape), False, dtype.carrier, header.size + tensor.start)
         columns[name] = _Column(file, layout, torch_only=None if dtype.in_numpy else dtype)
     return _ArraysShard(file, columns)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -15,29 +14,57 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensoryard.errors import DecodeError, SchemaError
-from tensoryard.fields import Array, Bytes, Field, Image, Json, Ragged, Schema, Text, naming
-from tensoryard.image import identify
-from tensoryard.packing.sources._images import Finder, image_at, is_image_name
+from tensoryard.errors import SchemaError
+from tensoryard.fields import (
+    Array,
+    Bytes,
+    Field,
+    Json,
+    ListOf,
+    Optional,
+    Ragged,
+    Schema,
+    Text,
+    field_for_content,
+    field_for_feature,
+    field_for_file,
+    naming,
+    required,
+)
+from tensoryard.packing.sources._media import Finder, media_at
 from tensoryard.packing.sources._sink import Sink
-from tensoryard.packing.sources._values import SCHEMA_ARGUMENT, null_error, without_nan
+from tensoryard.packing.sources._values import (
+    SCHEMA_ARGUMENT,
+    each_value,
+    null_error,
+    nullable,
+    takes_files,
+    without_nan,
+)
 
 _kinds = pa.types
 
 
-def features_of(schema: Any) -> dict[str, Any]:
+def features_of(schema: Any) -> dict[str, dict[str, Any]]:
     """What Hugging Face says of each column, if it wrote the file."""
     with suppress(LookupError, TypeError, ValueError, AttributeError):
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
+        return item_features(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     return {}
+
+
+def item_features(features: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """For a column of lists, the feature of its items."""
+    items = {}
+    for name, feature in features.items():
+        while (isinstance(feature, list) and feature) or isinstance(feature.get("feature"), dict | list):
+            feature = feature[0] if isinstance(feature, list) else feature["feature"]
+        items[name] = feature
+    return items
 
 
 def class_metadata(features: Mapping[str, Any]) -> dict[str, Any]:
     classes = {}
     for name, feature in features.items():
-        while isinstance(feature.get("feature"), dict):  # A list of labels.
-            feature = feature["feature"]
         if feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list):
             classes[name] = feature["names"]
     if len(classes) == 1:
@@ -92,40 +119,53 @@ def _tensor_shape(kind: Any) -> tuple[int, ...] | None:
     return tuple(kind.shape)
 
 
-def arrow_fields(table: Any, features: Mapping[str, Any]) -> Schema:
-    """A list's length is fixed if it is the same all through `table`."""
+def arrow_fields(table: Any, features: Mapping[str, Any], has_map: bool) -> Schema:
+    """A list's length is fixed if it is the same all through `table`. A map can take any column."""
     fields = {}
     for name in table.schema.names:
         with naming(f"column {name!r}"):
-            fields[name] = _field(table.column(name), features.get(name, {}).get("_type"))
+            field = _field(table.column(name), features.get(name, {}).get("_type"))
+        if field is None and not has_map:
+            raise SchemaError(
+                f"column {name!r}: no field type holds {table.column(name).type}; take it apart with map=, "
+                f"or leave it out with fields= or {SCHEMA_ARGUMENT}"
+            )
+        fields[name] = field or Json()
     return fields
 
 
-def _field(column: Any, feature: str | None) -> Field:
+def _field(column: Any, feature: Any) -> Field | None:
+    field = _required_field(column, feature)
+    return nullable(field) if field and column.null_count else field
+
+
+def _required_field(column: Any, feature: Any) -> Field | None:
     tensor_shape, column = _tensor_shape(column.type), _plain(column)
     if _is_file(column.type):
-        return Image() if feature == "Image" or (feature is None and _holds_images(column)) else Bytes()
+        return (
+            field_for_feature(feature) if isinstance(feature, str) else _field_of_files(column)
+        ) or Bytes()
     if _is_text(column.type):
-        return Json() if 2 * column.null_count > len(column) else Text()
+        return Text()
     if "binary" in str(column.type) and not _kinds.is_nested(column.type):
         return Bytes()
+    if _is_list(column.type) and not _fits_json(column.type):
+        item = _field(pc.list_flatten(column), feature)
+        return item and ListOf(item)
     kind, lists = column.type, []
     while _is_list(kind):
         lists.append(kind)
         kind = kind.value_type
     if not _is_number(kind):
-        if _fits_json(column.type):
-            return Json()
-        raise SchemaError(
-            f"no field type holds {column.type}; leave it out with fields=, or with {SCHEMA_ARGUMENT}"
-        )
+        return Json() if _fits_json(column.type) else None
     if _jagged_rows(column):
         return Json()
     shape = []
     for level in lists:
         shortest, longest = pc.min_max(pc.list_value_length(column)).as_py().values()
         shape.append(getattr(level, "list_size", longest if shortest == longest and longest else None))
-        column = pc.list_flatten(column)
+        if (column := pc.list_flatten(column)).null_count:
+            return Json()
     return Array(pa.array([], kind).to_numpy(zero_copy_only=False).dtype, tensor_shape or shape)
 
 
@@ -150,39 +190,54 @@ def _refuse_jagged(name: str) -> None:
     )
 
 
-def _holds_images(column: Any) -> bool:
-    for file in filter(None, column.slice(0, 8).to_pylist()):
-        with suppress(DecodeError, SchemaError):
-            if is_image_name(file["path"] or "") or identify(io.BytesIO(file["bytes"] or b"")):
-                return True
-    return False
+def _field_of_files(column: Any) -> Field | None:
+    files = filter(None, column.slice(0, 64).to_pylist())
+    fields = (field_for_file(file["path"] or "") or field_for_content(file["bytes"] or b"") for file in files)
+    return next(filter(None, fields), None)
+
+
+def _innermost(kind: Any) -> Any:
+    return _innermost(kind.value_type) if _is_list(kind) else kind
 
 
 class BatchPacker:
-    """Puts record batches into a sink. Images that have only a path are looked for in `folders`."""
+    """Puts record batches into a sink. Files that have only a path are looked for in `folders`."""
 
     def __init__(self, sink: Sink, place: str, folders: Sequence[str]) -> None:
         self._sink, self._place, self._folders, self._finder = sink, place, folders, Finder()
 
     def put(self, batch: Any, first: int) -> None:
-        schema, null_in = self._sink.schema, {}
-        for name, field in reversed(schema.items()):
-            if batch.column(name).null_count and not isinstance(field, Json):
-                nulls = np.flatnonzero(batch.column(name).is_null().to_numpy(zero_copy_only=False))
-                null_in.update(dict.fromkeys(nulls.tolist(), name))
+        """`first` is the number of its first row."""
+        fields = {name: self._field_for(name, batch.column(name).type) for name in batch.schema.names}
+        null_in: dict[int, str] = {}
+        for name, field in reversed(fields.items()):
+            if batch.column(name).null_count and field != nullable(field):
+                null_in.update(dict.fromkeys(np.flatnonzero(_nulls(batch.column(name))).tolist(), name))
         for null, stop in pairwise([-1, *sorted(null_in), len(batch)]):
             if null >= 0:
                 self._sink.reject(f"{self._place} {first + null}", null_error(null_in[null]))
             if rows := range(null + 1, stop):
                 run = batch.slice(rows.start, len(rows))
                 columns = {
-                    name: self._values(run.column(name), name, field) for name, field in schema.items()
+                    name: self._values(run.column(name), name, field) for name, field in fields.items()
                 }
                 self._sink.put_columns(self._place, range(first + rows.start, first + stop), columns)
 
+    def _field_for(self, name: str, kind: Any) -> Field:
+        """The field whose values a column is read as."""
+        if not self._sink.reading.as_is:
+            return self._sink.schema[name]
+        field = self._sink.schema.get(name, Json())
+        return nullable(field) if _is_file(_innermost(kind)) or _tensor_shape(kind) else Json()
+
     def _values(self, column: Any, name: str, field: Field) -> Any:
-        tensor_shape, column = _tensor_shape(column.type), _plain(column)
-        if isinstance(field, Array) or (field.takes_files and _is_list(column.type)):
+        if isinstance(field, Optional) and column.null_count:
+            present = iter(self._values(column.drop_null(), name, field.field))
+            return [None if is_null else next(present) for is_null in _nulls(column).tolist()]
+        field, tensor_shape, column = required(field), _tensor_shape(column.type), _plain(column)
+        has_files = _is_file(_innermost(column.type))
+        is_pixels = takes_files(field) and field is field.leaf and _is_list(column.type) and not has_files
+        if isinstance(field, Array) or is_pixels:
             numbers: Any = _numbers(column) if tensor_shape else _ragged(column, field) or _numbers(column)
             for row in _jagged_rows(column) if isinstance(numbers, list) else ():
                 numbers[row] = partial(_refuse_jagged, name)
@@ -193,15 +248,26 @@ class BatchPacker:
             values = column.to_pylist()
         except UnicodeDecodeError:
             return [partial(_text, column, row) for row in range(len(column))]
-        if _is_file(column.type) and (field.takes_files or isinstance(field, Bytes)):
-            values = [file["path"] if file["bytes"] is None else file["bytes"] for file in values]
-        if field.takes_files:
-            return [partial(self._image, value) if isinstance(value, str) else value for value in values]
+        if takes_files(field):
+            return [partial(each_value, self._file, value, field) for value in values]
+        if has_files and isinstance(field.leaf, Bytes):
+            return [each_value(_bytes_or_path, value, field) for value in values]
         has_floats = isinstance(field, Json) and re.search("float|double", str(column.type))
-        return without_nan(values) if has_floats else values
+        return without_nan(values) if has_floats and not self._sink.reading.as_is else values
 
-    def _image(self, path: str) -> str | bytes:
-        return image_at(self._finder.locate(self._folders, path))
+    def _file(self, value: Any) -> Any:
+        value = _bytes_or_path(value)
+        return media_at(self._finder.locate(self._folders, value)) if isinstance(value, str) else value
+
+
+def _nulls(column: Any) -> np.ndarray:
+    return column.is_null().to_numpy(zero_copy_only=False)
+
+
+def _bytes_or_path(file: Any) -> Any:
+    if not isinstance(file, dict):
+        return file
+    return file["path"] if file["bytes"] is None else file["bytes"]
 
 
 def _text(column: Any, row: int) -> Any:

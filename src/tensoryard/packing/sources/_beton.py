@@ -17,9 +17,9 @@ import numpy as np
 
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.fields import Array, Bytes, Field, Image, Json, Schema, naming
-from tensoryard.packing.sources._shards import Shard, ShardSource, check_fields
+from tensoryard.packing.sources._shards import Shard, ShardSource, columns_to_read
 from tensoryard.packing.sources._sink import Sink
-from tensoryard.packing.sources._source import NO_CHOICES, Choices, Source, even_spans
+from tensoryard.packing.sources._source import NO_CHOICES, Choices, Source, Wrapped, even_spans
 from tensoryard.packing.sources._values import parsed_json
 from tensoryard.storage import File, file_at
 
@@ -89,6 +89,7 @@ class BetonShard(Shard):
                 raise SchemaError(f"two fields are called {name!r}, as FFCV cuts names to 16 characters")
             with naming(f"field {name!r}"):
                 self._columns[name] = _column((types or {}).get(name, kind), arguments, page)
+        self.columns = list(self._columns)
         self._entry = np.dtype([(name, column.entry) for name, column in self._columns.items()], align=True)
         self._entries_start = _HEADER.size + len(descriptors)
         if self._data_end == 0:
@@ -106,24 +107,21 @@ class BetonShard(Shard):
     def fields(self, choices: Choices) -> Schema:
         return {name: column.field for name, column in self._columns.items()}
 
-    def check(self, schema: Schema, all_fields: bool) -> None:
-        check_fields(self._columns, schema, all_fields)
-
     def spans(self, schema: Schema, piece_bytes: int) -> Iterator[range]:
         return even_spans(self.count, self._data_end, piece_bytes)
 
-    def read(self, span: range, sink: Sink, all_fields: bool) -> None:
-        width = self._entry.itemsize
+    def read(self, span: range, sink: Sink) -> None:
+        names, width = columns_to_read(self._columns, sink), self._entry.itemsize
         entries = self.file.read(self._entries_start + span.start * width, len(span) * width).view(
             self._entry
         )
-        if all(self._columns[name].is_scalar for name in sink.schema):
-            columns = {name: entries[name] for name in sink.schema}
+        if all(self._columns[name].is_scalar for name in names):
+            columns = {name: entries[name] for name in names}
             return sink.put_columns(f"{self.name}, sample", span, columns)
-        data = {name: self._data(name, entries[name]) for name in sink.schema}
+        data = {name: self._data(name, entries[name]) for name in names}
 
         def record(row: int) -> dict[str, Any]:
-            return {name: self._value(name, entries[name][row], data[name][row]) for name in sink.schema}
+            return {name: self._value(name, entries[name][row], data[name][row]) for name in names}
 
         for row, sample in enumerate(span):
             sink.put(f"{self.name}, sample {sample}", partial(record, row))
@@ -172,4 +170,5 @@ class BetonShard(Shard):
 
 def beton_source(path: str, types: Mapping[str, int] | None = None) -> Source:
     """An FFCV file, whatever its name. `types` gives custom fields the built-in type of their layout."""
-    return ShardSource(partial(BetonShard, types=types), [file_at(path)], NO_CHOICES)
+    source = ShardSource("an FFCV file", partial(BetonShard, types=types), [file_at(path)], NO_CHOICES)
+    return Wrapped(source, can_resume=False)  # The adapter has no such mode for an error to suggest.

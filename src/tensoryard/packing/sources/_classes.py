@@ -1,4 +1,4 @@
-"""Class names: numbering them, and the signs that they are not the classes that the user means."""
+"""Class names: numbering them, and refusing those whose numbers would not be the labels that are meant."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensoryard.packing.sources._remarks import doubt
+from tensoryard.errors import SchemaError
 from tensoryard.packing.sources._values import split_of
 
 FEWEST_ROWS_TO_JUDGE = 8  # Fewer rows may well have a class each.
-_INTEGER = re.compile(r"-?[0-9]{1,18}")
+INTEGER = re.compile(r"-?[0-9]{1,18}")
+IF_MEANT = "if these are the classes, pass classes='sorted' (--classes sorted)"
 _SEPARATOR = re.compile(r"[ ,;|]+")
 
 
@@ -23,36 +24,36 @@ def numbered(names: Iterable[str]) -> dict[str, int]:
     return {name: number for number, name in enumerate(sorted(names))}
 
 
-def doubt_classes(place: str, classes: Mapping[str, int]) -> None:
-    """Warn of the first thing about the names that makes their numbers misleading."""
+def check_class_names(place: str, classes: Mapping[str, int]) -> None:
     if together := _several_in_one(classes):
-        doubt(
-            f"{place}: the label {together!r} looks like several labels, but is one class of {len(classes)}; "
-            "to split such labels, make the field ty.Text() in schema=, or use map="
+        cause = (
+            f"the label {together!r} holds several labels; to split them, use map= with fields=, or make the "
+            "field ty.Text() in schema="
         )
     elif splits := splits_among(classes):
-        doubt(
-            f"{place}: the labels {splits} look like splits; if they are the classes, name them with classes="
-        )
+        cause = f"the labels {splits} are splits; choose another column, or pack each split"
     elif renumbered := _renumbered(classes):
-        doubt(
-            f"{place}: classes are numbered in the order of their names as text, so {renumbered!r} gets the "
-            f"label {classes[renumbered]}; to choose the numbers, list the names in order with classes="
+        cause = (
+            f"in the order of their names as text, class {renumbered!r} would get the label "
+            f"{classes[renumbered]}; if the names are the labels, pass classes='numeric' (--classes numeric)"
         )
     elif alike := _spelled_alike(classes):
-        doubt(f"{place}: the labels {alike[0]!r} and {alike[1]!r} are two classes")
+        cause = f"the labels {alike[0]!r} and {alike[1]!r} would be two classes; spell them alike"
+    else:
+        return
+    raise SchemaError(f"{place}: {cause}; {IF_MEANT}")
 
 
-def doubt_shift(place: str, classes: Mapping[str, int], other_place: str, others: Iterable[str]) -> None:
-    """Warn if another split of the dataset has classes that this one lacks, and so gives other numbers."""
-    theirs = numbered(others)
+def check_same_numbers(place: str, classes: Mapping[str, int], other: str, its_names: Iterable[str]) -> None:
+    """Refuse a split whose labels would shift, since it lacks classes that another split has."""
+    theirs = numbered(its_names)
     missing = [name for name in theirs if name not in classes]
     shifted = [name for name in classes if theirs.get(name, classes[name]) != classes[name]]
     if missing and shifted:
         name = shifted[0]
-        doubt(
-            f"{place} lacks the classes {missing[:5]} of {other_place}, so {name!r} is label {classes[name]} "
-            f"here and {theirs[name]} there; pack that first, and pass its table as classes="
+        raise SchemaError(
+            f"{place} lacks the classes {missing[:5]} of {other}, so {name!r} would be label {classes[name]} "
+            f"here and {theirs[name]} there; pack that first, and pass its table as classes=; {IF_MEANT}"
         )
 
 
@@ -66,14 +67,14 @@ def _several_in_one(classes: Mapping[str, int]) -> str | None:
     for name in classes:
         words = _SEPARATOR.split(name)
         is_list = name.startswith("[") and name.endswith("]")  # As pandas writes one.
-        if len(words) > 1 and (is_list or all(word in classes or _INTEGER.fullmatch(word) for word in words)):
+        if len(words) > 1 and (is_list or all(word in classes or INTEGER.fullmatch(word) for word in words)):
             return name
     return None
 
 
 def _renumbered(classes: Mapping[str, int]) -> str | None:
     """Digits among words, as in the classes 0 to 9 and A to Z, are names like any other."""
-    numerals = [name for name in classes if _INTEGER.fullmatch(name)]
+    numerals = [name for name in classes if INTEGER.fullmatch(name)]
     if 2 * len(numerals) <= len(classes):
         return None
     return next((name for name in numerals if int(name) != classes[name]), None)

@@ -8,7 +8,8 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, count, cycle, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,17 +19,21 @@ from tensoryard.errors import SchemaError
 from tensoryard.fields import Schema
 from tensoryard.format import DType, dtype_of, host_array
 from tensoryard.packing.sources._infer import SAMPLE_RECORDS, as_record, infer_schema, readable, with_names
-from tensoryard.packing.sources._shards import check_fields
 from tensoryard.packing.sources._sink import Sink
 from tensoryard.packing.sources._source import (
     NO_CHOICES,
     PIECE_BYTES,
+    About,
     Choices,
     Source,
+    Workers,
     ranges_by_count,
     spread,
 )
+from tensoryard.packing.sources._values import takes_files
 from tensoryard.table import Record
+
+_ITEMS_TO_READ_TWICE = 24  # A fair flip gives them all twice alike once in 16 million packs.
 
 
 @contextmanager
@@ -56,45 +61,80 @@ def _chosen(item: Any, choices: Choices) -> Any:
     if choices.fields is None:
         return item if choices.has_map else as_record(item)
     record = with_names(as_record(item))
-    check_fields(record, choices.fields, all_fields=False)
-    return {name: record[name] for name in choices.fields}
+    if record.keys().isdisjoint(choices.fields):
+        raise SchemaError(f"field {choices.fields[0]!r} is missing; its fields are {list(record)}")
+    return {name: record[name] for name in choices.fields if name in record}
+
+
+def _has_transform(dataset: Any) -> bool:
+    """Also inside a Subset or a ConcatDataset, and as Hugging Face's `with_transform` leaves it."""
+    if any(getattr(dataset, name, None) for name in ("transform", "transforms", "target_transform")):
+        return True
+    if isinstance(dataset, torch.utils.data.ConcatDataset):
+        return any(map(_has_transform, dataset.datasets))
+    if isinstance(format := getattr(dataset, "format", None), dict) and format.get("type") == "custom":
+        return True
+    inner = getattr(dataset, "dataset", dataset)
+    return inner is not dataset and _has_transform(inner)
+
+
+def _files_of(dataset: Any) -> Sequence[tuple[str, int]] | None:
+    """The paths and labels of an ImageFolder of torchvision that does nothing but decode them."""
+    if isinstance(dataset, torch.utils.data.Subset) and type(dataset).__module__.startswith("torch."):
+        files = _files_of(dataset.dataset)
+        return files and [files[index] for index in dataset.indices]
+    functions = getattr(type(dataset), "__getitem__", None), getattr(dataset, "loader", None)
+    is_stock = all(getattr(one, "__module__", "") == "torchvision.datasets.folder" for one in functions)
+    return dataset.samples if is_stock and not _has_transform(dataset) else None
 
 
 class DatasetSource(Source):
-    format = "a dataset"
-    has_exact_fingerprint = needs_schema = False
-    seed: int
-
     def __init__(self, dataset: Any, choices: Choices) -> None:
-        self._dataset, self.choices, self.seed = dataset, choices, torch.initial_seed()
-        self._length = self.inputs = len(dataset)
+        self._dataset, self._choices, self._length = dataset, choices, len(dataset)
+        self._files = None if choices.has_map else _files_of(dataset)
+        classes = getattr(dataset, "classes", None)  # As torchvision's datasets have.
+        is_named = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
+        metadata = {"classes": classes} if is_named else {}
+        self.about = About("a dataset", self._length, metadata=metadata, user_code="a dataset object")
 
     def _record(self, index: int) -> Record:
-        return _chosen(self._dataset[index], self.choices)
+        if self._files:
+            path, label = self._files[index]
+            return _chosen((Path(path), label), self._choices)
+        return _chosen(self._dataset[index], self._choices)
 
     def fingerprint(self) -> Any:
         return {"type": _type_name(self._dataset), "length": self._length}
 
-    def metadata(self) -> dict[str, Any]:
-        classes = getattr(self._dataset, "classes", None)  # As torchvision's datasets have.
-        named = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
-        return {"classes": classes} if named else {}
-
-    def needs_this_process(self, schema: Schema | None) -> bool:
-        return False  # Not even to infer: handles that a dataset opens lazily must not be shared by a fork.
-
     def infer_schema(self) -> Schema:
         sample = spread(self._length, SAMPLE_RECORDS)
-        with seeded(self.seed):
+        with seeded(torch.initial_seed()):
             return infer_schema(readable(partial(self._record, index) for index in sample))
 
     def pieces(self, schema: Schema) -> Iterable[range]:
         return ranges_by_count(self._length)
 
     def read(self, piece: range, sink: Sink) -> None:
-        with seeded(self.seed, piece.start):
+        if piece.start == 0 and _has_transform(self._dataset):
+            self._refuse_random_items()
+        with seeded(sink.reading.seed, piece.start):
             for index in piece:
                 sink.put(f"item {index}", partial(self._record, index))
+
+    def _refuse_random_items(self) -> None:
+        with seeded(0):
+            for index in islice(cycle(spread(self._length, _ITEMS_TO_READ_TWICE)), _ITEMS_TO_READ_TWICE):
+                try:
+                    once, again = (_pickled(self._record(index)) for _ in range(2))
+                except Exception:
+                    continue  # Packing reports a bad item by name.
+                if once != again:
+                    raise ValueError(
+                        f"the dataset has a transform, and two reads of item {index} differ, so one random "
+                        "draw would be stored for all epochs; pack it with transform=None and give the steps "
+                        "to the loader, or, if one draw is meant, pack (dataset[i] for i in "
+                        "range(len(dataset)))"
+                    )
 
 
 class _Freezer(pickle.Pickler):
@@ -102,6 +142,14 @@ class _Freezer(pickle.Pickler):
         if isinstance(value, torch.Tensor):  # torch's own way keeps the device, and all of a view's storage.
             return DType.tensor, (dtype_of(value.dtype), host_array(value))
         return NotImplemented
+
+
+def _pickled(record: Any) -> bytes:
+    """The same bytes for equal records, whichever of their objects are shared."""
+    pickler = _Freezer(file := io.BytesIO())
+    pickler.fast = True
+    pickler.dump(record)
+    return file.getvalue()
 
 
 def _frozen(item: Any, choices: Choices) -> bytes | str:
@@ -122,12 +170,10 @@ def _thawed(number: int, frozen: bytes | str) -> Record:
 class IterableSource(Source):
     """Iterated once, in this process. Only images and `map` make it worth sending items to workers."""
 
-    format = "an iterable"
-    has_exact_fingerprint = needs_schema = False
-    is_one_shot = True
+    about = About("an iterable", user_code="an iterable", is_one_shot=True)
 
     def __init__(self, iterable: Iterable[Any], choices: Choices) -> None:
-        self._items, self.choices = iter(iterable), choices
+        self._items, self._choices = iter(iterable), choices
         self._sample: list[bytes | str] = []
         self._type = _type_name(iterable)
 
@@ -137,16 +183,16 @@ class IterableSource(Source):
     def fingerprint(self) -> Any:
         return {"type": self._type}
 
-    def needs_this_process(self, schema: Schema | None) -> bool:
-        has_work = self.choices.has_map or any(field.takes_files for field in (schema or {}).values())
-        return schema is None or not has_work
+    def workers(self, schema: Schema) -> Workers:
+        has_work = self._choices.has_map or any(map(takes_files, schema.values()))
+        return "processes" if has_work else "caller"
 
     def first_pieces(self, schema: Schema) -> Iterator[tuple[int, list[bytes | str]]]:
         """Items are kept for `pieces`, which bounds how many there can be."""
         size = 0
         for number in count():
             if number == len(self._sample):
-                self._sample += [_frozen(item, self.choices) for item in islice(self._items, 1)]
+                self._sample += [_frozen(item, self._choices) for item in islice(self._items, 1)]
             if number == len(self._sample):
                 return
             yield number, self._sample[number : number + 1]
@@ -158,11 +204,11 @@ class IterableSource(Source):
         return infer_schema(readable(partial(_thawed, number, frozen) for number, (frozen,) in pieces))
 
     def pieces(self, schema: Schema) -> Iterator[tuple[int, Sequence[bytes | str]] | None]:
-        if self.needs_this_process(schema):
+        if self.workers(schema) == "caller":
             yield None
             return
         first, size, piece = 0, 0, []
-        for frozen in chain(self._sample, (_frozen(item, self.choices) for item in self._items)):
+        for frozen in chain(self._sample, (_frozen(item, self._choices) for item in self._items)):
             piece.append(frozen)
             size += len(frozen)
             if size > PIECE_BYTES // 2 or len(piece) >= SAMPLE_RECORDS + first // 8:
@@ -176,4 +222,4 @@ class IterableSource(Source):
             sink.put(f"item {number}", partial(_thawed, number, frozen))
         if piece is None:
             for number, item in enumerate(self._items, len(items)):
-                sink.put(f"item {number}", partial(_chosen, item, self.choices))
+                sink.put(f"item {number}", partial(_chosen, item, self._choices))

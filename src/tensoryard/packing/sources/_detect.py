@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from tensoryard.packing.sources._datasets import DatasetSource, IterableSource
 from tensoryard.packing.sources._formats import IMAGES, Priority, format_of
+from tensoryard.packing.sources._mapped import Mapped
 from tensoryard.packing.sources._paths import source_at
-from tensoryard.packing.sources._rewritten import LabelNames, Mapped, Relabelled
+from tensoryard.packing.sources._relabelled import LabelNames, Relabelled
 from tensoryard.packing.sources._source import NO_CHOICES, Choices, Described, Source
 from tensoryard.packing.sources._table import TableSource
 from tensoryard.table import Table
@@ -26,7 +27,7 @@ def source_of(source: Any, choices: Choices = NO_CHOICES) -> Source:
     if isinstance(source, str | os.PathLike):
         return source_at(os.path.expanduser(os.fsdecode(source)), choices)
     if isinstance(source, Table):
-        return TableSource(source, choices)
+        return TableSource(source)
     if _is_hugging_face(source, "Dataset") and source.format["type"] != "custom":  # Or it has a transform.
         from tensoryard.packing.sources._hugging_face import HuggingFaceSource
 
@@ -44,17 +45,16 @@ def source_of(source: Any, choices: Choices = NO_CHOICES) -> Source:
     raise TypeError(f"pack takes a path, a map-style dataset or an iterable; got {type(source).__name__}")
 
 
-def rewritten(
-    source: Source, classes: Sequence[str] | None, function: Callable[[Any], Any] | None, keeps_names: bool
-) -> Source:
-    """`classes` numbers the source's labels if it names them, and else those that `function` gives."""
-    if keeps_names and classes is None and "classes" in source.metadata():
-        return LabelNames(source)
-    if classes is not None and "classes" in source.metadata():
-        source, classes = Relabelled(source, classes), None
+def rewritten(source: Source, choices: Choices, function: Callable[[Any], Any] | None) -> Source:
+    """The classes number the source's labels if it names them, and else those that `function` gives."""
+    names_classes = "classes" in source.about.metadata
+    if names_classes and choices.classes is not None:
+        source = Relabelled(source, choices)
+    elif names_classes and choices.keeps_names:
+        source = LabelNames(source)
     if function is not None:
-        source = Mapped(source, function)
-    return source if classes is None else Relabelled(source, classes)
+        source = Mapped(source, function, choices)
+    return source if names_classes or choices.classes is None else Relabelled(source, choices)
 
 
 def _refuse_lookalikes(source: Any, choices: Choices) -> None:

@@ -8,14 +8,15 @@ from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
-from tensoryard.image import EXTENSIONS
+from tensoryard.fields import FILE_ENDINGS
 from tensoryard.packing.sources._arrays import NpzShard, npy_source, safetensors_shard
 from tensoryard.packing.sources._beton import BetonShard
 from tensoryard.packing.sources._folder import FolderSource
 from tensoryard.packing.sources._rows import ROW_ENDINGS, rows_source
 from tensoryard.packing.sources._shards import ShardSource
 from tensoryard.packing.sources._source import Choices, Source
-from tensoryard.packing.sources._tar import TarShard
+from tensoryard.packing.sources._splits import refuse_versioned_tables
+from tensoryard.packing.sources._tar import tar_source
 from tensoryard.packing.sources._tar_samples import TAR_ENDINGS
 from tensoryard.packing.sources._tokens import TOKEN_ENDINGS, token_source
 from tensoryard.storage import File
@@ -36,6 +37,7 @@ class Format(NamedTuple):
     source: Callable[[Sequence[File], Choices], Source]
     priority: Priority = Priority.DATASET
     has_one_stem: bool = True  # Whether the files of one dataset differ only in a number.
+    check: Callable[[Sequence[File]], None] | None = None  # Refuses the files of a folder or a glob.
 
 
 def _parquet_source(files: Sequence[File], choices: Choices) -> Source:
@@ -46,16 +48,21 @@ def _parquet_source(files: Sequence[File], choices: Choices) -> Source:
     return parquet_source(files, choices)
 
 
-IMAGES = Format("images", tuple(sorted(EXTENSIONS)), FolderSource)
+IMAGES = Format("images", FILE_ENDINGS, FolderSource)
 ROWS = Format("lists of images, or text", ROW_ENDINGS, rows_source, Priority.ROWS)
 FORMATS = (
-    Format("WebDataset shards", TAR_ENDINGS, partial(ShardSource, TarShard)),
-    Format("Parquet files", (".parquet", ".parq", ".pq"), _parquet_source),
-    Format("FFCV files", (".beton", ".ffcv"), partial(ShardSource, BetonShard)),
+    Format("WebDataset shards", TAR_ENDINGS, tar_source),
+    Format("Parquet files", (".parquet", ".parq", ".pq"), _parquet_source, check=refuse_versioned_tables),
+    Format("FFCV files", (".beton", ".ffcv"), partial(ShardSource, "FFCV files", BetonShard)),
     IMAGES,
     Format(".npy files", (".npy",), npy_source, Priority.ARRAYS, has_one_stem=False),
-    Format(".npz files", (".npz",), partial(ShardSource, NpzShard), Priority.ARRAYS),
-    Format(".safetensors files", (".safetensors",), partial(ShardSource, safetensors_shard), Priority.ARRAYS),
+    Format(".npz files", (".npz",), partial(ShardSource, ".npz files", NpzShard), Priority.ARRAYS),
+    Format(
+        ".safetensors files",
+        (".safetensors",),
+        partial(ShardSource, ".safetensors files", safetensors_shard),
+        Priority.ARRAYS,
+    ),
     ROWS,
     Format("tokens", TOKEN_ENDINGS, token_source, Priority.TOKENS),
 )

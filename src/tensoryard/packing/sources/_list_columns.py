@@ -8,16 +8,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields import Array, Field, Json, Text
-from tensoryard.packing.sources._classes import FEWEST_ROWS_TO_JUDGE, class_name
+from tensoryard.fields import Array, Field, Json, Optional, Text, required
+from tensoryard.packing.sources._classes import FEWEST_ROWS_TO_JUDGE, IF_MEANT, class_name
 from tensoryard.packing.sources._infer import guess_field, merged_field
-from tensoryard.packing.sources._list_files import ListFile
-from tensoryard.packing.sources._remarks import doubt
-from tensoryard.packing.sources._values import SCHEMA_ARGUMENT, null_error, without_nan
+from tensoryard.packing.sources._row_files import RowFile
+from tensoryard.packing.sources._values import SCHEMA_ARGUMENT, null_error, nullable, without_nan
 
 LABEL_NAMES = ("label", "labels", "class", "target", "category", "class_name", "classname", "class_id")
 PROSE_NAME = re.compile(
     "caption|text|prompt|description|sentence|title|comment|pixels|url|transcri", re.IGNORECASE
+)
+# Of a column whose cells are text even where they spell numbers. Not text_length or has_text.
+_TEXT_NAME = re.compile(
+    r"(?!(has|is|n|num)[-_ ])(.*[-_ ])?"
+    r"(caption|text|prompt|description|sentence|title|comment|transcript(ion)?)\d?",
+    re.IGNORECASE,
 )
 _NULLS = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?|inf|infinity)", re.ASCII)
@@ -48,9 +53,17 @@ def _scalar(cell: Any, decimal_commas: bool) -> Any:
 
 
 def cell_value(
-    name: str, cell: Any, field: Field, file: ListFile, classes: Mapping[str, int] | None = None
+    name: str,
+    cell: Any,
+    field: Field,
+    file: RowFile,
+    classes: Mapping[str, int] | None = None,
+    as_is: bool = False,
 ) -> Any:
-    """What `field` takes for a cell. With `classes`, the cell names one."""
+    """What `field` takes for a cell. With `classes`, the cell names one. With `as_is`, no cell is refused."""
+    may_be_null, field = as_is or isinstance(field, Optional), required(field)
+    if as_is and file.is_typed and not classes:
+        return cell
     if isinstance(field, Json):
         return without_nan(cell) if file.is_typed else _scalar(cell, file.has_decimal_commas)
     if isinstance(field, Text):
@@ -59,30 +72,32 @@ def cell_value(
         value = None if cell is None else classes.get(class_name(cell))
     else:
         value = _scalar(cell, file.has_decimal_commas)
-        if isinstance(value, str):
+        if isinstance(value, str) and not as_is:
             raise SchemaError(
                 f"field {name!r} is {cell!r:.60}, not a plain number; correct it, leave out thousands "
                 f"separators, or with {SCHEMA_ARGUMENT} make the field ty.Text()"
             )
-    if value is None:
+    if value is None and not may_be_null:
         raise null_error(name)
     return value
 
 
 class Column:
-    """What all of a column's cells have in common."""
+    """What all of a column's cells have in common. For a label, `classes` is the user's choice."""
 
-    def __init__(self, is_label: bool = False) -> None:
-        self._is_label = is_label
+    def __init__(self, name: str, is_label: bool = False, classes: str | Sequence[str] | None = None) -> None:
+        self._name, self._is_label, self._classes = name, is_label, classes
+        self._is_named_text = not is_label and bool(_TEXT_NAME.fullmatch(name))
         self._guesses: Counter[Field | None] = Counter()
-        self._is_whole, self._has_codes = True, False
+        self._is_typed, self._is_whole, self._has_codes = False, True, False
         self._spelled_nulls = 0  # Strings such as "n/a" in a typed file.
         self._first_word = ""
         self.names: set[str] = set()  # Only of a label.
 
-    def add(self, cell: Any, file: ListFile) -> None:
+    def add(self, cell: Any, file: RowFile) -> None:
         value = cell
-        if isinstance(cell, str) and (self._is_label or not file.is_typed):
+        self._is_typed |= file.is_typed
+        if isinstance(cell, str) and (self._is_label or not (file.is_typed or self._is_named_text)):
             value = _scalar(cell, file.has_decimal_commas)
             self._has_codes |= bool(_CODE.fullmatch(cell))
             if isinstance(value, str) and _LOCAL_NUMBER.fullmatch(value):
@@ -96,32 +111,45 @@ class Column:
             self._guesses[_SCALAR_FIELDS.get(type(value)) or _guess(value)] += 1
             self._is_whole &= not isinstance(value, float) or (value.is_integer() and abs(value) < 2**53)
 
-    def field(self, rows: int, is_typed: bool) -> Field:
+    def field(self, rows: int) -> Field:
+        """The field for so many rows, of which those without a cell are null. A label is never Optional."""
+        field = self._field_of_values()
+        # In a CSV file, an empty cell among words is the empty text.
+        has_nulls = self._guesses.total() < rows and (self._is_typed or field != Text())
+        return nullable(field) if has_nulls and not self._is_label else field
+
+    def _field_of_values(self) -> Field:
         texts, cells = self._guesses[Text()], self._guesses.total()
         others = [guess for guess in self._guesses if guess != Text()]
         # A few words among numbers are mistakes, which packing names.
-        has_typos_at_most = (
-            bool(others) and (texts - self._spelled_nulls) * _NUMBERS_FOR_ONE_TYPO <= cells - texts
-        )
-        if is_typed and not self._is_label:
+        has_typos_at_most = bool(others) and self._words * _NUMBERS_FOR_ONE_TYPO <= cells - texts
+        if self._is_typed and not self._is_label:
             has_numbers = all(isinstance(guess, Array) for guess in others)
-            if 2 * cells < rows or (0 < texts < cells and not (has_numbers and has_typos_at_most)):
+            if not cells or (0 < texts < cells and not (has_numbers and has_typos_at_most)):
                 return Json()
-        if self._has_codes or not has_typos_at_most:
+        if self._has_codes or not has_typos_at_most or self._has_word_for_a_class:
             return Text()
         field = merged_field(others)
         return Array("int64") if self._is_label and self._is_whole and field == Array("float64") else field
 
-    def doubt_words(self, place: str, name: str, field: Field) -> None:
-        """Warn if words made it `field`, though they are no more than its numbers, as in a short list."""
+    @property
+    def _words(self) -> int:
+        return self._guesses[Text()] - self._spelled_nulls
+
+    @property
+    def _has_word_for_a_class(self) -> bool:
+        if not self._is_label or not self._first_word or self._classes in (None, "numeric"):
+            return False
+        return self._classes == "sorted" or class_name(self._first_word) in (self._classes or ())
+
+    def check_not_mixed(self, place: str) -> None:
+        """Refuse labels that are mostly numbers, and would all be numbered anew because of some words."""
         numbers = sum(self._guesses[_SCALAR_FIELDS[kind]] for kind in (int, float))
-        words = self._guesses[Text()] - self._spelled_nulls
-        if 0 < words <= numbers and not self._has_codes and not isinstance(field, Array):
-            doubt(
-                f"{place}: column {name!r} holds numbers, but {self._first_word!r:.60} keeps it from being "
-                f"packed as numbers; correct that, or give the field's type with {SCHEMA_ARGUMENT}"
-                + ", or the names with classes="
-                * self._is_label
+        if 0 < self._words <= numbers and not self._has_codes and self._field_of_values() == Text():
+            raise SchemaError(
+                f"{place}: the labels in column {self._name!r} are numbers, but for "
+                f"{self._first_word!r:.60}; correct that, or leave such rows out with classes='numeric' and "
+                f"on_error='skip'; {IF_MEANT}"
             )
 
     def has_a_class_for_each(self, rows: int) -> bool:

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensoryard.errors import SchemaError
-from tensoryard.packing.sources._images import Finder, is_image_name
 from tensoryard.packing.sources._list_columns import LABEL_NAMES, is_prose
+from tensoryard.packing.sources._media import Finder, is_media_name
 from tensoryard.packing.sources._values import split_of
 from tensoryard.storage import File, is_hidden, is_url, joined
 
-_MOST_FOLDERS = 32  # Beyond this, only those with a telling name are searched.
+_MOST_FOLDERS = 32  # Beyond this, only those with a usual name are searched.
 _IMAGE_WORD = re.compile(r"image|img|photo|picture|jpe?g|png", re.IGNORECASE)
 _IMAGE_COLUMN = re.compile(
     r"(image|img|photo|file)?[ _-]?(id|name|path|file|code|filename)?s?", re.IGNORECASE
@@ -42,7 +42,14 @@ def as_path(cell: Any) -> str:
     return str(cell) if type(cell) in (str, int) else ""
 
 
-def _is_telling(name: str) -> bool:
+def paths_in(cell: Any) -> list[str]:
+    """In a list, only names with their endings count, and no URLs: other lists are data."""
+    if isinstance(cell, list):
+        return [item for item in cell if isinstance(item, str) and is_media_name(item) and not is_url(item)]
+    return [path] if (path := as_path(cell)) else []
+
+
+def _is_usual_folder(name: str) -> bool:
     return bool(split_of(name) or _IMAGE_WORD.search(name))
 
 
@@ -58,8 +65,8 @@ class ImageSearch:
         paths: dict[str, set[str]] = defaultdict(set)
         for row in rows:
             for name, cell in row.items():
-                paths[name] |= {as_path(cell)} - {""}
-        with_endings = [n for n in paths if 2 * sum(map(is_image_name, paths[n])) >= len(paths[n]) > 0]
+                paths[name].update(paths_in(cell))
+        with_endings = [n for n in paths if 2 * sum(map(is_media_name, paths[n])) >= len(paths[n]) > 0]
         sure = list(dict.fromkeys([chosen, *with_endings])) if chosen else with_endings
         found = self._found({name: paths[name] for name in sure})
         if not found and not chosen:
@@ -69,7 +76,7 @@ class ImageSearch:
             return {name: list(counts) for name, counts in found.items()}
         where = f"in {self._root}" if self._root else f"in or near {self._home}"
         if sure and paths[sure[0]]:
-            example = min(sorted(paths[sure[0]]), key=lambda path: not is_image_name(path))
+            example = min(sorted(paths[sure[0]]), key=lambda path: not is_media_name(path))
             raise FileNotFoundError(
                 f"{self._file.name}: none of its images, such as {example!r}, is {where}; name their folder "
                 f"with {list_option('root')}, or choose other columns with fields="
@@ -108,17 +115,17 @@ class ImageSearch:
     def _rounds(self) -> Iterable[list[str]]:
         """The list's own folder; those in it, like train/ and images/train/; and those beside it."""
         yield [self._home]
-        inner = self._folders_in(self._home, only_telling=False)
-        yield inner + [deep for folder in inner for deep in self._folders_in(folder, only_telling=True)]
-        beside = self._folders_in(parent := joined(self._home, ".."), only_telling=True)
+        inner = self._folders_in(self._home, only_usual=False)
+        yield inner + [deep for folder in inner for deep in self._folders_in(folder, only_usual=True)]
+        beside = self._folders_in(parent := joined(self._home, ".."), only_usual=True)
         yield [parent, *(folder for folder in beside if _IMAGE_WORD.search(posixpath.basename(folder)))]
 
-    def _folders_in(self, folder: str, only_telling: bool) -> list[str]:
+    def _folders_in(self, folder: str, only_usual: bool) -> list[str]:
         names = [
-            name for name in self._finder.names(folder) if not is_image_name(name) and not is_hidden(name)
+            name for name in self._finder.names(folder) if not is_media_name(name) and not is_hidden(name)
         ]
-        only_telling = only_telling or len(names) > _MOST_FOLDERS
-        names = [name for name in names if not only_telling or _is_telling(name)]
+        only_usual = only_usual or len(names) > _MOST_FOLDERS
+        names = [name for name in names if not only_usual or _is_usual_folder(name)]
         return [joined(folder, name) for name in names[:_MOST_FOLDERS]]
 
     def _one_id_column(self, found: dict[str, dict[str, int]]) -> dict[str, dict[str, int]]:

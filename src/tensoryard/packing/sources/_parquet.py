@@ -5,25 +5,30 @@ from __future__ import annotations
 import math
 import posixpath
 import re
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import accumulate
 from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tensoryard.errors import CorruptError, SchemaError
-from tensoryard.fields import Array, Field, Schema
+from tensoryard.fields import Array, Field, Optional, Schema, required
 from tensoryard.packing.sources._arrow import BatchPacker, arrow_fields, class_metadata, features_of
-from tensoryard.packing.sources._shards import Shard, ShardSource, check_fields, reading
+from tensoryard.packing.sources._shards import Shard, ShardSource, columns_to_read, reading
 from tensoryard.packing.sources._sink import Sink
 from tensoryard.packing.sources._source import BATCH_BYTES, Choices, Source
+from tensoryard.packing.sources._values import nullable
 from tensoryard.storage import File, joined
 
 _MOST_ROWS_IN_A_BATCH = 1 << 16
 _ROWS_TO_SAMPLE = 1024
+_GROUPS_TO_SEARCH = 4  # For null rows, where the footer cannot tell them from empty lists.
+_MOST_MICROSECONDS = 2**63 // 1000 - 1  # That nanoseconds can hold.
 _BUFFER_BYTES = 1 << 20  # Without a buffer, pyarrow reads a row group's whole column at once.
 _PARTITION = re.compile(r"(?:^|(?<=/))([^/=]+)=([^/]*)/")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -43,7 +48,7 @@ def parquet_source(files: Sequence[File], choices: Choices) -> Source:
     def open_shard(file: File) -> Shard:
         return ParquetShard(file, {unquote(key): value(key, text) for key, text in texts[file.name].items()})
 
-    return ShardSource(open_shard, files, choices)
+    return ShardSource("Parquet files", open_shard, files, choices)
 
 
 class ParquetShard(Shard):
@@ -54,18 +59,24 @@ class ParquetShard(Shard):
             self._names, self._features = parquet.schema_arrow.names, features_of(parquet.schema_arrow)
             self._first_rows = [0, *accumulate(group.num_rows for group in groups)]
             self._sizes = [_decoded_size(group) for group in groups]
+            self._int96 = [leaf.path for leaf in _leaves(parquet.metadata) if leaf.physical_type == "INT96"]
         self.count = self._first_rows[-1]
         self._partition = {name: value for name, value in partition.items() if name not in self._names}
         self._names += self._partition
+        self.columns = self._names
         if len(set(self._names)) < len(self._names):
             raise SchemaError(f"two of its columns have the same name: {self._names}")
 
     @contextmanager
-    def _opened(self, small_reads: bool = False) -> Iterator[Any]:
+    def _opened(self, small_reads: bool = False, int96_unit: str = "us") -> Iterator[Any]:
         with self.file.open(small_reads) as stream:
             with reading("Parquet file"):
                 parquet = pq.ParquetFile(
-                    stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+                    stream,
+                    buffer_size=_BUFFER_BYTES,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                    coerce_int96_timestamp_unit=int96_unit,
                 )
             yield parquet
 
@@ -76,13 +87,25 @@ class ParquetShard(Shard):
         rows = min(max(1, BATCH_BYTES * count // max(self._sizes[group], 1)), most_rows)
         stored = [name for name in names if name not in self._partition]
         with reading("Parquet file"):
-            for batch in parquet.iter_batches(rows, [group], stored, use_threads=False) if count else ():
-                yield self._with_partition(batch)
+            batches = parquet.iter_batches(rows, [group], stored, use_threads=False) if count else ()
+            if dates := [name for name in stored if name in self._int96]:
+                batches = self._with_exact_dates(batches, group, dates)
+            for batch in batches:
+                added = {name: value for name, value in self._partition.items() if name in names}
+                yield _with_constants(batch, added)
 
-    def _with_partition(self, batch: Any) -> Any:
-        added = [pa.repeat(value, len(batch)) for value in self._partition.values()]
-        names = [*batch.schema.names, *self._partition]
-        return type(batch).from_arrays([*batch.columns, *added], names) if added else batch
+    def _with_exact_dates(self, batches: Iterable[Any], group: int, names: Sequence[str]) -> Iterator[Any]:
+        """As text. INT96 has nanoseconds, in which Arrow wraps around outside the years 1677 to 2262."""
+        with self._opened(int96_unit="ns") as parquet:
+            exact, start = parquet.read_row_group(group, names, use_threads=False), 0
+        for batch in batches:
+            columns = dict(zip(batch.schema.names, batch.columns))
+            for name in names:
+                fits = pc.less(pc.abs(columns[name].cast(pa.int64())), _MOST_MICROSECONDS)
+                fine = exact.column(name).slice(start, len(batch)).combine_chunks()
+                columns[name] = pc.if_else(fits, fine.cast(pa.string()), columns[name].cast(pa.string()))
+            start += len(batch)
+            yield pa.RecordBatch.from_pydict(columns)
 
     def metadata(self) -> dict[str, Any]:
         return class_metadata(self._features)
@@ -91,13 +114,24 @@ class ParquetShard(Shard):
         wanted = [name for name in self._names if name in (choices.wanted or self._names)]
         with self._opened(small_reads=True) as parquet:
             groups = (self._batches(parquet, n, wanted, _ROWS_TO_SAMPLE) for n in range(len(self._sizes)))
-            empty = self._with_partition(pa.Table.from_batches([], parquet.schema_arrow))
+            empty = _with_constants(pa.Table.from_batches([], parquet.schema_arrow), self._partition)
             sample = next((batch for group in groups for batch in group), empty)
-            fields = arrow_fields(sample.select(wanted), self._features)
-            for name, field in fields.items():
-                is_list = isinstance(field, Array) and field.shape and None not in field.shape
-                if is_list and not hasattr(sample.column(name).type, "list_size"):
-                    fields[name] = _checked_against_counts(field, name, parquet.metadata)  # type: ignore[arg-type]
+            fields = arrow_fields(sample.select(wanted), self._features, choices.has_map)
+            leaves: dict[str, dict[int, str]] = defaultdict(dict)
+            for number, leaf in enumerate(_leaves(parquet.metadata)):
+                leaves[_column_of(leaf.path, fields)][number] = leaf.path
+            for name, inferred in fields.items():
+                field = required(inferred)
+                has_fixed_size = hasattr(sample.column(name).type, "list_size")
+                if (
+                    isinstance(field, Array)
+                    and field.shape
+                    and None not in field.shape
+                    and not has_fixed_size
+                ):
+                    field = _checked_against_counts(field, min(leaves[name]), parquet.metadata)
+                has_nulls = isinstance(inferred, Optional) or _has_null_rows(parquet, name, leaves[name])
+                fields[name] = nullable(field) if has_nulls else field
         return dict.fromkeys(self._names) | fields
 
     def reads_columns(self, schema: Schema) -> bool:
@@ -105,9 +139,6 @@ class ParquetShard(Shard):
             isinstance(field, Array) and (None not in field.shape or field.shape == (None,))
             for field in schema.values()
         )
-
-    def check(self, schema: Schema, all_fields: bool) -> None:
-        check_fields(self._names, schema, all_fields)
 
     def spans(self, schema: Schema, piece_bytes: int) -> Iterator[range]:
         start = filled = 0
@@ -118,14 +149,16 @@ class ParquetShard(Shard):
             filled += size
         yield range(start, len(self._sizes))
 
-    def read(self, span: range, sink: Sink, all_fields: bool) -> None:
+    def read(self, span: range, sink: Sink) -> None:
         folder = posixpath.dirname(self.file.where)
         packer = BatchPacker(sink, f"{self.name}, row", [folder, joined(folder, "..")])  # Above data/.
         with self._opened() as parquet:
             for group in span:
                 row, stop = self._first_rows[group : group + 2]
                 try:
-                    with closing(self._batches(parquet, group, list(sink.schema))) as batches:
+                    with closing(
+                        self._batches(parquet, group, columns_to_read(self._names, sink))
+                    ) as batches:
                         for batch in batches:
                             packer.put(batch, row)
                             row += len(batch)
@@ -135,16 +168,53 @@ class ParquetShard(Shard):
                     sink.reject(f"{self.name}, rows {row} to {stop - 1}", error)
 
 
+def _with_constants(batch: Any, constants: Mapping[str, Any]) -> Any:
+    added = [pa.repeat(value, len(batch)) for value in constants.values()]
+    names = [*batch.schema.names, *constants]
+    return type(batch).from_arrays([*batch.columns, *added], names) if added else batch
+
+
+def _leaves(footer: Any) -> list[Any]:
+    return [footer.schema.column(number) for number in range(footer.num_columns)]
+
+
+def _column_of(path: str, names: Collection[str]) -> str:
+    """A leaf's path begins with its column's name, which may have dots too."""
+    while path and path not in names:
+        path = path.rpartition(".")[0]
+    return path
+
+
+def _has_null_rows(parquet: Any, name: str, leaves: Mapping[int, str]) -> bool:
+    """As far as the footer shows, which counts a null row in each of the column's `leaves`."""
+    footer, searched = parquet.metadata, 0
+    for group in range(footer.num_row_groups):
+        chunks = {path: footer.row_group(group).column(number) for number, path in leaves.items()}
+        counts = [chunk.statistics.null_count for chunk in chunks.values() if chunk.is_stats_set]
+        if not chunks or 0 in counts:
+            continue
+        if counts and name in chunks:
+            return True
+        smallest = min(chunks, key=lambda path: chunks[path].total_compressed_size)
+        if not counts and chunks[smallest].total_compressed_size > _BUFFER_BYTES:
+            break  # Nothing speaks of nulls, and to look would take long.
+        with reading("Parquet file"):
+            batches = parquet.iter_batches(_ROWS_TO_SAMPLE, [group], [smallest], use_threads=False)
+            if any(batch.column(0).null_count for batch in batches if batch.num_columns):
+                return True
+        if (searched := searched + 1) == _GROUPS_TO_SEARCH:
+            break
+    return False
+
+
 def _decoded_size(group: Any) -> int:
     """Repeated numbers take almost no room in the file, and their full width once read."""
     columns = map(group.column, range(group.num_columns))
     return sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
 
 
-def _checked_against_counts(field: Array, name: str, footer: Any) -> Array:
+def _checked_against_counts(field: Array, leaf: int, footer: Any) -> Array:
     """The sample's lists had one length. The footer's counts of values tell if that can hold for all."""
-    paths = [footer.schema.column(number).path for number in range(footer.num_columns)]
-    leaf = next(number for number, path in enumerate(paths) if path.startswith(name + "."))
     groups = map(footer.row_group, range(footer.num_row_groups))
     size = math.prod(field.shape)  # type: ignore[arg-type]
     if all(group.column(leaf).num_values == size * group.num_rows for group in groups):

@@ -13,23 +13,22 @@ from itertools import chain, islice
 
 from tensoryard.format import manifest_number, read_manifest
 from tensoryard.packing.sources._formats import FORMATS, IMAGES, ROWS, Format, format_of
-from tensoryard.packing.sources._remarks import is_litter
+from tensoryard.packing.sources._left_out import LeftOut, Unused, is_not_data
+from tensoryard.packing.sources._shards import SHARDS_TO_SAMPLE
 from tensoryard.packing.sources._sidecars import METADATA_NAMES, caption_name
-from tensoryard.packing.sources._source import PREVIEW_INPUTS, Choices, Source
-from tensoryard.packing.sources._splits import check_one_split, doubt_shard_count
+from tensoryard.packing.sources._source import Choices, Source, Wrapped, spread
+from tensoryard.packing.sources._splits import check_one_set
 from tensoryard.packing.sources._table import TableSource
 from tensoryard.runtime import for_each
 from tensoryard.storage import File, Found, find, in_natural_order, is_hidden, open_storage, walk
 from tensoryard.table import table_of
 
 _MOST_ILLUSTRATIONS = 16  # Images beside shards that are taken for those of a README.
-_OF_A_WRITER = re.compile(r"(.*/)?[0-9a-f]{32}-(.*\.safetensors|plan\.json|claim\.json|piece-\d+\.json)")
+_OF_A_WRITER = re.compile(r"(.*/)?[0-9a-f]{32}-(.*\.safetensors|[a-z]+\.json|piece-\d+\.json)")
+_PRIVATE_FOLDER = re.compile(r"(^|/)_[^/=]*/")  # As Spark's _temporary/, but not a partition.
 _NEXT_STEPS = {
     (".zip", ".7z", ".rar"): "extract it, and pack the folder",
-    (".json",): (
-        "it has no one layout. Load it and pass an iterable of records, as the packing page does for COCO; "
-        "if each line is a record, end its name with .jsonl"
-    ),
+    (".json", ".txt"): "if it holds the records, pack that file",
     (".xls", ".xlsx", ".ods"): "save it as a CSV file, and pack that",
     (".h5", ".hdf5", ".mat", ".pt", ".pth", ".pkl", ".tfrecord", ".lmdb", ".mdb", ".arrow", ".xml"): (
         "open it with its own library, and pass ty.pack a dataset or an iterable of its records"
@@ -38,52 +37,65 @@ _NEXT_STEPS = {
 
 
 def source_at(path: str, choices: Choices) -> Source:
-    if choices.is_preview:
-        files, folder, is_partial = _sample_of_folder(path) or find(path, PREVIEW_INPUTS)
-    else:
-        files, folder, is_partial = find(path)
+    most = choices.most_inputs
+    files, folder, is_partial = (most and _sample_of_folder(path, most)) or find(path, most)
     tops = [file.name for file in files if "/" not in file.name]
     if folder:  # The table that this folder is being packed into is none of its inputs.
         files = [file for file in files if not _is_of_a_table(file.name)]
-    found: dict[Format, list[File]] = defaultdict(list)
-    for file in files:
-        if kind := format_of(file.name):
-            found[kind].append(file)
-    if not found and not folder and all(file.name.lower().endswith(".txt") for file in files):
-        found[ROWS] = files  # In a folder, such a file might be anything.
+    # A class may well be called _background_.
+    files = [f for f in files if not _PRIVATE_FOLDER.search(f.name) or format_of(f.name) is IMAGES]
+    found = _by_format(files, is_named=not folder)
     if not found and folder and any(map(manifest_number, tops)):
-        return TableSource(table_of(folder, read_manifest(folder)), choices)
+        return TableSource(table_of(folder, read_manifest(folder)))
     if not found:
         raise ValueError(_why_not(path, files, tops))
     has_readme = "readme.md" in map(str.lower, tops)
     kind = _chosen(path, found, has_readme)
+    inputs, is_whole_folder = found[kind], bool(folder) and not is_partial
     if folder and kind is not IMAGES:
-        found[kind].sort(key=in_natural_order)
-        check_one_split(path, found[kind], kind.has_one_stem)
-        if not is_partial:
-            doubt_shard_count(path, found[kind])
-    choices = dataclasses.replace(choices, is_whole_folder=bool(folder), is_cut=is_partial and not folder)
-    source = kind.source(found[kind], choices)
-    source.format, source.is_partial = source.format or kind.name, source.is_partial or is_partial
-    used = {file.name for file in chain(found[kind], source.files, found[IMAGES] if has_readme else ())}
+        inputs.sort(key=in_natural_order)
+    if kind.check and (folder or files[0].name != posixpath.basename(path)):
+        kind.check(inputs)
+    if is_whole_folder and kind is not IMAGES:
+        check_one_set(path, inputs, kind.has_one_stem)
+    if most and kind is not IMAGES and kind.has_one_stem and len(inputs) > SHARDS_TO_SAMPLE:
+        inputs, is_partial = [inputs[number] for number in spread(len(inputs), SHARDS_TO_SAMPLE)], True
+    if is_partial and choices.infers_classes and not (folder and kind is IMAGES):
+        choices = dataclasses.replace(choices, classes="sorted")  # Whole classes may be missing from it.
+    source = kind.source(inputs, dataclasses.replace(choices, is_whole_folder=is_whole_folder))
+    used = {file.name for file in chain(found[kind], source.about.files, found[IMAGES] if has_readme else ())}
     unused = [file for file in files if file.name not in used]
-    if choices.fields and not choices.is_preview:
+    if choices.fields:
         unused = _without_columns(unused, found[IMAGES])
-    _count_unused(unused, found[IMAGES], source)
-    return source
+    return Wrapped(
+        source,
+        unused=[*source.about.unused, *_counted(unused, found[IMAGES])],
+        is_partial=source.about.is_partial or is_partial,
+    )
+
+
+def _by_format(files: list[File], is_named: bool) -> dict[Format, list[File]]:
+    found: dict[Format, list[File]] = defaultdict(list)
+    for file in files:
+        if kind := format_of(file.name):
+            found[kind].append(file)
+    # In a folder, such a file might be anything.
+    if files and not found and is_named and all(f.name.lower().endswith((".txt", ".json")) for f in files):
+        found[ROWS] = files
+    return found
 
 
 def _is_of_a_table(name: str) -> bool:
     return bool(_OF_A_WRITER.fullmatch(name) or manifest_number(posixpath.basename(name)))
 
 
-def _sample_of_folder(path: str) -> Found | None:
+def _sample_of_folder(path: str, most: int) -> Found | None:
     """For a folder with too many files to list in seconds, some from each of its sub-folders."""
     storage = open_storage(path)
     if storage.is_local and not os.path.isdir(path):
         return None
-    first = list(islice(walk(storage), PREVIEW_INPUTS))
-    if len(first) < PREVIEW_INPUTS:
+    first = list(islice(walk(storage), most))
+    if len(first) < most:
         return None
     tops = [file for file in first if "/" not in file.name]
     if 2 * len(tops) > len(first):
@@ -92,7 +104,7 @@ def _sample_of_folder(path: str) -> Found | None:
 
     def some_in(name: str) -> list[File]:
         with suppress(NotADirectoryError):
-            return list(islice(walk(storage, name), max(2, PREVIEW_INPUTS // len(names))))
+            return list(islice(walk(storage, name), max(2, most // len(names))))
         return []
 
     inner = for_each(some_in, names, 32 if storage.is_remote else 1)
@@ -141,22 +153,24 @@ def _without_columns(files: list[File], images: Sequence[File]) -> list[File]:
     return [file for file in files if stem(file) not in stems and format_of(file.name) is not ROWS]
 
 
-def _count_unused(files: Sequence[File], images: Sequence[File], source: Source) -> None:
+def _counted(files: Sequence[File], images: Sequence[File]) -> list[Unused]:
+    left_out = LeftOut()
     captions = {caption_name(image.name) for image in images} if files else set()
     for file in sorted(files, key=lambda file: file.name):
         name, kind = posixpath.basename(file.name), format_of(file.name)
         ending = posixpath.splitext(name)[1].lower() or "other"
         if file.name in captions:
             advice = f"such as {file.name}; fields=['image', 'caption'] packs them"
-            source.left_out.add(".txt caption(s)", advice)
+            left_out.add(".txt caption(s)", advice)
         elif name in METADATA_NAMES:
             advice = f"name its columns in fields=, as in ['image', 'text'], or pack {file.where}"
-            source.left_out.add(f"{name} file(s)", advice)
-        elif file.size and not is_litter(name):
+            left_out.add(f"{name} file(s)", advice)
+        elif file.size and not is_not_data(name):
             if kind is ROWS or ending == ".txt":
                 advice = f"if the labels are in {file.name}, pack that file"
             elif kind:
                 advice = f"such as {file.name}; to pack those instead, name them with a glob"
             else:
                 advice = f"such as {file.name}; to pack them too, pass an iterable of records"
-            source.left_out.add(f"{ending} file(s)", advice)
+            left_out.add(f"{ending} file(s)", advice)
+    return left_out.entries()

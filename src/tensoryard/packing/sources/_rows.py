@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensoryard.errors import SchemaError
-from tensoryard.packing.sources._images import Finder
 from tensoryard.packing.sources._list_images import NoImageColumn
-from tensoryard.packing.sources._list_layout import ImageList, Layout
+from tensoryard.packing.sources._list_layout import ListLayout, open_image_list
 from tensoryard.packing.sources._lists import ListSource
+from tensoryard.packing.sources._media import Finder
 from tensoryard.packing.sources._shards import ShardSource
 from tensoryard.packing.sources._source import WANTED_PIECES, Choices, Described, Source
 from tensoryard.packing.sources._text import TextShard
@@ -48,37 +48,34 @@ class List(Described):
         files, folder, _ = find(self.location)
         if folder:
             raise ValueError(f"{self.location} is a folder; give the list's file, and the folder as its root")
-        return ListSource(files, choices, Layout(self.image, self.label, self.root))
+        return ListSource(files, choices, ListLayout(self.image, self.label, self.root))
 
 
 def rows_source(files: Sequence[File], choices: Choices) -> Source:
     first = next((file for file in files if file.size), files[0])
     if not _is_text(first, choices):
-        return ListSource(files, choices, Layout())
+        return ListSource(files, choices, ListLayout())
     # With enough files, each worker reads its own.
-    source = ShardSource(partial(TextShard, is_shared=len(files) < WANTED_PIECES), files, choices)
-    source.format = "rows of text"
-    return source
+    open_shard = partial(TextShard, encoding=choices.encoding, is_shared=len(files) < WANTED_PIECES)
+    return ShardSource("rows of text", open_shard, files, choices)
 
 
 def _is_text(file: File, choices: Choices) -> bool:
-    """It raises for what may be a list whose images were not found."""
+    """It raises for what may be a list whose files were not found, or cannot be packed."""
     if "image" in (choices.wanted or ()):
         return False
-    text, is_txt = TextShard(file), file.name.lower().endswith(".txt")
-    if (
-        (choices.has_map or choices.fields)
-        and not is_txt
-        and text.holds_text()
-        and not text.names_image_files()
-    ):
+    text, is_txt = TextShard(file, choices.encoding), file.name.lower().endswith(".txt")
+    if (choices.has_map or choices.fields) and not is_txt and text.holds_text() and not text.names_media():
         return True  # Its ids may well be the names of some images nearby.
     try:
-        ImageList(file, Finder(choices.is_preview), Layout())
+        open_image_list(file, Finder(), ListLayout(), choices.encoding)
     except NoImageColumn as error:
         if is_txt:
             raise SchemaError(f"{error}. To pack plain text, pass an iterable of its documents") from None
-        if choices.wanted or choices.has_map or text.holds_text():
+        if choices.wanted or choices.has_map:
+            return True
+        text.refuse_other_files()
+        if text.holds_text():
             return True
         raise SchemaError(*error.args) from None
     except FileNotFoundError:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Collection, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields import Array, Field, Schema, Text
+from tensoryard.fields import Array, Field, Optional, Schema, Text, naming
 from tensoryard.packing.sources._classes import numbered
+from tensoryard.packing.sources._csv_header import open_table_of_text
 from tensoryard.packing.sources._list_columns import Column, cell_value
-from tensoryard.packing.sources._list_files import ListFile, open_text
-from tensoryard.packing.sources._remarks import doubt
-from tensoryard.packing.sources._source import PREVIEW_INPUTS, Choices
+from tensoryard.packing.sources._row_files import RowFile
+from tensoryard.packing.sources._source import Choices
+from tensoryard.packing.sources._text_files import decoded
 from tensoryard.storage import File, file_in, files_at
 
 METADATA_NAMES = ("metadata.jsonl", "metadata.csv")
@@ -22,9 +22,13 @@ _KEY = "file_name"
 
 
 class _Row(NamedTuple):
-    file: ListFile
-    line: int
+    file: RowFile
+    number: int
     cells: dict[str, Any]
+
+    @property
+    def place(self) -> str:
+        return self.file.place(self.number)
 
 
 def caption_name(image_name: str) -> str:
@@ -35,22 +39,19 @@ class Sidecars:
     """Gives those of the fields `wanted` that it can. A column of the metadata comes before a .txt file."""
 
     def __init__(self, images: Sequence[File], wanted: Collection[str], choices: Choices) -> None:
-        self._storage, self._is_preview = images[0].storage, choices.is_preview
-        self.is_partial = False  # A preview has read only the first rows.
+        self._storage, self._encoding = images[0].storage, choices.encoding
         self._rows: dict[str, list[_Row]] = {}
         self.files = self._metadata_files(images) if wanted else []
-        self.schema = self._read_metadata()
+        self.schema: Schema = {}
         self.classes: dict[str, int] = {}
-        if "label" not in wanted:
-            self.schema.pop("label", None)
-        elif self.schema.get("label") == Text():
-            self.classes, self.schema["label"] = numbered(self._labels), Array("int64")
-        has_all_images = choices.is_whole_folder and not choices.is_preview
-        if has_all_images and (strays := self._rows.keys() - {image.name for image in images}):
-            doubt(
-                f"the metadata names {len(strays)} image(s) that are not there, such as {min(strays)!r}; to "
-                "make each a bad input, pack that file as a list"
-            )
+        for name, column in self._read_metadata(choices).items():
+            if name not in ("image", "path") and (name != "label" or name in wanted):
+                self.schema[name] = column.field(len(self._rows))
+            if name == "label" and self.schema.get(name) == Text():
+                self.classes, self.schema[name] = numbered(column.names), Array("int64")
+        self.skipped = self._rows_without_images(images) if choices.is_whole_folder else []
+        if self.skipped and not choices.skips:
+            raise FileNotFoundError(f"{self.skipped[0]}; to leave such rows out, pass on_error='skip'")
         self._captions = [name for name in CAPTION_FIELDS if name in wanted and name not in self.schema]
         if self._captions:
             names = [caption_name(image.name) for image in images]
@@ -70,49 +71,51 @@ class Sidecars:
         names = sorted(posixpath.join(folder, name) for folder in folders for name in METADATA_NAMES)
         return [file for name in names if (file := file_in(self._storage, name)).size]
 
-    def _read_metadata(self) -> Schema:
+    def _read_metadata(self, choices: Choices) -> dict[str, Column]:
         columns: dict[str, Column] = {}
-        is_typed = False
         for file in self.files:
-            opened = open_text(file)
-            is_typed |= opened.is_typed
-            rows = opened.rows()
-            most = max(2, PREVIEW_INPUTS // len(self.files)) if self._is_preview else None
-            for line, cells in islice(rows, most):
-                if isinstance(cells, str) or not isinstance(path := cells.pop(_KEY, None), str):
-                    cause = (
-                        cells if isinstance(cells, str) else f"it lacks {_KEY!r}; pack this file as a list"
-                    )
-                    raise SchemaError(f"{file.name}, line {line}: {cause}")
+            opened = open_table_of_text(file, choices.encoding)
+            for number, cells in opened.rows():
+                if isinstance(cells, str):
+                    raise SchemaError(f"{opened.place(number)}: {cells}")
+                if not isinstance(path := cells.pop(_KEY, None), str):
+                    raise SchemaError(f"{opened.place(number)}: it lacks {_KEY!r}; pack this file as a list")
                 name = posixpath.join(posixpath.dirname(file.name), path.replace("\\", "/"))
-                self._rows.setdefault(posixpath.normpath(name), []).append(_Row(opened, line, cells))
+                self._rows.setdefault(posixpath.normpath(name), []).append(_Row(opened, number, cells))
                 for key, cell in cells.items():
-                    columns.setdefault(key, Column(is_label=key == "label")).add(cell, opened)
-            self.is_partial |= next(rows, None) is not None
-        self._labels = columns["label"].names if "label" in columns else set()
-        fields = {name: column.field(len(self._rows), is_typed) for name, column in columns.items()}
-        return {name: field for name, field in fields.items() if name not in ("image", "path")}
+                    if key not in columns:
+                        columns[key] = Column(key, is_label=key == "label", classes=choices.classes)
+                    columns[key].add(cell, opened)
+        if choices.infers_classes and "label" in columns:
+            columns["label"].check_not_mixed(self.files[0].name)
+        return columns
 
-    def describes(self, image: File) -> bool:
-        return image.name in self._rows
+    def _rows_without_images(self, images: Sequence[File]) -> list[str]:
+        names = {image.name for image in images} if self._rows else ()
+        absent = {name: rows for name, rows in self._rows.items() if name not in names}
+        return [f"{row.place}: there is no image {name!r}" for name, rows in absent.items() for row in rows]
 
-    def value(self, image: File, name: str, field: Field) -> Any:
+    def value(self, image: File, name: str, field: Field, as_is: bool) -> Any:
+        may_lack = as_is or isinstance(field, Optional)
         if name in self._captions:
-            return self._caption(caption_name(image.name))
+            return self._caption(caption_name(image.name), may_lack)
         rows = self._rows.get(image.name, [])
-        if not rows and self.is_partial:
-            raise SchemaError("a dry run reads only the metadata's first rows, and its row is not among them")
+        if not rows and may_lack:
+            return None
         if len(rows) != 1:
-            places = " and ".join(f"{row.file.file.name}, line {row.line}" for row in rows[:2])
+            places = " and ".join(row.place for row in rows[:2])
             cause = f"several rows ({places}); pack that file as a list" if rows else "no row"
             raise SchemaError(f"in the metadata it has {cause}")
         classes = self.classes if name == "label" else None
-        return cell_value(name, rows[0].cells.get(name), field, rows[0].file, classes)
+        return cell_value(name, rows[0].cells.get(name), field, rows[0].file, classes, as_is)
 
-    def _caption(self, name: str) -> str:
+    def _caption(self, name: str, may_lack: bool) -> str | None:
         try:
-            return self._storage.read(name).decode("utf-8-sig").rstrip("\r\n")
+            with naming(name):
+                return decoded(self._storage.read(name), self._encoding).rstrip("\r\n")
         except FileNotFoundError:
-            raise FileNotFoundError(f"there is no caption {name}") from None
-        except UnicodeDecodeError as error:
-            raise SchemaError(f"{name} is not UTF-8 ({error}); save it as that") from None
+            if may_lack:
+                return None
+            raise FileNotFoundError(
+                f"there is no caption {name}; if it may be missing, make its field ty.Optional(ty.Text())"
+            ) from None

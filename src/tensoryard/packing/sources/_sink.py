@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from tensoryard.errors import CorruptError, DecodeError, SchemaError
-from tensoryard.fields import Schema, in_context
-from tensoryard.packing.sources._pictures import picture_doubt
-from tensoryard.packing.sources._remarks import LeftOut
+from tensoryard.fields import Optional, Schema, in_context
+from tensoryard.packing.sources._left_out import LeftOut
+from tensoryard.packing.sources._values import check_fields, takes_files
 from tensoryard.runtime import stop_check
 from tensoryard.storage import Buffer
 from tensoryard.table import PartWriter, Record
 
 _FEWEST_IN_A_BATCH = 8
-_PICTURES_TO_JUDGE = 16  # Of each piece.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a source is to read its inputs."""
+
+    schema: Schema
+    all_fields: bool = False  # The schema was inferred, so an input with more fields would lose them.
+    as_is: bool = False  # For `map`: nulls stay None, and a row has its own keys, whatever the schema says.
+    seed: int = 0  # Of the random numbers that the user's code draws.
 
 
 class Sink(ABC):
     """Takes one piece's inputs, with the fields of `schema`. A `place` names an input for the user."""
 
-    schema: Schema
-    left_out: LeftOut
+    def __init__(self, reading: Reading, left_out: LeftOut) -> None:
+        self.reading, self.schema, self.left_out = reading, reading.schema, left_out
 
     @abstractmethod
     def put(self, place: str, make_record: Callable[[], Record | None], path: str = "") -> None:
@@ -45,9 +54,6 @@ class Sink(ABC):
         """An input that is at hand in its stored form too."""
         self.put(place, make_record)
 
-    def doubt(self, field: str, text: str) -> None:  # noqa: B027
-        """Have the packing process warn, once for each field."""
-
     def discard(self) -> None:  # noqa: B027
         """Forget the piece's records so far."""
 
@@ -60,42 +66,45 @@ def _row(columns: Mapping[str, Any], row: int) -> Record:
 class PartSink(Sink):
     """Writes parts. A bad input raises or, with `skip`, is listed and left out."""
 
-    def __init__(self, writer: PartWriter, skip: bool) -> None:
-        self.schema, self._writer, self._skip = writer.schema, writer, skip
+    def __init__(self, writer: PartWriter, reading: Reading, skip: bool) -> None:
+        super().__init__(reading, LeftOut())
+        self._writer, self._skip = writer, skip
         self.skipped: list[str] = []
-        self.left_out, self.dropped = LeftOut(), 0
-        self.doubts: dict[str, str] = {}  # By field.
-        self._pictures = [name for name, field in self.schema.items() if field.is_picture]
+        self.dropped = 0
+        self._has_files = any(map(takes_files, self.schema.values()))
+        self._absent = {name: None for name, field in self.schema.items() if isinstance(field, Optional)}
 
     def put(self, place: str, make_record: Callable[[], Record | None], path: str = "") -> None:
         try:
             if (record := make_record()) is None:
                 self.dropped += 1
                 return
-            cells = self._writer.encode(record, place)
+            if self._absent and isinstance(record, Mapping):
+                record = {**self._absent, **record}
+            cells = self._encode(record, place)
         except MemoryError:
             raise
         except Exception as error:
             if path and isinstance(error, SchemaError | DecodeError):
                 error.args = (str(error).replace(f": {path}: ", ": ", 1),)
             return self.reject(place, error)
-        if self._writer.add(cells) < _PICTURES_TO_JUDGE:
-            self._judge_pictures(place, self._writer.by_name(record, place))
+        self._writer.add(cells)
 
-    def _judge_pictures(self, place: str, record: Mapping[str, Any]) -> None:
-        for name in self._pictures:
-            if name not in self.doubts and (
-                text := picture_doubt(name, record[name], self._pictures == [name])
-            ):
-                self.doubts[name] = f"{place}: the image in field {name!r} {text}"
+    def _encode(self, record: Record, place: str) -> list[Buffer]:
+        try:
+            return self._writer.encode(record, place)
+        except SchemaError:
+            if self.reading.all_fields and isinstance(record, Mapping):  # The writer knows of no inference.
+                check_fields(record, self.schema, all_fields=True)
+            raise
 
     def put_columns(self, place: str, numbers: range, columns: Mapping[str, Any]) -> None:
         """In one batch if it can. Halving finds the bad inputs."""
         stop_check()()  # A thread cannot be killed when the pack fails.
-        if len(numbers) <= _FEWEST_IN_A_BATCH or any(field.takes_files for field in self.schema.values()):
+        if len(numbers) <= _FEWEST_IN_A_BATCH or self._has_files:
             return super().put_columns(place, numbers, columns)
         with suppress(SchemaError):
-            self._writer.put_batch(columns)
+            self._writer.put_batch({name: [None] * len(numbers) for name in self._absent} | dict(columns))
             return
         for half in (slice(len(numbers) // 2), slice(len(numbers) // 2, None)):
             self.put_columns(place, numbers[half], {name: column[half] for name, column in columns.items()})
@@ -109,9 +118,6 @@ class PartSink(Sink):
             return self.reject(place, error)
         self._writer.add(cells)
 
-    def doubt(self, field: str, text: str) -> None:
-        self.doubts.setdefault(field, text)
-
     def discard(self) -> None:
         self._writer.discard()
 
@@ -121,6 +127,27 @@ class PartSink(Sink):
             raise error
         is_named = str(error).startswith(place)
         self.skipped.append(str(error) if is_named else f"{place}: {type(error).__name__}: {error}")
+
+
+class RewritingSink(Sink):
+    """Changes each record on its way into another sink."""
+
+    def __init__(self, sink: Sink, reading: Reading, rewrite: Callable[[Any], Record | None]) -> None:
+        super().__init__(reading, sink.left_out)
+        self._sink, self._rewrite = sink, rewrite
+
+    def put(self, place: str, make_record: Callable[[], Any], path: str = "") -> None:
+        def rewritten() -> Record | None:
+            record = make_record()
+            return None if record is None else self._rewrite(record)
+
+        self._sink.put(place, rewritten, path)
+
+    def reject(self, place: str, error: Exception) -> None:
+        self._sink.reject(place, error)
+
+    def discard(self) -> None:
+        self._sink.discard()
 
 
 def _placed(place: str, error: Exception) -> Exception:
@@ -154,8 +181,11 @@ class _Enough(BaseException):
 
 
 class _Peek(Sink):
-    def __init__(self, schema: Schema, count: int, most_dropped: float, left_out: LeftOut) -> None:
-        self.schema, self.left_out, self._count, self._may_drop = schema, left_out, count, most_dropped
+    def __init__(
+        self, reading: Reading, count: int | None, most_dropped: int | None, left_out: LeftOut
+    ) -> None:
+        super().__init__(reading, left_out)
+        self._count, self._most_dropped, self._dropped = count, most_dropped, 0
         self.inputs: list[Input] = []
 
     def put(self, place: str, make_record: Callable[[], Record | None], path: str = "") -> None:
@@ -164,7 +194,7 @@ class _Peek(Sink):
         except Exception as error:
             return self.reject(place, error)
         if record is None:
-            self._may_drop -= 1
+            self._dropped += 1
         else:
             self.inputs.append(Input(place, record))
         self._end_if_done()
@@ -174,20 +204,20 @@ class _Peek(Sink):
         self._end_if_done()
 
     def _end_if_done(self) -> None:
-        if len(self.inputs) == self._count or self._may_drop <= 0:
+        if len(self.inputs) == self._count or self._dropped == self._most_dropped:
             raise _Enough
 
 
 def peek(
     read: Callable[[Any, Sink], None],
     pieces: Iterable[Any],
-    schema: Schema,
-    count: int,
-    most_dropped: float = math.inf,
+    reading: Reading,
+    count: int | None,
+    most_dropped: int | None = None,
     left_out: LeftOut | None = None,
 ) -> list[Input]:
     """The first `count` inputs of `pieces` that are not dropped. Nothing behind them is read."""
-    sink = _Peek(schema, count, most_dropped, left_out or LeftOut())
+    sink = _Peek(reading, count, most_dropped, left_out or LeftOut())
     with suppress(_Enough):
         for piece in pieces:
             read(piece, sink)

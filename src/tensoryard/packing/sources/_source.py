@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields import Schema
+from tensoryard.fields import Schema, renamed
 from tensoryard.format import PART_BYTES
-from tensoryard.packing.sources._remarks import LeftOut
+from tensoryard.packing.sources._left_out import Unused
 from tensoryard.packing.sources._sink import Sink
 from tensoryard.storage import File, Location
 
@@ -24,8 +24,9 @@ WANTED_PIECES = 32
 FEWEST_IN_A_PIECE = 16
 PIECE_BYTES = PART_BYTES * 15 // 16  # The rest of the part is for offsets, labels and seek indexes.
 BATCH_BYTES = 4 << 20
-PREVIEW_INPUTS = 20_000  # Files or rows that a preview looks at.
 _SMALLEST_PIECE_BYTES = 4 << 20
+
+Workers = Literal["processes", "threads", "caller"]
 
 
 @dataclass(frozen=True)
@@ -34,41 +35,56 @@ class Choices:
 
     fields: Sequence[str] | None = None
     wanted: Sequence[str] | None = None  # The fields that `fields` or else the schema names.
-    has_classes: bool = False  # The labels' numbers do not depend on the source.
+    classes: str | Sequence[str] | None = None  # "sorted", "numeric", or the names.
+    keeps_names: bool = False  # The schema makes the label Text.
+    encoding: str | None = None
     has_map: bool = False
     skips: bool = False
-    is_preview: bool = False
-    is_whole_folder: bool = False  # The path names a folder, and no glob has chosen among its files.
-    is_cut: bool = False  # A preview has only a glob's first files, so whole classes may be missing.
+    most_inputs: int | None = None  # A source that is slow to list may stop at about so many.
+    is_whole_folder: bool = False  # The files are all those of a folder, so what is absent is missing.
 
     @property
-    def doubts_labels(self) -> bool:
-        return not self.has_classes and not self.is_cut and "label" in (self.wanted or ["label"])
+    def infers_classes(self) -> bool:
+        """Whether the source's own numbering of its classes would be stored, unconfirmed."""
+        return self.classes is None and not self.keeps_names and "label" in (self.wanted or ["label"])
 
 
 NO_CHOICES = Choices()
 
 
+@dataclass(frozen=True)
+class About:
+    """What is known of a source once it is open."""
+
+    format: str
+    inputs: int | None = None  # How many, if that is known.
+    files: Sequence[File] = ()  # What it reads, if it reads files.
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For the table.
+    details: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # How it was understood, to show.
+    unused: Sequence[Unused] = ()
+    is_partial: bool = False  # It stopped at `Choices.most_inputs`.
+    is_typed: bool = False  # Its fields were declared by somebody, and are not inferred from values.
+    has_ids: bool = False  # It also gives the hidden field of sample ids, to a sink that has it.
+    # The user's code that makes its records, in words. Such records are whatever that code returns, whichever
+    # fields the sink has, and no fingerprint shows that the code has changed.
+    user_code: str = ""
+    is_one_shot: bool = False  # `pieces` uses it up.
+    is_fork_safe: bool = True  # Whatever it reads beside `files` can be read in a forked child.
+    can_resume: bool = True
+
+    @property
+    def may_fork(self) -> bool:
+        return self.is_fork_safe and all(file.storage.is_fork_safe for file in self.files[:1])
+
+
 class Source(ABC):
-    """Inputs, cut into pieces that workers pack on their own.
+    """Inputs, cut into pieces that workers pack on their own. Nothing changes a source once it is open.
 
     The cut depends on the source alone, so that the table does not depend on the workers. Workers get the
     source by a fork or pickled, and pieces pickled.
     """
 
-    format = ""  # For a preview.
-    is_partial = False  # For a preview, only some inputs were looked at.
-    choices = NO_CHOICES
-    needs_schema = True  # Whether `read` makes its values for the sink's schema, and for no other fields.
-    files: Sequence[File] = ()  # What it reads, if it reads files.
-    inputs: int | None = None  # How many, if that is known.
-    all_fields = False  # Whether the schema was inferred, so that leaving a field out would be a loss.
-    has_ids = False  # Whether it also gives the hidden field of sample ids, to a sink that has it.
-
-    can_resume = True
-    seed: int | None = None  # Of its random numbers, if it draws any. A resumed pack sets the first run's.
-    has_exact_fingerprint = True  # If not, a resume reads a few inputs again and compares them.
-    is_one_shot = False  # Whether `pieces` uses the source up.
+    about: About
 
     @abstractmethod
     def infer_schema(self) -> Schema: ...
@@ -77,21 +93,8 @@ class Source(ABC):
     def pieces(self, schema: Schema) -> Iterable[Any]: ...
 
     @abstractmethod
-    def read(self, piece: Any, sink: Sink) -> None: ...
-
-    def chosen_schema(self) -> Schema:
-        """The inferred types of the fields that the user wants."""
-        schema = self.infer_schema()
-        wanted = self.choices.wanted or list(schema)
-        if missing := [name for name in wanted if name not in schema]:
-            before = ", before map" if self.choices.has_map else ""
-            raise SchemaError(
-                f"the source has no field {missing[0]!r}; its fields{before} are {list(schema)}"
-            )
-        for name in schema if self.choices.fields and self.choices.is_preview else ():
-            if name not in wanted:
-                self.left_out.add(f"column {name!r}", "it is not in fields")
-        return {name: schema[name] for name in wanted}
+    def read(self, piece: Any, sink: Sink) -> None:
+        """Put the piece's inputs into the sink, as records with just the fields of `sink.schema`."""
 
     def first_pieces(self, schema: Schema) -> Iterable[Any]:
         """Pieces with the first inputs, for a look that does not use the source up."""
@@ -99,31 +102,36 @@ class Source(ABC):
 
     def fingerprint(self) -> Any:
         """A few JSON values that change when the inputs do, as far as that is cheap to know."""
-        return fingerprint_of(self.files)
+        return fingerprint_of(self.about.files)
 
-    def metadata(self) -> dict[str, Any]:
-        return {}
+    def workers(self, schema: Schema) -> Workers:
+        """Where `read` runs. Threads do if it needs no Python for each record."""
+        return "processes"
 
-    def describe(self) -> dict[str, Any]:
-        """What else a preview should tell of how the source was understood."""
-        return {}
 
-    @cached_property
-    def left_out(self) -> LeftOut:
-        return LeftOut()
+class Wrapped(Source):
+    """Another source, but for `changes` to its description and for what a subclass overrides."""
 
-    @property
-    def is_fork_safe(self) -> bool:
-        """Whether a forked child can read it."""
-        return all(file.storage.is_fork_safe for file in self.files[:1])
+    def __init__(self, inner: Source, **changes: Any) -> None:
+        self.inner, self.about = inner, dataclasses.replace(inner.about, **changes)
 
-    def needs_this_process(self, schema: Schema | None) -> bool:
-        """Whether `infer_schema` (for None) or `read` must not run in a worker."""
-        return schema is None
+    def infer_schema(self) -> Schema:
+        return self.inner.infer_schema()
 
-    def reads_columns(self, schema: Schema) -> bool:
-        """Whether `read` needs no Python for each record. Its workers can then be threads."""
-        return False
+    def pieces(self, schema: Schema) -> Iterable[Any]:
+        return self.inner.pieces(schema)
+
+    def read(self, piece: Any, sink: Sink) -> None:
+        self.inner.read(piece, sink)
+
+    def first_pieces(self, schema: Schema) -> Iterable[Any]:
+        return self.inner.first_pieces(schema)
+
+    def fingerprint(self) -> Any:
+        return self.inner.fingerprint()
+
+    def workers(self, schema: Schema) -> Workers:
+        return self.inner.workers(schema)
 
 
 class Described(ABC):
@@ -137,6 +145,13 @@ class Described(ABC):
 
     @abstractmethod
     def open(self, choices: Choices) -> Source: ...
+
+
+def chosen(schema: Schema, wanted: Sequence[str] | None) -> Schema:
+    """The wanted fields of a source's schema, in the order in which they are wanted."""
+    if missing := [name for name in wanted or () if name not in schema]:
+        raise SchemaError(f"the source has no field {missing[0]!r}; its fields are {list(schema)}")
+    return renamed(schema, {name: name for name in wanted or schema})
 
 
 def fingerprint_of(files: Iterable[File]) -> dict[str, Any]:

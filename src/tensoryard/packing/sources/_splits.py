@@ -1,49 +1,90 @@
-"""The signs that a folder's shards, or the samples in one, belong to more than one split or dataset."""
+"""Refusing shards, or the samples in one, that are not one whole split of one dataset."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
 
-from tensoryard.packing.sources._remarks import doubt
 from tensoryard.packing.sources._values import split_of, without_split
-from tensoryard.storage import File
+from tensoryard.storage import File, walk
 
 _PARTITION = re.compile(r"[^/]*=[^/]*/")
 _NUMBER = re.compile(r"[0-9a-f]{8,}|[0-9]+")
 _COUNTER = re.compile(r"[a-z]{0,2}")  # As `split` counts its files: aa, ab.
 _HEX_COUNTER = re.compile(r"[a-f]{0,2}")  # Folders such as en/ and fr/ are none.
 _ONE_OF = re.compile(r"(.*?)[0-9]+-of-([0-9]{1,9})")
+_NUMBERED = re.compile(r"((?:.*/)?[^0-9/]*)([0-9]{1,9})\.[^/]*")
 
 
-def check_one_split(path: str, files: Sequence[File], has_one_stem: bool = True) -> None:
-    """Refuse shards that are named for two splits, and warn of those that differ in more than numbers."""
-    remedy = f"choose with a glob, or pass {os.path.join(path, '**')!r} to mix them"
+def check_one_set(path: str, files: Sequence[File], has_one_stem: bool = True) -> None:
+    """Refuse a folder's shards if their names show two splits, two sets, or that one is missing."""
+    cause = _two_sets(files, has_one_stem) or _missing_shard(files, has_one_stem)
+    if cause:
+        everything = os.path.join(path, "**")
+        raise ValueError(f"{path} {cause}; choose with a glob, or pass {everything!r} to pack what is there")
+
+
+def _two_sets(files: Sequence[File], has_one_stem: bool) -> str | None:
     splits = {split: file.name for file in reversed(files) if (split := split_of(file.name))}
     if len(splits) > 1:
-        raise ValueError(f"{path} holds more than one split ({', '.join(sorted(splits.values()))}); {remedy}")
+        return f"holds more than one split ({', '.join(sorted(splits.values()))})"
     stems = {_stem(file.name): file.name for file in reversed(files)}
     if has_one_stem and len(stems) > 1:
-        examples = ", ".join(sorted(stems.values())[:4])
-        doubt(f"the shards in {path} have different stems ({examples}), so they may be splits; {remedy}")
-
-
-def doubt_shard_count(path: str, files: Sequence[File]) -> None:
-    """Names like train-00001-of-00004 tell when a shard is missing, or is left from an older upload."""
-    matches = filter(None, (_ONE_OF.match(file.name) for file in files))
-    counts = Counter((match[1], int(match[2])) for match in matches)
-    for (start, total), count in counts.items():
-        if count < total:
-            return doubt(f"{path} has {count} of the {total} shards {start}*; to pack only those, use a glob")
+        return f"holds more than one set of shards ({', '.join(sorted(stems.values())[:4])})"
     totals: dict[str, int] = {}
-    for start, total in counts:
+    for start, total in _counts(files):
         if (other := totals.setdefault(start, total)) != total:
-            return doubt(
-                f"{path} has the shards {start}* as a set of {other} and as one of {total}, so records may "
-                "come twice; choose one with a glob"
+            return f"holds the shards {start}* as a set of {other} and as one of {total}"
+    return None
+
+
+def _counts(files: Sequence[File]) -> Counter[tuple[str, int]]:
+    """How many shards there are of each set named like train-00001-of-00004."""
+    return Counter((match[1], int(match[2])) for file in files if (match := _ONE_OF.match(file.name)))
+
+
+def _missing_shard(files: Sequence[File], has_one_stem: bool) -> str | None:
+    for (start, total), count in _counts(files).items():
+        if count < total:
+            return f"has {count} of the {total} shards {start}*"
+    numbered = defaultdict(list)
+    for match in filter(None, (_NUMBERED.fullmatch(file.name) for file in files)):
+        start = match[1] if has_one_stem else match[1].rpartition("/")[0] + "/*"  # As x-0.npy, y-0.npy.
+        numbered[start.lstrip("/")].append(match[2])
+    for start, texts in numbered.items():
+        numbers, first = set(map(int, texts)), min(texts, key=int)
+        # Years and offsets do not count shards: they start high, or leave most numbers out.
+        counts = (first.startswith("0") or first == "1") and max(numbers) - int(first) < 2 * len(numbers)
+        if counts and (gaps := set(range(int(first), max(numbers))) - numbers):
+            return f"lacks the shard {start}{min(gaps):0{len(first)}}.*"
+    return None
+
+
+def refuse_versioned_tables(files: Sequence[File]) -> None:
+    """Their folders keep the files of all versions, and only a log says which rows are current."""
+    for folder in sorted({folder for file in files for folder in _folders_above(file.name)}):
+        storage = files[0].storage.subfolder(folder) if folder else files[0].storage
+        with suppress(FileNotFoundError, NotADirectoryError):
+            names = set(storage.names())
+            is_iceberg = {"data", "metadata"} <= names and any(
+                file.name.endswith(".metadata.json") for file in walk(storage, "metadata")
             )
+            if is_iceberg or names & {"_delta_log", ".hoodie"}:
+                raise ValueError(
+                    f"{storage.where()} is a table of Delta Lake, Iceberg or Hudi (it has a _delta_log or "
+                    "the like), whose files also hold deleted and replaced rows; read it with its own "
+                    "library, and write the current rows as Parquet or pass them as an iterable"
+                )
+
+
+def _folders_above(name: str) -> list[str]:
+    """Up to the first partition, of which there may be thousands."""
+    folders = list(takewhile(lambda folder: "=" not in folder, name.split("/")[:-1]))
+    return ["/".join(folders[:depth]) for depth in range(len(folders) + 1)]
 
 
 class SplitsInKeys:

@@ -7,31 +7,32 @@ import gzip
 import lzma
 import re
 import tarfile
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
 from typing import Any, BinaryIO
 
 from tensoryard.errors import CorruptError, SchemaError
-from tensoryard.fields import Schema, Text
-from tensoryard.packing.sources._infer import SAMPLE_RECORDS, infer_schema
-from tensoryard.packing.sources._remarks import LeftOut, is_litter
-from tensoryard.packing.sources._shards import ChecksumError, CutError, Shard, reading
+from tensoryard.fields import Field, Schema, Text
+from tensoryard.packing.sources._infer import SAMPLE_RECORDS
+from tensoryard.packing.sources._left_out import LeftOut, is_not_data
+from tensoryard.packing.sources._shards import ChecksumError, CutError, Shard, ShardSource, reading
 from tensoryard.packing.sources._sink import Sink
-from tensoryard.packing.sources._source import PIECE_BYTES, Choices
+from tensoryard.packing.sources._source import PIECE_BYTES, Choices, Source
 from tensoryard.packing.sources._splits import SplitsInKeys
 from tensoryard.packing.sources._tar_samples import (
     GROUPING,
     KEY_FIELD,
     Sample,
-    doubt_layout,
+    check_layout,
     member_field,
+    merged_members,
     sample_limit,
     sample_record,
     too_large_text,
 )
-from tensoryard.storage import is_hidden
+from tensoryard.storage import File, is_hidden
 
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -77,7 +78,15 @@ def _decompressor(file: BinaryIO) -> Callable[..., Any] | None:
     return next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
 
 
+def tar_source(files: Sequence[File], choices: Choices) -> Source:
+    return ShardSource("WebDataset shards", partial(TarShard, encoding=choices.encoding), files, choices)
+
+
 class TarShard(Shard):
+    def __init__(self, file: File, encoding: str | None) -> None:
+        super().__init__(file)
+        self._encoding = encoding
+
     def _members(self, span: range, contents: bool, left_out: LeftOut) -> Iterator[Sample]:
         """Each member as a sample of its own."""
         with self.file.open() as file, reading("tar"):
@@ -96,7 +105,7 @@ class TarShard(Shard):
                         is_read = contents and header.isfile() and header.size <= sample_limit(self.file.size)
                         data = _content(archive, header) if is_read else None
                         yield Sample(match[1], header.offset, [(match[2].lower(), data)], header.size)
-                    elif header.size and not is_litter(header.name):
+                    elif header.size and not is_not_data(header.name):
                         advice = f"such as {header.name}; a sample's files are named key.ending"
                         left_out.add("tar member(s) of no sample", advice)
             except (EOFError, tarfile.ReadError) as error:
@@ -160,10 +169,13 @@ class TarShard(Shard):
         except CorruptError:
             if not guesses:  # Otherwise packing reports it.
                 raise
-        fields = infer_schema(guesses) if guesses else {}
+        fields = merged_members(guesses) if guesses else {}
         if fields and not choices.wanted:
-            doubt_layout(self.name, fields, guesses, keys)
+            check_layout(fields, guesses, keys)
         return {**fields, KEY_FIELD: Text()} if KEY_FIELD in (choices.wanted or ()) else fields
+
+    def merged(self, fields: Sequence[Mapping[str, Field | None]]) -> Schema:
+        return merged_members(fields)
 
     def spans(self, schema: Schema, piece_bytes: int) -> Iterator[range]:
         """A plain tar is cut between samples, while workers already pack the first pieces."""
@@ -180,7 +192,7 @@ class TarShard(Shard):
         with self.file.open() as file:
             return _decompressor(file) is not None
 
-    def read(self, span: range, sink: Sink, all_fields: bool) -> None:
+    def read(self, span: range, sink: Sink) -> None:
         splits = SplitsInKeys()
         if span.start:  # A split may end just where a piece does.
             with closing(self._samples(range(span.start), contents=False)) as samples:
@@ -189,12 +201,11 @@ class TarShard(Shard):
         with closing(self._samples(span, needed=sink.schema, left_out=sink.left_out)) as samples:
             for sample in samples:
                 if KEY_FIELD not in sink.schema and (other := splits.clash(sample.key)):
-                    sink.doubt(
-                        KEY_FIELD,
+                    raise ValueError(
                         f"{self.name} holds more than one split, as in {other!r} and {sample.key!r}; extract "
-                        f"it and pack each, or add {KEY_FIELD!r} to fields= and choose by it with map=",
+                        f"it and pack each, or add {KEY_FIELD!r} to fields= and choose by it with map="
                     )
-                record = partial(sample_record, sample, sink.schema, all_fields)
+                record = partial(sample_record, sample, sink.reading, self._encoding)
                 sink.put(f"{self.name}, sample {sample.key!r}", record)
 
 

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tensoryard.errors import CorruptError, SchemaError
-from tensoryard.fields import Array, Bytes, Field, Image, Json, Schema, Text, naming
+from tensoryard.fields import Array, Bytes, Field, Json, Schema, Text, field_for_file, naming, required
 from tensoryard.packing.sources._arrays import parsed_npy
-from tensoryard.packing.sources._images import is_image_name
-from tensoryard.packing.sources._remarks import doubt
-from tensoryard.packing.sources._shards import check_fields
-from tensoryard.packing.sources._values import SCHEMA_ARGUMENT, parsed_json, without_nan
+from tensoryard.packing.sources._infer import UNKNOWN, infer_schema
+from tensoryard.packing.sources._sink import Reading
+from tensoryard.packing.sources._text_files import decoded
+from tensoryard.packing.sources._values import (
+    SCHEMA_ARGUMENT,
+    check_fields,
+    parsed_json,
+    takes_files,
+    without_nan,
+)
 
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 KEY_FIELD = "__key__"
@@ -35,26 +42,27 @@ class Sample(NamedTuple):
     is_too_large: bool = False  # Then `members` only names the one that passed the limit.
 
 
-def doubt_layout(tar_name: str, fields: Schema, samples: list[dict[str, Any]], keys: set[str]) -> None:
-    """The signs of a tar that is not in WebDataset's layout."""
-    own_start = tar_name.rpartition("/")[2].partition(".")[0] + "_"  # As n01_7.JPEG in ImageNet's n01.tar.
+def check_layout(fields: Schema, samples: Sequence[Mapping[str, Field]], keys: Collection[str]) -> None:
+    """Refuse a tar whose first samples show that it is not in WebDataset's layout."""
     fullest = max(samples, key=len)
-    ending, count = Counter(map(_ending, fullest)).most_common(1)[0]
+    numbered = Counter(_ending(name) for name in fullest if re.search(r"[0-9].*\.", name))
+    ending, count = max(numbered.items(), key=lambda item: item[1], default=("", 0))
+    folders = sorted({key.rpartition("/")[0] for key in keys})
     if count > max(2, min(len(samples), 32)):
-        doubt(
+        raise SchemaError(
             "files whose names agree up to the first dot make one record, so the tar gives records of "
             f"{count} .{ending} fields, such as {list(fullest)[:3]}; if each file is a sample, extract it "
             "and pack the folder, and else name the fields with fields="
         )
-    elif all(f".{name}".endswith((*TAR_ENDINGS, ".zip")) for name in fields):
-        doubt(
-            "the tar holds archives, and each would be one record of bytes; extract it, extract each of "
-            "those into a folder of its name, and pack the folder above them"
+    if all(f".{name}".endswith((*TAR_ENDINGS, ".zip")) for name in fields):
+        raise SchemaError(
+            "the tar holds archives; extract it, extract each of those into a folder of its name, and pack "
+            "the folder above them. To store each archive as bytes, name its field with fields="
         )
-    elif list(fields.values()) == [Image()] and all("/" in key or key.startswith(own_start) for key in keys):
-        doubt(
-            "the tar holds only images, so there is no label; if it is a class or holds classes, extract it "
-            f"and pack the class folders, or keep the names by adding {KEY_FIELD!r} to fields="
+    if len(fields) == 1 and all(map(takes_files, fields.values())) and len(folders) > 1:
+        raise SchemaError(
+            f"the tar holds only images, in folders such as {folders[:3]}, and would give no label; extract "
+            f"it and pack the class folders, or pass fields={[*fields, KEY_FIELD]} to keep the names"
         )
 
 
@@ -75,9 +83,22 @@ def _ending(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def _is_same_image(name: str, other: str) -> bool:
-    are_images = all(is_image_name(f"member.{one}") for one in (name, other))
-    return are_images and name.rpartition(".")[0] == other.rpartition(".")[0]
+def _role(name: str) -> tuple[str, Field | None]:
+    """What "jpg" and "png" have in common, or "left.jpg" and "left.png"."""
+    field = field_for_file(f"member.{name}")
+    return name.rpartition(".")[0] if field else name, field
+
+
+def merged_members(samples: Sequence[Mapping[str, Field | None]]) -> Schema:
+    """The fields of these samples. A .png in place of a .jpg goes into the field of the commoner."""
+    names = [name for name, _ in Counter(name for sample in samples for name in sample).most_common()]
+    roles = {name: _role(name) for name in names}
+    commonest = {roles[name]: name for name in reversed(names)}
+    for sample in samples:
+        for role, count in Counter(roles[name] for name in sample).items():
+            if count > 1:  # A .png beside a .jpg is a field of its own.
+                commonest.pop(role, None)
+    return infer_schema({commonest.get(roles[n], n): field for n, field in s.items()} for s in samples)
 
 
 def _integer(name: str, data: bytes) -> int | None:
@@ -86,54 +107,57 @@ def _integer(name: str, data: bytes) -> int | None:
     return int(data) if re.fullmatch(pattern, data.strip()) else None
 
 
-def member_field(name: str, data: bytes) -> Field | None:
-    if is_image_name(f"member.{name}"):
-        return Image()
+def member_field(name: str, data: bytes) -> Field:
+    if field := field_for_file(f"member.{name}"):
+        return field
     if _ending(name) in _INTEGER_ENDINGS:
         number = _integer(name, data)
         return Array("int64") if number is not None and abs(number) < 10**18 else Text()
     if _ending(name) == "npy":
         with suppress(SchemaError, CorruptError):
             return Array((array := parsed_npy(data)).dtype, array.shape)
-        return None
+        return UNKNOWN
     return _FIELDS.get(_ending(name), Bytes())
 
 
-def sample_record(sample: Sample, schema: Schema, all_fields: bool) -> dict[str, Any]:
+def sample_record(sample: Sample, reading: Reading, encoding: str | None) -> dict[str, Any]:
     if sample.is_too_large:
         raise SchemaError(too_large_text(sample))
-    members = dict(sample.members)
+    members, schema = dict(sample.members), reading.schema
     if len(members) < len(sample.members):
         raise SchemaError(f"it has a file twice, among {[name for name, _ in sample.members]}")
     for name in schema.keys() - members.keys():  # A .png among .jpg files goes into their field.
-        others = [other for other in members if other not in schema and _is_same_image(name, other)]
+        others = [other for other in members if other not in schema and _role(name) == _role(other)]
         if len(others) == 1:
             members[name] = members.pop(others[0])
     if KEY_FIELD in schema:
-        members[KEY_FIELD] = sample.key.encode(errors="surrogateescape")
-    try:
-        check_fields(members, schema, all_fields)
-    except SchemaError as error:
-        raise SchemaError(f"{error}; {GROUPING}") from None
-    record = {}
+        members[KEY_FIELD] = b""
+    if reading.as_is and reading.all_fields:
+        schema = {name: schema.get(name) or member_field(name, data or b"") for name, data in members.items()}
+    elif not reading.as_is and members.keys() != schema.keys():
+        try:
+            check_fields(members, schema, reading.all_fields)
+        except SchemaError as error:
+            raise SchemaError(f"{error}; {GROUPING}") from None
+    record: dict[str, Any] = {}
     for name, field in schema.items():
-        with naming(f"field {name!r}"):
-            record[name] = _value(name, members[name], field)
+        if name == KEY_FIELD:
+            record[name] = sample.key
+        elif name in members:
+            with naming(f"field {name!r}"):
+                record[name] = _value(name, members[name], required(field), encoding)
     return record
 
 
-def _value(name: str, data: bytes | None, field: Field) -> Any:
+def _value(name: str, data: bytes | None, field: Field, encoding: str | None) -> Any:
     if data is None:
         raise SchemaError("it is a link or a device; make the tar with --dereference --hard-dereference")
     if _ending(name) == "npy" and not isinstance(field, Bytes):
         return parsed_npy(data)
-    if field.takes_files or isinstance(field, Bytes):
+    if takes_files(field) or isinstance(field, Bytes):
         return data
     if isinstance(field, Text):
-        try:
-            return data.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise SchemaError(f"it is not UTF-8 ({error}); make the field ty.Bytes() to keep it") from None
+        return decoded(data, encoding)
     if (number := _integer(name, data)) is not None:  # JSON has no leading zeros.
         return number
     if isinstance(field, Json):

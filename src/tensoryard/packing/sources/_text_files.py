@@ -2,95 +2,78 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TextIO
 
-from tensoryard.errors import CorruptError
-from tensoryard.packing.sources._remarks import doubt
+from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.packing.sources._shards import reading
 from tensoryard.storage import File
 
 MOST_LINE_CHARACTERS = 1 << 24
 COMPRESSIONS = (".gz", ".zst")
-_BYTES_TO_SAMPLE = 1 << 20
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
+def encoding_advice(encoding: str | None) -> str:
+    return (
+        f"it is not text in {encoding or 'UTF-8'}; name its encoding, as in encoding='cp1252' or 'utf-16' "
+        "(--encoding)"
+    )
+
+
+def decoded(data: bytes, encoding: str | None) -> str:
+    try:
+        return data.decode(encoding or "utf-8").removeprefix("\ufeff")
+    except UnicodeError:
+        raise SchemaError(encoding_advice(encoding)) from None
+
+
+def is_undecoded(text: str) -> bool:
+    """Whether a `TextFile` met bytes in it that are not of its encoding."""
+    try:
+        return not text.isascii() and not text.encode()
+    except UnicodeEncodeError:
+        return True
+
+
+@dataclass(frozen=True)
 class TextFile:
-    def __init__(self, file: File) -> None:
-        self._file = file
-        if file.size == 0:
-            file.storage.size(file.name)  # Raises if it is missing.
-            raise CorruptError(f"{file.name} is empty")
-        self._encoding = self._encoding_of(_BYTES_TO_SAMPLE)
+    """Bytes that are not of the encoding are escaped, so that only their row is a bad input."""
 
-    def check_whole_encoding(self) -> None:
-        """In a list of paths, the first accent may come late."""
-        if self._encoding == "utf-8" and self._file.size > _BYTES_TO_SAMPLE:
-            self._encoding = self._encoding_of(self._file.size)
+    file: File
+    encoding: str | None
 
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        name = self._file.name.lower()
-        with self._file.open() as stream:
+    def opened(self) -> Iterator[TextIO]:
+        name = self.file.name.lower()
+        if self.file.size == 0:
+            self.file.storage.size(self.file.name)  # Raises if it is missing.
+            raise CorruptError("the file is empty")
+        with self.file.open() as file:
+            stream: Any = file
             if name.endswith(".gz"):
-                yield gzip.GzipFile(fileobj=stream)
+                stream = gzip.GzipFile(fileobj=file)
             elif name.endswith(".zst"):
-                yield _zstandard_reader(stream)
-            else:
-                yield stream
-
-    def _encoding_of(self, most_bytes: int) -> str:
-        decoder, valid, invalid, size = codecs.getincrementaldecoder("utf-8")("replace"), 0, 0, 0
-        with self._opened() as stream:
-            while size < most_bytes and (data := self._read(stream, is_first=size == 0)):
-                if size == 0 and (wide := self._wide_encoding(data[:4096])):
-                    return wide
-                text, size = decoder.decode(data), size + len(data)
-                invalid += text.count("\ufffd")
-                valid += len(text) - len(text.encode("ascii", "ignore")) - text.count("\ufffd")
-        if invalid <= valid:
-            return "utf-8"
-        doubt(f"{self._file.name} is not UTF-8, and is read as Windows-1252")
-        return "cp1252"
-
-    def _read(self, stream: Any, is_first: bool) -> bytes:
-        try:
-            with reading("compressed file"):
-                return stream.read(4096 if is_first else 1 << 16)
-        except CorruptError:
-            return b""  # Reading the lines reports it, with the place.
-
-    def _wide_encoding(self, start: bytes) -> str | None:
-        if marked := next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None):
-            return marked
-        for name, high_bytes in ("utf-16-le", start[1::2]), ("utf-16-be", start[::2]):
-            if high_bytes.count(0) > len(high_bytes) * 3 // 4:
-                return name
-        if b"\0" in start:
-            raise CorruptError(f"{self._file.name} is not text: byte {start.index(0)} is zero")
-        return None
+                stream = _zstandard_reader(file)
+            with reading("file of this kind and encoding"):
+                yield io.TextIOWrapper(stream, self.encoding or "utf-8-sig", "surrogateescape", newline="")
 
     def lines(self) -> Iterator[str]:
-        number, name = 0, self._file.name
+        number, name = 0, self.file.name
         try:
-            with self._opened() as stream, reading("file of this kind"):
-                text = io.TextIOWrapper(stream, self._encoding, "surrogateescape", newline="")
+            with self.opened() as text:
                 while len(line := text.readline(MOST_LINE_CHARACTERS)) not in (0, MOST_LINE_CHARACTERS):
+                    if number == 0 and "\0" in line:  # UTF-16 without its mark is valid UTF-8.
+                        raise SchemaError(f"{name}: {encoding_advice(self.encoding)}")
                     number += 1
                     yield line.lstrip("\ufeff").rstrip("\x1a")  # Joined files have marks inside.
         except CorruptError as error:
-            raise CorruptError(f"{name}, after line {number}: {error}") from None
+            raise CorruptError(
+                f"{name}, after line {number}: {error}" if number else f"{name}: {error}"
+            ) from None
         if line:
             raise CorruptError(f"{name}, line {number + 1}: it is longer than 16 MiB")
 

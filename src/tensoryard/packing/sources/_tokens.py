@@ -6,27 +6,22 @@ import os
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensoryard.errors import CorruptError, SchemaError
-from tensoryard.fields import Array, Ragged, Schema
-from tensoryard.packing.sources._remarks import doubt
-from tensoryard.packing.sources._shards import Shard, ShardSource, check_fields
+from tensoryard.fields import Array, Ragged, Schema, naming
+from tensoryard.packing.sources._shards import Shard, ShardSource
 from tensoryard.packing.sources._sink import Sink
 from tensoryard.packing.sources._source import BATCH_BYTES, Choices, Described, Source, even_spans
-from tensoryard.packing.sources._splits import check_one_split
+from tensoryard.packing.sources._splits import check_one_set
+from tensoryard.packing.sources._token_files import TokenFile, check_dtype, check_tokens
 from tensoryard.storage import File, Location, file_in, find, in_natural_order
 
-MOST_DOCUMENT_TOKENS = 1 << 27
 TOKEN_ENDINGS = (".bin", ".idx")
 _INDEX_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, dtype, sequences, document boundaries.
 _INDEX_DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
-_LLMC_HEADER = struct.Struct("<iii1012x")  # Magic, version, tokens.
-_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-_TOKENS_TO_SAMPLE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,8 @@ class Tokens(Described):
 
     `path` is a `.bin` file, a folder or a glob. With Megatron's `.idx` beside it, nothing more is needed,
     and `eos` is appended to the documents that lack it. Without, as from nanoGPT, `dtype` is that of the
-    tokens, and each `eos` ends a document and stays in it. The header of llm.c tells the dtype.
+    tokens, and each `eos` ends a document and stays in it. It begins one instead where the files have it
+    first, as llm.c's do. The header of llm.c or of NumPy tells the dtype.
 
         ty.pack(ty.sources.Tokens("train.bin", dtype="uint16", eos=50256), "train.ty")
     """
@@ -66,7 +62,7 @@ class Tokens(Described):
             files = sorted((f for f in files if f.name.endswith(TOKEN_ENDINGS)), key=in_natural_order)
             if not files:
                 raise ValueError(f"{path} holds no .bin files")
-            check_one_split(path, files)
+            check_one_set(path, files)
         return token_source(files, choices, self.dtype, self.eos)
 
 
@@ -82,36 +78,43 @@ def token_source(
         index = known.get(stem + ".idx") or file_in(file.storage, stem + ".idx")
         indexes[data] = index if index.size or index.version or index.name in known else None
     all_files = [*indexes, *filter(None, indexes.values())]
-    open_shard = partial(_open_shard, indexes, None if dtype is None else np.dtype(dtype), eos)
-    source = ShardSource(open_shard, list(indexes), choices, all_files)
-    source.format = "tokens"
-    return source
+    given = None if dtype is None else np.dtype(dtype)
+    bare = [file for file, index in indexes.items() if not index]
+    eos_leads = _eos_leads(bare, given, eos)
+
+    def open_shard(file: File) -> Shard:
+        if index := indexes[file]:
+            return _IndexedShard(file, index, given, eos)
+        return _DelimitedShard(TokenFile(file, given, eos), eos_leads)
+
+    return ShardSource("tokens", open_shard, list(indexes), choices, all_files)
 
 
-def _open_shard(
-    indexes: dict[File, File | None], dtype: np.dtype | None, eos: int | None, file: File
-) -> Shard:
-    index = indexes[file]
-    return _IndexedShard(file, index, dtype, eos) if index else _DelimitedShard(file, dtype, eos)
+def _eos_leads(files: Sequence[File], dtype: np.dtype | None, eos: int | None) -> bool:
+    """The first good file tells for all, since the others may begin in the middle of a document."""
+    for file in files:
+        try:
+            tokens = TokenFile(file, dtype, eos)
+        except (CorruptError, SchemaError, FileNotFoundError):
+            continue  # Opening it as a shard reports that.
+        with naming(file.name):
+            check_tokens(tokens)
+        return tokens.eos_leads()
+    return False
 
 
 class _TokenShard(Shard):
-    def __init__(self, file: File, stored: np.dtype, given: np.dtype | None, eos: int | None) -> None:
+    columns = ("tokens",)
+
+    def __init__(self, file: File, stored: np.dtype, eos: int | None) -> None:
         super().__init__(file)
         self._dtype, self._eos = stored, eos
-        if given is not None and given != stored:
-            raise SchemaError(f"it says that its tokens are {stored}, not {given}; leave dtype out")
-        if eos is not None and np.array(eos).astype(stored) != eos:
-            raise SchemaError(f"eos={eos} does not fit the tokens' dtype, {stored}")
 
     def fields(self, choices: Choices) -> Schema:
         return {"tokens": Array(self._dtype, (None,))}
 
     def reads_columns(self, schema: Schema) -> bool:
         return True
-
-    def check(self, schema: Schema, all_fields: bool) -> None:
-        check_fields(["tokens"], schema, all_fields)
 
 
 class _IndexedShard(_TokenShard):
@@ -127,7 +130,8 @@ class _IndexedShard(_TokenShard):
         _, version, code, self._sequences, boundaries = _INDEX_HEADER.unpack(start)
         if version != 1 or code not in _INDEX_DTYPES:
             raise CorruptError(f"{index.name} has version {version} and dtype {code}; we know 1, and 1 to 8")
-        super().__init__(file, np.dtype(_INDEX_DTYPES[code]), dtype, eos)
+        super().__init__(file, np.dtype(_INDEX_DTYPES[code]), eos)
+        check_dtype(self._dtype, dtype, eos)
         self.count = boundaries - 1
         self._offsets_at = _INDEX_HEADER.size + 4 * self._sequences
         self._boundaries_at = self._offsets_at + 8 * self._sequences
@@ -162,7 +166,7 @@ class _IndexedShard(_TokenShard):
     def spans(self, schema: Schema, piece_bytes: int) -> Iterator[range]:
         return even_spans(self.count, self.file.size, piece_bytes)
 
-    def read(self, span: range, sink: Sink, all_fields: bool) -> None:
+    def read(self, span: range, sink: Sink) -> None:
         boundaries = self._boundaries(span.start, span.stop)
         if boundaries[0] < 0 or boundaries[-1] > self._sequences or (np.diff(boundaries) < 0).any():
             raise CorruptError(f"{self._index.name} is damaged: its documents are out of order")
@@ -188,66 +192,25 @@ class _IndexedShard(_TokenShard):
 class _DelimitedShard(_TokenShard):
     """A span has the documents that begin in it."""
 
-    def __init__(self, file: File, dtype: np.dtype | None, eos: int | None) -> None:
-        self._start, stored, count = 0, dtype, None
-        if file.size >= _LLMC_HEADER.size:
-            magic, version, listed = _LLMC_HEADER.unpack(file.read(0, _LLMC_HEADER.size).data)
-            if (magic, version) in _LLMC_DTYPES:
-                self._start, stored, count = _LLMC_HEADER.size, np.dtype(_LLMC_DTYPES[magic, version]), listed
-        if stored is None or eos is None:
-            raise SchemaError(
-                "it has no .idx beside it; if it holds tokens, give their dtype and the token that ends a "
-                "document, as in ty.sources.Tokens(path, dtype='uint16', eos=50256), or --dtype and --eos"
-            )
-        super().__init__(file, stored, dtype, eos)
-        self._length, rest = divmod(file.size - self._start, stored.itemsize)
-        if rest or count not in (None, self._length):
-            wanted = f"whole {stored} tokens" if count is None else f"the {count} tokens of its header"
-            raise CorruptError(f"it is cut or damaged: its {file.size} bytes are not {wanted}")
-
-    def _tokens(self, start: int, stop: int) -> np.ndarray:
-        width, stop = self._dtype.itemsize, min(stop, self._length)
-        return self.file.read(self._start + start * width, (stop - start) * width).view(self._dtype)
-
-    def fields(self, choices: Choices) -> Schema:
-        sample = self._tokens(0, _TOKENS_TO_SAMPLE)
-        low, high = (np.count_nonzero(half > 3) for half in (sample[::2], sample[1::2]))
-        if low >= 8 and 4 * low > len(sample) and high == 0:
-            doubt(f"{self.name}: every second token is about 0, so the dtype may be wider than {self._dtype}")
-        elif (sample < 0).any():
-            doubt(f"{self.name}: read as {self._dtype}, it has negative tokens; dtype may be an unsigned one")
-        elif self._eos not in sample:
-            doubt(
-                f"{self.name}: its first {len(sample):,} tokens have no eos={self._eos}; check eos and dtype"
-            )
-        return super().fields(choices)
+    def __init__(self, tokens: TokenFile, eos_leads: bool) -> None:
+        super().__init__(tokens.file, tokens.dtype, tokens.eos)
+        self._tokens = tokens
+        self._shift = 0 if eos_leads else 1  # From an eos to the start of a document.
 
     def spans(self, schema: Schema, piece_bytes: int) -> Iterator[range]:
-        return even_spans(self._length, self.file.size, piece_bytes)
+        return even_spans(self._tokens.length, self.file.size, piece_bytes)
 
-    def read(self, span: range, sink: Sink, all_fields: bool) -> None:
-        before = max(span.start - 1, 0)  # The token before the span tells whether a document starts there.
-        tokens = self._tokens(before, span.stop)
-        starts = np.flatnonzero(tokens[:-1] == self._eos) + 1
+    def read(self, span: range, sink: Sink) -> None:
+        first = max(span.start - self._shift, 0)
+        tokens = self._tokens.read(first, span.stop)
+        starts = np.flatnonzero(tokens[: len(tokens) - self._shift] == self._eos) + self._shift
         if span.start == 0:
-            starts = np.append(0, starts)
+            starts = np.union1d(0, starts)
         if not len(starts):
             return
-        if tokens[-1] != self._eos:
-            tokens = np.concatenate([tokens, *self._rest_of_document(span.stop)])
+        end = self._tokens.next_eos(span.stop - self._shift) + self._shift
+        if (end := min(end, self._tokens.length)) > span.stop:
+            tokens = np.concatenate([tokens, self._tokens.read(span.stop, end)])
         documents = Ragged(tokens[starts[0] :], np.append(starts, len(tokens)) - starts[0])
-        place = f"{self.name}, from token {before + starts[0]} on, document"
+        place = f"{self.name}, from token {first + starts[0]} on, document"
         sink.put_columns(place, range(len(starts)), {"tokens": documents})
-
-    def _rest_of_document(self, start: int) -> Iterator[np.ndarray]:
-        for at in range(start, self._length, _TOKENS_TO_SAMPLE):
-            if at - start >= MOST_DOCUMENT_TOKENS:
-                raise SchemaError(
-                    f"no eos={self._eos} comes in the {MOST_DOCUMENT_TOKENS:,} tokens from {start} on, which "
-                    "is the most that a document may have; check eos and dtype"
-                )
-            tokens = self._tokens(at, at + _TOKENS_TO_SAMPLE)
-            ends = np.flatnonzero(tokens == self._eos)
-            yield tokens[: ends[0] + 1] if len(ends) else tokens
-            if len(ends):
-                return

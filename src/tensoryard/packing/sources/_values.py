@@ -1,15 +1,18 @@
-"""Values and names that several formats spell in the same way."""
+"""Values, nulls and names that several formats treat in the same way."""
 
 from __future__ import annotations
 
 import json
 import math
 import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensoryard.errors import SchemaError
+from tensoryard.fields import Field, FileField, Json, ListOf, Optional, Schema, required
 
 SCHEMA_ARGUMENT = "ty.pack(..., schema=)"  # In full, since the command line has no such option.
+_AS_OPTIONAL = f"make it a ty.Optional(...) with {SCHEMA_ARGUMENT}"
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "dev": "validation"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
 
@@ -51,7 +54,35 @@ def without_nan(value: Any) -> Any:
 
 
 def null_error(name: str) -> SchemaError:
-    return SchemaError(
-        f"field {name!r} is null; fill it in, leave it out with fields=, or make it ty.Json() with "
-        + SCHEMA_ARGUMENT
-    )
+    return SchemaError(f"field {name!r} is null; fill it in, leave it out with fields=, or {_AS_OPTIONAL}")
+
+
+def check_fields(present: Iterable[str], schema: Schema, all_fields: bool = False) -> None:
+    """Refuse an input that lacks a field of the schema or, with `all_fields`, has another."""
+    present = list(present)
+    for name, field in schema.items():
+        if name not in present and not isinstance(field, Optional):
+            raise SchemaError(f"field {name!r} is missing from {present}; if it may be, {_AS_OPTIONAL}")
+    if all_fields and (extra := [name for name in present if name not in schema]):
+        raise SchemaError(
+            f"field {extra[0]!r} is here and not in the inputs that the schema was inferred from; leave it "
+            f"out with fields=, or {_AS_OPTIONAL}"
+        )
+
+
+def nullable(field: Field) -> Field:
+    return field if isinstance(field, Optional | Json) else Optional(field)
+
+
+def takes_files(field: Field) -> bool:
+    return isinstance(field.leaf, FileField)
+
+
+def each_value(function: Callable[[Any], Any], value: Any, field: Field) -> Any:
+    """`value` with `function` applied inside the field's Optional and ListOf."""
+    field = required(field)
+    if value is None:
+        return None
+    if isinstance(field, ListOf) and isinstance(value, list):
+        return [each_value(function, item, field.field) for item in value]
+    return function(value)

@@ -1,15 +1,16 @@
-"""What pack tells the user unasked: that a result is in doubt, and what it did not use."""
+"""Accounting for the data that a pack does not use."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from tensoryard.runtime import warn_caller
 
 _MOST_KINDS_NAMED = 8
-_LITTER = re.compile(
+_NOT_DATA = re.compile(
     r"readme(?!.*\.(csv|tsv|jsonl)$).*"
     r"|(licen[cs]e|copying|citation|notice|changelog|(md5|sha\d*)sums?|checksums?)(\.(txt|pdf|cff))?"
     r"|thumbs\.db|desktop\.ini|icon\r|_success|_(common_)?metadata|_(started|committed)_\d+"
@@ -18,35 +19,34 @@ _LITTER = re.compile(
 )
 
 
-def doubt(text: str) -> None:
-    warn_caller(text)
-
-
-def is_litter(path: str) -> bool:
+def is_not_data(path: str) -> bool:
     """Whether a file says something about a dataset, or nothing at all, and is none of its data."""
-    return bool(_LITTER.fullmatch(path.rpartition("/")[2]))
+    return bool(_NOT_DATA.fullmatch(path.rpartition("/")[2]))
+
+
+class Unused(NamedTuple):
+    kind: str  # Follows the count, as in "3 .txt file(s)".
+    advice: str
+    number: int = 1
 
 
 class LeftOut:
-    """Whatever held data and was not used, counted by kind."""
+    """Whatever held data and was not used, counted by kind. The first advice for a kind is kept."""
 
-    def __init__(self, entries: Iterable[tuple[str, str, int]] = ()) -> None:
+    def __init__(self, entries: Iterable[Iterable] = ()) -> None:
         self._counts: Counter[str] = Counter()
         self._advice: dict[str, str] = {}
-        for entry in entries:
-            self.add(*entry)
+        self.update(entries)
 
-    def to_json(self) -> list[tuple[str, str, int]]:
-        """The arguments of `add` for each kind."""
-        return [(kind, self._advice[kind], count) for kind, count in self._counts.items()]
+    def entries(self) -> list[Unused]:
+        return [Unused(kind, self._advice[kind], count) for kind, count in self._counts.items()]
 
-    def add(self, kind: str, advice: str, count: int = 1) -> None:
-        """`kind` follows the count, as in "3 .txt file(s)". The first `advice` for a kind is kept."""
-        self._counts[kind] += count
+    def add(self, kind: str, advice: str, number: int = 1) -> None:
+        self._counts[kind] += number
         self._advice.setdefault(kind, advice)
 
-    def update(self, other: LeftOut) -> None:
-        for entry in other.to_json():
+    def update(self, entries: Iterable[Iterable]) -> None:
+        for entry in entries:
             self.add(*entry)
 
     def lines(self) -> list[str]:
@@ -58,4 +58,4 @@ class LeftOut:
 
     def warn(self) -> None:
         if self._counts:
-            doubt(f"not packed: {'; '.join(self.lines())}")
+            warn_caller(f"not packed: {'; '.join(self.lines())}")

@@ -1,8 +1,9 @@
-"""Datasets as their publishers lay them out: the right table, or a word about the wrong one."""
+"""Datasets as their publishers lay them out: the right table, or a refusal with its way out."""
 
 import gzip
 import io
 import json
+import shutil
 import tarfile
 
 import numpy as np
@@ -19,6 +20,7 @@ from tests.packing.support import (
     pack,
     pieces,
     quietly,
+    refused,
     samples,
     skipping,
     tar,
@@ -88,61 +90,38 @@ def test_splits_are_not_classes(tmp_path):
         pack(tmp_path)
     assert quietly(tmp_path / "train").metadata == {"classes": ["cat", "dog"]}
     assert len(quietly(tmp_path, classes=["train", "val", "test"])) == 12
-    assert len(warned("splits, not classes", tmp_path / "*/*/*.jpg")) == 12
+    refused("splits, not classes", tmp_path / "*/*/*.jpg")
 
 
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
-        (in_folders("Pets/cat", "Pets/dog"), "only the class 'Pets'.*/Pets'"),
+        (in_folders("Pets/cat", "Pets/dog"), "only one class.*/Pets'"),
         (in_folders("images", "masks"), "same samples.*image and mask"),
         (["photos/a.jpg", "photos/b.jpg", "truth/a.png", "truth/b.png"], "same samples"),
         (
             in_folders("2019/cat", "2019/dog", "2020/cat", "2020/dog"),
-            r"same folders inside, \['cat', 'dog'\]",
+            r"several folders, as '2019' does \['cat', 'dog'\]",
         ),
-        ([f"case{n}/scan.jpg" for n in range(9)], "each holds one sample"),
+        ([f"case{n}/scan.jpg" for n in range(9)], "each hold one sample"),
         (in_folders("seg_train", "seg_test"), "splits, not classes"),
         ([f"{name}.png" for n in (1, 10) for name in (f"HR/{n}", f"LR/{n}x2")], "same samples"),
-        (in_folders("a/abbey", "a/airport", "b/bar"), "may lie deeper.*'a' has the folders"),
-        (in_folders("train/cat", "train/dog", "unlabeled"), "may lie deeper"),
-        (in_folders("part1", "part2"), "only count them"),
+        (in_folders("a/abbey", "a/airport", "b/bar"), "several folders, as 'a'"),
+        (in_folders("train/cat", "train/dog", "unlabeled"), "several folders"),
+        (in_folders("part1", "part2"), "only numbered"),
+        (in_folders("input", "target"), "same samples"),
+        (in_folders("low", "high"), "same samples"),
+        (["scans/0.png", "scans/1.png", "masks/0_mask.png", "masks/1_mask.png"], "same samples"),
+        (in_folders("Cat", "cat"), "two classes"),
     ],
 )
 def test_folders_that_are_not_classes(tmp_path, names, cause):
-    table = warned(cause, write(tmp_path, names))
-    assert len(quietly(tmp_path, classes=table.metadata["classes"])) == len(names)
+    refused(cause + ".*classes='sorted'", write(tmp_path, names))
+    folders = sorted({name.partition("/")[0] for name in names})
+    table = quietly(tmp_path, classes="sorted")
+    assert table.metadata == {"classes": folders} and len(table) == len(names)
+    assert all(folders[record["label"]] == record["path"].partition("/")[0] for record in table)
     assert len(quietly(tmp_path, fields=["image"])) == len(names)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda pixels: pixels[::4, ::4],
-        lambda pixels: pixels // 8,
-        lambda pixels: 255 - pixels[..., 1],
-        lambda pixels: np.clip(np.random.default_rng(0).normal(pixels, 25), 0, 255).astype(np.uint8),
-    ],
-    ids=["smaller", "darker", "one band inverted", "noisy"],
-)
-def test_folders_that_show_the_same_scenes(tmp_path, change):
-    for n in range(4):
-        scene, other = picture(64, 64, n), picture(64, 64, n + 10)
-        files = {
-            "pairs/high": scene,
-            "pairs/low": change(scene),
-            "pets/cat": scene,
-            "pets/dog": change(other),
-        }
-        write(tmp_path, {f"{folder}/{n}.png": encoded(pixels, "PNG") for folder, pixels in files.items()})
-    warned("same samples", tmp_path / "pairs")
-    quietly(tmp_path / "pairs", classes=["high", "low"])
-    quietly(tmp_path / "pets")
-
-
-def test_classes_whose_pictures_all_look_alike_are_no_pairs(tmp_path):
-    faces = {f"{'ab'[n % 2]}/{n // 2}.png": picture() // 8 * 7 + picture(seed=n + 1) // 8 for n in range(16)}
-    quietly(write(tmp_path, {name: encoded(face, "PNG") for name, face in faces.items()}))
 
 
 @pytest.mark.parametrize("has_empty_folder", [False, True])
@@ -151,7 +130,8 @@ def test_labels_that_shift_between_folders(tmp_path, has_empty_folder):
     if has_empty_folder:
         (tmp_path / "val/dog").mkdir()
     train = quietly(tmp_path / "train")
-    assert columns(warned(r"\['dog'\].*classes=", tmp_path / "val"))["label"] == [0, 1]
+    refused(r"\['dog'\].*classes=", tmp_path / "val")
+    assert columns(quietly(tmp_path / "val", classes="sorted"))["label"] == [0, 1 + has_empty_folder]
     for classes in train, ["cat", "dog", "eel"]:
         val = quietly(tmp_path / "val", classes=classes)
         assert columns(val)["label"] == [0, 2] and val.metadata == train.metadata
@@ -169,13 +149,16 @@ def test_labels_that_shift_between_folders(tmp_path, has_empty_folder):
 def test_labels_that_shift_between_splits_of_other_shapes(tmp_path, train, val):
     write(tmp_path, in_folders(*(f"{train}/{name}" for name in "abc"), f"{val}/a", f"{val}/c"))
     quietly(tmp_path / train)
-    warned("'c' is label 1 here and 2 there", tmp_path / val)
+    refused("'c' would be label 1 here and 2 there", tmp_path / val)
 
 
-@pytest.mark.parametrize("ends", [(".jpg", ".png"), ("_sat.jpg", "_mask.png"), (".png", "_mask.png")])
+@pytest.mark.parametrize(
+    "ends", [(".jpg", ".png"), ("_sat.jpg", "_mask.png"), (".png", "_mask.png"), ("_image.png", "_label.png")]
+)
 def test_masks_among_the_images(tmp_path, ends):
     write(tmp_path, [f"{n}{end}" for n in range(3) for end in ends])
-    assert len(warned("files of one sample", tmp_path)) == len(quietly(tmp_path / "*")) == 6
+    refused("files of one sample.*glob", tmp_path)
+    assert len(quietly(tmp_path / "*")) == 6
 
 
 def test_fields_does_not_hide_what_may_be_samples(tmp_path):
@@ -189,19 +172,22 @@ def test_labels_that_shift_between_lists(tmp_path):
     write(write(tmp_path, ["0.jpg"]), {"train.csv": "0.jpg,cat\n0.jpg,dog\n0.jpg,eel\n"})
     write(tmp_path, {"val.csv": "0.jpg,cat\n0.jpg,eel\n", "test.csv": "image\n0.jpg\n"})
     train = quietly(tmp_path / "train.csv")
-    warned("'eel' is label 1 here and 2 there.*classes=", tmp_path / "val.csv")
+    refused("'eel' would be label 1 here and 2 there.*classes=", tmp_path / "val.csv")
     assert columns(quietly(tmp_path / "val.csv", classes=train))["label"] == [0, 2]
 
 
 @pytest.mark.parametrize("numbers", [range(12), range(1, 4)])
 def test_numbers_that_get_other_numbers(tmp_path, numbers):
     write(tmp_path, in_folders(*numbers))
-    warned("gets the label .*classes=", tmp_path)
-    packed = columns(quietly(tmp_path, classes=range(12)))
-    assert packed["label"] == [int(path.partition("/")[0]) for path in packed["path"]]
+    refused("would get the label .*classes='numeric'.*classes='sorted'", tmp_path)
+    for classes in range(max(numbers) + 1), "numeric":
+        packed = columns(table := quietly(tmp_path, classes=classes))
+        assert packed["label"] == [int(path.partition("/")[0]) for path in packed["path"]]
+        assert table.metadata == {"classes": [str(n) for n in range(max(numbers) + 1)]}
+    assert columns(quietly(tmp_path, classes="sorted"))["label"][::2] == list(range(len(numbers)))
 
 
-@pytest.mark.parametrize("mode", ["P", "I;16"])
+@pytest.mark.parametrize("mode", ["P", "L", "I;16"])
 def test_masks_keep_their_numbers_from_every_source(tmp_path, parquet, mode):
     mask = mask_file(MASK, mode)
     write(tmp_path, {"a.jpg": JPEGS[0], "masks/a.png": mask, "a.csv": "image,mask\na.jpg,masks/a.png\n"})
@@ -213,24 +199,26 @@ def test_masks_keep_their_numbers_from_every_source(tmp_path, parquet, mode):
         [{"image": tmp_path / "a.jpg", "mask": PIL.Image.open(io.BytesIO(mask))}],
     ]
     for source in sources:
-        warned("field 'mask' has (a palette|16 bits).*ty.Mask", source)
+        refused("field 'mask' are grey or have a palette.*ty.Mask.*ty.Image", source)
+        assert quietly(source, pixels="rgb8")[0]["mask"].shape == (3, 2, 2)
         assert quietly(source, {"image": ty.Image(), "mask": ty.Mask()})[0]["mask"].tolist() == MASK
-    from_list = warned("ty.Mask", sources[0])
+    from_list = quietly(sources[0], pixels="rgb8")
     assert quietly(from_list, {"mask": ty.Mask()})[0]["mask"].tolist() == MASK
     shard = tar(tmp_path / "a.tar", {"0.jpg": JPEGS[0], "0.seg.png": mask})
-    warned("field 'seg.png' has", shard)
+    refused("field 'seg.png' are grey", shard)
     assert quietly(shard, {"seg.png": ty.Mask()})[0]["seg.png"].tolist() == MASK
     assert quietly(tmp_path / "masks", {"image": ty.Mask()})[0]["image"].tolist() == MASK
     with pytest.raises(ty.SchemaError, match="'mask' holds image files.*ty.Mask"):
         pack(sources[0], {"mask": ty.Array("uint8", (None, None))})
 
 
-def test_pictures_that_conversion_leaves_blank(tmp_path):
-    warned("16 bits.*black", write(tmp_path / "a", {"0.png": mask_file(MASK, "I;16")}))
-    strokes = np.dstack([np.zeros((2, 2, 3)), MASK]).astype(np.uint8)
-    warned("only in its transparency", write(tmp_path / "b", {"0.png": encoded(strokes, "PNG")}))
-    bright = mask_file(np.multiply(MASK, 20_000), "I;16")
-    assert len(quietly(write(tmp_path / "c", {"0.png": mask_file(MASK), "1.png": bright}))) == 2
+def test_grey_images_that_are_no_masks(tmp_path):
+    grey, colour = mask_file(MASK, "L"), JPEGS[0]
+    assert len(quietly(write(tmp_path / "alone", {"0.png": grey}))) == 1
+    quietly(tar(tmp_path / "a.tar", {"0.scan.png": grey, "0.photo.jpg": colour}), {"scan.png": ty.Image()})
+    quietly(tar(tmp_path / "b.tar", {"0.left.jpg": colour, "0.right.jpg": colour}))
+    refused("field 'b.png'", tar(tmp_path / "c.tar", {"0.a.png": grey, "0.b.png": grey}))
+    refused("field 'a.png'", tar(tmp_path / "d.tar", {"0.a.png": grey, "0.b.jpg": colour}))
 
 
 def test_captions_beside_images(tmp_path):
@@ -262,7 +250,9 @@ def test_hugging_faces_metadata(tmp_path, name, level):
         pack(write(tmp_path, ["a/2.jpg"]), fields=["image", "text"])
     for n in 1, 2:
         (tmp_path / f"a/{n}.jpg").unlink()
-    warned("1 image.* not there, such as 'a/1.jpg'", tmp_path, fields=["image", "text"])
+    with pytest.raises(FileNotFoundError, match=f"{name}, line .: there is no image 'a/1.jpg'.*skip"):
+        pack(tmp_path, fields=["image", "text"])
+    assert len(warned("1 input was left out", tmp_path, fields=["image", "text"], on_error="skip")) == 1
 
 
 def test_members_and_columns_that_are_left_out(tmp_path, parquet):
@@ -276,13 +266,12 @@ def test_members_and_columns_that_are_left_out(tmp_path, parquet):
 
 def test_tars_that_are_not_webdataset(tmp_path):
     pets = {f"{name}.{n}.jpg": JPEGS[0] for name in ("cat", "dog") for n in range(50)}
-    warned("records of 50 .jpg fields.*extract it", tar(tmp_path / "a.tar", pets))
+    refused("records of 50 .jpg fields.*extract it", tar(tmp_path / "a.tar", pets))
     inner = tar(tmp_path / "inner.tar", samples([0])).read_bytes()
-    warned("holds archives.*extract", tar(tmp_path / "b.tar", {"n01.tar": inner, "n02.tar": inner}))
-    warned("only images", tar(tmp_path / "n01.tar", {"n01_7.JPEG": JPEGS[0]}))
+    refused("holds archives.*extract", tar(tmp_path / "b.tar", {"n01.tar": inner, "n02.tar": inner}))
     quietly(tar(tmp_path / "000.tar", {"0007.jpg": JPEGS[0]}))
     np.savez(tmp_path / "c.npz", **{f"sample{n}": np.zeros((4, 4)) for n in range(100)})
-    warned("4 records of 100 fields", tmp_path / "c.npz")
+    refused("4 records of 100 fields", tmp_path / "c.npz")
 
 
 @pytest.mark.parametrize("key", ["{}/{}", "./data/{}/cat/{}", "coco_{}2017_{}"])
@@ -293,33 +282,36 @@ def test_splits_inside_one_tar(tmp_path, monkeypatch, key):
 
     quietly(shard("train", "train", "test_tube", "bus"))
     path = shard(*["train"] * 70, "val")
-    warned("more than one split.*train.*val.*__key__", path)
-    warned("more than one split", path, map=lambda record: record)
+    refused("more than one split.*train.*val.*__key__", path)
+    refused("more than one split", path, map=lambda record: record)
     quietly(path, fields=["cls", "__key__"])
     monkeypatch.setattr("tensoryard.packing.sources._shards.piece_bytes_for", lambda *_: 70 * 1024)
     path.write_bytes(path.read_bytes() + bytes(300 << 10))  # Large enough to be cut, just before val.
     assert len(pieces(path)) == 2
-    warned("more than one split", path)
+    refused("more than one split", path)
 
 
 def test_splits_by_other_names(tmp_path, parquet):
     for stem in "train", "eval":
         parquet(f"{stem}-00000-of-00001.parquet", x=[[1]])
-    assert len(warned("different stems.*eval-00000.*glob", tmp_path)) == len(quietly(tmp_path / "**")) == 2
+    refused("more than one set.*eval-00000.*glob", tmp_path)
+    assert len(quietly(tmp_path / "**")) == 2
 
 
 @pytest.mark.parametrize(
     ("stems", "cause"),
     [
         (["a-0-of-3", "a-2-of-3"], "2 of the 3 shards"),
-        (["a-0-of-1", "a-0-of-2", "a-1-of-2"], "may come twice"),
-        (["en/a-0", "de/a-0"], "different stems"),
+        (["a-0-of-1", "a-0-of-2", "a-1-of-2"], "as a set of 1 and as one of 2"),
+        (["en/a-0", "de/a-0"], "more than one set"),
+        (["a-000", "a-001", "a-003"], "lacks the shard a-002"),
     ],
 )
 def test_shards_that_are_not_one_whole_set(tmp_path, stems, cause):
     content = tar(tmp_path / ".tar", samples([0])).read_bytes()
     write(tmp_path, {f"{stem}.tar": content for stem in stems})
-    assert len(warned(cause, tmp_path)) == len(quietly(tmp_path / "**")) == len(stems)
+    refused(cause, tmp_path)
+    assert len(quietly(tmp_path / "**")) == len(stems)
 
 
 def listed(tmp_path, heading, cells):
@@ -344,43 +336,45 @@ def test_a_lone_column_of_free_text_is_text(tmp_path, heading, cells):
 @pytest.mark.parametrize(
     ("cells", "cause"),
     [
-        (["16 0", "7", "7 1 2"], "'16 0' looks like several labels"),
+        (["16 0", "7", "7 1 2"], "'16 0' holds several labels"),
         (["haze", "road", "haze road"], "several labels"),
         ([f"AB{n}" for n in range(10)], "10 classes for 10 rows"),
-        (["cat", "cat"], "every label is 0"),
-        ([0] * 8, "is 0 in every row"),
+        (["cat", "cat"], "only the class"),
+        ([3, 5, "unsure"], "numbers, but for 'unsure'"),
+        ([0, 1, "l", "l", 2], "numbers, but for 'l'"),
+        (["cat", "Cat", "None"], "'Cat' and 'cat' would be two classes"),
         (['"[1, 2]"', "[1]"], "several labels"),
-        (["train", "test", "train"], "look like splits"),
+        (["train", "test", "train"], "are splits"),
     ],
 )
 def test_labels_that_are_no_classes(tmp_path, cells, cause):
-    warned(cause, listed(tmp_path, "label", cells))
+    refused(cause + ".*classes='sorted'", path := listed(tmp_path, "label", cells))
+    names = [str(cell).strip('"') for cell in cells]
+    table = quietly(path, classes="sorted")
+    assert table.metadata == {"classes": sorted(set(names))}
+    assert [table.metadata["classes"][label] for label in columns(table)["label"]] == names
 
 
 def test_a_list_whose_labels_are_only_in_its_paths(tmp_path):
     write(tmp_path, in_folders("images/pie", "images/ramen", "images/soup"))
     lists = {"train": "soup/0\npie/0\nramen/1\npie/1\n", "test": "pie/1\nsoup/1\n", "one": "pie/0\npie/1\n"}
     meta = write(tmp_path / "meta", {f"{name}.txt": text for name, text in lists.items()})
-    assert list(warned("no label.*'pie'.*fields=", meta / "train.txt").schema) == ["image", "path"]
+    assert list(quietly(meta / "train.txt").schema) == ["image", "path"]
     train = quietly(meta / "train.txt", fields=["image", "label", "path"])
     assert columns(train)["label"] == [2, 0, 1, 0] and train.metadata == {"classes": ["pie", "ramen", "soup"]}
     assert columns(quietly(meta / "test.txt", classes=train))["label"] == [0, 2]
-    warned("'soup' is label 1 here and 2 there", meta / "test.txt", fields=["label"])
+    refused("'soup' would be label 1 here and 2 there", meta / "test.txt", fields=["label"])
     quietly(meta / "train.txt", fields=["image", "path"])
     quietly(meta / "one.txt")
 
 
-@pytest.mark.parametrize("cells", [[0, "l"], [0, 1, "l"], [0, 1, "l", "l", 2]])
-def test_a_word_among_the_numbers_of_a_short_list(tmp_path, cells):
-    path = listed(tmp_path, "label", cells)
-    warned("column 'label' holds numbers, but 'l'.*classes=", path)
-    quietly(path, classes=["0", "1", "2", "l"])
-    warned(
-        "column 'age' holds numbers", listed(tmp_path, "label,age", [f"{n},{c}" for n, c in enumerate(cells)])
-    )
-    rows = "\n".join(json.dumps({"text": "a", "age": cell}) for cell in cells)
-    warned("column 'age' holds numbers", write(tmp_path / "far/away", {"a.jsonl": rows}) / "a.jsonl")
-    assert columns(quietly(tmp_path / "far/away/a.jsonl", {"age": ty.Json()})) == {"age": cells}
+def test_a_word_among_many_numbers_is_a_class_if_the_user_says_so(tmp_path):
+    path = listed(tmp_path, "label", [3, 5, 3, 5, "unsure"])
+    with pytest.raises(ty.SchemaError, match="line 6: .*'unsure'"):
+        pack(path)
+    for classes in "sorted", ["3", "5", "unsure"]:
+        assert columns(quietly(path, classes=classes))["label"] == [0, 1, 0, 1, 2]
+    assert columns(warned("left out", path, classes="numeric", on_error="skip"))["label"] == [3, 5, 3, 5]
 
 
 @pytest.mark.parametrize(
@@ -401,14 +395,42 @@ def test_a_heading_that_is_also_the_name_of_an_image(tmp_path, text, fields):
 
 
 def test_row_numbers_are_no_labels(tmp_path):
-    warned("'number', counts the rows", listed(tmp_path, "number", range(1, 9)))
+    refused("'number' would be the label, but it counts the rows", listed(tmp_path, "number", range(1, 9)))
     quietly(listed(tmp_path, "age", range(20, 28)))
 
 
-def test_quotes_that_are_text_do_not_join_rows(tmp_path):
-    write(tmp_path, {"a.tsv": 'text\tlabel\n"an open quote\t0\nbetween\t1\nits end"\t0\n"a\nb"\t1\n'})
-    packed, (skipped,) = skipping(tmp_path / "a.tsv")
-    assert packed["text"] == ["a\nb"] and "line 2: a quote joins 3 lines" in skipped
+def test_an_image_beside_the_class_folders(tmp_path):
+    write(tmp_path, ["cover.jpg", *in_folders("cat", "dog")])
+    with pytest.raises(ty.SchemaError, match=r"'cover.jpg'.*\*/\*"):
+        pack(tmp_path)
+    assert len(quietly(tmp_path / "*/*")) == 4
+    assert len(warned("cover.jpg", tmp_path, on_error="skip").metadata["skipped"]) == 1
+
+
+def test_images_beside_labels_in_text_files(tmp_path):
+    write(write(tmp_path, in_folders("images")), {"labels/0.txt": "0 .5 .5 1 1", "labels/1.txt": ""})
+    refused("only one class.*/images'", tmp_path)
+
+
+def test_folders_of_other_tools_are_passed_over_or_refused(tmp_path, parquet):
+    parquet("part-00000.parquet", x=[[0, 1]])
+    (tmp_path / "_temporary/0").mkdir(parents=True)
+    parquet("_temporary/0/part-00000.parquet", x=[[0, 1]])
+    assert columns(quietly(tmp_path)) == columns(quietly(tmp_path / "**")) == {"x": [0, 1]}
+    for log in "_delta_log/0.json", ".hoodie/hoodie.properties":
+        write(tmp_path, {log: "{}"})
+        for source in tmp_path, tmp_path / "*.parquet":
+            refused("Delta Lake.*_delta_log", source)
+        assert len(quietly(tmp_path / "part-00000.parquet")) == 2
+        shutil.rmtree((tmp_path / log).parent)
+    assert len(quietly(write(tmp_path / "pets", in_folders("_background_", "cat")))) == 4
+
+
+@pytest.mark.parametrize("name", ["", "metadata.csv"])
+def test_rows_that_name_other_files(tmp_path, name):
+    write(tmp_path, {"clips/0.xyz": b"1", "metadata.csv": "file_name,transcription\nclips/0.xyz,hello\n"})
+    refused("names files such as 'clips/0.xyz'.*fields=", tmp_path / name)
+    assert len(pack(tmp_path / "metadata.csv", fields=["file_name", "transcription"])) == 1
 
 
 @pytest.mark.parametrize("odd", ["n/a", "twelve"])
@@ -486,7 +508,7 @@ def test_a_list_in_a_txt_file(tmp_path):
     }
 
 
-@pytest.mark.parametrize(("name", "step"), [("a.zip", "extract it"), ("instances.json", "iterable.*COCO")])
+@pytest.mark.parametrize(("name", "step"), [("a.zip", "extract it"), ("a.xlsx", "CSV")])
 def test_other_files_get_the_next_step(tmp_path, name, step):
     with pytest.raises(ValueError, match=f"^{name}: .*{step}"):
         pack(write(tmp_path, {name: "{}"}) / name)

@@ -1,7 +1,9 @@
 """Which steps stay, and a reader beside a job that saves."""
 
+import errno
 import gc
 import math
+import os
 from unittest import mock
 
 import pytest
@@ -10,16 +12,18 @@ import torch
 import tensoryard as ty
 from tensoryard.checkpoint import _background, _folders
 from tensoryard.checkpoint.load import Reads
-from tensoryard.storage import LocalFolder, open_storage
-from tests.checkpoint.support import assert_same, state_at
+from tensoryard.storage import LocalFolder, _local, open_storage
+from tests.checkpoint.support import assert_same, flipped, rewrite, state_at
 from tests.cli.test_cli import facts
+from tests.format.support import files_in
+from tests.launch import run_ranks
 
 
 def saved(location, losses, **options):
     """Each step by a job of its own, as after a restart."""
     for step, loss in losses.items():
         checkpoints = ty.Checkpoints(location, **options)
-        checkpoints.save(step, state_at(step), metrics=None if loss is None else {"loss": loss})
+        checkpoints.save(step, state_at(step), metrics={"loss": loss})
         checkpoints.wait()
     return checkpoints
 
@@ -47,8 +51,10 @@ def test_a_step_that_is_saved_again_has_its_new_metrics(location):
 
 def test_the_best_step_stays_best_when_it_is_saved_again_without_metrics(location):
     rules = {"keep": 1, "keep_best": ("loss", "min", 1)}
-    for losses in ({1: 1}, {1: None}, {2: 2}):
-        checkpoints = saved(location, losses, **rules)
+    saved(location, {1: 1}, **rules)
+    checkpoints = ty.Checkpoints(location, **rules)
+    checkpoints.save(checkpoints.restore(state_at(0)), state_at(1))
+    checkpoints.save(2, state_at(2), metrics={"loss": 2})
     assert (checkpoints.steps(), checkpoints.best()) == ([1, 2], 1)
 
 
@@ -77,43 +83,96 @@ def test_bad_rules_and_metrics(location):
     checkpoints = ty.Checkpoints(location, keep_best=("loss", "min", 1))
     with pytest.raises(TypeError, match="'loss' to a Tensor"):
         checkpoints.save(1, {}, metrics={"loss": torch.ones(2)})
-    with pytest.warns(UserWarning, match=r"goes by 'loss', but the metrics are \['val_loss'\]"):
-        checkpoints.save(1, {}, metrics={"val_loss": 1})
-    checkpoints.wait()
+    for metrics in None, {"val_loss": 1}:
+        with pytest.raises(ty.MismatchError, match="goes by 'loss', but the metrics are.*'loss': None"):
+            checkpoints.save(1, {}, metrics=metrics)
+    assert checkpoints.steps() == []
 
 
-@pytest.mark.parametrize(
-    ("options", "step", "aside"),
-    [({"keep": None}, 20, [30, 40]), ({"keep": None}, 30, [30, 40]), ({"keep_every": 40}, 25, [40])],
-)
-@pytest.mark.filterwarnings("ignore:.*the old step 30 is set aside")
-def test_going_back_warns_and_sets_aside_what_was_meant_to_stay(location, options, step, aside):
-    checkpoints = saved(location, dict.fromkeys((20, 30, 40)), **options)
+def test_the_rules_are_stored_and_each_holds_until_another_is_given(location):
+    losses = {step: abs(step - 3) for step in range(1, 12)}
+    assert saved(location, losses, keep=2, keep_every=5, keep_best=("loss", "min", 1)).steps() == [
+        3,
+        5,
+        10,
+        11,
+    ]
+    other = ty.Checkpoints(location)
+    other.save(other.restore(state_at(0)) + 1, state_at(12))
+    assert (other.steps(), other.best()) == ([3, 5, 10, 11, 12], 3)
+    assert saved(location, {13: 9}, keep=1).steps() == [3, 5, 10, 13]
+    assert saved(location, {14: 9}, keep_every=None).steps() == [3, 14]
+    assert saved(location, {15: 9, 16: 9}, keep=None, keep_best=None).steps() == [3, 14, 15, 16]
+    assert saved(location, {17: 9}).steps() == [3, 14, 15, 16, 17]
+
+
+def test_a_step_whose_metrics_cannot_be_read_stays(location):
+    saved(location, {1: 0, 2: 5}, keep=1, keep_best=("loss", "min", 1))
+    rewrite(f"{location}/step-00000001", "manifest-00000001.json", flipped(-30))
+    checkpoints = saved(location, {3: 4, 4: 6})
+    assert checkpoints.steps() == [1, 3, 4]
+    with pytest.raises(ty.CorruptError, match="Step 1 may be the best"):
+        checkpoints.best()
+    rewrite(f"{location}/step-00000001", "manifest-00000001.json", flipped(-30))
+    assert checkpoints.best() == 1
+
+
+def with_metrics_of_their_own(rank, folder):
+    checkpoints = ty.Checkpoints(folder, keep=1, keep_best=("loss", "min", 1))
+    for step, losses in enumerate([(2, 2), (1, 9), (3, None)]):
+        checkpoints.save(step, {}, metrics={"loss": losses[rank]} if losses[rank] else None)
+    with pytest.raises(ty.MismatchError, match="goes by 'loss'"):
+        checkpoints.save(3, {})
+    return checkpoints.best()
+
+
+def test_metrics_are_averaged_over_the_ranks_that_pass_them(tmp_path):
+    assert run_ranks(with_metrics_of_their_own, 2, tmp_path) == [0, 0]
+    assert facts("info", tmp_path)["metrics"] == {"0": {"loss": 2}, "2": {"loss": 3}}
+
+
+@pytest.mark.parametrize("step", [20, 21, 30, 45])
+def test_going_back_sets_every_later_step_aside(location, step):
+    checkpoints = saved(location, dict.fromkeys((20, 30, 40)))
     checkpoints.restore(state_at(0), step=20)
-    with pytest.warns(
-        UserWarning, match="went back to step 20.*step 40 is set aside as rewound-step-00000040"
-    ):
-        checkpoints.save(step, state_at(-1))
-        assert checkpoints.steps() == sorted({20, step})
+    checkpoints.save(step, state_at(-1))
+    assert checkpoints.steps() == sorted({20, step})
     names = sorted(open_storage(location).names("rewound"))
-    assert_same([ty.load(f"{location}/{name}") for name in names], [state_at(old) for old in aside])
+    assert_same([ty.load(f"{location}/{name}") for name in names], [state_at(30), state_at(40)])
 
 
-def test_going_back_warns_of_the_steps_between_that_it_deletes(location):
-    checkpoints = saved(location, dict.fromkeys((10, 20, 30)))
-    checkpoints.restore(state_at(0), step=10)
-    with pytest.warns(UserWarning, match="went back to step 10: step 20 is deleted$"):
-        checkpoints.save(35, state_at(35))
-        assert checkpoints.steps() == [10, 30, 35]
+def test_only_a_job_that_has_the_run_to_itself_and_restored_a_whole_step_goes_back(location):
+    trainer, evaluator, borrower = saved(location, {100: 1, 200: 1}), *map(ty.Checkpoints, [location] * 2)
+    evaluator.restore(state_at(0), step=100)
+    trainer.save(300, state_at(300))
+    trainer.wait()
+    borrower.restore(torch.zeros(5000, dtype=torch.int64), step=100, key="a")
+    before = files_in(location)
+    for job, cause in (evaluator, "another job saves there"), (borrower, "restore the whole"):
+        with pytest.raises(ty.MismatchError, match=cause):
+            job.save(101, state_at(101))
+    assert files_in(location) == before
+
+
+def test_a_step_is_replaced_only_by_the_object_that_saved_or_restored_it(location):
+    first, second = (saved(location, {99: 1}), ty.Checkpoints(location))
+    second.save(second.restore(state_at(0)), state_at(99))
+    second.wait()
+    first.save(100, state_at(100))
+    first.wait()
+    for late in second, second, ty.Checkpoints(location):
+        with pytest.raises(ty.MismatchError, match="neither saved nor restored"):
+            late.save(100, state_at(-1))
+            late.wait()
+    assert_same(ty.load(f"{location}/step-00000100"), state_at(100))
 
 
 def test_going_back_twice_sets_aside_both_steps_of_one_number(location):
     checkpoints = saved(location, dict.fromkeys((1, 2)), keep=None)
     for value in (3, 4):
         checkpoints.restore(state_at(0), step=1)
-        with pytest.warns(UserWarning, match="the old step 2 is set aside"):
-            checkpoints.save(2, state_at(value))
-            checkpoints.wait()
+        checkpoints.save(2, state_at(value))
+        checkpoints.wait()
     names = ("rewound-step-00000002", "rewound-step-00000002-2", "step-00000002")
     assert_same([ty.load(f"{location}/{name}") for name in names], [state_at(n) for n in (2, 3, 4)])
 
@@ -145,12 +204,34 @@ def test_a_step_that_is_retired_under_a_reader_means_look_again(location, monkey
         assert facts("info", location)["steps"] == [3]
 
 
+@pytest.mark.parametrize("module, call", [(os, "listdir"), (_local, "open"), (os, "fstat")])
+def test_a_stale_file_handle_means_look_again(tmp_path, monkeypatch, module, call):
+    def retired_by_another_host(*arguments, **keywords):
+        if "step-00000001" not in str(arguments) and call != "fstat":
+            return real(*arguments, **keywords)
+        monkeypatch.undo()
+        saved(tmp_path, {2: None}, keep=1)
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    saved(tmp_path, {1: None})
+    real, state = getattr(module, call, open), state_at(0)
+    monkeypatch.setattr(module, call, retired_by_another_host, raising=False)
+    assert ty.Checkpoints(tmp_path).restore(state) == state["step"] in (1, 2)
+    assert ty.Checkpoints(tmp_path).steps() == [2]
+    monkeypatch.setattr(os, "listdir", mock.Mock(side_effect=OSError(errno.ESTALE, "Stale file handle")))
+    with pytest.raises(OSError, match="Stale"):  # A mount that is gone is no empty folder.
+        ty.Checkpoints(tmp_path).restore(state)
+
+
 @pytest.mark.parametrize(
     ("file", "remedy"),
     [
         ("step-100/.metadata", "dcp.convert"),
         ("checkpoint-5/model.safetensors", "into=model"),
         ("./model.safetensors.index.json", "into=model"),
+        ("./last.ckpt", "last.ckpt.*tensoryard.load"),
+        ("./epoch_9.pt", "epoch_9.pt.*tensoryard.load"),
+        ("checkpoints/best.pth", "best.pth"),
     ],
 )
 def test_another_tools_checkpoints_are_not_taken_for_an_empty_folder(location, file, remedy):

@@ -12,8 +12,6 @@ from tensoryard.storage import open_storage
 from tests.checkpoint.support import assert_same, data_parts, flipped, rewrite, state_at
 from tests.launch import run_ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore:the run in .* went back")
-
 
 def saved(location, *steps, keep=None):
     checkpoints = ty.Checkpoints(location, keep=keep)
@@ -72,7 +70,7 @@ def test_a_step_from_another_job_is_noticed(location):
         checkpoints.wait()
 
 
-def test_saving_after_going_back_retires_later_steps(location):
+def test_saving_after_going_back_leaves_no_later_step(location):
     checkpoints = saved(location, 1, 2, 6, 7)
     assert checkpoints.restore(state_at(0), step=2) == 2
     assert steps_in(location) == [1, 2, 6, 7]
@@ -122,22 +120,13 @@ def test_a_linked_step_is_never_changed(tmp_path):
     (tmp_path / "b/step-00000003").symlink_to(tmp_path / "a/step-00000003")
     assert ty.Checkpoints(tmp_path / "b").restore(state_at(0)) == 3
     checkpoints = ty.Checkpoints(tmp_path / "b", keep=1)
+    checkpoints.restore(state_at(0))
     checkpoints.save(3, state_at(30))
     with pytest.raises(ValueError, match="is a link"):
         checkpoints.wait()
     saved(tmp_path / "b", 4, keep=1)
     assert steps_in(tmp_path / "b") == [4]
     assert_same(ty.load(tmp_path / "a/step-00000003"), state_at(3))
-
-
-@pytest.mark.parametrize(("keep", "first", "then"), [(2, [1, 3], [3, 4]), (None, [1, 2, 3], [1, 2, 3, 4])])
-def test_steps_that_the_run_went_back_over_are_retired_first(location, keep, first, then):
-    checkpoints = saved(location, 1, 2, keep=keep)
-    checkpoints.restore(state_at(0), step=1)
-    for step, expected in ((3, first), (4, then)):
-        checkpoints.save(step, state_at(step))
-        checkpoints.wait()
-        assert steps_in(location) == expected
 
 
 def test_a_file_is_not_a_checkpoint(tmp_path):

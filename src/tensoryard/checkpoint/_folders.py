@@ -12,10 +12,11 @@ from typing import Any
 
 from tensoryard.checkpoint._index import KIND
 from tensoryard.errors import CorruptError
-from tensoryard.format import copy_folder, erase, read_manifest
+from tensoryard.format import Manifest, clean, copy_folder, erase, read_manifest, writer_of
 from tensoryard.storage import Location, Storage, open_storage
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
+_SET_ASIDE = re.compile(rf"rewound-{_NAME.pattern}(-[0-9]+)?")
 
 
 def storage_at(path: Location) -> Storage:
@@ -46,14 +47,23 @@ def listed_steps(folder: Storage) -> list[int]:
     return sorted({int(match[1]) for match in matches if match})
 
 
-def step_kind(folder: Storage, step: int) -> str | None:
-    """What a step's sub-folder holds. A damaged checkpoint counts, so that nobody passes over it unawares."""
+def read_step(folder: Storage, step: int) -> Manifest | CorruptError:
+    """The state of a step's sub-folder, or why it cannot be read."""
     try:
-        return read_manifest(step_storage(folder, step)).kind
-    except CorruptError:
-        return KIND
+        return read_manifest(step_storage(folder, step))
+    except CorruptError as error:
+        return error
     except NotADirectoryError:
-        return "file"
+        return Manifest(kind="file")
+
+
+def kind_of(state: Manifest | CorruptError) -> str | None:
+    """A damaged checkpoint counts as one, so that nobody passes over it unawares."""
+    return state.kind if isinstance(state, Manifest) else KIND
+
+
+def step_kind(folder: Storage, step: int) -> str | None:
+    return kind_of(read_step(folder, step))
 
 
 def _look_until_found(folder: Storage, look: Callable[[list[int]], list[int]]) -> list[int]:
@@ -85,10 +95,12 @@ def metrics_content(metrics: dict[str, float]) -> dict[str, Any]:
 
 def step_metrics(folder: Storage, step: int) -> dict[str, float] | None:
     """None unless the step is committed and readable."""
-    with suppress(CorruptError, NotADirectoryError):
-        if (manifest := read_manifest(step_storage(folder, step))).kind == KIND:
-            return {name: float(value) for name, value in manifest.content.get("metrics", {}).items()}
-    return None
+    state = read_step(folder, step)
+    return metrics_in(state) if isinstance(state, Manifest) and state.kind == KIND else None
+
+
+def metrics_in(manifest: Manifest) -> dict[str, float]:
+    return {name: float(value) for name, value in manifest.content.get("metrics", {}).items()}
 
 
 def is_link(folder: Storage, step: int) -> bool:
@@ -104,13 +116,28 @@ def remove_step(folder: Storage, step: int) -> None:
     folder.delete(step_name(step))
 
 
-def set_step_aside(folder: Storage, step: int) -> str:
-    """Copy a step, by links, to a sub-folder that is no step, and return that one's name."""
-    source, taken = step_storage(folder, step), set(folder.names("rewound-"))
+def remove_unfinished(folder: Storage, name: str) -> None:
+    """Remove a sub-folder if it holds only what a killed writer left."""
+    storage = folder.subfolder(name)
+    with suppress(CorruptError, NotADirectoryError):
+        if os.path.islink(folder.where(name)) or read_manifest(storage).kind:
+            return
+        clean(storage)  # This fences, so a writer that is alive has committed by now, or never will.
+        if not any(map(writer_of, storage.names())):
+            erase(storage)
+            folder.delete(name)
+
+
+def set_aside_names(folder: Storage) -> list[str]:
+    return sorted(filter(_SET_ASIDE.fullmatch, folder.names("rewound-")))
+
+
+def copy_step_aside(folder: Storage, step: int) -> None:
+    """Copy a step, by links, to a sub-folder that is no step."""
+    source, taken = step_storage(folder, step), set(set_aside_names(folder))
     names = (f"rewound-{step_name(step)}{f'-{n}' if n > 1 else ''}" for n in count(1))
     aside = next(name for name in names if name not in taken)
     if is_link(folder, step):
         os.symlink(os.readlink(source.where()), folder.where(aside))
-        return aside
-    copy_folder(source, folder.subfolder(aside))
-    return aside
+    else:
+        copy_folder(source, folder.subfolder(aside))

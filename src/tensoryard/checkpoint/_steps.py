@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import errno
 import operator
-import warnings
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal
 
 import torch.distributed as dist
@@ -14,16 +14,17 @@ import torch.distributed as dist
 from tensoryard.checkpoint._background import Saving, wait_for_background
 from tensoryard.checkpoint._folders import (
     committed_steps,
-    listed_steps,
     newest_step,
     step_kind,
     step_storage,
     storage_at,
 )
 from tensoryard.checkpoint._index import KIND
+from tensoryard.checkpoint._other_tools import check_unused
 from tensoryard.checkpoint._preemption import Preemption, checked_signals
-from tensoryard.checkpoint._retention import NewStep, Retention, check_order, checked_best, checked_metrics
-from tensoryard.checkpoint.load import LoadOptions, Rename, check_unused, load_into
+from tensoryard.checkpoint._retention import STORED, checked_metrics, given_rules
+from tensoryard.checkpoint._run import Run
+from tensoryard.checkpoint.load import LoadOptions, Rename, load_into
 from tensoryard.checkpoint.save import Increment, Save
 from tensoryard.errors import CorruptError
 from tensoryard.format import read_manifest, verify_part
@@ -41,9 +42,11 @@ class Checkpoints:
     """The steps of a run, each an ordinary checkpoint in a sub-folder of `folder`.
 
     The newest `keep` steps stay (None keeps all). So do the multiples of `keep_every`, and with
-    `keep_best=("loss", "min", 2)` the two whose metric "loss" is lowest. With `incremental`, what has not
-    changed since the step before is linked and not written again. After one of `signals` has come to any
-    rank, `stop_requested` turns true on all.
+    `keep_best=("loss", "min", 2)` the two whose metric "loss" is lowest. Each of these rules is stored with
+    the run, and holds until another is given; a new run keeps its newest three steps.
+
+    With `incremental`, what has not changed since the step before is linked and not written again. After one
+    of `signals` has come to any rank, `stop_requested` turns true on all.
 
     Every rank of `group` must make the same calls in the same order, and waits `timeout` seconds for the
     others. A kill at any moment leaves the latest committed step whole.
@@ -64,12 +67,12 @@ class Checkpoints:
     def __init__(
         self,
         folder: Location,
-        keep: int | None = 3,
+        keep: int | Literal["stored"] | None = STORED,
         group: dist.ProcessGroup | None = None,
         timeout: float | timedelta = TIMEOUT,
         *,
-        keep_every: int | None = None,
-        keep_best: tuple[str, Literal["min", "max"], int] | None = None,
+        keep_every: int | Literal["stored"] | None = STORED,
+        keep_best: tuple[str, Literal["min", "max"], int] | Literal["stored"] | None = STORED,
         incremental: bool = False,
         signals: Iterable[int] = (),
     ) -> None:
@@ -77,12 +80,12 @@ class Checkpoints:
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
         self._folder, self._group, self._timeout = storage_at(folder), group, timeout
-        self._retention = Retention(self._folder, keep, keep_every, checked_best(keep_best))
+        rules = given_rules(keep, keep_every, keep_best)
+        self._run, self._needs_metric = Run(self._folder, rules), rules.get("keep_best") is not None
         self._incremental = incremental
         self._pending: tuple[int, Saving] | None = None
         self._failed: Saving | None = None  # Until its error is raised.
         self._latest: int | None = None  # As the ranks last agreed, so that `save` need not wait for them.
-        self._restored: int | None = None  # The step that was asked for by number, until a save succeeds.
         self._preemption = None
         if numbers := checked_signals(signals):
             self._preemption = Preemption(numbers, Agreement("Checkpoints(signals=)", group, timeout))
@@ -90,30 +93,32 @@ class Checkpoints:
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Copy the state and write it in the background. Older steps go only once it is committed.
 
-        `metrics` are numbers by name; the first rank's are stored with the step. A step that is saved again
-        without any keeps those it had. The call first waits for the save before. If that one failed, this one
-        starts and that error is raised.
+        `metrics` are numbers by name; their means over the ranks are stored with the step. They must hold the
+        metric of `keep_best`, or None for it. Only a step that this object saved or restored may be saved
+        again, and without metrics it keeps those it had.
+
+        The call first waits for the save before. If that one failed, this one starts and that error is
+        raised. A failure that nothing raises makes the process's exit status 1.
 
             checkpoints.save(1000, state, metrics={"loss": 0.3})
         """
-        step, best = _as_step(step), self._retention.best
-        metrics = checked_metrics(metrics or {})
-        if metrics and best and best.metric not in metrics:
-            warnings.warn(
-                f"keep_best goes by {best.metric!r}, but the metrics are {[*metrics]}", stacklevel=2
-            )
+        step, run, metrics = _as_step(step), self._run, metrics or {}
+        numbers = checked_metrics(metrics)
         self._settle()
-        if self._latest is None or step < self._latest:
-            check_order(self._folder, step, self.latest(), self._restored)
-        new = NewStep(self._retention, step, metrics, self._restored)
+        if self._needs_metric or self._latest is None or step <= self._latest:
+            with self._agreement("save") as agreement:
+                self._latest = agreement.together(
+                    lambda: list(metrics), lambda names: run.check_save(step, set().union(*names))
+                )
         job = Save(
             f"Checkpoints.save of step {step}",
             step_storage(self._folder, step),
             self._group,
             self._timeout,
-            before=new.make_way,
-            after=new.retire_others,
-            increment=Increment(self._folder, new.most_similar) if self._incremental else None,
+            before=partial(run.make_way, step),
+            after=partial(run.retire_others, step),
+            increment=Increment(self._folder, partial(run.most_similar, step)) if self._incremental else None,
+            note=numbers,
         )
         saving = job.prepare(state)
         self._settle()  # A signal handler may have begun a save while the state was copied.
@@ -149,12 +154,8 @@ class Checkpoints:
 
     def best(self) -> int | None:
         """The best step by `keep_best`, or None if no step has that metric. Every rank must ask."""
-        if self._retention.best is None:
-            raise ValueError('the best step needs a measure; pass one, such as keep_best=("loss", "min", 1)')
         with self._agreement("best") as agreement:
-            self._retention.metrics.clear()  # Another job may be saving here.
-            ranking = agreement.decide(None, lambda _: self._retention.best_of(listed_steps(self._folder)))
-        return ranking[0] if ranking else None
+            return agreement.together(lambda: None, lambda _: self._run.best())
 
     def restore(
         self,
@@ -171,6 +172,8 @@ class Checkpoints:
 
         The other arguments are those of `ty.load`. Another job may save to the folder meanwhile. A folder
         that holds another tool's checkpoints is a MismatchError, so that no job starts afresh unawares.
+
+        After an earlier step is restored, without `key`, the next save sets the later ones aside.
         """
         options = LoadOptions(strict, per_rank, key, cast, rename)
         step = None if step is None else _as_step(step)
@@ -178,7 +181,8 @@ class Checkpoints:
             while (chosen := agreement.together(lambda: None, lambda _: self._choose(step))) is not None:
                 try:
                     load_into(step_storage(self._folder, chosen), state, options, agreement)
-                    self._restored = step
+                    if agreement.rank == 0 and not key:  # A part of a step is no claim to go on from it.
+                        self._run.note_restored(chosen, by_number=step is not None)
                     break
                 except SharedError as shared:
                     if not self._was_retired(chosen, shared, agreement):
@@ -189,7 +193,7 @@ class Checkpoints:
         if self._pending is not None:
             step, saving = self._pending
             if saving._succeeds():
-                self._latest, self._restored = step, None
+                self._latest = step
             else:
                 self._failed = saving
             self._pending = None

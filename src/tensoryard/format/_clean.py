@@ -183,6 +183,8 @@ def copy_folder(source: Storage, target: Storage) -> None:
     for_each(partial(mark, target), writers, _FILES_AT_ONCE)
     for_each(lambda name: target.copy(name, source, name), parts, _FILES_AT_ONCE)
     for name in map(manifest_name, sorted(manifest_numbers(names), reverse=True)):
-        target.copy(name, source, name)
+        target.create(name, source.read(name))  # Which fails if a clean-up has committed there.
+    if not set(parts) <= set(target.names()):
+        raise FencedError(f"{target.where()} was cleaned while {source.where()} was copied there; try again")
     still_marked = set(map(marked_writer, names))  # Their leftovers have come along.
     for_each(partial(unmark, target), writers - still_marked, _FILES_AT_ONCE)

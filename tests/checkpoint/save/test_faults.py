@@ -22,6 +22,7 @@ from tensoryard.checkpoint._folders import listed_steps
 from tensoryard.checkpoint.save import Draft, _draft
 from tensoryard.storage import LocalFolder, open_storage
 from tests.checkpoint.support import assert_same, data_parts, leftovers, state_at
+from tests.cli.test_cli import run
 from tests.launch import Died, run_alone, run_ranks
 from tests.support import memory_mb, reset_peak_memory
 
@@ -51,7 +52,7 @@ def faulty(at, mode):
     names = ("names", "size", "read", "write", "touch", "create", "delete", "copy")
     methods = {name: wrap(getattr(LocalFolder, name)) for name in names}
     with mock.patch.multiple(LocalFolder, **methods), mock.patch("os.fsync"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "saved, but old files remain|the run in .* went back")
+        warnings.filterwarnings("ignore", "saved, but old files remain")
         yield failed
 
 
@@ -163,7 +164,8 @@ def test_a_job_that_dies_in_every_save_leaves_no_pile(tmp_path, kind):
     )  # A part and an index, and the last attempt's part.
 
 
-def test_a_kill_while_going_back_leaves_the_old_latest_or_the_new(tmp_path):
+@pytest.mark.parametrize("new", [2, 6])
+def test_a_kill_while_going_back_leaves_the_old_latest_or_the_new(tmp_path, new):
     for at in itertools.count():
         checkpoints = ty.Checkpoints(tmp_path / str(at), keep=None)
         with mock.patch("os.fsync"):
@@ -171,15 +173,16 @@ def test_a_kill_while_going_back_leaves_the_old_latest_or_the_new(tmp_path):
                 checkpoints.save(step, state_at(step))
             checkpoints.restore(state := state_at(0), step=1)
         with faulty(at, "killed") as failed, suppress(OSError):
-            checkpoints.save(2, state_at(2))
+            checkpoints.save(new, state_at(new))
             checkpoints.wait()
-        assert checkpoints.restore(state) == state["step"] in (2, 6)
-        for step in (5, 6):  # Each is whole in one place at least.
-            (*_, manifest) = sorted((tmp_path / str(at)).glob(f"*step-0000000{step}/manifest-*"))
-            assert_same(ty.load(manifest.parent), state_at(step))
+        assert checkpoints.restore(state) == state["step"] in (new, 6)
+        with mock.patch("os.fsync"):
+            run("clean", tmp_path / str(at))
+        aside = [ty.load(path)["step"] for path in (tmp_path / str(at)).glob("rewound-*")]  # Whole or gone.
+        assert {5, 6} <= {*aside, *checkpoints.steps()}
         if not failed:
             break
-    assert listed_steps(open_storage(tmp_path / str(at))) == [1, 2]
+    assert listed_steps(open_storage(tmp_path / str(at))) == [1, new] and sorted(aside) == [5, 6]
 
 
 def save_until_killed(rank, folder, victims, seed):

@@ -32,6 +32,8 @@ def lora(step):
 def save(location, step, state, **options):
     """Returns the bytes of tensors that were written, and not linked."""
     checkpoints = ty.Checkpoints(location, incremental=True, **options)
+    if checkpoints.latest() == step:
+        checkpoints.restore(dict.fromkeys(state))
     checkpoints.save(step, state)
     checkpoints.wait()
     path = f"{location}/step-{step:08d}"
@@ -51,6 +53,17 @@ def test_only_what_changed_is_written(location):
 def test_a_part_that_is_mostly_stale_is_not_kept_alive(location):
     save(location, 1, lora(1))
     assert save(location, 2, {"base0": lora(1)["base0"]}) == 40_000
+
+
+def test_files_do_not_pile_up_when_another_tensor_changes_at_each_save(tmp_path):
+    state, counts = {str(n): torch.full((100,), float(n)) for n in range(60)}, []
+    with mock.patch("os.fsync"):
+        for step in range(30):
+            state[str(step)] += 0.5
+            save(tmp_path, step, state, keep=1)
+            counts.append(len(data_parts(tmp_path / f"step-{step:08d}")))
+    assert max(counts) <= 9
+    assert_same(ty.load(tmp_path / "step-00000029"), state)
 
 
 def test_equal_bytes_under_another_key_or_dtype(location):

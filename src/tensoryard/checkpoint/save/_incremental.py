@@ -15,12 +15,13 @@ from tensoryard.checkpoint._index import HASH_BYTES, KIND, Index, read_index
 from tensoryard.checkpoint._shards import stream_bytes
 from tensoryard.checkpoint.save._draft import ChunkData, Draft, Written
 from tensoryard.errors import CorruptError
-from tensoryard.format import PartEntry, read_manifest, verify_part
+from tensoryard.format import PART_BYTES, PartEntry, read_manifest, verify_part
 from tensoryard.ranks import Agreement
 from tensoryard.runtime import for_each
 from tensoryard.storage import Storage
 
 _THREADS = 4
+_SMALL_PART_BYTES, _SMALL_PARTS_PER_RANK = PART_BYTES // 8, 8
 _NO_LINK = (errno.EXDEV, errno.EMLINK, errno.EPERM)
 
 
@@ -85,6 +86,7 @@ class Increment:
             for n, part in enumerate(index.parts if index else ())
             if 2 * wanted[n] >= part["data_size"]
         ]
+        parts = _with_few_small_ones(parts, _SMALL_PARTS_PER_RANK * len(reports))
         return [(name, parts[rank :: len(reports)]) for rank in range(len(reports))]
 
     def _settle(self, reports: list[Any]) -> list[np.ndarray]:
@@ -100,6 +102,13 @@ class Increment:
         """On the first rank: the places of all chunks, given those of the changed ones."""
         self._places[self._is_changed] = written.places + np.array([len(self._linked), 0])
         return Written([*self._linked, *written.parts], self._places)
+
+
+def _with_few_small_ones(parts: list[tuple[int, PartEntry]], most: int) -> list[tuple[int, PartEntry]]:
+    """Each save may add a small part for good. Beyond `most`, the smaller half are written anew, together."""
+    small = sorted((part["data_size"], n) for n, part in parts if part["data_size"] < _SMALL_PART_BYTES)
+    merged = {n for _, n in small[: -most // 2]} if len(small) > most else set()
+    return [(n, part) for n, part in parts if n not in merged]
 
 
 def _link(draft: Draft, earlier: Storage, number: int, part: PartEntry) -> tuple[int, PartEntry] | None:

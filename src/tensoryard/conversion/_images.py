@@ -41,7 +41,12 @@ def images_in(field: Field) -> Images | None:
     if shape is None or len(shape) < 2:
         return None
     channels = 1 if len(shape) == 2 else shape[-3]
-    return Images(dtype and dtype.in_torch, channels, False, len(shape) == 2, isinstance(field.leaf, Image))
+    return Images(
+        None if dtype is None else dtype.in_torch,
+        channels,
+        is_flat=len(shape) == 2,
+        is_stored=isinstance(field.leaf, Image),
+    )
 
 
 def images_like(value: Any) -> Images | None:

@@ -42,9 +42,9 @@ class HeldGenerators:
 
 def _state_and_seeder(value: Any) -> tuple[bytes, Callable[[int], Any]] | None:
     kind = type(value)  # Not isinstance, which a proxy object would answer by running code.
-    if issubclass(kind, np.random.BitGenerator) and value is not np.random.get_bit_generator():
+    if issubclass(kind, np.random.BitGenerator) and value is not np.random.get_bit_generator():  # type: ignore[attr-defined]
         return pickle.dumps(value.state), partial(_seed_bits, value)
-    if issubclass(kind, np.random.RandomState) and value is not np.random.random.__self__:
+    if issubclass(kind, np.random.RandomState) and value is not np.random.random.__self__:  # type: ignore[attr-defined]
         return pickle.dumps(value.get_state(legacy=False)), lambda seed: value.seed(seed % 2**32)
     if kind is random.Random and value is not random.random.__self__:  # type: ignore[attr-defined]
         return pickle.dumps(value.getstate()), value.seed
@@ -59,8 +59,8 @@ def _state_and_seeder(value: Any) -> tuple[bytes, Callable[[int], Any]] | None:
 
 def _seed_bits(bits: np.random.BitGenerator, seed: int) -> None:
     if type(bits) is np.random.PCG64:  # The usual one, which this seeds ten times as fast.
-        state = {"state": seed, "inc": xxh3_128_intdigest(b"%d" % seed) | 1}
-        bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}  # type: ignore[assignment]
+        state: Any = {"state": seed, "inc": xxh3_128_intdigest(b"%d" % seed) | 1}
+        bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
     else:
         bits.state = type(bits)(seed).state
 

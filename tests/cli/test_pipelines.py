@@ -65,8 +65,9 @@ def test_boxes_in_another_form_are_left_out_with_a_warning_unless_asked_for():
 
 def test_each_view_gets_a_tile_and_bench_times_each_step():
     shown = run("show", "t", "--transforms=my_recipes:views")
-    assert "Wrote 2 images" in shown.stdout and "does not move mask and boxes" in shown.stderr
-    facts = json.loads(run("bench", "t", "--transforms=my_recipes:views", "--seconds=0", "--json").stdout)
+    assert "Wrote 2 images" in shown.stdout and "mask could not be drawn" in shown.stderr
+    ty.pack(ty.open("t"), "plain", fields=["image"])
+    facts = json.loads(run("bench", "plain", "--transforms=my_recipes:views", "--seconds=0", "--json").stdout)
     assert facts["samples"] == 1 and "pair, abs (Python)" in facts["step_seconds"]
 
 

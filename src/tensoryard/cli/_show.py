@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import click
 import numpy as np
 import PIL.Image
-import PIL.ImageDraw
 import torch
 
 import tensoryard as ty
 from tensoryard import transforms as T
 from tensoryard.cli._pipelines import imported, steps_of, training_transforms, transforms_option
 from tensoryard.cli._terminal import printable
+from tensoryard.cli._tiles import Tile, sheet_of
+from tensoryard.fields import Array, Boxes, Field, Image, Keypoints, Nested, images_followed, required
 
-_CAPTION_HEIGHT, _GAP = 14, 4
-_BOX_COLOUR = (255, 255, 0)
-_CLASS_COLOURS = (np.arange(256)[:, None] * [157, 59, 211] + [70, 0, 30]) % 256  # Neighbours differ a lot.
+_MOST_TILES = 4096
 
 
 @click.command()
@@ -33,7 +33,7 @@ _CLASS_COLOURS = (np.arange(256)[:, None] * [157, 59, 211] + [70, 0, 30]) % 256 
 @click.option("--field", show_default="the first image field", help="The field to show.")
 @click.option("--augment", is_flag=True, help="Show random resized crops and flips, as training sees them.")
 @click.option("--seed", default=0, help="For --augment and --transforms.")
-@click.option("--boxes", show_default='a field named "boxes"', help="A field of (left, top, right, bottom).")
+@click.option("--boxes", show_default='a field named "boxes"', help="An Array of (left, top, right, bottom).")
 @transforms_option
 def show(
     path: str,
@@ -46,86 +46,109 @@ def show(
     boxes: str | None,
     pipeline: str | None,
 ) -> None:
-    """Draw a table's images, with their ids, labels, masks and boxes, on a contact sheet."""
+    """Draw a table's images, with their ids, labels, masks, boxes and keypoints, on a contact sheet."""
     table = ty.open(path)
-    image_fields = [name for name, kind in table.schema.items() if kind.is_picture]
+    image_fields = [name for name, kind in table.schema.items() if isinstance(kind.leaf, Image)]
     field = field or next(iter(image_fields), None)
     if field is None or field not in image_fields:
         raise ValueError(
             f"{path} has no image field{f' {field!r}' if field else ''}; its fields are {table.schema}"
         )
-    if not len(table):
-        raise ValueError(f"{path} has no records to show")
     if augment and pipeline:
         raise ValueError("pass --augment or --transforms, not both")
-    ids = np.linspace(0, len(table) - 1, min(count, len(table))).round().astype(np.int64)
+    if not len(ids := _spread(table, field, count)):
+        raise ValueError(f"{path} has no records to show")
     steps = imported(pipeline) if pipeline else training_transforms(size) if augment else []
-    asked = steps if isinstance(steps, dict) else {field: steps}
+    given = steps if isinstance(steps, dict) else {field: steps}
+    asked = {name: _to_draw(entry) for name, entry in given.items() if not isinstance(entry, T.Measure)}
     if boxes:
-        asked = {**asked, boxes: [T.BoxesOf(field)]}
-    guessed = _annotations(table, field)
-    if isinstance(steps, dict):  # It says itself what follows the image.
-        used = {entry.field if isinstance(entry, T.Views) else name for name, entry in asked.items()}
-        if left_out := [name for name in guessed if name not in used]:
-            warnings.warn(f"{pipeline} does not move {' and '.join(left_out)} with the image", stacklevel=1)
-        guessed = {}
+        asked[boxes] = [T.BoxesOf(field)]
+    used = {entry.field if isinstance(entry, T.Views) else name for name, entry in asked.items()}
+    found = [name for name, images in images_followed(table.schema).items() if used.intersection(images)]
+    entries = dict(asked)
+    if not isinstance(steps, dict) and type(table.schema.get("boxes")) in (Array, ty.Json):
+        found.append("boxes")
+        entries.setdefault("boxes", [T.BoxesOf(field)])
     try:
-        tiles = list(_tiles(table, ids, guessed | asked, size, seed))
+        tiles = list(islice(_tiles(table, ids, entries, found, size, seed), _MOST_TILES))
     except ValueError as error:
-        if not guessed:
+        if not (unasked := [name for name in found if name not in used]):
             raise
-        tiles = list(_tiles(table, ids, asked, size, seed))
-        warnings.warn(f"{' and '.join(guessed)} could not be drawn: {error}", stacklevel=1)
+        tiles = list(islice(_tiles(table, ids, asked, [], size, seed), _MOST_TILES))
+        warnings.warn(f"{' and '.join(unasked)} could not be drawn: {error}", stacklevel=1)
     if not tiles:
         raise ValueError(f"{pipeline} transforms no image field; those are {image_fields}")
-
-    across = min(len(tiles), math.ceil(math.sqrt(2 * len(tiles))))
-    width, height = size + _GAP, size + _CAPTION_HEIGHT + _GAP
-    sheet = PIL.Image.new("RGB", (across * width, math.ceil(len(tiles) / across) * height), "white")
-    for number, tile in enumerate(tiles):
-        sheet.paste(tile, (number % across * width + _GAP // 2, number // across * height + _GAP // 2))
-    sheet.save(out, "PNG")
+    sheet_of(tiles).save(out, "PNG")
     click.echo(f"Wrote {len(tiles)} images to {printable(out)}")
 
 
-def _annotations(table: ty.Table, image: str) -> dict[str, Any]:
-    """Transforms for the fields that seem to be the masks and boxes of `image`."""
-    masks = [name for name, kind in table.schema.items() if isinstance(kind, ty.Mask)]
-    transforms: dict[str, Any] = {name: [T.GeometryOf(image)] for name in masks}
-    return transforms | ({"boxes": [T.BoxesOf(image)]} if "boxes" in table.schema else {})
+def _spread(table: ty.Table, name: str, count: int) -> np.ndarray:
+    """Ids that lie evenly apart among the records that have an image."""
+    field = table.schema[name]
+    if not isinstance(field, Nested):
+        return np.linspace(0, len(table) - 1, min(count, len(table))).round().astype(np.int64)
+    amounts = table.sizes(name)[:, 0] if isinstance(required(field), Image) else table.lengths(name)
+    ids = np.flatnonzero(amounts)
+    return ids[np.linspace(0, len(ids) - 1, min(count, len(ids))).round().astype(np.int64)]
+
+
+def _to_draw(entry: Any) -> Any:
+    """An entry of a loader's `transforms` that leaves boxes in their field's format."""
+    steps = [step for step in steps_of(entry) if not isinstance(step, T.ConvertBoundingBoxFormat)]
+    return replace(entry, transforms=steps) if isinstance(entry, T.Views) else steps
 
 
 def _tiles(
-    table: ty.Table, ids: np.ndarray, transforms: dict[str, Any], size: int, seed: int
+    table: ty.Table, ids: np.ndarray, entries: dict[str, Any], annotations: list[str], size: int, seed: int
 ) -> Iterator[PIL.Image.Image]:
-    """One for each view in each column of images."""
-    chains = {name: steps_of(entry) for name, entry in transforms.items()}
-    entries = {
-        name: each if isinstance(each, T.Views) else T.Views(name, each) for name, each in transforms.items()
+    """One for each image in each column of images."""
+    schema, wanted = table.schema, {*entries, *annotations}
+    for step in (step for entry in entries.values() for step in steps_of(entry)):
+        wanted.update(step.labels if isinstance(step, T.BoxesOf) else ())
+    fields = [name for name in schema if name in wanted]
+    chains, images = T.Pipeline(schema, fields, entries).chains, images_followed(schema)
+    pictures = {
+        # On an image that does not move, annotations lie without following.
+        picture: [
+            chain
+            for chain in chains
+            if not isinstance(chain.field, Image)
+            and (
+                chain in picture.followers
+                or (not picture.moves and images.get(chain.source) == [picture.source])
+            )
+        ]
+        for picture in chains
+        if isinstance(picture.field, Image)
     }
-    labels = [name for steps in chains.values() for step in steps for name in step.companions("")]
-    fields = [name for name in table.schema if name in labels]
-    loader = ty.Loader(table, 1, seed=seed, indices=ids, fields=fields, transforms=entries, world_size=1)
-    pictures = [name for name, views in entries.items() if table.schema[views.field].is_picture]
-    for batch in loader:
+    for batch in ty.Loader(table, 1, seed=seed, indices=ids, fields=fields, transforms=entries, world_size=1):
         caption = _caption(table, int(batch.ids))
-        views = {name: batch[name][0] if each.count else batch[name] for name, each in entries.items()}
-        for name in pictures:
-            followers = [(other, step) for other in chains for step in chains[other] if step.leader == name]
-            for number, image in enumerate(views[name]):
-                pixels, boxes = _pixels(image, chains[name], name), []
-                for other, step in followers:
-                    if isinstance(step, T.BoxesOf):
-                        boxes += views[other][number].tolist()
-                    elif other not in pictures:
-                        _tint(pixels, views[other][number])
-                yield _tile(pixels, boxes, caption, size)
+        for picture, others in pictures.items():
+            for view, image in enumerate(_images_in(batch[picture.name][0])):
+                tile = Tile(_pixels(image, picture.field, picture.steps, picture.name), caption)
+                for other in others:
+                    value = batch[other.name][0]
+                    value = value[view] if other.count and value is not None else value
+                    if value is not None:
+                        _annotate(tile, value, other.field, other.steps)
+                yield tile.drawn(size)
 
 
-def _pixels(image: Any, steps: list[T.Transform], name: str) -> np.ndarray:
+def _images_in(value: Any) -> Iterator[Any]:
+    """Through views and lists, and past None."""
+    if isinstance(value, list) or (isinstance(value, torch.Tensor) and value.ndim > 3):
+        for each in value:
+            yield from _images_in(each)
+    elif value is not None:
+        yield value
+
+
+def _pixels(image: Any, field: Any, steps: list[Any], name: str) -> np.ndarray:
     """uint8 (H, W, 3), with any Normalize undone."""
     if isinstance(image, PIL.Image.Image):
         return np.array(image.convert("RGB"))
+    if isinstance(image, torch.Tensor) and image.ndim == 3 and field.is_native:
+        return field.picture_of(image if image.dtype == torch.uint8 else image.float())
     if not isinstance(image, torch.Tensor) or image.shape[:-2] not in ((1,), (3,)):
         raise ValueError(
             f"the transforms of {name!r} do not end in (3, H, W) images, so they cannot be drawn"
@@ -137,28 +160,14 @@ def _pixels(image: Any, steps: list[T.Transform], name: str) -> np.ndarray:
     return np.rint(pixels * (255 if image.is_floating_point() else 1)).clip(0, 255).astype(np.uint8)
 
 
-def _tint(pixels: np.ndarray, mask: torch.Tensor) -> None:
-    """Blend in a colour for each class but 0. Of a stack of masks, each layer counts as a class."""
-    if mask.is_floating_point() or mask.shape[-2:] != pixels.shape[:2]:
-        return
-    for number, layer in enumerate(mask.numpy().reshape(-1, *pixels.shape[:2])):
-        classes = layer[layer != 0].astype(np.int64) + number
-        pixels[layer != 0] = (pixels[layer != 0] + _CLASS_COLOURS[classes % 256]) // 2
-
-
-def _tile(pixels: np.ndarray, boxes: list[list[float]], caption: str, size: int) -> PIL.Image.Image:
-    image = PIL.Image.fromarray(pixels)
-    width, height = (max(1, side * size // max(image.size)) for side in image.size)
-    fitted, scale = image.resize((width, height)), size / max(image.size)
-    for box in boxes:
-        left, top, right, bottom = (round(edge * scale) for edge in box)
-        PIL.ImageDraw.Draw(fitted).rectangle(
-            (left, top, max(left, right - 1), max(top, bottom - 1)), outline=_BOX_COLOUR
-        )
-    tile = PIL.Image.new("RGB", (size, size + _CAPTION_HEIGHT), "white")
-    tile.paste(fitted, ((size - width) // 2, (size - height) // 2))
-    PIL.ImageDraw.Draw(tile).text((0, size), caption, fill="black")
-    return tile
+def _annotate(tile: Tile, value: torch.Tensor, field: Field, steps: list[Any]) -> None:
+    if isinstance(field, Keypoints):
+        tile.points += value[value[..., 2] > 0][:, :2].tolist()
+    elif isinstance(field, Boxes) or any(isinstance(step, T.BoxesOf) for step in steps):
+        form = field if isinstance(field, Boxes) else Boxes()
+        tile.boxes += form.to_corners(value.double().numpy(), tile.pixels.shape[1::-1]).tolist()
+    else:
+        tile.tint(value)
 
 
 def _caption(table: ty.Table, record_id: int) -> str:

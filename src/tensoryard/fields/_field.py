@@ -72,9 +72,7 @@ class Field(ABC):
     Only the first three methods must be written.
     """
 
-    takes_files: ClassVar[bool] = False
     is_picture: ClassVar[bool] = False
-    size_inferred = False
 
     @abstractmethod
     def strips(self, name: str) -> list[Strip]:
@@ -156,9 +154,6 @@ class Field(ABC):
         """This field with other options for storing images, if it has such options."""
         return self
 
-    def with_inferred_size(self, size: tuple[int, int] | None) -> Field:
-        return self
-
     def accepts(self, other: Field) -> bool:
         """Whether values that `other` has stored may be appended to this field."""
         return self == other
@@ -209,7 +204,6 @@ class FileField(Field):
     Sources hand such a field files, and decoding its values is worth many threads.
     """
 
-    takes_files = True
     endings: ClassVar[frozenset[str]] = frozenset()  # Of the files for which sources infer this field.
     feature: ClassVar[str | None] = None  # The `_type` of Hugging Face's feature that it stands for.
 

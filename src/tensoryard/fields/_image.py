@@ -158,6 +158,7 @@ class Image(Rendered, FileField):
         return replace(self.with_inferred_size(None) if changes_layout else self, **image_options)
 
     def with_inferred_size(self, size: tuple[int, int] | None) -> Image:
+        """This field with the (height, width) that all of its images happen to have."""
         # A size with encode="raw" would mean one plain tensor, which the parts do not hold.
         encode = None if size and self.encode == "raw" else self.encode
         return replace(self, size=size, encode=encode, size_inferred=size is not None)

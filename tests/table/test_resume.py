@@ -102,6 +102,38 @@ def test_remaining_counts_samples_and_nothing_else(tmp_path):
         assert writer.remaining(right).tolist() == list(range(100))
 
 
+class Squares:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, number):
+        return number**2
+
+
+@pytest.mark.parametrize(
+    "first, same, other, cause",
+    [
+        (
+            (numbers(4), None),
+            (numbers(9).select(range(4)), "grown"),
+            (numbers(4).select([3, 2, 1, 0]), None),
+            "another",
+        ),
+        ((list("abcd"), None), (list("abcd"), None), (list("abce"), None), "another"),
+        ((Squares(), "1"), (Squares(), "1"), (Squares(), "2"), "another"),
+        ((Squares(), None), (Squares(), "1"), (Squares(), None), "cannot tell.*version="),
+    ],
+)
+def test_another_dataset_is_refused(tmp_path, first, same, other, cause):
+    with resume(tmp_path) as writer:
+        writer.remaining(first[0], version=first[1])
+        put(writer, 0, 1)
+        writer.flush()
+    with pytest.raises(ty.MismatchError, match=cause):
+        resume(tmp_path).remaining(other[0], version=other[1])
+    assert resume(tmp_path).remaining(same[0], version=same[1]).tolist() == [2, 3]
+
+
 def test_a_job_that_another_has_resumed_cannot_flush(location):
     earlier = resume(location)
     put(earlier, 0)

@@ -1,261 +1,213 @@
-"""Files under a prefix of an S3 bucket, through obstore."""
+"""S3 and its equals: AWS's settings, keys, regions and error codes."""
 
 from __future__ import annotations
 
 import errno
+import importlib.util
 import os
-import re
-import threading
-import time
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+import ssl
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from tensoryard.runtime import for_each
-from tensoryard.storage._protocol import (
-    Buffer,
-    FileInfo,
-    NameTest,
-    Range,
-    Repeatable,
-    Storage,
-    cut,
-    pieces_of,
-)
-from tensoryard.storage._s3_bucket import Bucket, bucket_for, has_botocore
-from tensoryard.storage._s3_errors import Remedy, UnreadableKey, failure_of, is_of_obstore
+from tensoryard.storage._bucket import SILENCE, Bucket
+from tensoryard.storage._object_folder import ObjectFolder
+from tensoryard.storage._obstore_errors import Complaint, Failure, Remedy, UnreadableKey, usual_failure
+from tensoryard.storage._protocol import FileInfo
 
 if TYPE_CHECKING:
-    from obstore import ObjectMeta
-    from obstore.store import S3Store
+    from obstore.store import ObjectStore, RetryConfig
 
-Result = TypeVar("Result")
-
-PAUSES = (0.1, 0.4, 1.6)  # Before each further try after a failure that obstore does not retry.
-READS_AT_ONCE = 64  # In a whole process.
-READ_BYTES = 4 << 20
-UPLOADS_AT_ONCE = 6  # For each file.
-UPLOAD_BYTES = 8 << 20
-_MOST_BYTES_KEPT = 128 << 20  # Of an upload whose chunks come only once, so that it can begin again.
-_QUICK_UPLOAD_BYTES = 256 << 10
-_MOST_UPLOADS = 10_000  # S3's limit on the pieces of one object.
-_PAGE_KEYS = 1000  # What a server lists in one answer.
-_BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
-_UNREADABLE = re.compile(r"(^|/)\.{0,2}/|(^|/)\.\.?$|[\x00-\x1f\x7f]")  # Keys that obstore refuses.
-
-_reading = threading.BoundedSemaphore(READS_AT_ONCE)
-_client_process: int | None = None
+_EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
+_WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
+_KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 
 
-def _check_process() -> None:
-    """obstore's threads do not survive a fork, and a child would wait for them for ever."""
-    global _client_process
-    if _client_process not in (None, os.getpid()):
-        raise RuntimeError(
-            "S3 cannot be used in a process that was forked after its parent used it; start workers with "
-            'multiprocessing_context="spawn", use ty.Loader, whose workers are threads, or give ty.pack '
-            "workers=0"
-        )
-    _client_process = os.getpid()
+class S3Folder(ObjectFolder):
+    scheme = "s3"
+
+    def _find_bucket(self, name: str) -> Bucket:
+        return bucket_for(name, frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
 
 
-def _info(name: str, about: ObjectMeta) -> FileInfo:
-    return FileInfo(name, about["size"], about["e_tag"] or about["last_modified"].isoformat())
+def has_botocore() -> bool:
+    return importlib.util.find_spec("botocore") is not None
 
 
-def _kept(pieces: Iterator[Buffer]) -> Repeatable:
-    sent: list[Buffer] = []
+class S3Bucket(Bucket):
+    """Settings are found as boto3 finds them. Keys in the environment are used as they are."""
 
-    def from_the_first() -> Iterator[Buffer]:
-        yield from sent.copy()
-        for piece in pieces:
-            sent.append(piece)
-            yield piece
+    def __init__(self, name: str, settings: frozenset[tuple[str, str]]) -> None:
+        """`settings` are the `AWS_*` variables."""
+        super().__init__(name)
+        self._settings = dict(settings)
+        self._is_public = self._settings.get("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1", "yes", "on")
+        self._needs_keys = not (self._is_public or self._settings.get("AWS_ACCESS_KEY_ID"))
+        self._config = {"disable_bulk_delete": "true"}  # Some servers have none, and we delete one by one.
+        self._ca_bundle = self._settings.get("AWS_CA_BUNDLE")
+        self._credentials: Any = None
+        self._read_profile()
+        self._find_keys()
 
-    return Repeatable(from_the_first)
+    def _read_profile(self) -> None:
+        """Its region, endpoint and certificates count wherever the keys come from."""
+        file = Path(os.path.expanduser(self._settings.get("AWS_CONFIG_FILE", "~/.aws/config")))
+        if not (os.path.isfile(file) or self._needs_keys):  # Spare the import, which takes 0.2 s.
+            return
+        if not has_botocore():
+            if (
+                os.path.isfile(file)
+                and b"endpoint_url" in file.read_bytes()
+                and not self._setting("endpoint")
+            ):
+                raise ImportError(f"{file} names an endpoint, and profiles need boto3: pip install boto3")
+            return
+        import botocore.session
+        from botocore.configprovider import ConfiguredEndpointProvider
 
+        with _botocore_errors(PermissionError, errno.EACCES, "Cannot read the AWS profile", self.name):
+            session = botocore.session.Session()
+            profile = session.get_scoped_config()
+            found = {"region": profile.get("region")}
+            if not session.get_config_variable("ignore_configured_endpoint_urls"):
+                found["endpoint"] = ConfiguredEndpointProvider(session.full_config, profile, "s3").provide()
+        self._config |= {name: value for name, value in found.items() if value and not self._setting(name)}
+        self._ca_bundle = self._ca_bundle or profile.get("ca_bundle")
 
-class S3Folder(Storage):
-    is_remote = True
+    def _find_keys(self) -> None:
+        """Go through boto3's chain, reading its files anew."""
+        if not self._needs_keys:
+            return
+        if not has_botocore():  # obstore then asks for a web identity's or the machine's role by itself.
+            if profile := self._settings.get("AWS_PROFILE"):
+                raise ImportError(f"AWS_PROFILE is {profile!r}, and profiles need boto3: pip install boto3")
+            return
+        import botocore.session
 
-    def __init__(self, url: str) -> None:
-        self.url = "s3://" + url[len("s3://") :].rstrip("/")
-        self._bucket_name, *folders = self.url[len("s3://") :].split("/")
-        if not _BUCKET.fullmatch(self._bucket_name):
-            raise ValueError(f"{url!r} names no valid bucket; write s3://BUCKET/PREFIX")
-        if _UNREADABLE.search(self.url[len("s3://") :]):
-            raise ValueError(
-                f"{url!r} has '//', '.', '..' or a control character in its prefix; leave it out"
+        with _botocore_errors(PermissionError, errno.EACCES, "Cannot get S3 keys", self.name):
+            credentials = botocore.session.Session().get_credentials()
+        if credentials is None:
+            cause = (
+                "Found no S3 keys; set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or for a "
+                "public bucket AWS_SKIP_SIGNATURE=true"
             )
-        self._prefix = "".join(folder + "/" for folder in folders)
-        self._bucket: Bucket | None = None
+            raise PermissionError(errno.EACCES, cause, f"s3://{self.name}")
+        self._credentials = credentials
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return S3Folder, (self.url,)  # Never the keys: each process has its own.
-
-    def where(self, name: str = "") -> str:
-        return f"{self.url}/{name}" if name else self.url
-
-    def subfolder(self, name: str) -> Storage:
-        return S3Folder(self.where(name))
-
-    def names(self, prefix: str = "") -> list[str]:
-        names = self._files_after(prefix[:-1]) if len(prefix) > 1 else None
-        if names is None:
-            names = self._all_names()
-        return [name for name in dict.fromkeys(names) if name and name.startswith(prefix)]
-
-    def names_from(self, after: str) -> tuple[list[str], bool]:
-        keys = [info.name for info in islice(self._list(after), _PAGE_KEYS)]
-        names = list(dict.fromkeys(key.partition("/")[0] for key in keys))
-        if len(keys) < _PAGE_KEYS:
-            return names, False
-        return (names, True) if names == keys else (self._all_names(), False)  # A sub-prefix may be vast.
-
-    def _files_after(self, start: str) -> list[str] | None:
-        """A short cut to the manifests, which sort behind all parts. None if it meets a sub-prefix."""
-        names = []
-        for info in self._list(start):
-            if "/" in info.name:
-                return None
-            names.append(info.name)
-        return names
-
-    def _all_names(self) -> list[str]:
+    def _find_region(self) -> None:
+        """S3 names it in a header of any answer about the bucket, which obstore does not pass on."""
+        endpoint = (
+            self._setting("endpoint") or f"https://s3.{self._setting('region') or 'us-east-1'}.amazonaws.com"
+        )
+        request = urllib.request.Request(f"{endpoint.rstrip('/')}/{self.name}", method="HEAD")
+        trust = ssl.create_default_context(cafile=self._ca_bundle) if self._ca_bundle else None
         try:
-            listing = self._request("", lambda client: client.list_with_delimiter(self._prefix or None))
-        except UnreadableKey as error:
-            return [info.name for info in self._list_readable(error, delimiter="/")]
-        keys = [*listing["common_prefixes"], *(about["path"] for about in listing["objects"])]
-        return [key[len(self._prefix) :] for key in keys]
+            answer = urllib.request.urlopen(request, timeout=SILENCE.total_seconds(), context=trust)
+        except urllib.error.HTTPError as refusal:
+            answer = refusal
+        with answer:
+            if region := answer.headers.get("x-amz-bucket-region"):
+                self._config["region"] = region
 
-    def walk(self, skip: NameTest = lambda path: False) -> Iterator[FileInfo]:
-        return (info for info in self._list() if not skip(info.name))
+    def apply(self, remedy: Remedy) -> None:
+        if remedy is Remedy.RENEW_KEYS:
+            self._find_keys()
+        elif remedy is Remedy.FIND_REGION:
+            self._find_region()
 
-    def _list(self, after: str = "") -> Iterator[FileInfo]:
-        """Every file at any depth, by its relative key, or those that sort behind `after`."""
-        unbroken: list[Iterator[Any]] = []  # After a failure, a new listing goes on behind the last key.
+    def config(self) -> dict[str, str]:
+        config = dict(self._config)
+        if self._credentials is not None:
+            with _botocore_errors(PermissionError, errno.EACCES, "Cannot refresh the S3 keys", self.name):
+                keys = self._credentials.get_frozen_credentials()
+            config |= {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key}
+            config |= {"token": keys.token} if keys.token else {}
+        return config
 
-        def next_page(client: S3Store) -> Sequence[ObjectMeta]:
-            offset = self._prefix + after if after else None
-            pages = unbroken.pop() if unbroken else iter(client.list(self._prefix or None, offset=offset))
-            page = next(pages, ())
-            unbroken.append(pages)
-            return page
-
+    def connect(self, config: Any, options: Any, retries: RetryConfig) -> ObjectStore:
         try:
-            while page := self._request("", next_page):
-                for about in page:
-                    if key := about["path"][len(self._prefix) :]:  # Consoles mark a folder with a file.
-                        after = key
-                        yield _info(key, about)
-        except UnreadableKey as error:
-            yield from self._list_readable(error, after)
+            from obstore.store import S3Store
+        except ImportError as error:
+            raise ImportError("s3:// paths need obstore: pip install obstore") from error
+        options = options | {"allow_http": (self._setting("endpoint") or "").lower().startswith("http://")}
+        if self._ca_bundle:
+            try:
+                options["root_certificate"] = Path(self._ca_bundle).read_bytes()
+            except OSError as error:  # Not a FileNotFoundError, which would speak of the object.
+                raise ValueError(f"cannot read AWS_CA_BUNDLE, or the profile's ca_bundle: {error}") from None
+        return S3Store(self.name, config=config, client_options=options, retry_config=retries)
 
-    def _list_readable(
-        self, error: UnreadableKey, after: str = "", delimiter: str = ""
+    def failure_of(self, complaint: Complaint, where: str) -> Failure:
+        code = complaint.code
+        if code == "NoSuchBucket":
+            cause = f"There is no bucket {self.name!r}; check its name and AWS_ENDPOINT_URL"
+            return Failure(FileNotFoundError(errno.ENOENT, cause, where))
+        if code in _EXPIRED:
+            cause = (
+                f"The S3 keys have expired ({code}); log in again, and use AWS_PROFILE or a role, whose keys "
+                "are refreshed if boto3 is installed, in place of AWS_SESSION_TOKEN"
+            )
+            return Failure(PermissionError(errno.EACCES, cause, where), Remedy.RENEW_KEYS)
+        if code in _WRONG_REGION or "redirect without LOCATION" in complaint.text:
+            cause = f"The bucket {self.name!r} is in another region; set AWS_REGION to it"
+            return Failure(OSError(errno.EIO, cause, where), Remedy.FIND_REGION)
+        if code == "NoSuchUpload":  # The upload is gone, which is no missing file.
+            return Failure(OSError(errno.EIO, f"S3 request failed ({complaint.text})", where))
+        failure = usual_failure(complaint, where, "S3", _KEYS, "AWS_ENDPOINT_URL, AWS_REGION")
+        # The answer to a HEAD has no body, so it cannot say that the keys have expired.
+        remedies = {"400": Remedy.RENEW_KEYS, "RequestTimeout": Remedy.PAUSE}
+        return failure._replace(remedy=remedies.get(code or "", failure.remedy))
+
+    def list_any_keys(
+        self, error: UnreadableKey, prefix: str, after: str, delimiter: str
     ) -> Iterator[FileInfo]:
         if not has_botocore():
-            raise error
-        unreadable = []
-        for info in self._connected().list_by_botocore(
-            self._prefix, after and self._prefix + after, delimiter
-        ):
-            if _UNREADABLE.search(key := info.name[len(self._prefix) :]):
-                unreadable.append(key)
-            elif key:
-                yield info._replace(name=key.removesuffix("/"))
-        if unreadable:
-            warnings.warn(
-                f"{len(unreadable)} of the keys under {self.url} are passed over, such as "
-                f"{unreadable[0]!r}; rename them without '//', '.', '..' or control characters",
-                stacklevel=1,
+            cause = f"{error.strerror}, or pip install boto3 to have it passed over"
+            raise UnreadableKey(error.errno, cause, error.filename)
+        import botocore.config
+        import botocore.session
+
+        with _botocore_errors(OSError, errno.EIO, "S3 request failed", self.name):
+            client = botocore.session.Session().create_client(
+                "s3",
+                region_name=self._setting("region") or "us-east-1",
+                endpoint_url=self._setting("endpoint"),
+                config=botocore.config.Config(signature_version=botocore.UNSIGNED)
+                if self._is_public
+                else None,
             )
+            query = {"Bucket": self.name, "Prefix": prefix, "StartAfter": after, "Delimiter": delimiter}
+            for page in client.get_paginator("list_objects_v2").paginate(
+                **{k: v for k, v in query.items() if v}
+            ):
+                for folder in page.get("CommonPrefixes", ()):
+                    yield FileInfo(folder["Prefix"], 0, 0)
+                for about in page.get("Contents", ()):
+                    yield FileInfo(about["Key"], about["Size"], about["ETag"])
 
-    def stat(self, name: str) -> FileInfo:
-        return _info(name, self._request(name, lambda client: client.head(self._prefix + name)))
+    def _setting(self, option: str) -> str | None:
+        """The region or the endpoint in use, if it is not the default."""
+        variables = {
+            "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
+            "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+        }
+        return next(
+            filter(None, [self._config.get(option), *map(self._settings.get, variables[option])]), None
+        )
 
-    def read(self, name: str) -> bytes:
-        return self._request(name, lambda client: bytes(client.get(self._prefix + name).bytes()))
 
-    def read_ranges(self, ranges: Sequence[Range]) -> None:
-        for_each(self._read_range, pieces_of(ranges, READ_BYTES), READS_AT_ONCE)
+bucket_for = lru_cache(maxsize=16)(S3Bucket)  # Folders share connections.
 
-    def _read_range(self, request: Range) -> None:
-        name, start, into = request
-        with _reading:
-            found = memoryview(
-                self._request(
-                    name, lambda s3: s3.get_range(self._prefix + name, start=start, length=len(into))
-                )
-            )
-            if len(found) < len(into):
-                raise EOFError(self.where(name))
-            into[:] = found
 
-    def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
-        # obstore may hold on to a piece after asking for the next, so it gets copies.
-        copies: Iterable[Buffer] = Repeatable(lambda: map(bytes, cut(chunks, UPLOAD_BYTES)))
-        comes_once = isinstance(chunks, Iterator)
-        if is_kept := comes_once and size <= _MOST_BYTES_KEPT:
-            copies = _kept(iter(copies))
+@contextmanager
+def _botocore_errors(kind: type[OSError], number: int, what: str, bucket: str) -> Iterator[None]:
+    from botocore.exceptions import BotoCoreError, ClientError
 
-        def put(client: S3Store) -> None:
-            client.put(
-                self._prefix + name,
-                iter(copies) if size > UPLOAD_BYTES else b"".join(copies),
-                chunk_size=max(UPLOAD_BYTES, -(-size // _MOST_UPLOADS)),
-                max_concurrency=UPLOADS_AT_ONCE,
-            )
-
-        self._request(name, put, upload_bytes=size, can_repeat=is_kept or not comes_once)
-
-    def create(self, name: str, data: bytes, check: Callable[[], None] = lambda: None) -> None:
-        check()
-        self._request(name, lambda client: client.put(self._prefix + name, data, mode="create"), len(data))
-
-    def copy(self, name: str, source: Storage, source_name: str) -> None:
-        if not isinstance(source, S3Folder) or source._bucket_name != self._bucket_name:
-            raise OSError(errno.EXDEV, "S3 copies only within a bucket", source.where(source_name))
-        try:
-            self._request(name, lambda s3: s3.copy(source._prefix + source_name, self._prefix + name))
-        except OSError:
-            source.stat(source_name)  # Servers differ in how they report a missing source.
-            raise
-
-    def delete(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            self._request(name, lambda client: client.delete(self._prefix + name))
-
-    def _connected(self) -> Bucket:
-        _check_process()
-        if self._bucket is None:
-            settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-            self._bucket = bucket_for(self._bucket_name, settings)
-        return self._bucket
-
-    def _request(
-        self, name: str, call: Callable[[S3Store], Result], upload_bytes: int = 0, can_repeat: bool = True
-    ) -> Result:
-        """`call(client)`, again after a failure that has a remedy. obstore's errors become OSErrors."""
-        pauses = iter(PAUSES if can_repeat else ())
-        while True:
-            bucket = self._connected()
-            try:
-                result = call(bucket.client(uploading=upload_bytes > _QUICK_UPLOAD_BYTES))
-                bucket.has_answered = True
-                return result
-            except Exception as error:
-                if not is_of_obstore(error):
-                    raise
-                failure = failure_of(error, bucket.name, self.where(name))
-            if failure.remedy is Remedy.RENEW_KEYS:
-                self._bucket = None  # The program may have put new ones into the environment.
-                bucket.find_keys()
-            elif failure.remedy is Remedy.FIND_REGION:
-                bucket.find_region()
-            if failure.remedy is None or (pause := next(pauses, None)) is None:
-                raise failure.error
-            time.sleep(pause)
+    try:
+        yield
+    except (BotoCoreError, ClientError) as error:
+        raise kind(number, f"{what}: {error}", f"s3://{bucket}") from None

@@ -11,6 +11,8 @@ from tensoryard.storage._memory import Memory
 from tensoryard.storage._protocol import Location, Storage
 from tensoryard.storage._s3 import S3Folder
 
+_CLOUDS = {cloud.scheme: cloud for cloud in [S3Folder]}
+
 
 def open_storage(path: Location | None) -> Storage:
     """The storage at `path`, or a new one in RAM for None. Nothing is created yet."""
@@ -19,9 +21,9 @@ def open_storage(path: Location | None) -> Storage:
     text = os.fspath(path)
     if not text:
         raise ValueError("the path is empty; pass '.' for the current folder")
-    if text[:5].lower() == "s3://":
-        return S3Folder(text)
     if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+)://", text):
+        if cloud := _CLOUDS.get(scheme[1].lower()):
+            return cloud(text)
         raise ValueError(f"{scheme[1]}:// paths are not supported; pass a local folder or an s3:// URL")
     if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+):/", text):
         raise ValueError(

@@ -1,6 +1,5 @@
 """Failures and kills at any moment of a save, and what a save costs in memory."""
 
-import errno
 import gc
 import itertools
 import os
@@ -8,8 +7,7 @@ import random
 import signal
 import threading
 import time
-import warnings
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
 from unittest import mock
 
@@ -23,37 +21,11 @@ from tensoryard.checkpoint.save import Draft, _draft
 from tensoryard.storage import LocalFolder, open_storage
 from tests.checkpoint.support import assert_same, data_parts, leftovers, state_at
 from tests.cli.test_cli import run
+from tests.format.support import faulty, files_in
 from tests.launch import Died, run_alone, run_ranks
 from tests.support import memory_mb, reset_peak_memory
 
 FROZEN = torch.arange(50_000)
-
-
-@contextmanager
-def faulty(at, mode):
-    """Fail the storage call number `at`: before its effect, after it, or with every later call, as if killed.
-
-    Yields a list that is empty as long as nothing has failed.
-    """
-    calls, failed = itertools.count(), []
-
-    def wrap(real):
-        def method(*arguments):
-            number = next(calls)
-            if number == at or (number > at and mode == "killed"):
-                failed.append(number)
-                if mode == "after":
-                    real(*arguments)
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return real(*arguments)
-
-        return method
-
-    names = ("names", "size", "read", "write", "touch", "create", "delete", "copy")
-    methods = {name: wrap(getattr(LocalFolder, name)) for name in names}
-    with mock.patch.multiple(LocalFolder, **methods), mock.patch("os.fsync"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "saved, but old files remain")
-        yield failed
 
 
 class OnePath:
@@ -85,7 +57,9 @@ class Steps(OnePath):
         return state
 
     def assert_tidy(self, step):
-        assert os.listdir(self.path) == [f"step-{step:08d}"]
+        if open_storage(self.path).is_local:  # A server may list a prefix for a while after its last key.
+            assert os.listdir(self.path) == [f"step-{step:08d}"]
+        assert {name.partition("/")[0] for name, _ in files_in(self.path)} == {f"step-{step:08d}"}
         assert leftovers(f"{self.path}/step-{step:08d}") == []
 
 
@@ -207,15 +181,19 @@ def save_until_killed(rank, folder, victims, seed):
 
 
 def test_kill_9_at_random_moments(tmp_path):
-    for seed, victims in enumerate([(0, 1), (0,), (1,), (0, 1)] * 3):
-        results = run_ranks(save_until_killed, 2, tmp_path, victims, seed, may_die=True)
+    kill_at_random_moments(tmp_path, rounds=3)
+
+
+def kill_at_random_moments(folder, rounds):
+    for seed, victims in enumerate([(0, 1), (0,), (1,), (0, 1)] * rounds):
+        results = run_ranks(save_until_killed, 2, folder, victims, seed, may_die=True)
         assert [isinstance(result, Died) for result in results] == [rank in victims for rank in range(2)]
         acknowledged = max([10_000 * seed, *(result for result in results if isinstance(result, int))])
-        for saver in (OnePath(tmp_path / "one"), Linked(tmp_path / "steps")):
+        for saver in (OnePath(f"{folder}/one"), Linked(f"{folder}/steps")):
             found = saver.load()
             assert_same(found, state_at(found["step"]))
             assert found["step"] >= acknowledged
-    for saver in (OnePath(tmp_path / "one"), Linked(tmp_path / "steps")):
+    for saver in (OnePath(f"{folder}/one"), Linked(f"{folder}/steps")):
         saver.save(10**6 - 1)  # One rank cuts other chunks than two, so this one links nothing.
         saver.save(10**6)
         saver.assert_tidy(10**6)

@@ -1,7 +1,9 @@
 """An HTTP proxy before the S3 server, which records requests and can delay or spoil them."""
 
 import http.client
+import os
 import socket
+import struct
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -55,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(fault, Answer):
             data = b"" if self.command == "HEAD" else fault.body
             return self.reply(fault.status, [("Content-Length", len(data)), *fault.headers], data)
-        if fault != "drop":
+        if fault not in ("drop", "reset"):
             self.upstream.request(self.command, self.path, body, dict(self.headers))
             answer = self.upstream.getresponse()
             data = answer.read()
@@ -65,11 +67,15 @@ class _Handler(BaseHTTPRequestHandler):
                 headers.append(("Content-Length", len(data)))
             if fault == "flip":
                 data = bytes([data[0] ^ 1]) + data[1:]
-            if fault != "lose reply":
+            if fault not in ("lose reply", "reset reply"):
                 self.reply(answer.status, headers, data[: len(data) // 2] if fault == "short" else data)
         if fault in ("drop", "short", "lose reply"):
             self.close_connection = True
             self.connection.shutdown(socket.SHUT_RDWR)
+        elif fault in ("reset", "reset reply"):
+            self.close_connection = True
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            os.close(self.connection.detach())
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
@@ -90,6 +96,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 class Proxy(ThreadingHTTPServer):
     """`fault(method, path)` gives None, a status, an Answer, "drop", "short", "flip" or "lose reply".
+
+    "reset" and "reset reply" are "drop" and "lose reply" by a TCP reset, in place of an orderly close.
 
     So does `check(headers)`. `upload_delay` is the seconds that each 64 kB of a request take.
     """

@@ -42,6 +42,7 @@ def client_environment(port):
         k: v for k, v in os.environ.items() if not k.startswith("AWS_") and not k.lower().endswith("_proxy")
     }
     endpoint = f"http://127.0.0.1:{port}"
+    kept["AWS_CONFIG_FILE"] = os.devnull
     return {**kept, "AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": KEY}
 
 

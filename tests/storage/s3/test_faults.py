@@ -8,6 +8,8 @@ import torch
 
 import tensoryard as ty
 from tensoryard.storage import open_storage
+from tests.checkpoint.save import test_faults as saves
+from tests.checkpoint.support import leftovers
 from tests.samples import table_of
 
 SCHEMA = {"x": ty.Array("int64", (64,))}
@@ -30,16 +32,18 @@ def rows_of(location):
     return torch.cat([batch["x"] for batch in batches])[torch.cat([batch.ids for batch in batches]).argsort()]
 
 
-@pytest.mark.parametrize("fault", [503, "drop", "lose reply"])
+@pytest.mark.parametrize("fault", [503, "drop", "lose reply", "reset", "reset reply"])
 def test_passing_faults_are_retried(location, proxy, small_parts, fault):
     proxy.fault = once_for_each(fault)
     table_of(SCHEMA, [ROWS], location).verify()
     assert np.array_equal(rows_of(location), ROWS)
-    ty.save({"x": ROWS}, location + "/state")
+    for _ in range(2):
+        ty.save({"x": ROWS}, location + "/state")
+    assert leftovers(location + "/state") == []
     assert np.array_equal(ty.load(location + "/state")["x"], ROWS)
 
 
-@pytest.mark.parametrize("fault", [503, "drop"])
+@pytest.mark.parametrize("fault", [503, "drop", "reset"])
 def test_a_multipart_upload_is_retried(location, proxy, fault):
     data, storage = np.random.default_rng(0).bytes(9 << 20), open_storage(location)
     proxy.fault = once_for_each(fault, ("PUT", "POST"))
@@ -91,7 +95,7 @@ def test_only_a_server_that_has_answered_is_waited_for(location, proxy):
 
 def at_the_commit(*faults):
     script = itertools.chain(faults[:-1], itertools.repeat(faults[-1]))
-    return lambda method, path: next(script) if method == "PUT" and "manifest" in path else None
+    return lambda method, path: next(script) if method == "PUT" and path.endswith(".json") else None
 
 
 @pytest.mark.parametrize("faults", [("lose reply", None), ("lose reply",), ("lose reply", 503), (409, None)])
@@ -120,3 +124,12 @@ def test_a_commit_in_doubt_keeps_its_parts(location, proxy):
         pass
     proxy.fault = lambda method, path: None
     assert np.array_equal(rows_of(location), ROWS)
+
+
+@pytest.mark.parametrize("kind, mode", [(saves.OnePath, "after"), (saves.Linked, "killed")])
+def test_a_failure_at_any_call_of_a_save_leaves_the_old_or_the_new(location, kind, mode):
+    assert saves.fail_every_call(0, location, kind, mode, 0) > 15
+
+
+def test_kill_9_at_random_moments_of_a_save(location):
+    saves.kill_at_random_moments(location, rounds=1)

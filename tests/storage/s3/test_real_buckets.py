@@ -4,15 +4,20 @@ import json
 import os
 import re
 import shlex
+import shutil
+import ssl
+import subprocess
 from datetime import datetime, timedelta, timezone
 
 import numpy as np
 import pytest
 
 import tensoryard as ty
-from tensoryard.storage import Range, _s3, _s3_bucket, open_storage
-from tests.storage.s3.proxy import Answer, refusal
-from tests.storage.s3.server import BUCKET, KEY
+from tensoryard.storage import Range, _bucket, _object_folder, _s3, open_storage
+from tests.checkpoint.support import leftovers
+from tests.format.support import lose_newest_manifest
+from tests.storage.s3.proxy import Answer, Proxy, refusal, running
+from tests.storage.s3.server import BUCKET, KEY, shared_port
 from tests.storage.s3.test_faults import once_for_each
 from tests.support import require
 
@@ -20,7 +25,7 @@ from tests.support import require
 @pytest.fixture
 def aws_folder(proxy, tmp_path, monkeypatch):
     """Keys come from the files `config` and `credentials` in it, and from nowhere else."""
-    require(_s3_bucket.has_botocore(), "pip install boto3")
+    require(_s3.has_botocore(), "pip install boto3")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
@@ -50,16 +55,95 @@ def round_trip(storage):
     return storage.read("file") == b"data"
 
 
-def test_a_profile_gives_keys_region_and_endpoint(location, proxy, aws_folder, monkeypatch):
-    (aws_folder / "credentials").write_text(keys_file(KEY))
+@pytest.mark.parametrize("keys_in", ["profile", "environment"])
+@pytest.mark.parametrize(
+    "setting", ["endpoint_url = {}", "services = own\n[services own]\ns3 =\n  endpoint_url = {}"]
+)
+def test_a_profile_gives_region_and_endpoint(location, proxy, aws_folder, monkeypatch, keys_in, setting):
+    if keys_in == "profile":
+        (aws_folder / "credentials").write_text(keys_file(KEY))
+    else:
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", KEY)
     endpoint = os.environ["AWS_ENDPOINT_URL"]
-    (aws_folder / "config").write_text(f"[profile job]\nregion = eu-north-1\nendpoint_url = {endpoint}\n")
+    (aws_folder / "config").write_text(f"[profile job]\nregion = eu-north-1\n{setting.format(endpoint)}\n")
     monkeypatch.delenv("AWS_ENDPOINT_URL")
-    bucket = _s3_bucket.Bucket(BUCKET, frozenset())
-    assert bucket.client().config["endpoint"] == endpoint  # Before any request could go elsewhere.
-    signatures = set()
+    storage, signatures = open_storage(location), set()
+    assert (
+        storage._connected().client().config["endpoint"] == endpoint
+    )  # Before a request could go elsewhere.
     proxy.check = lambda headers: signatures.add(signed_with(headers))
-    assert round_trip(open_storage(location)) and signatures == {(KEY, "eu-north-1")}
+    assert round_trip(storage) and signatures == {(KEY, "eu-north-1")}
+    monkeypatch.setattr(_s3, "has_botocore", lambda: False)
+    with pytest.raises(ImportError, match="names an endpoint.*pip install boto3"):
+        _s3.S3Bucket(BUCKET, frozenset([("AWS_CONFIG_FILE", str(aws_folder / "config"))]))
+
+
+def test_a_server_with_its_own_certificate_is_trusted_through_aws_ca_bundle(bucket, tmp_path, monkeypatch):
+    require(shutil.which("openssl"), "apt-get install openssl")
+    for name in "other", "own":
+        request = f"req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN={name} "
+        request += "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:false "
+        request += f"-keyout {name}.key -out {name}.pem"
+        subprocess.run(["openssl", *request.split()], cwd=tmp_path, check=True, capture_output=True)
+    (tmp_path / "bundle").write_text("".join((tmp_path / f"{n}.pem").read_text() for n in ("other", "own")))
+    server, context = Proxy(shared_port()), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "own.pem", tmp_path / "own.key")
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    monkeypatch.setitem(_bucket.FIRST_RETRIES, "max_retries", 0)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://127.0.0.1:{server.port}")
+    with running(server):
+        with pytest.raises(OSError, match="request failed"):
+            open_storage(bucket).names()
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "bundle"))
+        assert round_trip(open_storage(bucket))
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "absent"))
+        with pytest.raises(ValueError, match="AWS_CA_BUNDLE"):
+            ty.open(bucket)
+
+
+def ignore_conditions(headers):
+    return Answer(200, headers=[("ETag", '"x"')]) if "If-None-Match" in headers else None
+
+
+def refuse_conditions(headers):
+    return refusal(501, "NotImplemented") if "If-None-Match" in headers else None
+
+
+@pytest.mark.parametrize("check, cause", [(ignore_conditions, "ignores"), (refuse_conditions, "refuses")])
+def test_a_server_without_conditional_puts_is_refused_at_the_start(location, proxy, check, cause):
+    proxy.check = check
+    for begin in (
+        lambda: ty.TableWriter(location, {"x": ty.Text()}),
+        lambda: ty.pack([{"x": 1}], location, workers=0),
+        lambda: ty.save({"x": 1}, location),
+    ):
+        with pytest.raises(OSError, match=f"conditional puts.*this server {cause}"):
+            begin()
+    assert all(".tmp" in seen.path for seen in proxy.seen if seen.method == "PUT")
+    assert open_storage(location).names() == []
+
+
+def test_a_bucket_is_probed_once_and_needs_no_bulk_deletes(location, proxy):
+    proxy.fault = lambda method, path: refusal(501, "NotImplemented") if "delete" in path else None
+    for value in range(2):
+        ty.save({"x": np.full(9, value)}, location)
+    assert ty.load(location)["x"].all() and leftovers(location) == []
+    assert sum(".tmp" in seen.path for seen in proxy.seen) == 3
+
+
+def test_opening_lists_few_pages_however_many_parts_there_are(location, proxy, monkeypatch):
+    monkeypatch.setattr(_object_folder, "_PAGE_KEYS", 3)
+    monkeypatch.setattr("tensoryard.table._part_writer.PART_BYTES", 1)
+    with ty.TableWriter(location, {"x": ty.Text()}) as writer:
+        writer.put_batch([["a"] * 20])
+        writer.flush()
+        writer.put(["b"])
+    proxy.seen.clear()
+    assert len(ty.open(location)) == 21 and sum("list-type" in seen.path for seen in proxy.seen) == 3
+    lose_newest_manifest(location)
+    with pytest.raises(ty.CorruptError, match="lacks a manifest"):
+        ty.open(location)
 
 
 def test_keys_are_refreshed_before_they_expire(location, proxy, aws_folder):
@@ -83,7 +167,7 @@ def test_keys_are_refreshed_before_they_expire(location, proxy, aws_folder):
 def test_expired_keys_are_named_and_read_again(location, proxy, aws_folder, use):
     (aws_folder / "credentials").write_text(keys_file(KEY))
     assert round_trip(open_storage(location))
-    _s3_bucket.bucket_for.cache_clear()
+    _s3.bucket_for.cache_clear()
     (aws_folder / "credentials").write_text(keys_file("old"))
     expire_all_but_the_servers_key(proxy)
     storage = open_storage(location)
@@ -106,7 +190,7 @@ def test_new_keys_in_the_environment_reach_an_open_folder(location, proxy, monke
 def test_a_profile_that_cannot_be_used_is_named(location, proxy, aws_folder, monkeypatch):
     with pytest.raises(PermissionError, match=r"profile \(job\) could not be found"):
         ty.open(location)
-    monkeypatch.setattr(_s3_bucket, "has_botocore", lambda: False)
+    monkeypatch.setattr(_s3, "has_botocore", lambda: False)
     with pytest.raises(ImportError, match="AWS_PROFILE is 'job'.*pip install boto3"):
         ty.open(location)
     assert not proxy.seen
@@ -125,7 +209,7 @@ def test_a_request_timeout_is_retried(location, proxy, size):
 
 @pytest.mark.parametrize("code", ["RequestTimeout", "ExpiredToken", "PermanentRedirect"])
 def test_an_upload_too_large_to_keep_begins_again(location, proxy, monkeypatch, code):
-    monkeypatch.setattr(_s3, "_MOST_BYTES_KEPT", 0)
+    monkeypatch.setattr(_object_folder, "_MOST_BYTES_KEPT", 0)
     record, faults = np.random.default_rng(0).bytes(9 << 20), [refusal(400, code)]
     proxy.fault = lambda method, path: faults.pop() if "partNumber=2" in path and faults else None
     with ty.TableWriter(location, {"x": ty.Bytes()}) as writer:
@@ -134,7 +218,7 @@ def test_an_upload_too_large_to_keep_begins_again(location, proxy, monkeypatch, 
 
 
 def test_a_slow_upload_is_not_cut(location, proxy, monkeypatch):
-    monkeypatch.setattr(_s3_bucket, "SILENCE", timedelta(seconds=0.1))
+    monkeypatch.setattr(_bucket, "SILENCE", timedelta(seconds=0.1))
     proxy.upload_delay, puts = 0.05, []
     proxy.fault = lambda method, path: puts.append(method)
     open_storage(location).write("file", [bytes(512 << 10)], 512 << 10)
@@ -157,7 +241,7 @@ def test_a_redirect_to_the_buckets_region_is_followed(location, proxy, answer):
 
 
 def test_a_key_with_two_slashes_is_passed_over_or_named(bucket, proxy, monkeypatch):
-    require(_s3_bucket.has_botocore(), "pip install boto3")
+    require(_s3.has_botocore(), "pip install boto3")
     prefix = bucket.rpartition("/")[2]
     contents = "".join(
         f"<Contents><Key>{prefix}/{key}</Key><Size>1</Size><ETag>x</ETag>"
@@ -173,10 +257,7 @@ def test_a_key_with_two_slashes_is_passed_over_or_named(bucket, proxy, monkeypat
         list(open_storage(bucket).walk())
 
 
-@pytest.mark.parametrize("for_one_key", [False, True])
-def test_a_denied_delete_is_a_permission_error(bucket, proxy, for_one_key):
-    error = f"<Key>{bucket.rpartition('/')[2]}/file</Key><Code>AccessDenied</Code><Message>No.</Message>"
-    of_one_key = Answer(200, f"<DeleteResult><Error>{error}</Error></DeleteResult>".encode())
-    proxy.fault = lambda method, path: of_one_key if for_one_key else refusal(403, "AccessDenied")
+def test_a_denied_delete_is_a_permission_error(bucket, proxy):
+    proxy.fault = lambda method, path: refusal(403, "AccessDenied")
     with pytest.raises(PermissionError, match="refused to delete.*rights"):
         open_storage(bucket).delete("file")

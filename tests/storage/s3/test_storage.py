@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensoryard as ty
-from tensoryard.storage import Range, _s3, open_storage
+from tensoryard.storage import Range, _object_folder, _s3, open_storage
 from tests.launch import run_alone
 from tests.support import memory_mb, reset_peak_memory
 
@@ -96,7 +96,7 @@ def test_ranges_are_read_concurrently_up_to_a_bound(bucket, proxy):
     with ThreadPoolExecutor(2) as pool:
         for found in pool.map(lambda _: ranges_of(storage, "file", *spans), range(2)):
             assert b"".join(found) == bytes(range(100))
-    assert 4 <= proxy.most_waiting <= _s3.READS_AT_ONCE
+    assert 4 <= proxy.most_waiting <= _object_folder.READS_AT_ONCE
 
 
 @pytest.mark.parametrize("opening", [ty.open, lambda url: ty.TableWriter(url, {"x": ty.Text()})])
@@ -111,7 +111,7 @@ def test_a_missing_bucket_or_wrong_keys_are_named_without_retries(bucket, proxy,
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://", "s3:///table", "s3://bucket/a//b", "s3://bucket/../b", "s3:/bucket/a"]
+    "url", ["s3://", "s3:///table", "s3://bucket/a//b", "s3://bucket/../b", "s3:/bucket/a", "gs:/bucket/a"]
 )
 def test_a_malformed_url_is_refused(url):
     with pytest.raises(ValueError, match=url):

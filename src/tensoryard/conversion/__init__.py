@@ -2,4 +2,4 @@
 
 from tensoryard.conversion._batches import converted_for_batches
 from tensoryard.conversion._columns import converted
-from tensoryard.conversion._convert import convert
+from tensoryard.conversion._convert import convert, for_tensors

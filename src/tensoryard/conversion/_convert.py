@@ -12,7 +12,7 @@ import torch
 from tensoryard import transforms as T
 from tensoryard.conversion._batches import converted_for_batches, mixes
 from tensoryard.conversion._images import RGB, images_like
-from tensoryard.conversion._names import flat
+from tensoryard.conversion._names import flat, known_name
 from tensoryard.conversion._python import AsWritten
 from tensoryard.conversion._stacking import has_one_size
 from tensoryard.conversion._walk import Walk, takes_pil
@@ -70,3 +70,15 @@ def warn_of_python(names: Sequence[str]) -> None:
             "convert leaves these as Python steps, which run for each sample and are slower: "
             + ", ".join(dict.fromkeys(names))
         )
+
+
+def for_tensors(pipeline: Any) -> T.Compose:
+    """Native steps for a pipeline from RGB PIL images to tensors, or a ValueError that says why not."""
+    given = [] if pipeline is None else list(flat(pipeline))
+    walk = Walk(RGB)
+    walk.through(given, is_pil=True)
+    if walk.in_python or any(step.runs_python for step in T.flattened(walk.steps, "the pipeline")):
+        raise ValueError(f"its pipeline has steps with no native equal: {', '.join(walk.in_python)}")
+    if walk.images is None or walk.images.is_pil or "timm.ToNumpy" in map(known_name, given):
+        raise ValueError("its pipeline does not end in a tensor")
+    return T.Compose(walk.steps)

@@ -1,5 +1,6 @@
 """The loader: the order of samples, reading ahead, and the workers that make batches."""
 
+from tensoryard.loader._adapters import load_adapters
 from tensoryard.loader._arguments import rank_and_world_size
 from tensoryard.loader._batch import Batch
 from tensoryard.loader._loader import Loader, assign_ranks

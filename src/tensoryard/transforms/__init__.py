@@ -40,6 +40,7 @@ from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._erase import Cutout, RandomErasing
 from tensoryard.transforms._flatten import Flatten
 from tensoryard.transforms._follow import GeometryOf
+from tensoryard.transforms._held_generators import HeldGenerators
 from tensoryard.transforms._iou_crop import RandomIoUCrop
 from tensoryard.transforms._measures import MatrixOf, Measure, SizeOf
 from tensoryard.transforms._mix import CutMix, MixUp

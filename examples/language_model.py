@@ -99,7 +99,7 @@ def train(folder, weights, steps, save_every, die=False):
     say(f"{dist.get_world_size()} ranks go on after step {state['step']}, with {weights}")
 
     for step, batch in zip(range(state["step"] + 1, steps + 1), loader):
-        loss = model(**batch)
+        loss = model(batch["input_ids"], batch["position_ids"], batch["labels"])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

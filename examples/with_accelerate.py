@@ -12,7 +12,6 @@ from accelerate import Accelerator
 from torch import nn
 
 import tensoryard as ty
-from tensoryard.compat.accelerate import prepare
 
 GLOBAL_BATCH, EPOCHS, SAVE_EVERY = 16, 3, 3
 
@@ -37,7 +36,7 @@ def main(table_path, out):
     steps = [ty.RandomResizedCrop(32), ty.RandomHorizontalFlip(), ty.Normalize(0.5, 0.25)]
     batch_size = GLOBAL_BATCH // accelerator.num_processes
     loader = ty.Loader(table, batch_size, "random", fields=["image", "label"], transforms={"image": steps})
-    loader = prepare(accelerator, loader)
+    loader = accelerator.prepare(loader)
 
     step = max((int(folder.name.removeprefix("step-")) for folder in out.glob("step-*")), default=0)
     if step:

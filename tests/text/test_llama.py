@@ -18,7 +18,7 @@ EOS = 1
 def model():
     torch.manual_seed(0)
     sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(num_hidden_layers=2, initializer_range=0.5, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(num_hidden_layers=2, initializer_range=0.5, **sizes)
     return transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
 
 

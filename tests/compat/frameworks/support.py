@@ -36,6 +36,47 @@ def loader(order="random", **options):
     return ty.Loader(table(), GLOBAL_BATCH // ranks, order, seed=3, workers=1, **options)
 
 
+def mixture(weight=1, size=12, **options):
+    """In order, so that each source's samples count up: "low" from 0, and "high" from 100."""
+    sources = {"low": (_counting(0), weight), "high": (_counting(100), 1)}
+    return ty.Loader(ty.mix(sources, size=size), loader().batch_size, workers=1, **options)
+
+
+@functools.cache
+def _counting(first):
+    schema = {"x": ty.Array("float32", (1,)), "label": ty.Array("float32")}
+    return ty.pack([{"x": [float(first + n)], "label": 0.0} for n in range(100)], None, schema, workers=0)
+
+
+def of_all_ranks(batches):
+    """Each step's samples, from all ranks in turn."""
+    if not dist.is_initialized():
+        return batches
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, batches)
+    return [[n for batch in step for n in batch] for step in zip(*gathered, strict=True)]
+
+
+def check_sources_in_order(batches, count):
+    seen = [n for batch in batches for n in batch]
+    low, high = [n for n in seen if n < 100], [n - 100 for n in seen if n >= 100]
+    assert (low, high) == (list(range(len(low))), list(range(count - len(low))))
+
+
+def dataloader(order="sequential", count=COUNT):
+    """The same records for torch's DataLoader, which each framework shards by itself."""
+    records = [{"x": record["x"], "label": record["label"]} for record in table()][:count]
+    return torch.utils.data.DataLoader(records, loader().batch_size, shuffle=order == "random")
+
+
+def tensor_parallel_config():
+    """All ranks share the model. Accelerate allows that only on GPUs, but its loaders work alike on a CPU."""
+    import accelerate
+
+    accelerate.Accelerator.multi_device = True  # This is a fork, with a class of its own.
+    return accelerate.ParallelismConfig(tp_size=int(os.environ.get("WORLD_SIZE", 1)))
+
+
 def samples(x):
     return x.flatten().long().tolist()
 
@@ -88,6 +129,8 @@ def _in_a_fork(program):
                 outcome = program(), None
             except BaseException:
                 outcome = None, traceback.format_exc()
+            if outcome[1]:  # Another rank may report first, and only that this one is gone.
+                print(outcome[1], file=sys.stderr, flush=True)
             file.write(pickle.dumps(outcome))
             file.flush()
             os._exit(0)

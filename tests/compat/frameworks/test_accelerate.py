@@ -8,7 +8,6 @@ from tests.compat.frameworks import support
 from tests.compat.frameworks.support import COUNT, EPOCHS, STEPS
 
 accelerate = pytest.importorskip("accelerate")
-prepare = pytest.importorskip("tensoryard.compat.accelerate").prepare
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(700)]
 
 CASES = {
@@ -22,14 +21,14 @@ CASES = {
 def train(folder, resume=None, accumulation=1, rebuilt=False, limit=STEPS):
     """The batches, whether each ended a round of accumulation, and the batches taken by each checkpoint."""
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=accumulation)
-    loader = prepare(accelerator, support.loader())
-    validation = prepare(accelerator, support.loader())  # A twin, whose position must not be mixed up.
+    loader = accelerator.prepare(support.loader())
+    validation = accelerator.prepare(support.loader())  # A twin, whose position must not be mixed up.
     seen, saved = [], {}
     if resume:
         accelerator.load_state(resume)
     for epoch in range(loader.epoch, EPOCHS):
         if rebuilt:
-            loader = prepare(accelerator, support.loader())
+            loader = accelerator.prepare(support.loader())
         loader.set_epoch(epoch)
         for batch in loader:
             taken = sum(steps for _, steps in loader.state_dict()["segments"]) or STEPS
@@ -58,20 +57,38 @@ def run_cases(folder):
 
 
 def gathered(accelerator, loader):
-    return [n for batch in loader for n in accelerator.gather_for_metrics(batch.ids).tolist()]
+    return [n for batch in loader for n in support.samples(accelerator.gather_for_metrics(batch["x"]))]
 
 
 def run_evaluations():
     accelerator = accelerate.Accelerator(cpu=True)
     results = {}
-    for count in (COUNT, 17, 16, 1):
-        loader = prepare(accelerator, support.loader("sequential", indices=range(count)))
-        results[f"{count} samples"] = gathered(accelerator, loader), list(range(count))
-    loader = prepare(accelerator, support.loader("sequential", drop_last=True))
+    for count in COUNT, 17, 16, 11:
+        loader = accelerator.prepare(support.loader("sequential", indices=range(count)))
+        theirs = accelerator.prepare(support.dataloader(count=count))
+        results[f"{count} samples"] = gathered(accelerator, loader), gathered(accelerator, theirs)
+        total = accelerator.reduce(sum(batch["x"].sum() for batch in loader))
+        results[f"sum of {count}"] = total.item(), sum(range(count))
+    pairs = [accelerator.gather({"odd": batch["x"] % 2 == 1, "sum": batch["x"].sum()}) for batch in loader]
+    odd = torch.cat([pair["odd"] for pair in pairs])
+    results["nested"] = (
+        (odd.dtype, int(odd.sum()), sum(sum(p["sum"].flatten()) for p in pairs)),
+        (torch.bool, 5, 55),
+    )
+    notes = [note for batch in loader for note in accelerator.gather_for_metrics(batch["note"])]
+    results["objects"] = notes, ["unused"] * 11
+    for count in COUNT, 18, 1:
+        loader = accelerator.prepare(support.loader("sequential", indices=range(count), pad=True))
+        results[f"{count} padded"] = gathered(accelerator, loader), list(range(count))
+    results["random"] = (
+        sorted(gathered(accelerator, accelerator.prepare(support.loader()))),
+        list(range(COUNT)),
+    )
+    loader = accelerator.prepare(support.loader("sequential", drop_last=True))
     results["drop_last"] = gathered(accelerator, loader), list(range(16))
     other = ty.Loader(support.table(), 2, seed=3, world_size=1)
     other.skip(1)
-    loader = prepare(accelerator, support.loader("sequential"))
+    loader = accelerator.prepare(support.loader("sequential"))
     loader.load_state_dict(other.state_dict())
     results["resumed from another batch size"] = gathered(accelerator, loader), list(range(2, COUNT))
     with_peeks = []
@@ -82,7 +99,33 @@ def run_evaluations():
     return results
 
 
+def run_mixture(folder):
+    """Left after two steps each time, saved, and resumed with other weights."""
+    seen = []
+    for weight in 1, 5, 0.2:
+        accelerator = accelerate.Accelerator(cpu=True)
+        loader = accelerator.prepare(support.mixture(weight))
+        if seen:
+            accelerator.load_state(str(folder))
+        for _ in range(2):
+            seen += [support.samples(batch["x"]) for _, batch in zip(range(2), loader)]
+        accelerator.save_state(str(folder))
+        accelerator.wait_for_everyone()
+    return support.of_all_ranks(seen)
+
+
+def run_tensor_parallel():
+    accelerator = accelerate.Accelerator(cpu=True, parallelism_config=support.tensor_parallel_config())
+    if (ranks := accelerator.num_processes) > 1:
+        with pytest.raises(ValueError, match="leaves 1 data-parallel ranks"):
+            accelerator.prepare(support.loader(rank=accelerator.process_index, world_size=ranks))
+    loaders = accelerator.prepare(support.loader("sequential"), support.dataloader())
+    return [[support.samples(batch["x"]) for batch in loader] for loader in loaders]
+
+
 def run_mistakes(folder):
+    from tensoryard.compat.accelerate import prepare
+
     accelerator = accelerate.Accelerator(cpu=True)
     loader = prepare(accelerator, support.loader())
     accelerator.save_state(str(folder))
@@ -114,6 +157,8 @@ def runs(request, tmp_path_factory, photos):
     programs = {
         "cases": partial(run_cases, folder),
         "evaluations": run_evaluations,
+        "mixture": partial(run_mixture, folder / "mixture"),
+        "tensor parallel": run_tensor_parallel,
         "mistakes": partial(run_mistakes, folder / "mistakes"),
         **support.example_runs("with_accelerate.py", photos, folder, killed_at=8),
     }
@@ -132,6 +177,17 @@ def test_gather_for_metrics_gives_each_sample_once(runs):
     for own in runs[0]:
         for name, (seen, expected) in own["evaluations"].items():
             assert seen == expected, name
+
+
+def test_a_mixture_loses_and_repeats_nothing(runs):
+    support.check_sources_in_order(runs[0][0]["mixture"], 4 * len(runs[0][0]["mixture"]))
+    assert len(runs[0][0]["mixture"]) >= 9
+
+
+def test_tensor_parallel_ranks_get_a_dataloaders_batches(runs):
+    for own in runs[0]:
+        ours, theirs = own["tensor parallel"]
+        assert ours == theirs and [n for batch in ours for n in batch] == list(range(COUNT))
 
 
 def test_mistakes_are_named_and_batches_go_to_the_device(runs):

@@ -1,15 +1,19 @@
 import logging
 import os
-import warnings
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 import torch
 
+import tensoryard as ty
 from tests.compat.frameworks import support
 from tests.compat.frameworks.support import COUNT, EPOCHS, STEPS
 
 L = pytest.importorskip("lightning")
+standalone = pytest.importorskip("pytorch_lightning")
+torchmetrics = pytest.importorskip("torchmetrics")
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(700)]
 
 CASES = {
@@ -20,32 +24,80 @@ CASES = {
     "rebuilt and limited": {"reload_dataloaders_every_n_epochs": 1, "limit_train_batches": 2},
     "validation": {"limit_val_batches": 1.0},
     "max_steps": {"max_epochs": None, "max_steps": EPOCHS * STEPS},
+    "max_steps and validation": {"max_epochs": None, "max_steps": EPOCHS * STEPS, "limit_val_batches": 1.0},
+    "estimated steps": {"module": {"estimates": True}},
+    "estimated steps and rebuilt": {"module": {"estimates": True}, "reload_dataloaders_every_n_epochs": 1},
+}
+MIXTURES = {
+    "plain": {},
+    "limited": {"limit_train_batches": 2},
+    "one step": {"limit_train_batches": 1},
+    "rebuilt": {"reload_dataloaders_every_n_epochs": 1},
+    "validation": {"limit_val_batches": 1.0},
 }
 
 
-class Recorder(L.LightningModule):
-    def __init__(self):
+class Recording:
+    def __init__(self, train=support.loader, val=None, estimates=False, fails_at=None):
         super().__init__()
         self.linear, self.trained, self.validated = torch.nn.Linear(1, 1), [], []
+        self.make_train, self.make_val = train, val or partial(support.loader, "sequential")
+        self.estimates, self.fails_at, self.mean = estimates, fails_at, torchmetrics.MeanMetric()
 
     def train_dataloader(self):
-        return support.loader()
+        return self.make_train()
 
     def val_dataloader(self):
-        return support.loader("sequential", id_columns=True)
+        return self.make_val()
 
     def training_step(self, batch):
-        self.trained.append(support.samples(batch["x"]))
-        return self.linear(batch["x"]).mean()
+        if len(self.trained) == self.fails_at:
+            raise ZeroDivisionError
+        batches = batch if isinstance(batch, list) else [batch]
+        self.trained.append([n for each in batches for n in support.samples(each["x"])])
+        return self.linear(batches[0]["x"]).mean()
 
     def validation_step(self, batch):
-        self.validated += batch["ids"][batch["valid"]].tolist()
+        self.validated += support.samples(batch["x"])
+        self.mean.update(batch["x"])
+        self.log("metric", self.mean)
+        self.log("logged", batch["x"].mean(), sync_dist=True)
 
     def predict_step(self, batch):
-        return batch.ids[batch.valid]
+        return batch["x"]
 
     def configure_optimizers(self):
+        if self.estimates:
+            assert self.trainer.estimated_stepping_batches == EPOCHS * STEPS
         return torch.optim.SGD(self.parameters(), 0.01)
+
+
+class Recorder(Recording, L.LightningModule):
+    pass
+
+
+class StandaloneRecorder(Recording, standalone.LightningModule):
+    pass
+
+
+class TensorParallel(Recorder):
+    def configure_model(self):
+        from torch.distributed.tensor import Replicate, parallel
+
+        if not hasattr(self, "wide"):
+            torch.manual_seed(0)
+            self.wide, self.errors = torch.nn.Linear(1, 4), []
+            self.whole = [each.detach().clone() for each in self.wide.parameters()]
+            plan = parallel.ColwiseParallel(output_layouts=Replicate())
+            parallel.parallelize_module(self.wide, self.device_mesh["tensor_parallel"], plan)
+
+    def on_train_batch_start(self, batch, number):
+        with torch.no_grad():
+            expected = torch.nn.functional.linear(batch["x"], *self.whole)
+            self.errors.append(float((self.wide(batch["x"]) - expected).abs().max()))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.linear.parameters(), 0.01)
 
 
 class SaveEverywhere(L.Callback):
@@ -68,60 +120,220 @@ class SaveEverywhere(L.Callback):
         self.save(trainer, module, "validation")
 
     def on_train_epoch_end(self, trainer, module):
-        if trainer.max_steps < 0:  # Otherwise Lightning cuts the next epoch short, with any loader.
-            self.save(trainer, module, "epoch")
+        self.save(trainer, module, "epoch")
 
 
-def trainer_with(**options):
+def trainer_with(package=L, **options):
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     usual = {"accelerator": "cpu", "devices": ranks, "max_epochs": EPOCHS, "limit_val_batches": 0}
-    return L.Trainer(**quiet | usual | options)
+    return package.Trainer(**quiet | usual | options)
+
+
+def fit(path=None, module=None, **options):
+    recorder = Recorder(**module or {})
+    trainer_with(**options).fit(recorder, ckpt_path=path)
+    return recorder.trained
 
 
 def run_cases(folder):
     logging.disable(logging.INFO)
-    warnings.filterwarnings("error", "the iterator that resumed|this loader was made before")
     results = {}
     for case, options in CASES.items():
-        module, saver = Recorder(), SaveEverywhere(folder / case)
-        trainer_with(**options, callbacks=saver).fit(module)
+        saver = SaveEverywhere(folder / case)
+        seen = fit(**options, callbacks=saver)
         plain = support.plain_loop(options.get("limit_train_batches", STEPS))
-        results[case] = {"unbroken": (module.trained, plain)}
+        results[case] = {"unbroken": (seen, plain)}
         for path, taken in saver.saved.items():
-            trainer_with(**options).fit(module := Recorder(), ckpt_path=path)
-            results[case][path.stem] = module.trained, plain[taken:]
-    # Converting to float64 rebuilds each batch from its items.
-    trainer_with(limit_val_batches=1.0, precision="64-true").validate(module := Recorder(), verbose=False)
-    predicted = trainer_with().predict(module, support.loader("sequential"))
-    assert torch.cat(predicted).tolist() == module.validated
-    return results, module.validated
+            results[case][path.stem] = fit(path, **options), plain[taken:]
+    return results
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["1 rank", "2 ranks"])
-def runs(request, tmp_path_factory, photos):
+def run_mixtures(folder):
+    """Each resume has other weights, and so has each rebuilt loader."""
+    logging.disable(logging.INFO)
+    weights, results = iter(range(1, 1000)), {}
+    module = {"train": lambda: support.mixture(next(weights) % 5 + 0.2), "val": support.mixture}
+    for case, options in MIXTURES.items():
+        saver = SaveEverywhere(folder / "mixtures" / case)
+        seen = support.of_all_ranks(fit(None, module, **options, callbacks=saver))
+        results[case] = [seen]
+        for path, taken in saver.saved.items():
+            results[case].append(seen[:taken] + support.of_all_ranks(fit(path, module, **options)))
+    trainer_with(limit_val_batches=1.0, num_sanity_val_steps=0).fit(recorder := Recorder(**module))
+    return results, recorder.validated
+
+
+def second_epoch(batches):
+    """Its samples, up to the padding."""
+    return [n for step in support.of_all_ranks(batches)[STEPS:] for n in step][:COUNT]
+
+
+def run_others(folder):
+    logging.disable(logging.INFO)
+    callbacks, results = L.pytorch.callbacks, {}
+
+    def stopped(name, **options):
+        """A run with Lightning's default checkpoints, and its last one."""
+        saver = callbacks.ModelCheckpoint(folder / name)
+        return fit(enable_checkpointing=True, callbacks=saver, **options), saver.best_model_path
+
+    before, path = stopped("cut short", max_epochs=None, max_steps=7)
+    plain = support.plain_loop()
+    results["max_steps raised"] = before + fit(path, max_epochs=None, max_steps=EPOCHS * STEPS), plain
+    results["max_steps lifted"] = before + fit(path), plain
+
+    saver, failing = callbacks.OnExceptionCheckpoint(folder), Recorder(fails_at=7)
+    with pytest.raises(ZeroDivisionError):
+        trainer_with(enable_checkpointing=True, callbacks=saver).fit(failing)
+    results["exception"] = failing.trained + fit(saver.ckpt_path), plain
+
+    size = support.loader().batch_size
+    for name, other in ("halved", size // 2), ("doubled", size * 2):
+        module = {"train": partial(ty.Loader, support.table(), other, "random", 3, workers=1)}
+        resumed = before + fit(path, module, max_epochs=2)
+        results[name] = second_epoch(resumed), second_epoch(plain[: 2 * STEPS])
+
+    two = {"train": lambda: [support.loader(), support.loader(indices=range(8))]}
+    saver = SaveEverywhere(folder / "two")
+    seen = fit(None, two, callbacks=saver)
+    results["two loaders"] = (
+        [fit(path, two) for path in saver.saved],
+        [seen[n:] for n in saver.saved.values()],
+    )
+
+    module = StandaloneRecorder(estimates=True)
+    trainer_with(standalone).fit(module, ckpt_path=path)
+    results["pytorch_lightning"] = before + module.trained, plain
+
+    _, path = stopped("foreign", module={"train": support.dataloader}, max_epochs=None, max_steps=2)
+    with pytest.raises(ty.MismatchError, match="not trained with a ty.Loader"):
+        fit(path, max_epochs=None, max_steps=9)
+    return results
+
+
+def run_evaluations():
+    logging.disable(logging.INFO)
+    results = {}
+    for count in 11, 16, 17:
+        # Converting to float64 rebuilds each batch from its items.
+        trainer = trainer_with(limit_val_batches=1.0, precision="64-true")
+        module = Recorder(val=partial(support.loader, "sequential", indices=range(count)))
+        (results[count],) = trainer.validate(module, verbose=False)
+        results[count]["samples"] = module.validated
+    module = Recorder(val=partial(support.dataloader, count=16))
+    (results["DataLoader"],) = trainer_with(limit_val_batches=1.0).validate(module, verbose=False)
+    results["predicted"] = torch.cat(trainer_with().predict(module, support.loader("sequential"))).tolist()
+    return results
+
+
+def run_tensor_parallel():
+    logging.disable(logging.INFO)
+    results = {}
+    for name, train in ("ours", partial(support.loader, "sequential")), ("theirs", support.dataloader):
+        strategy = L.pytorch.strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+        trainer_with(strategy=strategy, max_epochs=1).fit(module := TensorParallel(train))
+        results[name] = module.trained, max(module.errors)
+    return results
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, photos):
     folder = tmp_path_factory.mktemp("lightning")
-    programs = support.example_runs("with_lightning.py", photos, folder, killed_at=8)
-    return support.run_programs(
-        request.param, __name__, {"cases": partial(run_cases, folder), **programs}
-    ), folder
+    programs = {
+        "cases": partial(run_cases, folder),
+        "mixtures": partial(run_mixtures, folder),
+        "others": partial(run_others, folder),
+        "evaluations": run_evaluations,
+        "tensor parallel": run_tensor_parallel,
+        **support.example_runs("with_lightning.py", photos, folder, killed_at=8),
+    }
+    return support.run_programs(2, __name__, programs), folder
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_batches_are_a_plain_loops_after_any_resume(runs, case):
     for own in runs[0]:
-        results = own["cases"][0][case]
-        assert len(results) >= 7
-        assert {name: seen for name, (seen, _) in results.items()} == {
-            name: plain for name, (_, plain) in results.items()
-        }
+        assert len(own["cases"][case]) >= 7
+        for name, (seen, plain) in own["cases"][case].items():
+            assert seen == plain, name
 
 
-def test_validation_counts_each_sample_once(runs):
-    assert sorted(n for own in runs[0] for n in own["cases"][1]) == list(range(COUNT))
+@pytest.mark.parametrize("case", MIXTURES)
+def test_a_mixture_loses_and_repeats_nothing_after_any_resume(runs, case):
+    histories = runs[0][0]["mixtures"][0][case]
+    assert len(histories) >= 5
+    for batches in histories:
+        support.check_sources_in_order(batches, EPOCHS * 4 * MIXTURES[case].get("limit_train_batches", 3))
+
+
+def test_each_validation_of_a_mixture_has_the_same_samples(runs):
+    for own in runs[0]:
+        validated = own["mixtures"][1]
+        assert validated == validated[:6] * EPOCHS
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "max_steps raised",
+        "max_steps lifted",
+        "exception",
+        "halved",
+        "doubled",
+        "two loaders",
+        "pytorch_lightning",
+    ],
+)
+def test_other_ways_to_stop_and_resume(runs, case):
+    for own in runs[0]:
+        seen, expected = own["others"][case]
+        assert seen == expected
+
+
+@pytest.mark.parametrize("count", [11, 16, 17])
+def test_validation_counts_each_sample_once(runs, count):
+    results = [own["evaluations"][count] for own in runs[0]]
+    assert sorted(n for own in results for n in own["samples"]) == list(range(count))
+    for own in results:
+        assert own["metric"] == pytest.approx((count - 1) / 2)
+        assert own["logged"] == pytest.approx((count - 1) / 2)
+
+
+def test_validation_equals_a_dataloaders_where_that_needs_no_padding(runs):
+    for own in runs[0]:
+        assert own["evaluations"]["DataLoader"].items() <= own["evaluations"][16].items()
+
+
+def test_prediction_gives_each_sample_once(runs):
+    assert sorted(n for own in runs[0] for n in own["evaluations"]["predicted"]) == [
+        [n] for n in range(COUNT)
+    ]
+
+
+def test_tensor_parallel_ranks_get_a_dataloaders_batches(runs):
+    for own in runs[0]:
+        (ours, error), (theirs, _) = own["tensor parallel"].values()
+        assert ours == theirs == [list(range(n, min(n + 2, COUNT))) for n in range(0, COUNT, 2)]
+        assert error < 1e-5
 
 
 def test_the_example_is_killed_and_resumed(runs):
     support.check_example(*runs, saved_at=6)
+
+
+def test_a_resume_in_one_process(tmp_path):
+    saver = SaveEverywhere(tmp_path)
+    assert fit(callbacks=saver) == (plain := support.plain_loop())
+    for path, taken in saver.saved.items():
+        assert fit(path, {"estimates": True}) == plain[taken:]
+
+
+def test_the_callback_imports_nothing_heavy():
+    program = """
+import sys, tensoryard.compat.lightning._hooks
+print(sorted({"torch", "numpy", "tensoryard._native"} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

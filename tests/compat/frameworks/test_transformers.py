@@ -1,4 +1,7 @@
 import itertools
+import os
+import signal
+import time
 from functools import partial
 
 import numpy as np
@@ -20,6 +23,7 @@ CASES = {
     "accumulation": {"gradient_accumulation_steps": 2},
     "max_steps": {"max_steps": 12, "eval_strategy": "steps", "eval_steps": 4},
 }
+SIGNALLED = ["on_step_begin", "on_optimizer_step"]
 
 
 class Recorder(torch.nn.Module):
@@ -38,10 +42,10 @@ def arguments(folder, **options):
     return transformers.TrainingArguments(str(folder), **usual | options)
 
 
-def train(folder, resume=None, loader=support.loader, **options):
+def train(folder, resume=None, loader=support.loader, callbacks=None, **options):
     args = arguments(folder, **options, save_strategy="no" if resume else "steps")
     model, loaders = Recorder(), {"train_dataset": loader(), "eval_dataset": support.loader()}
-    trainer = Trainer(model, args, **loaders)
+    trainer = Trainer(model, args, callbacks=callbacks, **loaders)
     trainer.train(resume and str(resume))
     trainer.accelerator.wait_for_everyone()
     return model.trained
@@ -107,9 +111,71 @@ def run_changes(folder):
     return results
 
 
+class Terminate(transformers.TrainerCallback):
+    """SIGTERM, as if its grace period had just ended."""
+
+    def __init__(self, hook, step):
+        self.step = step
+        setattr(self, hook, self.terminate)
+
+    def terminate(self, args, state, control, **others):
+        if state.global_step == self.step and not control.should_training_stop:
+            manager = signal.getsignal(signal.SIGTERM).__self__
+            manager.kill_wait = 0
+            signal.raise_signal(signal.SIGTERM)
+            while not manager.is_checkpoint_requested:
+                time.sleep(0.001)
+
+
+class StopEpoch(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **others):
+        control.should_epoch_stop = state.global_step == 2
+
+
+def run_preemptions(folder):
+    """The steps up to the checkpoint that SIGTERM brings, and those of the resumed run."""
+    results = {}
+    for hook, step in itertools.product(SIGNALLED, (0, 2, STEPS - 1)):
+        out = folder / f"{hook} {step}"
+        before = train(out, callbacks=[Terminate(hook, step)], enable_jit_checkpoint=True, save_steps=1000)
+        saved = min(int(path.name.split("-")[1]) for path in out.glob("checkpoint-*"))
+        results[hook, step] = before[:saved] + train(out, out / f"checkpoint-{saved}"), support.plain_loop()
+    train(folder / "stopped", callbacks=[StopEpoch()], max_steps=6)
+    with pytest.raises(ty.MismatchError, match="epoch that was cut short"):
+        train(folder / "stopped", folder / "stopped" / "checkpoint-4")
+    return results
+
+
+def run_mixtures(folder):
+    results = []
+    for size, step in (12, 2), (12, 3), (4, 1):
+        out = folder / f"mixture {size} {step}"
+        before = train(out, loader=partial(support.mixture, 3, size))
+        after = train(out, out / f"checkpoint-{step}", partial(support.mixture, 0.3, size))
+        results += [(support.of_all_ranks(seen), size * EPOCHS) for seen in (before, before[:step] + after)]
+    return results
+
+
+def run_tensor_parallel(folder):
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    options = {"parallelism_config": support.tensor_parallel_config()}
+    args = arguments(
+        folder, per_device_train_batch_size=4 // ranks, train_sampling_strategy="sequential", **options
+    )
+    datasets = support.loader("sequential"), support.dataloader().dataset
+    trainers = [Trainer(Recorder(), args, train_dataset=dataset) for dataset in datasets]
+    return [[support.samples(batch["x"]) for batch in trainer.get_train_dataloader()] for trainer in trainers]
+
+
+def doubled(samples):
+    batch = transformers.default_data_collator(samples)
+    return {**batch, "x": 2 * batch["x"]}
+
+
 def run_evaluations(folder):
     args, results = arguments(folder), {}
     loaders = {f"n{count}": support.loader("sequential", indices=range(count)) for count in (COUNT, 17, 16)}
+    loaders |= {f"p{n}": support.loader("sequential", indices=range(n), pad=True) for n in (COUNT, 17, 16)}
 
     def metrics(prediction):
         return {"samples": support.samples(torch.tensor(prediction.predictions))}
@@ -124,8 +190,9 @@ def run_evaluations(folder):
 
     combined = Combined(Recorder(), transformers.Seq2SeqTrainingArguments(str(folder), use_cpu=True))
     results["combined"] = combined.predict(support.loader("sequential")).predictions.tolist()
-    with pytest.warns(UserWarning, match="data_collator is not called"):
-        Trainer(Recorder(), args, data_collator=list).predict(support.loader())
+    collating = Trainer(Recorder(), args, data_collator=doubled)
+    datasets = support.loader("sequential"), support.dataloader().dataset
+    results["collated"] = [collating.predict(dataset).predictions.tolist() for dataset in datasets]
     return results
 
 
@@ -137,6 +204,9 @@ def runs(request, tmp_path_factory):
     programs = {
         "cases": partial(run_cases, folder),
         "changes": partial(run_changes, folder),
+        "preemptions": partial(run_preemptions, folder),
+        "mixtures": partial(run_mixtures, folder),
+        "tensor parallel": partial(run_tensor_parallel, folder),
         "evaluations": partial(run_evaluations, folder),
         **support.example_runs("with_trainer.py", folder / "documents", folder, killed_at=8),
     }
@@ -173,12 +243,42 @@ def test_a_resume_may_trade_batch_size_for_accumulation(runs):
     assert halved == whole and len(whole) >= COUNT - 2 * support.GLOBAL_BATCH  # More with the padding.
 
 
+def test_a_checkpoint_on_sigterm_is_exact(runs):
+    for own in runs[0]:
+        for name, (seen, plain) in own["preemptions"].items():
+            assert seen == plain, name
+
+
+def test_a_mixture_loses_and_repeats_nothing(runs):
+    for batches, count in runs[0][0]["mixtures"]:
+        support.check_sources_in_order(batches, count)
+
+
+def test_tensor_parallel_ranks_get_a_dataloaders_batches(runs):
+    for own in runs[0]:
+        ours, theirs = own["tensor parallel"]
+        assert ours == theirs and [n for batch in ours for n in batch] == list(range(COUNT))
+
+
+def test_a_data_collator_is_used(runs):
+    for own in runs[0]:
+        ours, theirs = own["evaluations"]["collated"]
+        assert ours == theirs == [[2 * n] for n in range(COUNT)]
+
+
+def test_an_old_transformers_is_refused_at_once(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
+    with pytest.raises(ImportError, match="transformers>=5.25.1"):
+        Trainer(Recorder(), train_dataset=support.loader())
+
+
+@pytest.mark.parametrize("kind", ["n", "p"], ids=["uneven", "padded"])
 @pytest.mark.parametrize("count", [COUNT, 17, 16])
-def test_evaluation_counts_each_sample_once(runs, count):
+def test_evaluation_counts_each_sample_once(runs, count, kind):
     for own in runs[0]:
         metrics = own["evaluations"]["metrics"]
-        assert metrics[f"eval_n{count}_samples"] == list(range(count))
-        assert metrics[f"eval_n{count}_loss"] == pytest.approx(
+        assert metrics[f"eval_{kind}{count}_samples"] == list(range(count))
+        assert metrics[f"eval_{kind}{count}_loss"] == pytest.approx(
             np.mean([abs(n - n * n % 7) for n in range(count)])
         )
 

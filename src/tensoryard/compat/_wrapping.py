@@ -1,0 +1,56 @@
+"""What the adapters of training frameworks share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from tensoryard.loader import Loader
+
+
+class WrappedLoader:
+    """Stands for a loader, and has its attributes and methods. Subclasses keep their own in `vars(self)`."""
+
+    _loader: Loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._loader, name, value)
+
+
+def is_mixture(state: Mapping[str, Any]) -> bool:
+    return "mixture" in state
+
+
+def samples_taken(state: Mapping[str, Any]) -> int:
+    """Of the epoch that is under way. Between epochs it is 0."""
+    return sum(global_batch * steps for global_batch, steps in state["segments"])
+
+
+def begin_epoch(loader: Loader, epoch: int) -> None:
+    """Make the next iterator serve a whole epoch: that one of a table, or a mixture's next."""
+    state = loader.state_dict()
+    if is_mixture(state):
+        loader.set_epoch(state["epoch"] + bool(samples_taken(state)))
+    else:
+        loader.set_epoch(epoch + 1)  # Or the next line would keep a position within the epoch.
+        loader.set_epoch(epoch)
+
+
+@contextmanager
+def evaluation(loader: Loader, epoch: int) -> Iterator[None]:
+    """A mixture is rewound afterwards, so that all evaluations have the same samples and can be compared."""
+    state = loader.state_dict()
+    if not is_mixture(state):
+        begin_epoch(loader, epoch)
+    try:
+        yield
+    finally:
+        if is_mixture(state):
+            loader.load_state_dict(state)

@@ -52,7 +52,7 @@ std::optional<Buffer> run(const Work& work, const Buffer& data, const Buffer& in
   Source source = work.source;
   source.data = reinterpret_cast<int64_t>(data.data()), source.data_size = data.size();
   source.index = reinterpret_cast<int64_t>(index.data()), source.index_size = index.size();
-  const Job job{work.steps, {}, {reinterpret_cast<int64_t>(out.data()), work.size}};
+  const Job job{work.steps, {reinterpret_cast<int64_t>(out.data()), std::ssize(out), work.size}};
   Scratch scratch(0);
   force_portable(portable);
   try {

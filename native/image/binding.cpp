@@ -175,7 +175,8 @@ Failures render(nb::handle source_array, nb::list column_parts, size_t tile_coun
   return failures;
 }
 
-nb::bytes encode_instances(const nb::ndarray<const uint8_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>& masks) {
+nb::bytes encode_instances(
+    const nb::ndarray<const uint8_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>& masks) {
   const auto stored = [&] {
     const GilReleased released;
     const int64_t* const shape = masks.shape_ptr();

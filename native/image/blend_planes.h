@@ -10,8 +10,8 @@
 namespace tensoryard::image {
 
 template <typename Real>
-void resize_plane(const Real* source, int64_t width, const ExactFilter across, const ExactFilter down, Real* out,
-                  Scratch& scratch) {
+void resize_plane(const Real* source, int64_t width, const ExactFilter across, const ExactFilter down,
+                  Real* out, Scratch& scratch) {
   const Scratch::Loan loan(scratch);
   Real* const sums = scratch.take<Real>(width);
   Real* const weights = scratch.take<Real>(across.outputs * across.taps);

@@ -13,8 +13,8 @@ namespace {
 constexpr int64_t kMaxSide = 1 << 30;    // Coordinates fit 32 bits, and byte counts 64.
 constexpr int64_t kMaxPixels = 1 << 27;  // As in Python.
 constexpr int64_t kMaxPlanes = 1 << 24;
-constexpr double kMaxAmount = 1e6;       // Edited levels fit 32 bits before they are clamped.
-constexpr int64_t kMaxKernel = 1023;     // A blur's time grows with these two.
+constexpr double kMaxAmount = 1e6;    // Edited levels fit 32 bits before they are clamped.
+constexpr int64_t kMaxKernel = 1023;  // A blur's time grows with these two.
 constexpr double kMaxBoxSigma = 64;
 
 template <typename Number>

@@ -70,7 +70,8 @@ void turn_hue(const Surface& canvas, float turns) {
     const TurnedHue<Int> pixel(r, g, b, sixths);
     // torchvision returns from 0..1 to bytes by multiplying with 255.999.
     const auto level = [&](int c) {
-      return truncated(to_float((pixel.high << kHueBits) - pixel.drops[c]) * (255.999f / 255 / (1 << kHueBits)));
+      return truncated(to_float((pixel.high << kHueBits) - pixel.drops[c]) *
+                       (255.999f / 255 / (1 << kHueBits)));
     };
     r = level(0), g = level(1), b = level(2);
   });
@@ -82,14 +83,16 @@ void change_hsv(const Surface& canvas, float turns, float saturation, float valu
     const TurnedHue<Int> pixel(r, g, b, sixths);
     const auto high = to_float(higher(pixel.high, Int{} + 1));
     const auto new_high = lower(to_float(pixel.high) * value, to_float(Int{} + 255));
-    const auto stretch = new_high * (saturation / (1 << kHueBits)) / higher(high, to_float(pixel.range) * saturation);
+    const auto stretch =
+        new_high * (saturation / (1 << kHueBits)) / higher(high, to_float(pixel.range) * saturation);
     const auto level = [&](int c) { return truncated(new_high + 0.5f - to_float(pixel.drops[c]) * stretch); };
     r = level(0), g = level(1), b = level(2);
   });
 }
 
 void permute(const Surface& canvas, int number) {
-  constexpr std::array<int, kRgb> kOrders[] = {{0, 1, 2}, {0, 2, 1}, {1, 0, 2}, {1, 2, 0}, {2, 0, 1}, {2, 1, 0}};
+  constexpr std::array<int, kRgb> kOrders[] = {{0, 1, 2}, {0, 2, 1}, {1, 0, 2},
+                                               {1, 2, 0}, {2, 0, 1}, {2, 1, 0}};
   change_pixels(canvas, [order = kOrders[number]]<typename Int>(Int& r, Int& g, Int& b) {
     const Int before[] = {r, g, b};
     r = before[order[0]], g = before[order[1]], b = before[order[2]];

@@ -98,6 +98,20 @@ Filter resize_filter(const Axis& axis, Interpolation interpolation, Scratch& scr
   return shaped_filter<lanczos, 3>(axis, scratch);
 }
 
+Filter sampling_filter(int64_t start, int64_t step, int64_t outputs, int64_t length, Scratch& scratch) {
+  const auto position_of = [&](int64_t i) {
+    return std::clamp((start + i * step) * 0x1p-32 - 0.5, 0.0, length - 1.0);
+  };
+  const auto range_of = [&](int64_t i) {
+    const int64_t first = position_of(i);
+    return Range{first, std::min(first + 2, length)};
+  };
+  const auto weigh = [&](int64_t i, int64_t first, int64_t taps, double* shares) {
+    for (int64_t k = 0; k < taps; ++k) shares[k] = triangle(std::abs(first + k - position_of(i)), 1);
+  };
+  return make_filter(outputs, true, range_of, weigh, scratch);
+}
+
 ExactFilter exact_filter(int64_t length, int64_t resized, Interpolation interpolation, Scratch& scratch) {
   if (length == resized) interpolation = Interpolation::kBilinear;
   const int lobes = static_cast<int>(interpolation);

@@ -36,7 +36,11 @@ struct Filter {
 // the box.
 Filter resize_filter(const Axis& axis, Interpolation interpolation, Scratch& scratch);
 
-// The same filters with weights that are not rounded. Output i has counts[i] inputs, so that a NaN spreads no
+// Bilinear, and never widened: output i shows the position start + i * step of `length` inputs. These are
+// in 2^-32 of a pixel, and lie inside.
+Filter sampling_filter(int64_t start, int64_t step, int64_t outputs, int64_t length, Scratch& scratch);
+
+// Pillow's filters with weights that are not rounded. Output i has counts[i] inputs, so that a NaN spreads no
 // further than they reach.
 struct ExactFilter {
   int64_t outputs, taps;

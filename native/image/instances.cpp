@@ -134,7 +134,8 @@ void render_instances(const Source& source, const Job& job, Scratch& scratch) {
       });
     }
     program.run(Grid<uint8_t>{painted, source.stored()}, 0, moved, scratch);
-    unpack(moved, job.target.size, count, reinterpret_cast<uint8_t*>(job.target.address) + done * moved_pixels);
+    unpack(moved, job.target.size, count,
+           reinterpret_cast<uint8_t*>(job.target.address) + done * moved_pixels);
   }
 }
 

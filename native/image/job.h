@@ -43,9 +43,9 @@ enum class NumberType : int64_t {
 enum class Encoding : int64_t { kRaw = 0, kJpeg = 1, kOther = 2 };
 
 enum class Content : int64_t {
-  kRgb = 0,    // Three bytes to a pixel. The others are planes, one after the other, when raw and when written.
-  kSamples,    // Measurements of any type: native pixels, depth.
-  kClasses,    // Numbers that must never be blended, so every step takes the nearest pixel.
+  kRgb = 0,  // Three bytes to a pixel. The others are planes, one after the other, when raw and when written.
+  kSamples,  // Measurements of any type: native pixels, depth.
+  kClasses,  // Numbers that must never be blended, so every step takes the nearest pixel.
   kInstances,  // The same, with a plane of bools for each object. instances.h has their stored form.
 };
 
@@ -132,7 +132,7 @@ struct Statistics {
   struct OfPlane {
     double mean, deviation;
   };
-  std::span<const OfPlane> planes;  // They repeat, if the image has more.
+  std::span<const OfPlane> planes;       // They repeat, if the image has more.
   NumberType type = NumberType::kOther;  // Of the result. kOther keeps the source's.
 };
 

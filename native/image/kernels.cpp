@@ -17,7 +17,7 @@ constexpr const char* kNames[] = {"seek-index decode (AVX2)",
                                   "planes of samples",
                                   "instance masks",
                                   "mosaic",
-                                  "colour conversion before resizing"};
+                                  "resize of text or line art"};
 
 std::atomic<int64_t> runs[std::size(kNames)];
 std::atomic<bool> portable_only;

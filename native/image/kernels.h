@@ -22,7 +22,7 @@ enum class Kernel {
   kSamples,
   kInstances,
   kMosaic,
-  kConvertFirst,
+  kClipFirst,
 };
 
 void count_run(Kernel kernel);

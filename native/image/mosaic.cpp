@@ -24,19 +24,38 @@ Rect reach_of(const Step& warp) {
   const auto span = [&](const double* row) {
     const double across = row[0] * warp.rect.width, down = row[1] * warp.rect.height;
     const int64_t first = std::floor(row[2] + std::min(across, 0.0) + std::min(down, 0.0));
-    return std::pair{first - kMargin, static_cast<int64_t>(std::abs(across) + std::abs(down)) + 2 * kMargin + 2};
+    return std::pair{first - kMargin,
+                     static_cast<int64_t>(std::abs(across) + std::abs(down)) + 2 * kMargin + 2};
   };
   const auto [left, width] = span(warp.values);
   const auto [top, height] = span(warp.values + 3);
   return {left, top, width, height};
 }
 
+// A warp at the start computes only what the crops after it keep.
+std::vector<Step> with_crops_folded(Steps steps) {
+  std::vector<Step> folded;
+  for (const Step& step : steps) {
+    const bool after_warp =
+        folded.size() == 1 && folded[0].kind == StepKind::kWarp && !folded[0].is_perspective();
+    if (after_warp && (step.kind == StepKind::kCrop || step.kind == StepKind::kPad) &&
+        is_inside(step.rect, folded[0].rect.size())) {
+      for (double* row : {folded[0].values, folded[0].values + 3})
+        row[2] += row[0] * step.rect.left + row[1] * step.rect.top;
+      folded[0].rect = {0, 0, step.rect.width, step.rect.height};
+    } else {
+      folded.push_back(step);
+    }
+  }
+  return folded;
+}
+
 // Returns the part of a mosaic that `step` reads, and changes the step to read only that.
 Rect narrow(Step& step, Size size) {
   const Rect whole{0, 0, size.width, size.height};
   const bool warps = step.kind == StepKind::kWarp && !step.is_perspective();
-  const bool cuts =
-      step.kind == StepKind::kCrop || (step.kind == StepKind::kPad && Padding{step.mode} == Padding::kConstant);
+  const bool cuts = step.kind == StepKind::kCrop ||
+                    (step.kind == StepKind::kPad && Padding{step.mode} == Padding::kConstant);
   const Rect part = warps ? overlap(reach_of(step), whole) : cuts ? overlap(step.rect, whole) : whole;
   if (part.empty()) return whole;
   if (warps) step.values[2] -= part.left, step.values[5] -= part.top;
@@ -83,14 +102,16 @@ void render_part(const Tile& tile, const Rect& part, uint8_t* out, Scratch& scra
 // `canvas` is the raw pixels of `region`.
 void paste(const Tile& tile, const Rect& region, uint8_t* canvas, Scratch& scratch) {
   const Size size = check_steps(tile.steps.first(tile.steps.size() - 1), tile.source.upright());
-  const Rect &place = tile.steps.back().rect, part = overlap({-place.left, -place.top, size.width, size.height}, region);
+  const Rect &place = tile.steps.back().rect,
+             part = overlap({-place.left, -place.top, size.width, size.height}, region);
   if (part.empty()) return;
   const bool rgb = tile.source.content == Content::kRgb;
   const int64_t planes = rgb ? 1 : tile.source.planes, item = rgb ? kRgb : item_size_of(tile.source.type);
   uint8_t* row = scratch.take<uint8_t>(planes * part.height * part.width * item);
   render_part(tile, part, row, scratch);
   for (int64_t plane = 0; plane < planes; ++plane) {
-    for (int64_t y = part.top - region.top; y < part.top - region.top + part.height; ++y, row += part.width * item) {
+    for (int64_t y = part.top - region.top; y < part.top - region.top + part.height;
+         ++y, row += part.width * item) {
       std::memcpy(canvas + ((plane * region.height + y) * region.width + part.left - region.left) * item, row,
                   part.width * item);
     }
@@ -119,9 +140,9 @@ void render_mosaic(std::span<const Tile> tiles, const Job& job, Scratch& scratch
   const Scratch::Loan loan(scratch);
   const Size size = check_tiles(tiles), after = check_steps(job.steps, size);
   const Source& first = tiles[0].source;
-  if (first.content == Content::kInstances) return render_objects(tiles, job, after, scratch);
+  std::vector<Step> steps = with_crops_folded(job.steps);
+  if (first.content == Content::kInstances) return render_objects(tiles, {steps, job.target}, after, scratch);
 
-  std::vector<Step> steps(job.steps.begin(), job.steps.end());
   const Rect region = steps.empty() ? Rect{0, 0, size.width, size.height} : narrow(steps[0], size);
   check_pixel_count(region.size());
   const int64_t bytes = region.width * region.height * pixel_bytes_of(first);
@@ -131,8 +152,17 @@ void render_mosaic(std::span<const Tile> tiles, const Job& job, Scratch& scratch
     // The first tile's padding fills the canvas.
     &tile == tiles.data() ? render_part(tile, region, canvas, scratch) : paste(tile, region, canvas, scratch);
   });
-  const Source joined{reinterpret_cast<int64_t>(canvas), bytes, 0, 0, region.height, region.width, 1, Encoding::kRaw,
-                      first.content, first.planes, first.type};
+  const Source joined{reinterpret_cast<int64_t>(canvas),
+                      bytes,
+                      0,
+                      0,
+                      region.height,
+                      region.width,
+                      1,
+                      Encoding::kRaw,
+                      first.content,
+                      first.planes,
+                      first.type};
   const Job narrowed{steps, job.target, job.lookup, job.statistics};
   render(joined, {&narrowed, 1}, scratch);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checks.h"
+#include "clipping.h"
 #include "jpeg/upsample.h"
 #include "kernels.h"
 
@@ -31,6 +32,16 @@ void mirror_axis(Axis& axis, int64_t length) {
   axis.box_start = length - axis.box_start - axis.box_length;
   axis.window_start = axis.resized - axis.window_start - axis.window_length;
   axis.reversed = !axis.reversed;
+}
+
+// Passes these samples through.
+Filter unchanged(int64_t start, int64_t length, Scratch& scratch) {
+  return resize_filter({start, length, length, 0, length, false}, Interpolation::kBilinear, scratch);
+}
+
+// The pixels of `surface`, as the rectangle of a larger image that starts at (left, top).
+Picture placed(const Surface& surface, int64_t left, int64_t top) {
+  return {Layout::kInterleavedRgb, {{surface.data, left, top, surface.stride, kRgb}}};
 }
 
 }  // namespace
@@ -119,11 +130,43 @@ void Placement::draw(Picture picture, const Surface& canvas, Scratch& scratch) c
   if (pasted_.empty()) return;
   const Scratch::Loan loan(scratch);
   const Surface out = canvas.part(pasted_);
-  if (scaled()) return draw_filtered(picture, filters_, out, scratch);
+  if (scaled()) return draw_scaled(picture, out, scratch);
   if (picture.layout == Layout::kInterleavedRgb) return draw_copied(picture.planes[0], out);
   // These filters pass samples through, which leaves the resize kernel to convert and interleave them.
   if (picture.half_width) picture = jpeg::upsample_chroma(picture, stored_, region_, scratch);
   draw_filtered(picture, make_filters(scratch), out, scratch);
+}
+
+void Placement::draw_scaled(const Picture& picture, const Surface& out, Scratch& scratch) const {
+  const bool sharp = interpolation_ != Interpolation::kBilinear;
+  const auto lobe = [&](const Axis& axis) { return sharp ? divide_up(axis.box_length, axis.resized) : 0; };
+  if (!clipping_matters(picture, region_, {lobe(x_), lobe(y_)}))
+    return draw_filtered(picture, filters_, out, scratch);
+
+  count_run(Kernel::kClipFirst);
+  const Picture rgb = in_rgb(picture, scratch);
+  // Pillow takes the upright image's rows first, unless its columns lose over twice as many pixels.
+  const int64_t lost[] = {x_.box_length - x_.resized, y_.box_length - y_.resized};
+  const bool columns_first = lost[!transposed_] > std::max<int64_t>(2 * lost[transposed_], 0);
+  if (!sharp || columns_first != transposed_) return draw_filtered(rgb, filters_, out, scratch);
+  const Size half_done{filters_.horizontal.outputs, region_.height};
+  check_pixel_count(half_done);
+  const Surface between = new_surface(half_done, scratch);
+  const Filters across{filters_.horizontal, unchanged(region_.top, region_.height, scratch)};
+  resize(rgb, across, across, between, scratch);
+  const Filters down{unchanged(0, between.width, scratch), filters_.vertical};
+  draw_filtered(placed(between, 0, region_.top), down, out, scratch);
+}
+
+// The region, with the pixels that libjpeg gives.
+Picture Placement::in_rgb(Picture picture, Scratch& scratch) const {
+  if (picture.layout == Layout::kInterleavedRgb) return picture;
+  if (picture.half_width) picture = jpeg::upsample_chroma(picture, stored_, region_, scratch);
+  const auto [left, top, width, height] = region_;
+  const Filters same{unchanged(left, width, scratch), unchanged(top, height, scratch)};
+  const Surface rgb = new_surface(region_.size(), scratch);
+  resize(picture, same, same, rgb, scratch);
+  return placed(rgb, left, top);
 }
 
 void Placement::draw_copied(const Plane& plane, const Surface& out) const {

@@ -27,6 +27,8 @@ class Placement {
   void turn(int64_t orientation);
   Filters make_filters(Scratch& scratch) const;
   void draw_copied(const Plane& plane, const Surface& out) const;
+  void draw_scaled(const Picture& picture, const Surface& out, Scratch& scratch) const;
+  Picture in_rgb(Picture picture, Scratch& scratch) const;
   void draw_filtered(const Picture& picture, const Filters& full, const Surface& out, Scratch& scratch) const;
 
   Size stored_, canvas_;

@@ -41,7 +41,8 @@ PlaneProgram::PlaneProgram(const Source& source, const Job& job, Scratch& scratc
 }
 
 bool PlaneProgram::blends(const Step& step, Size size) const {
-  const bool samples = step.kind == StepKind::kWarp || (step.kind == StepKind::kResize && step.rect.size() != size);
+  const bool samples =
+      step.kind == StepKind::kWarp || (step.kind == StepKind::kResize && step.rect.size() != size);
   return may_blend_ && samples && Interpolation{step.mode} != Interpolation::kNearest;
 }
 

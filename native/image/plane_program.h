@@ -45,7 +45,7 @@ class PlaneProgram {
     const Step* step = nullptr;  // For a selection, the one whose fill it shows, if any.
     std::optional<Selection> selection = {};
     bool blends = false;
-    bool rounds = false;             // Whether the blended numbers stand for integers.
+    bool rounds = false;           // Whether the blended numbers stand for integers.
     ExactFilter across{}, down{};  // For a resize that blends.
 
     bool moves() const { return selection || step->moves_pixels(); }
@@ -62,7 +62,8 @@ class PlaneProgram {
   }
 
   template <typename Item>
-  void move(const Item* source, Size size, const Stage& stage, int64_t plane, Item* out, Scratch& scratch) const {
+  void move(const Item* source, Size size, const Stage& stage, int64_t plane, Item* out,
+            Scratch& scratch) const {
     const Grid<Item> grid{reinterpret_cast<const uint8_t*>(source), size};
     const Item fill = fill_of<Item>(stage, plane);
     if (stage.selection) return stage.selection->draw(grid, fill, out);
@@ -77,7 +78,8 @@ class PlaneProgram {
       }
       if (!stage.rounds) return;
       const Item lowest = lowest_, highest = highest_;
-      change_each(out, stage.size, [=](Item value) { return std::nearbyint(std::clamp(value, lowest, highest)); });
+      change_each(out, stage.size,
+                  [=](Item value) { return std::nearbyint(std::clamp(value, lowest, highest)); });
     }
   }
 

@@ -42,7 +42,8 @@ Samples decode(const Source& source, int64_t rows, Scratch& scratch) {
     return {data.data(), source.type, size, item, size.width * item, size.height * size.width * item};
   }
   if (source.encoding == Encoding::kJpeg) {
-    require(source.type == NumberType::kUint8 && source.planes <= kRgb, "a JPEG has up to three bytes a pixel");
+    require(source.type == NumberType::kUint8 && source.planes <= kRgb,
+            "a JPEG has up to three bytes a pixel");
     return decode_jpeg(source, rows, scratch);
   }
   require(source.content == Content::kSamples || source.planes == 1, "a mask's PNG has one plane");
@@ -86,7 +87,8 @@ void move_planes(const Samples& samples, int64_t planes, const PlaneProgram& pro
 template <typename Number, typename Real>
 Number converted(Real value) {
   if constexpr (std::is_integral_v<Number>) {
-    constexpr Number kLowest = std::numeric_limits<Number>::lowest(), kHighest = std::numeric_limits<Number>::max();
+    constexpr Number kLowest = std::numeric_limits<Number>::lowest(),
+                     kHighest = std::numeric_limits<Number>::max();
     return value >= Real(kHighest) ? kHighest : value > Real(kLowest) ? static_cast<Number>(value) : kLowest;
   } else {
     return static_cast<Number>(value);
@@ -121,8 +123,10 @@ void render_planes(const Source& source, std::span<const Job> jobs, Scratch& scr
   if (source.planes == 0) return;
   std::vector<PlaneProgram> programs;
   int64_t rows = source.orientation <= 2 ? 0 : source.height;
-  for (const Job& job : jobs) rows = std::max(rows, programs.emplace_back(source, job, scratch).rows_needed());
-  const Samples samples = upright(decode(source, std::clamp<int64_t>(rows, 1, source.height), scratch), source.orientation);
+  for (const Job& job : jobs)
+    rows = std::max(rows, programs.emplace_back(source, job, scratch).rows_needed());
+  const Samples samples =
+      upright(decode(source, std::clamp<int64_t>(rows, 1, source.height), scratch), source.orientation);
   for (size_t i = 0; i < jobs.size(); ++i) {
     const NumberType type = jobs[i].type_of_planes(source);
     const auto draw = !programs[i].computes()                       ? move_planes

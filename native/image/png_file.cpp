@@ -39,7 +39,9 @@ class Reader {
   }
 
   int colour_type() const { return png_get_color_type(png(), info()); }
-  NumberType type() const { return png_get_bit_depth(png(), info()) == 16 ? NumberType::kUint16 : NumberType::kUint8; }
+  NumberType type() const {
+    return png_get_bit_depth(png(), info()) == 16 ? NumberType::kUint16 : NumberType::kUint8;
+  }
 
   // Rows without padding, and then kPlaneSlack. `convert` asks libpng for pixels of `pixel_bytes`.
   template <typename Convert>
@@ -125,7 +127,8 @@ Numbers decode_png_classes(Bytes file, Size size, int64_t rows, Scratch& scratch
 Numbers decode_png_samples(Bytes file, Size size, int64_t rows, int64_t channels, NumberType type,
                            Scratch& scratch) {
   Reader reader(file, size);
-  require(type == reader.type() && channels >= 1 && channels <= 4, "the PNG has pixels of an unexpected kind");
+  require(type == reader.type() && channels >= 1 && channels <= 4,
+          "the PNG has pixels of an unexpected kind");
   const auto to_samples = [=](png_structp png) {
     png_set_expand(png);
     if (channels % 2 == 1) png_set_strip_alpha(png);  // Which a transparent colour has just become.

@@ -8,23 +8,22 @@
 
 namespace tensoryard::image {
 
-class AffineWalk {
- public:
+struct AffineWalk {
   AffineWalk(const Step& warp, int bits) {
     const auto fixed = [=](double value) -> int64_t { return std::floor(std::ldexp(value, bits) + 0.5); };
     const auto [a, b, c, d, e, f, g, h] = warp.values;
-    x_ = fixed(c + a * 0.5 + b * 0.5), y_ = fixed(f + d * 0.5 + e * 0.5);
-    x_across_ = fixed(a), y_across_ = fixed(d), x_down_ = fixed(b), y_down_ = fixed(e);
+    first_x = fixed(c + a * 0.5 + b * 0.5), first_y = fixed(f + d * 0.5 + e * 0.5);
+    x_across = fixed(a), y_across = fixed(d), x_down = fixed(b), y_down = fixed(e);
   }
 
   template <typename Visit>
   void along(int64_t row, int64_t width, Visit visit) const {
-    int64_t x = x_ + row * x_down_, y = y_ + row * y_down_;
-    for (int64_t column = 0; column < width; ++column, x += x_across_, y += y_across_) visit(x, y);
+    int64_t x = first_x + row * x_down, y = first_y + row * y_down;
+    for (int64_t column = 0; column < width; ++column, x += x_across, y += y_across) visit(x, y);
   }
 
- private:
-  int64_t x_, y_, x_across_, y_across_, x_down_, y_down_;
+  int64_t first_x, first_y;
+  int64_t x_across, y_across, x_down, y_down;
 };
 
 class PerspectiveWalk {

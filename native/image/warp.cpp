@@ -8,6 +8,7 @@
 
 #include "canvas.h"
 #include "kernels.h"
+#include "resize.h"
 #include "walk.h"
 
 #ifdef TENSORYARD_AVX2
@@ -104,7 +105,8 @@ Surface with_margins(const Surface& source, Scratch& scratch) {
 }
 
 template <typename Sum, typename Walk>
-void warp_rows(const Surface wider, const Step& step, const Walk walk, const Surface out, uint8_t* const row) {
+void warp_rows(const Surface wider, const Step& step, const Walk walk, const Surface out,
+               uint8_t* const row) {
   const WeightTable& table = Interpolation{step.mode} == Interpolation::kBicubic ? kCubic : kLinear;
   const Colour fill = colour_of(step);
   const uint64_t right = (wider.width - 2 * kMargin) << kPositionBits;
@@ -128,10 +130,42 @@ void warp_rows(const Surface wider, const Step& step, const Walk walk, const Sur
   }
 }
 
+struct Interval {
+  int64_t first = 0, count = 0;
+};
+
+// The outputs whose positions lie inside an axis of `length`.
+Interval inside(int64_t start, int64_t step, int64_t outputs, int64_t length) {
+  Interval found;
+  for (int64_t i = 0; i < outputs; ++i) {
+    const bool is_inside =
+        static_cast<uint64_t>((start + i * step) >> kPositionBits) < static_cast<uint64_t>(length);
+    if (is_inside && found.count++ == 0) found.first = i;
+  }
+  return found;
+}
+
+// A warp that only scales and shifts is a resize, whose kernel is several times as fast.
+void scale_and_shift(const Surface& source, const Step& step, const Surface& out, Scratch& scratch) {
+  const AffineWalk walk(step, kPositionBits);
+  const Interval columns = inside(walk.first_x, walk.x_across, out.width, source.width);
+  const Interval rows = inside(walk.first_y, walk.y_down, out.height, source.height);
+  if (columns.count < out.width || rows.count < out.height) fill(out, colour_of(step));
+  if (columns.count == 0 || rows.count == 0) return;
+  const Filters filters{sampling_filter(walk.first_x + columns.first * walk.x_across, walk.x_across,
+                                        columns.count, source.width, scratch),
+                        sampling_filter(walk.first_y + rows.first * walk.y_down, walk.y_down, rows.count,
+                                        source.height, scratch)};
+  resize(source.picture(), filters, filters, out.part({columns.first, rows.first, columns.count, rows.count}),
+         scratch);
+}
+
 }  // namespace
 
 void warp(const Surface& source, const Step& step, const Surface& out, Scratch& scratch) {
   const Scratch::Loan loan(scratch);
+  if (step.keeps_axes_apart() && Interpolation{step.mode} == Interpolation::kBilinear)
+    return scale_and_shift(source, step, out, scratch);
   const Surface wider = with_margins(source, scratch);
   uint8_t* const row = scratch.take<uint8_t>(out.width * kRgb + 1);
   with_walk(step, kPositionBits, [&](const auto& walk) {

@@ -5,7 +5,8 @@
 
 namespace tensoryard::image {
 
-// Bilinear or bicubic. A pixel whose centre falls outside the source gets the fill colour.
+// Bilinear or bicubic. A pixel whose centre falls outside the source gets the fill colour. The source must
+// have kPlaneSlack.
 void warp(const Surface& source, const Step& step, const Surface& out, Scratch& scratch);
 
 }  // namespace tensoryard::image

@@ -218,19 +218,13 @@ class Canvas:
         self.sizes = self._first_sizes = self._source.sizes
         self.grid = self.grid[::tiles] if isinstance(self.grid, np.ndarray) else self.grid
 
-    def follow(
-        self,
-        geometry: Geometry,
-        fill: Any = 0,
-        interpolation: Interpolation | None = None,
-        nearest: bool | None = None,
-    ) -> None:
+    def follow(self, geometry: Geometry, fill: Any = 0, interpolation: Interpolation | None = None) -> None:
         """Take the steps of a canvas that began with sizes that `geometry.fits`.
 
         By default they keep their filters, but masks and integer tensors take the nearest pixel.
         """
         integers = self._forms and not any(form.is_continuous for form in set(self._forms))
-        if nearest or (interpolation is None and integers):
+        if interpolation is None and integers:
             interpolation = Interpolation.NEAREST
         geometry = geometry.scaled_to(self.sizes).drawn_with(fill, interpolation)
         for step in geometry.tile_steps[:-1]:

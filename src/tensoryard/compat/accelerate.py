@@ -16,6 +16,7 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import pad_across_processes, recursively_apply
 
 from tensoryard.compat._wrapping import WrappedLoader
+from tensoryard.compat.torch import DataLoader, like
 from tensoryard.errors import MismatchError
 from tensoryard.loader import Batch, Loader, assign_ranks
 
@@ -172,9 +173,23 @@ def _preparing_loaders(method: Callable[..., Any]) -> Callable[..., Any]:
     def prepare_one(accelerator: Accelerator, obj: Any, *args: Any, **options: Any) -> Any:
         if isinstance(obj, Loader):
             return prepare(accelerator, obj)
-        return method(accelerator, obj, *args, **options)
+        prepared = method(accelerator, obj, *args, **options)
+        if isinstance(obj, DataLoader) and prepared is not obj:  # One that is prepared comes back as it is.
+            _keep_our_data_loader(prepared)
+        return prepared
 
     return prepare_one
+
+
+def _keep_our_data_loader(prepared: Any) -> None:
+    """Accelerate has rebuilt it as one of torch's, which has neither its speed nor its state."""
+    if type(prepared.base_dataloader) is not torch.utils.data.DataLoader:
+        raise ValueError(
+            "use_stateful_dataloader=True would replace tensoryard's DataLoader, which has a state of its "
+            "own; turn it off"
+        )
+    prepared.base_dataloader = like(prepared.base_dataloader)
+    prepared.dl_state_dict = prepared.base_dataloader.state_dict()
 
 
 def _preparing_loaders_first(method: Callable[..., Any]) -> Callable[..., Any]:

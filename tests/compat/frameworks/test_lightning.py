@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tensoryard as ty
+from tensoryard.compat.torch import DataLoader
 from tests.compat.frameworks import support
 from tests.compat.frameworks.support import COUNT, EPOCHS, STEPS
 
@@ -204,6 +205,11 @@ def run_others(folder):
         [seen[n:] for n in saver.saved.values()],
     )
 
+    ours = {"train": lambda: DataLoader(support.dataloader().dataset, size), "estimates": True}
+    saver = SaveEverywhere(folder / "our DataLoader")
+    seen = fit(None, ours, callbacks=saver)
+    results["our DataLoader"] = fit(saver.folder / "batch after 7.ckpt", ours), seen[7:]
+
     module = StandaloneRecorder(estimates=True)
     trainer_with(standalone).fit(module, ckpt_path=path)
     results["pytorch_lightning"] = before + module.trained, plain
@@ -284,6 +290,7 @@ def test_each_validation_of_a_mixture_has_the_same_samples(runs):
         "halved",
         "doubled",
         "two loaders",
+        "our DataLoader",
         "pytorch_lightning",
     ],
 )

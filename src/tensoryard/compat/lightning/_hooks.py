@@ -47,9 +47,9 @@ class Hooks:
                 "beside an iterable without a length, Lightning takes a batch ahead, which a resume would "
                 "lose; give that iterable a __len__"
             )
-        from tensoryard.compat.lightning._loader import recount_batches
+        from tensoryard.compat.lightning._loader import resume_epoch
 
-        recount_batches(trainer, self.states)
+        resume_epoch(trainer, self.states)
 
 
 def _process(process: Callable[[Any], Any], hooks: Hooks, trainer: Any, loader: Any) -> Any:
@@ -62,7 +62,9 @@ def _process(process: Callable[[Any], Any], hooks: Hooks, trainer: Any, loader: 
 
 
 def _is_ours(state: Any) -> bool:
-    return isinstance(state, Mapping) and {"version", "epoch", "segments"} <= state.keys()
+    """Whether it is of a ty.Loader, or of our DataLoader."""
+    keys = state.keys() if isinstance(state, Mapping) else set()
+    return {"version", "epoch", "segments"} <= keys or keys == {"version", "epoch", "samples"}
 
 
 def _settle_epoch(epochs: dict[str, Any], batches: dict[str, Any]) -> None:

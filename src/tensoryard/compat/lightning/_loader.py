@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from typing import Any
 
-from tensoryard.compat._wrapping import WrappedLoader, begin_epoch, evaluation, is_mixture, samples_taken
+from tensoryard.compat._wrapping import WrappedLoader, begin_epoch, evaluation, is_mixture
 from tensoryard.compat.lightning._hooks import Hooks
 from tensoryard.errors import MismatchError
 from tensoryard.loader import Batch, Loader, assign_ranks
@@ -79,29 +80,35 @@ class LightningLoader(WrappedLoader):
         return self._step is not None and self._step[0] == self._batches().total.processed
 
 
-def recount_batches(trainer: Any, states: Mapping[int, Mapping[str, Any]]) -> None:
-    """Lightning ends a resumed epoch by its count of batches, which another global batch size makes wrong."""
+def resume_epoch(trainer: Any, states: Mapping[int, Mapping[str, Any]]) -> None:
+    """Before the first batch after a checkpoint from the middle of an epoch."""
     batches, loaders = trainer.fit_loop.epoch_loop.batch_progress, _training_loaders(trainer)
     if batches.is_last_batch or not batches.current.ready:
         return
     for place, loader in enumerate(filter(_is_stateful, loaders)):
-        if not isinstance(loader, LightningLoader) or place not in states or not samples_taken(states[place]):
+        if place not in states:
             continue
-        before, size = states[place]["segments"][-1][0], loader.batch_size * loader.world_size
-        if before == size:
-            continue
-        if len(loaders) > 1:
-            raise MismatchError(
-                f"the checkpoint has global batches of {before} and this run of {size}, but Lightning counts "
-                "the batches of several loaders as one; keep batch_size * ranks, or resume between epochs"
-            )
-        loader._loader.load_state_dict(states[place])
-        remaining = iter(loader._loader)
-        taken, counts = len(loader) - remaining.steps_left, batches.current
-        remaining.close()
-        shift = taken - counts.processed
-        for name in "ready", "started", "processed", "completed":
-            setattr(counts, name, getattr(counts, name) + shift)
+        if isinstance(loader, LightningLoader):
+            loader._loader.load_state_dict(states[place])
+            _recount(batches.current, loader._loader, states[place], is_alone=len(loaders) == 1)
+        else:  # Our DataLoader, whose iterator has not begun yet.
+            loader.load_state_dict(states[place])
+
+
+def _recount(counts: Any, loader: Loader, state: Mapping[str, Any], is_alone: bool) -> None:
+    """Lightning ends a resumed epoch by its count of batches, which another global batch size makes wrong."""
+    size = loader.batch_size * loader.world_size
+    if not state["segments"] or (before := state["segments"][-1][0]) == size:
+        return
+    if not is_alone:
+        raise MismatchError(
+            f"the checkpoint has global batches of {before} and this run of {size}, but Lightning counts the "
+            "batches of several loaders as one; keep batch_size * ranks, or resume between epochs"
+        )
+    with closing(iter(loader)) as remaining:
+        shift = len(loader) - remaining.steps_left - counts.processed
+    for name in "ready", "started", "processed", "completed":
+        setattr(counts, name, getattr(counts, name) + shift)
 
 
 def _training_loaders(trainer: Any) -> list[Any]:

@@ -198,7 +198,8 @@ def test_a_launcher_without_a_process_group_is_refused(monkeypatch):
 def test_default_workers_use_many_cores_for_images_that_fit(
     steps, gibibytes, local_ranks, workers, monkeypatch
 ):
-    monkeypatch.setattr("tensoryard.loader._loader.usable_cores", lambda: 100)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(100))
+    monkeypatch.setattr("tensoryard.runtime._machine._cpu_quotas", lambda root: [])
     monkeypatch.setattr("tensoryard.loader._loader.usable_memory", lambda: gibibytes << 30)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local_ranks))
     table = images([encoded(picture(8, 8, 0))]) if steps else numbers(1)

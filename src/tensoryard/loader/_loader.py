@@ -37,7 +37,7 @@ from tensoryard.loader.orders import (
     Share,
     order_of,
 )
-from tensoryard.runtime import BufferPool, local_ranks, usable_cores, usable_memory
+from tensoryard.runtime import BufferPool, local_ranks, rank_cores, usable_memory
 from tensoryard.storage import Location
 from tensoryard.table import Ids, Table, checked_ids, reader_of
 from tensoryard.table import open as open_table
@@ -159,7 +159,7 @@ class Loader:
         self._pipeline_with = partial(Pipeline, self._reader.schema, fields, record_map=map)
         self._batch_transforms, self.transforms = batch_transforms, transforms
         if workers is None:
-            cores, memory = usable_cores() // local_ranks(), self._memory // 8 // local_ranks()
+            cores, memory = rank_cores(), self._memory // 8 // local_ranks()
             workers = default_workers(self._pipeline, self._record_bytes, self.batch_size, cores, memory)
         self.workers = integer("workers", workers, least=0)
         self._output = Output(_pools.setdefault(self.device, pool_for(self.device)).take)

@@ -9,7 +9,7 @@ from tensoryard.runtime._buffers import (
     as_tensor,
     zeroed_pages,
 )
-from tensoryard.runtime._machine import local_ranks, usable_cores, usable_memory
+from tensoryard.runtime._machine import local_ranks, rank_cores, usable_cores, usable_memory
 from tensoryard.runtime._tasks import Latch, Task, polls
 from tensoryard.runtime._threads import Threads, Worker, for_each, start_thread, stop_check, while_wanted
 from tensoryard.runtime._warnings import warn_caller

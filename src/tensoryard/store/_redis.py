@@ -149,7 +149,9 @@ class RedisBackend:
 
     def _failure(self, error: Exception, within: float) -> Exception:
         if isinstance(error, redis.TimeoutError):
-            return StoreTimeout(f"{self.where} did not answer within {within:g} s; check that it runs there")
+            return StoreTimeout(
+                f"{self.where} did not answer within the timeout of {within:g} s; check that it runs there"
+            )
         cause = f"{type(error).__name__}: {error}"
         if password := self._options.get("password"):
             cause = cause.replace(str(password), "***")

@@ -175,7 +175,7 @@ class Store:
         if len(keys) > _MOST_KEYS_NAMED:
             named += f" and {len(keys) - _MOST_KEYS_NAMED} more"
         return StoreTimeout(
-            f"nobody set {named} in {self._backend.where} within {timeout:g} s; "
+            f"nobody set {named} in {self._backend.where} within the timeout of {timeout:g} s; "
             "check that the writer is alive and uses the same prefix"
         )
 
@@ -204,7 +204,8 @@ class _Barrier:
         if now == turn:
             raise StoreTimeout(
                 f"only {others + 1} of {self._size} ranks reached barrier {self._name!r} in {backend.where} "
-                f"within {self._store._timeout:g} s; check that the others are alive and use the same prefix"
+                f"within the timeout of {self._store._timeout:g} s; check that the others are alive and use "
+                "the same prefix"
             )
 
     def _release_key(self, turn: int) -> Key:

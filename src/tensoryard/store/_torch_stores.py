@@ -142,8 +142,8 @@ class TorchBackend:
             return self._blobs.thread.run(job, patience)
         except NoAnswer as silence:
             raise StoreTimeout(
-                f"{self.where} has not answered for {silence}; the process that hosts it, or one that holds "
-                "its file's lock, is frozen or cut off"
+                f"{self.where} has not answered for {silence}, which is past the timeout; the process that "
+                "hosts it, or one that holds its file's lock, is frozen or cut off"
             ) from None
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]

@@ -1,5 +1,6 @@
 """`processes=`, and `stats()`."""
 
+import multiprocessing
 import os
 import random
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +17,12 @@ import pytest
 import torch
 
 import tensoryard as ty
+from tensoryard.loader import Batch
 from tensoryard.runtime import polls
 from tests.format.test_clean import mount_a_small_disk
 from tests.launch import run_alone
 from tests.loader.test_batches import of_every_type
-from tests.samples import numbers, same, table_of
+from tests.samples import images, numbers, picture, same, table_of
 
 
 def with_pid(record, rng):
@@ -55,11 +58,14 @@ def test_batches_are_those_of_threads(location):
         }
 
     options = {
-        "transforms": {"image": [ty.RandomCrop(4), lambda image: image + offset, ty.RandomHorizontalFlip()]},
+        "transforms": {
+            "image": [ty.RandomCrop(4), lambda image: image + offset, ty.RandomHorizontalFlip()],
+            "boxes": [],
+        },
         "map": lambda record, rng: {**record, "draw": rng.random()},
         "batch_transforms": [extras],
     }
-    expected = list(ty.Loader(table, 7, "quasi_random", **options))
+    expected = list(ty.Loader(table, 7, "quasi_random", processes=0, **options))
     for ours, theirs in zip(
         list(ty.Loader(table, 7, "quasi_random", processes=2, **options)), expected, strict=True
     ):
@@ -78,11 +84,89 @@ def test_global_generators_are_seeded_for_each_sample():
     def foreign(_):
         return [random.random(), np.random.rand(), torch.rand(()).item()]
 
-    def draws(processes, batch_size):
-        loader = ty.Loader(numbers(6), batch_size, processes=processes, transforms={"x": [foreign]})
+    def draws(batch_size, skipped=0, **options):
+        loader = ty.Loader(numbers(6), batch_size, transforms={"x": [foreign]}, **options)
+        loader.skip(skipped)
         return [draw for _ in range(2) for batch in loader for sample in batch["x"] for draw in sample]
 
-    assert len(set(first := draws(1, 6))) == 36 and first == draws(2, 2)
+    assert len(set(first := draws(6))) == 36 and first == draws(2, processes=2)
+    assert draws(2, skipped=1, workers=2) == first[6:]
+
+    def after_seeding(work):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        return work(), foreign(None)
+
+    assert after_seeding(lambda: draws(3, workers=0)) == after_seeding(lambda: first)
+
+
+def test_seeding_by_hand_keeps_an_image_and_its_mask_together():
+    def both(record, rng):
+        seed, draws = int(rng.integers(2**31)), []
+        for _ in range(2):
+            torch.manual_seed(seed)
+            time.sleep(0.001)
+            draws.append(torch.rand(()))
+        return {"draws": torch.stack(draws)}
+
+    draws = torch.cat([batch["draws"] for batch in ty.Loader(numbers(40), 2, map=both, workers=3)])
+    assert draws[:, 0].equal(draws[:, 1]) and len(draws[:, 0].unique()) == 40
+
+
+def test_only_python_steps_get_processes_by_default():
+    loader = ty.Loader(images([picture(8, 8)] * 4), 1, transforms={"image": [ty.CenterCrop(4)]}, workers=2)
+    assert loader.processes == 0
+    loader.transforms = {"image": [lambda image: os.getpid()]}
+    pids = {pid for batch in loader for pid in batch["image"]}
+    assert loader.processes == len(pids) == 2 and os.getpid() not in pids and not running(pids)
+    for options in {"processes": 0}, {"workers": 0}:
+        assert pids_of(ty.Loader(numbers(4), 1, map=with_pid, **options)) == {os.getpid()}
+
+
+def test_each_epoch_sees_what_the_program_has_changed_but_not_its_modes():
+    def step(record, rng):
+        return {"x": strength, "dtype": str((torch.ones(1, 1) @ torch.ones(1, 1)).dtype)}
+
+    loader = ty.Loader(numbers(2), 2, map=step)
+    for strength in range(3):
+        with torch.autocast("cpu"):
+            (batch,) = loader
+        assert (batch["x"].tolist(), batch["dtype"]) == ([strength] * 2, ["torch.float32"] * 2)
+
+
+def in_a_daemon_off_the_main_thread():
+    multiprocessing.current_process().daemon = True  # It may then start no multiprocessing.Process.
+    loader = ty.Loader(numbers(4), 2, map=lambda record, rng: {"x": -record["x"]})
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(lambda: [batch["x"].tolist() for batch in loader]).result()
+
+
+def test_a_daemonic_parent_and_any_thread_may_fork():
+    assert run_alone(in_a_daemon_off_the_main_thread) == [[0, -1], [-2, -3]]
+
+
+def test_a_fork_is_not_stuck_behind_another_threads_cached_property():
+    class Slow(Batch):
+        def _label(self, name):
+            entered.set(), may_leave.wait()
+
+    entered, may_leave = threading.Event(), threading.Event()
+    threading.Thread(target=lambda: Slow().ids).start()
+    try:
+        entered.wait()
+        (batch,) = ty.Loader(numbers(2), 2, batch_transforms=[lambda batch, rng: {"x": batch.ids + 1}])
+    finally:
+        may_leave.set()
+    assert batch["x"].tolist() == [1, 2]
+
+
+def test_a_step_that_reads_another_table(location):
+    other = numbers(4, location)
+    options = {"map": lambda record, rng: other[3 - int(record["x"])]}
+    if str(location).startswith("s3://"):
+        with pytest.raises(RuntimeError, match="forked worker process cannot; pass processes=0"):
+            list(ty.Loader(numbers(4), 4, **options))
+        options["processes"] = 0
+    assert [batch["x"].tolist() for batch in ty.Loader(numbers(4), 4, **options)] == [[3, 2, 1, 0]]
 
 
 def test_processes_last_across_epochs_and_peeks_and_end_with_the_loader():
@@ -90,6 +174,7 @@ def test_processes_last_across_epochs_and_peeks_and_end_with_the_loader():
     pids = pids_of(loader)
     assert len(pids) == 2 and os.getpid() not in pids
     batches = iter(loader)
+    next(batches)
     peeked = pids_of([next(iter(loader))])
     assert pids_of(batches) == pids == pids_of(loader) and not running(peeked)
     del loader, batches
@@ -144,7 +229,7 @@ def fail(error):
         (lambda: fail(KeyError("mine")), KeyError, "mine"),
         (lambda: fail(NeedsTwo(1, 2)), RuntimeError, "NeedsTwo: 1 and 2"),
         (lambda: fail(StopIteration()), RuntimeError, "StopIteration"),
-        (threading.Lock, TypeError, "must pickle"),
+        (threading.Lock, TypeError, "must pickle.*processes=0"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), RuntimeError, "killed by SIGKILL"),
         (lambda: os._exit(7), RuntimeError, "exited with code 7 while it made a batch; to debug"),
     ],
@@ -192,6 +277,21 @@ def test_ctrl_c_and_a_killed_parent_leave_no_process():
             job.kill()
         assert any(not running(second) for _ in polls(60))
         assert job.stderr.read() == b""
+
+
+@pytest.mark.parametrize("processes", [None, 2])
+def test_an_interrupt_while_the_work_starts_leaves_no_process(processes, monkeypatch):
+    def interrupted(prefetcher, count):
+        pids.extend(prefetcher._processes._pids)
+        raise KeyboardInterrupt
+
+    pids, loader = [], ty.Loader(numbers(4), 1, workers=2, processes=processes, map=with_pid)
+    with monkeypatch.context() as patch:
+        patch.setattr("tensoryard.loader._prefetch.Prefetcher._submit", interrupted)
+        with pytest.raises(KeyboardInterrupt) as _held:
+            iter(loader)
+    assert len(pids) == 2 and not running(pids)
+    assert len(list(loader)) == 4
 
 
 def slow(x):

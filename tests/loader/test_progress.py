@@ -53,6 +53,15 @@ def test_a_loop_of_peeks_gets_new_batches():
         assert len({tuple(next(iter(loader)).ids.tolist()) for _ in range(5)}) >= 4
 
 
+def test_a_peek_does_not_take_the_epoch_of_an_iterator_that_waits():
+    loader = shuffling()
+    for epoch in 0, 2:
+        loader.set_epoch(epoch)
+        batches = iter(loader)
+        next(iter(loader))
+        assert ids(batches) == epochs(3)[epoch]
+
+
 def test_an_idle_iterator_moves_nothing():
     loader, idle = shuffling(), []
     for step, _ in enumerate(loader, 1):

@@ -23,7 +23,9 @@ LIGHTNING = {"WORLD_SIZE": "16", "LOCAL_RANK": "1", "NODE_RANK": "0"}
         ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 8, 1, 4, 1),
         ({**SRUN, "SLURM_NODEID": "1"}, 8, 64, 8, 8),
         pytest.param({**SRUN, "SLURM_NODEID": "2"}, 1, 16, 4, 16, id="srun --cpus-per-task"),
-        pytest.param({"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "LOCAL_WORLD_SIZE": "2"}, 2, 64, 2, 32, id="both"),
+        pytest.param(
+            {"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "LOCAL_WORLD_SIZE": "2"}, 2, 64, 2, 32, id="both"
+        ),
         ({**LIGHTNING, "WORLD_SIZE": "4"}, 8, 64, 4, 16),
         (LIGHTNING, 8, 64, 8, 8),
         (LIGHTNING, 0, 32, 16, 2),

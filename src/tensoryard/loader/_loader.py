@@ -10,9 +10,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from xxhash import xxh3_64_hexdigest
 
+from tensoryard.conversion import converted, converted_for_batches
+from tensoryard.fields import LazyColumn, Schema
 from tensoryard.format import Output
 from tensoryard.loader._adapters import load_adapters
 from tensoryard.loader._arguments import checked_device, checked_pad, integer, rank_and_world_size
@@ -44,6 +47,8 @@ from tensoryard.table import open as open_table
 from tensoryard.transfer import pool_for
 from tensoryard.transforms import ColumnTransforms, Pipeline, RecordMap, Step
 
+_RECORDS_CHECKED = 32  # For the mistakes that only the data shows.
+
 # The loaders of one device share their buffers, so one that is rebuilt each epoch need not pin new ones.
 _pools: weakref.WeakValueDictionary[torch.device | None, BufferPool] = weakref.WeakValueDictionary()
 
@@ -71,14 +76,15 @@ class Loader:
         fields: The fields to load. By default all.
         transforms: A list of steps for each column. A plain function gets one sample's value.
         map: `map(record, rng) -> record`, for each sample after its transforms.
-        workers: Threads that make batches. By default this rank's share of the cores; over 16 only if
-            they decode images, and their batches fit in an eighth of the memory.
+        workers: How many make batches; with 0, your own thread does. By default this rank's share of the
+            cores; over 16 only if they decode images, and their batches fit in an eighth of the memory.
         device: Where every tensor goes. CUDA copies run ahead, on a side stream.
         rank, world_size: By default those of the process group, whose ranks must then all run this loader.
             `world_size=1` is for one rank that loads all samples.
         read_ahead: The most bytes read ahead. By default this rank's share of a quarter of the memory.
         batch_transforms: Steps for whole batches, which run last. A function is `f(batch, rng) -> batch`.
-        processes: Make batches in this many forked processes, in place of threads. For Python steps.
+        processes: By default the workers are threads for native steps, and for Python steps processes that
+            each iterator forks. 0 asks for threads, and a number for that many processes that last.
         id_columns: Also put "ids" and "valid" into the dict, where a framework cannot lose them.
         pad: Repeat a few samples, which `batch.valid` marks, so that all ranks' last batches have one size.
             Random orders always do. By default the sequential order does not, and its last batches differ.
@@ -89,6 +95,8 @@ class Loader:
     The last three need `order="random"`. Of the arguments, only `transforms` may be assigned later.
     """
 
+    workers: int
+    processes: int
     batch_sampler = None  # Lightning reads this of whatever has a sampler.
 
     def __init__(
@@ -109,7 +117,7 @@ class Loader:
         *,
         read_ahead: int | None = None,
         batch_transforms: Sequence[Step] = (),
-        processes: int = 0,
+        processes: int | None = None,
         id_columns: bool = False,
         pad: bool | None = None,
         weights: Numbers | None = None,
@@ -121,9 +129,8 @@ class Loader:
         self.rank, self.world_size = rank_and_world_size(rank, world_size)
         # The group's ranks as the loader found them, unless it was given its own.
         self._group_ranks = (self.rank, self.world_size) if world_size is None else None
-        self.processes = integer("processes", processes, least=0)
-        if self.processes and sys.platform != "linux":
-            raise ValueError("processes= needs Linux; leave it out, and threads make the batches")
+        self._given_processes = None if processes is None else integer("processes", processes, least=0)
+        self._given_workers = None if workers is None else integer("workers", workers, least=0)
         self._memory = usable_memory()
         budget = self._memory // 4 // local_ranks() if read_ahead is None else read_ahead
         self.read_ahead = integer("read_ahead", budget, least=0)
@@ -155,13 +162,9 @@ class Loader:
             )
         self._split(chosen)
 
-        fields = fields if fields is None or isinstance(fields, str) else list(fields)
-        self._pipeline_with = partial(Pipeline, self._reader.schema, fields, record_map=map)
-        self._batch_transforms, self.transforms = batch_transforms, transforms
-        if workers is None:
-            cores, memory = rank_cores(), self._memory // 8 // local_ranks()
-            workers = default_workers(self._pipeline, self._record_bytes, self.batch_size, cores, memory)
-        self.workers = integer("workers", workers, least=0)
+        self._fields = fields if fields is None or isinstance(fields, str) else list(fields)
+        self._map, self._batch_transforms = map, converted_for_batches(batch_transforms)
+        self.transforms = transforms
         self._output = Output(_pools.setdefault(self.device, pool_for(self.device)).take)
         self._made = True
         load_adapters()
@@ -182,7 +185,7 @@ class Loader:
 
     def __iter__(self) -> LoaderIterator:
         check_ranks = self._check_ranks if self._has_peers() else None
-        prefetch = partial(self._prefetch, self._pipeline, self._stats)
+        prefetch = partial(self._prefetch, self._pipeline, self.processes, self._stats)
         uploads = self.device is not None
         return LoaderIterator(self._tracker, prefetch, check_ranks, self._stats, self.id_columns, uploads)
 
@@ -193,11 +196,17 @@ class Loader:
 
     @transforms.setter
     def transforms(self, transforms: ColumnTransforms | None) -> None:
-        self._pipeline = self._pipeline_with(
-            transforms, batch_transforms=self._batch_transforms, seed_globals=self.processes > 0
+        # Threads share the global generators, and so cannot seed them.
+        seed_globals = self._given_processes != 0 or self._given_workers == 0
+        steps = converted(transforms, self.table, self._fields)
+        pipeline = Pipeline(
+            self._reader.schema, self._fields, steps, self._map, self._batch_transforms, seed_globals
         )
-        self._transforms = transforms
-        self._stats = Stats(self._pipeline.steps, on_threads=not self.processes)
+        pipeline.check_records(self._first_records)
+        workers, processes = self._workers_for(pipeline)
+        self._pipeline, self._transforms = pipeline, transforms
+        vars(self).update(workers=workers, processes=processes)
+        self._stats = Stats(pipeline.steps, python_on_threads=pipeline.runs_python and not processes)
         self._processes: Processes | None = None
 
     @property
@@ -306,12 +315,38 @@ class Loader:
             self.device,
         )
 
-    def _prefetch(self, pipeline: Pipeline, stats: Stats, progress: Progress) -> Prefetcher:
-        plan, processes = self._plan(pipeline, progress), self._processes
-        if self.processes and not (processes and processes.available and pipeline is self._pipeline):
-            processes = Processes(self.processes, pipeline, self._step_size)
-            if pipeline is self._pipeline and not (self._processes and self._processes.in_use):
-                self._processes = processes
+    def _first_records(self, fields: Schema) -> dict[str, LazyColumn]:
+        ids = np.arange(min(len(self.table), _RECORDS_CHECKED)) if self._indices is None else self._indices
+        return self._reader.lazy_columns(fields, ids[:_RECORDS_CHECKED])
+
+    def _workers_for(self, pipeline: Pipeline) -> tuple[int, int]:
+        """The numbers of workers and of processes."""
+        workers, processes = self._given_workers, self._given_processes
+        if workers is None:
+            memory = self._memory // 8 // local_ranks()
+            workers = default_workers(pipeline, self._record_bytes, self.batch_size, rank_cores(), memory)
+        if processes is None:
+            processes = workers if pipeline.runs_python else 0
+        if processes and sys.platform != "linux":
+            raise ValueError("worker processes need Linux; pass processes=0, and threads make the batches")
+        return workers, processes
+
+    def _processes_for(self, pipeline: Pipeline, count: int, steps: int) -> Processes | None:
+        if not count or not steps:
+            return None
+        if self._given_processes is None:  # Forked anew, so that steps see what the program has changed.
+            return Processes(min(count, steps), pipeline, self._step_size, lasting=False)
+        kept = self._processes if pipeline is self._pipeline else None
+        if kept and kept.available:
+            return kept
+        processes = Processes(count, pipeline, self._step_size, lasting=True)
+        if pipeline is self._pipeline and not (kept and kept.in_use):
+            self._processes = processes
+        return processes
+
+    def _prefetch(self, pipeline: Pipeline, count: int, stats: Stats, progress: Progress) -> Prefetcher:
+        plan = self._plan(pipeline, progress)
+        processes = self._processes_for(pipeline, count, progress.share.steps)
         workers = self.workers if processes is None else processes.channels
         reads = ReadAhead(plan, self.read_ahead, self._memory, workers).reads()
         return Prefetcher(plan, reads, workers, processes, stats)

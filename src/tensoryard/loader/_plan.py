@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tensoryard.fields import FileField
 from tensoryard.format import Output
 from tensoryard.loader._batch import Batch, labelled
 from tensoryard.loader.orders import Epoch, Order, Share
@@ -31,9 +30,7 @@ _USEFUL_WORKERS = 16  # Copies and Python steps gain nothing from more.
 def default_workers(pipeline: Pipeline, record_bytes: int, batch_size: int, cores: int, memory: int) -> int:
     """One for each core. Many help only to decode images, and then their chunks must fit in `memory`."""
     sample_bytes, fitting = pipeline.sample_bytes(record_bytes), 0
-    if sample_bytes is not None and any(
-        isinstance(field.leaf, FileField) for field in pipeline.fields.values()
-    ):
+    if sample_bytes is not None and pipeline.decodes_files:
         fitting = memory // max(batch_size * sample_bytes, 3 * _CHUNK_BYTES)
     return max(1, min(cores, max(fitting, _USEFUL_WORKERS)))
 
@@ -44,10 +41,11 @@ class Samples(NamedTuple):
     ids: np.ndarray  # In the table.
     draws: Draws
     labels: dict[str, np.ndarray]  # What become the attributes of their batches.
+    records: np.ndarray  # The ids to read, in a row for each sample: its own, and then its partners'.
 
     def cut(self, rows: slice) -> Samples:
         labels = {name: values[rows] for name, values in self.labels.items()}
-        return Samples(self.ids[rows], self.draws[rows], labels)
+        return Samples(self.ids[rows], self.draws[rows], labels, self.records[rows])
 
 
 @dataclass(frozen=True)
@@ -72,14 +70,18 @@ class EpochPlan:
         positions, valid = self.share.positions(steps)
         picks = self.order.pick(self.epoch, positions)
         ids, draws = self.ids_at(picks.places), Draws((self.seed, self.epoch.number), picks.keys)
-        return Samples(ids, draws, {**self.order.labels(ids), "valid": valid})
+        records = ids[:, None]
+        if count := self.pipeline.partners:
+            uniform = Draws((self.seed, self.epoch.number, "partners"), positions).uniform(count).T
+            records = np.hstack([records, self.ids_at(self.order.partners(self.epoch, positions, uniform))])
+        return Samples(ids, draws, {**self.order.labels(ids), "valid": valid}, records)
 
     def groups(self, steps: range, most_bytes: int) -> Iterator[range]:
         """Whole chunks, of up to `most_bytes` of records if that is more than one."""
         strips = self.reader.strips(self.pipeline.fields)
         if sum(strip.cell_bytes or 0 for strip in strips) > self.record_bytes:
             most_bytes = 0  # The view computes its cells as they are found, which workers should share.
-        samples = min(most_bytes // max(self.record_bytes, 1), _GROUP_SAMPLES)
+        samples = min(most_bytes // max(self.record_bytes * (1 + self.pipeline.partners), 1), _GROUP_SAMPLES)
         chunks = max(1, samples // self.share.batch_size // self._chunk_steps)
         for stretch in self.share.stretches(steps):
             yield from _cut(stretch, chunks * self._chunk_steps, growth=7)

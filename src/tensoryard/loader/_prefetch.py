@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import os
+import random
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple
+
+import numpy as np
+import torch
 
 from tensoryard.format import Blocks
 from tensoryard.loader._batch import Batch
@@ -44,6 +49,7 @@ class Prefetcher:
         self._open: deque[_OpenRead] = deque()
         self._pending: deque[_Chunk] = deque()
         self._steps_made, self._process = 0, os.getpid()
+        self._seeds_here = not workers and plan.pipeline.runs_python and plan.pipeline.seed_globals
 
     def start(self) -> None:
         if self._processes is not None:
@@ -55,7 +61,8 @@ class Prefetcher:
         if self._ahead and os.getpid() != self._process:
             raise RuntimeError("a loader's iterator cannot cross a fork; make a new one in the child")
         if not self._pending:
-            self._submit(1)
+            with _generators_kept() if self._seeds_here else nullcontext():
+                self._submit(1)
         batches = self._pending.popleft().result()
         self._steps_made += len(batches)
         if self._steps_made == self._plan.share.steps:
@@ -120,7 +127,7 @@ def _prepare(
     finally:
         del reading  # Its error would hold this frame, and only the collector could free the two.
     samples = plan.samples(steps)
-    sources = plan.reader.lazy_columns(pipeline.fields, samples.ids, blocks)
+    sources = plan.reader.lazy_columns(pipeline.fields, samples.records.ravel(), blocks)
     reading_seconds = time.perf_counter() - began
     stats.read_seconds += reading_seconds
     seconds = stats.step_seconds
@@ -133,3 +140,19 @@ def _prepare(
 def _make(plan: EpochPlan, group: list[Callable[[], _Maker]], rows: slice) -> list[Staged]:
     make = group.pop()()  # Popped, since its error would hold this frame.
     return [Staged(batch, plan.device) for batch in make(rows)]
+
+
+@contextmanager
+def _generators_kept() -> Iterator[None]:
+    """For steps that run on the caller's thread: seeding them must not seed the training."""
+    of_python, of_numpy, of_torch = (
+        random.getstate(),
+        np.random.get_state(legacy=False),
+        torch.get_rng_state(),
+    )
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        torch.set_rng_state(of_torch)

@@ -12,11 +12,12 @@ import pickle
 import selectors
 import signal
 import sys
-import time
+import threading
 import traceback
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from multiprocessing.connection import Pipe
 from queue import SimpleQueue
 from typing import NamedTuple, NoReturn
@@ -33,6 +34,7 @@ from tensoryard.transforms import Pipeline
 
 _CHANNELS_EACH = 2  # So that a process has its next job while the parent collects the last.
 _POLL_SECONDS = 0.2
+_ON_THREADS = "pass processes=0 to run the steps on threads"
 
 
 class _Job(NamedTuple):
@@ -55,10 +57,13 @@ class WorkerTraceback(Exception):
 
 
 class Processes:
-    """`count` processes that run `pipeline`, for one iterator at a time. They end when this is dropped."""
+    """`count` processes that run `pipeline`, for one iterator at a time. They end when this is dropped.
 
-    def __init__(self, count: int, pipeline: Pipeline, batch_size: int) -> None:
-        self.channels, self._parent = count * _CHANNELS_EACH, os.getpid()
+    Unless they are `lasting`, they serve only one iterator.
+    """
+
+    def __init__(self, count: int, pipeline: Pipeline, batch_size: int, lasting: bool) -> None:
+        self.channels, self._parent, self._lasting = count * _CHANNELS_EACH, os.getpid(), lasting
         self.in_use = False
         self._pids: list[int] = []
         self._kill = weakref.finalize(self, _kill, self._pids, self._parent)
@@ -77,7 +82,7 @@ class Processes:
 
     def release(self, idle: bool) -> None:
         """Keep the processes for the next iterator if they are `idle`, and else end them."""
-        if not idle:
+        if not (idle and self._lasting):
             self._kill()
             self._free = SimpleQueue()  # Which frees the shared memory.
         self.in_use = False
@@ -91,7 +96,9 @@ class Processes:
         seconds: list[float],
     ) -> list[Batch]:
         """Have a process make some rows. No more threads than there are `channels` may call this."""
-        cells = {name: [spans[rows] for spans in source.spans] for name, source in sources.items()}
+        each = samples.records.shape[1]
+        records = slice(rows.start * each, rows.stop * each)
+        cells = {name: [spans[records] for spans in source.spans] for name, source in sources.items()}
         free = self._free
         pid, channel = free.get_nowait()
         try:
@@ -108,7 +115,13 @@ class Processes:
         finally:
             free.put((pid, channel))
         if isinstance(reply, _Failed):
-            raise reply.error from WorkerTraceback(f"in worker process {pid}:\n{reply.traceback}")
+            cause = WorkerTraceback(f"in worker process {pid} ({_ON_THREADS}):\n{reply.traceback}")
+            if isinstance(reply.error, RuntimeError) and "fork" in str(reply.error):  # As CUDA and S3 say.
+                raise RuntimeError(
+                    f"a Python step uses what a forked worker process cannot; {_ON_THREADS}. It said: "
+                    f"{reply.error}"
+                ) from cause
+            raise reply.error from cause
         for step, its_seconds in enumerate(reply.seconds):
             seconds[step] += its_seconds
         return reply.batches
@@ -174,14 +187,12 @@ def _live(channels: list[Channel], pipeline: Pipeline, batch_size: int, parent: 
             if callable(signal.getsignal(number)):
                 signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        torch.set_num_threads(1)
-        start_thread(lambda: _end_with(parent), "watchdog", daemon=True)
-        output, selector = Output(BufferPool().take), selectors.DefaultSelector()
-        for channel in channels:
-            selector.register(channel.connection, selectors.EVENT_READ, channel)
-        while True:
-            for ready, _ in selector.select():
-                _answer(ready.data, pipeline, batch_size, output)
+        _unlock_cached_properties()
+        # On a new thread, since this one has the loop's own modes, such as autocast and a default device.
+        serving = start_thread(lambda: _serve(channels, pipeline, batch_size), "loader", daemon=True)
+        while os.getppid() == parent:
+            if serving.wait(_POLL_SECONDS):
+                serving.result()
     except (EOFError, ConnectionError):
         pass
     except BaseException:
@@ -190,26 +201,42 @@ def _live(channels: list[Channel], pipeline: Pipeline, batch_size: int, parent: 
         os._exit(1)
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_POLL_SECONDS)
-    os._exit(1)
+def _unlock_cached_properties() -> None:
+    """Before Python 3.12 each has one lock for all objects, which another loader's thread may have held."""
+    ours = [module for name, module in sys.modules.items() if name.startswith("tensoryard.")]
+    classes = {value for module in ours for value in vars(module).values() if isinstance(value, type)}
+    for member in (member for kind in classes for member in vars(kind).values()):
+        if type(member) is cached_property and hasattr(member, "lock"):
+            member.lock = threading.RLock()
+
+
+def _serve(channels: list[Channel], pipeline: Pipeline, batch_size: int) -> NoReturn:
+    torch.set_num_threads(1)
+    output, selector = Output(BufferPool().take), selectors.DefaultSelector()
+    for channel in channels:
+        selector.register(channel.connection, selectors.EVENT_READ, channel)
+    while True:
+        for ready, _ in selector.select():
+            _answer(ready.data, pipeline, batch_size, output)
 
 
 def _answer(channel: Channel, pipeline: Pipeline, batch_size: int, output: Output) -> None:
     cells, samples = channel.receive()
     try:
         seconds = [0.0] * len(pipeline.steps)
-        sources = {
-            name: field.lazy_column(cells[name], samples.ids) for name, field in pipeline.fields.items()
-        }
+        records = samples.records.ravel()
+        sources = {name: field.lazy_column(cells[name], records) for name, field in pipeline.fields.items()}
         planned = pipeline.plan(sources, samples.ids, samples.draws, batch_size, output, seconds)
         batches = Group(planned, samples, seconds).make_batches(slice(0, len(samples.ids)))
         _flush_output()
         try:
             channel.send(_Done(batches, seconds))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise TypeError(f"with processes=, all that a batch holds must pickle: {error}") from error
+        except ConnectionError:
+            raise
+        except Exception as error:
+            raise TypeError(
+                f"a batch comes from a worker process, so all of it must pickle ({error}); {_ON_THREADS}"
+            ) from error
     except BaseException as error:
         channel.send(_Failed(_portable(error), traceback.format_exc()))
 

@@ -34,6 +34,10 @@ class Choice:
     def is_used(self) -> bool:
         return self.used_by is not None and self.used_by.has_begun
 
+    @property
+    def was_peeked_at(self) -> bool:
+        return self.used_by is not None and self.used_by.steps == 1 and self.used_by.phase is Phase.LEFT
+
 
 class Moment(NamedTuple):
     progress: Progress
@@ -202,7 +206,7 @@ class Tracker:
         self.place = replace(self.place, choice=choice, chosen_at=now, entry=entry)
 
     def _asked(self, ticket: Ticket) -> Choice | None:
-        if ticket.choice is not None and not ticket.choice.is_used:
+        if ticket.choice is not None and (not ticket.choice.is_used or ticket.choice.was_peeked_at):
             return ticket.choice
         if ticket.after_peek and self._has_only_peeked():
             return replace(self.place.last.choice, used_by=None)

@@ -110,6 +110,9 @@ class ReadAhead:
         sample_bytes = min(in_runs, self._record_bytes + self._spare_bytes)
         if window.ranges is None:
             sample_bytes += _BYTES_FOR_AN_ID
+        if not window.holds_partners:
+            scattered_bytes = self._record_bytes + self._spare_bytes + _BYTES_FOR_AN_ID
+            sample_bytes += self._plan.pipeline.partners * scattered_bytes
         return len(window.steps) * self._plan.share.batch_size * sample_bytes
 
     def _read_of(self, windows: list[Window]) -> Read:
@@ -135,12 +138,10 @@ class ReadAhead:
     def _ranges(self, window: Window) -> np.ndarray:
         """The ranges of the ids of a window's records."""
         plan = self._plan
-        if window.ranges is not None:
+        if window.ranges is not None and not plan.pipeline.partners:
             return (
                 window.ranges() if plan.indices is None else ranges_of(plan.indices[ids_of(window.ranges())])
             )
-        count, places = max(1, _IDS_AT_ONCE // plan.share.batch_size), []
-        for start in range(0, len(window.steps), count):
-            positions, _ = plan.share.positions(window.steps[start : start + count])
-            places.append(plan.order.pick(plan.epoch, positions).places)
-        return ranges_of(plan.ids_at(np.concatenate(places)))
+        count = max(1, _IDS_AT_ONCE // plan.share.batch_size)
+        pieces = (window.steps[start : start + count] for start in range(0, len(window.steps), count))
+        return ranges_of(np.concatenate([plan.samples(piece).records.ravel() for piece in pieces]))

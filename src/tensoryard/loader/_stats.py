@@ -15,8 +15,8 @@ _LEAST_WAIT_SHARE = 0.2
 
 
 class Stats:
-    def __init__(self, steps: list[StepInfo], on_threads: bool) -> None:
-        self._steps, self._may_warn = steps, on_threads and not all(step.native for step in steps)
+    def __init__(self, steps: list[StepInfo], python_on_threads: bool) -> None:
+        self._steps, self._may_warn = steps, python_on_threads
         self.step_seconds = [0.0] * len(steps)  # All workers add to it.
         self.read_seconds = 0.0
         self.wait_seconds = 0.0
@@ -49,5 +49,5 @@ class Stats:
         warn_caller(
             f"the training loop waits for batches {waiting:.0%} of the time, and the Python step "
             f"{slowest.name!r}{place} is {in_python.max() / work:.0%} of the loader's work. Threads run "
-            "Python one at a time: pass processes=N to ty.Loader, or use a native transform"
+            "Python one at a time: leave processes=0 and workers=0 out, or use a native transform"
         )

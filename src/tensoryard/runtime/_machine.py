@@ -34,7 +34,7 @@ def local_ranks() -> int:
 
 
 def rank_cores(root: str = "/") -> int:
-    """This rank's share of the job's cores. A rank that is bound to some of them may have its share already."""
+    """This rank's share of the job's cores. One that is bound to some may have its share already."""
     own = of_job = _cores_of(0)
     if _launched_ranks():
         with suppress(OSError):

@@ -132,7 +132,7 @@ class Reader:
     def _promise_one_size(self, name: str) -> None:
         """Declare that this field's images have one size, so that a loader stacks them."""
         field: Any = self._table.schema[name]
-        sizes = set() if field.size else reader_of(self._table).image_sizes(name)
+        sizes = set() if field.size else reader_of(self._table).image_shapes(name)
         if len(sizes) > 1:
             raise TypeError(
                 f"SimpleRGBImageDecoder needs images of one size, and field {name!r} has {min(sizes)} and "

@@ -53,6 +53,9 @@ class Bucketed(Order):
             stop = queue.start
         return self._base.pick(epoch, in_base)
 
+    def partners(self, epoch: Epoch, positions: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        return self._base.partners(epoch, positions, uniform)
+
     def identity(self) -> dict[str, Any]:
         base = self._base.identity()
         return {**base, "order": f"{base['order']}, bucket_by={self._digest}"}

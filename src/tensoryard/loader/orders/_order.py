@@ -53,6 +53,7 @@ class Window(NamedTuple):
     run: int = 1  # How many neighbours lie together.
     spread: float = 1  # How many records those runs hold for each one that these steps take.
     ranges: Callable[[], np.ndarray] | None = None  # Of their places, if quicker than to pick each.
+    holds_partners: bool = False  # Whether its samples' partners are among them too.
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,11 @@ class Order(ABC):
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """JSON values that go into a state, and must be equal when it is loaded."""
+
+    def partners(self, epoch: Epoch, positions: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        """The places to combine each position with: one for each number in its row of `uniform`."""
+        anywhere = (uniform * self.size).astype(np.int64)
+        return self.pick(epoch, anywhere.ravel()).places.reshape(uniform.shape)
 
     def windows(self, epoch: Epoch, share: Share) -> Iterator[Window]:
         """All of `share`'s steps, in order."""

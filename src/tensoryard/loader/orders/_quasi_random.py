@@ -14,6 +14,7 @@ from tensoryard.table import ids_of, ranges_of
 from tensoryard.transforms import key_of, permuted
 
 _RUNS_PER_LANE = 4  # How many runs a slot of the batch mixes at a time.
+_LEAST_PARTNERS = 16  # A sample's partners come from its own stretch if that offers so many.
 
 
 def run_length(records: int, content_bytes: int) -> int:
@@ -119,6 +120,19 @@ class QuasiRandom(Order):
         places = places if self.by_id is None else self.by_id[places]
         return Picks(places, places)
 
+    def partners(self, epoch: Epoch, positions: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        """Other samples of the same lane and window, which the rank reads anyway."""
+        deal = _deals(self.size, self.run, self.seed, epoch)[-1]
+        first = self.size - deal.size
+        offsets = np.maximum(positions[:, None] - first, 0)  # Padding may come from an earlier segment.
+        start, stop = deal.window(offsets)
+        step, lane = np.divmod(offsets - start, deal.lanes)
+        _, length = deal.stretch(start, stop, lane)
+        other_step = (step + 1 + (uniform * (length - 1)).astype(np.int64)) % length
+        near = first + start + other_step * deal.lanes + lane
+        chosen = np.where(length >= _LEAST_PARTNERS, near, (uniform * self.size).astype(np.int64))
+        return self.pick(epoch, chosen.ravel()).places.reshape(uniform.shape)
+
     def identity(self) -> dict[str, Any]:
         return {"order": "quasi_random", "seed": self.seed}
 
@@ -135,7 +149,8 @@ class QuasiRandom(Order):
             if window.start < deal.leftovers:
                 spread *= deal.leftover_spread
             ranges = partial(self._ranges, epoch, share, deal, window) if spread == 1 else None
-            yield Window(steps, self.run, spread, ranges)
+            holds_partners = spread == 1 and len(window) // deal.lanes >= _LEAST_PARTNERS
+            yield Window(steps, self.run, spread, ranges, holds_partners)
             step = steps.stop
 
     def _in_shuffled_runs(self, epoch: Epoch, entries: np.ndarray) -> np.ndarray:

@@ -29,6 +29,9 @@ class Repeated(Order):
         places = self._base.pick(Epoch(epoch.number, tuple(base_segments)), in_base).places
         return Picks(places, positions)
 
+    def partners(self, epoch: Epoch, positions: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        return self._base.partners(epoch, positions, uniform)
+
     def identity(self) -> dict[str, Any]:
         base = self._base.identity()
         return {**base, "order": f"{base['order']}, repeats={self._repeats}"}

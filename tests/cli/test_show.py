@@ -40,7 +40,7 @@ def test_boxes_keypoints_and_instances_are_drawn_and_follow():
     masks = np.zeros((2, 32, 32), np.bool_)
     masks[0, :4, :4] = masks[1, :4, 8:12] = True
     schema = {"image": ty.Image(), "a": ty.Boxes("xywh"), "b": ty.Keypoints([]), "c": ty.InstanceMasks()}
-    points = [[[20.5, 10.5, 2]], [[20.5, 16.5, 0]]]
+    points = [[[20, 10, 2]], [[20, 16, 0]]]
     table_of(schema, [[IMAGE], [[[2, 20, 8, 10], [14, 24, 4, 4]]], [points], [masks]], "t")
     _, tile = shown()
     assert tile[20, 2].tolist() == YELLOW == tile[29, 9].tolist() and tile[25, 5].tolist() == GREY

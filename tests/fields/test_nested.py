@@ -101,6 +101,7 @@ def test_image_options_reach_the_images_inside(tmp_path):
     ("field", "value", "cause"),
     [
         (ty.Text(), None, "record 0, field 'x'.*ty.Optional"),
+        (ty.ListOf(ty.Text()), ["a", None], "value 1.*ty.Optional"),
         (ty.ListOf(ty.Text()), "abc", "expected a list, got str"),
         (ty.ListOf(ty.Text()), ["a", 5], "value 1: expected str"),
         (ty.ListOf(ty.Image()), picture(), "expected a list"),  # Not a list of its rows.

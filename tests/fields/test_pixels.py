@@ -90,6 +90,12 @@ def test_native_pixels_come_out_whole(tmp_path, case):
     assert same(again[0]["image"], torch.from_numpy(pixels))
 
 
+def test_a_dark_ppm_of_16_bits_is_refused():
+    with pytest.raises(ty.SchemaError, match="pixels="):
+        images([b"P6 1 1 65535 " + bytes([15, 255] * 3)])
+    assert images([b"P6 1 1 4095 " + bytes([15, 255] * 3)])[0]["image"].unique().tolist() == [255]
+
+
 def test_rgb8_takes_the_loss():
     def first(case):
         pixels, save = LOSSY[case]

@@ -42,7 +42,7 @@ class Tile:
             left, top, right, bottom = (round(edge * scale) for edge in box)
             pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=_BOX_COLOUR)
         for point in self.points:
-            x, y = (math.floor(each * scale) for each in point)
+            x, y = (math.floor((each + 0.5) * scale) for each in point)
             corners = x - _POINT_RADIUS, y - _POINT_RADIUS, x + _POINT_RADIUS, y + _POINT_RADIUS
             pen.rectangle(corners, fill=_POINT_COLOUR)
         tile = PIL.Image.new("RGB", (size, size + _CAPTION_HEIGHT), "white")

@@ -153,7 +153,7 @@ class Boxes(_Coordinates):
                 f"the boxes say that they are {declared!r}, and the schema says {self.format!r}"
             )
 
-    def _refuse(self, boxes: np.ndarray, wrong: np.ndarray, why: str) -> None:
+    def _refuse(self, boxes: np.ndarray, wrong: Any, why: str) -> None:
         if wrong.any():
             row = int(wrong.argmax())
             raise SchemaError(f"box {row}, {boxes[row].round(4).tolist()}, {why}")

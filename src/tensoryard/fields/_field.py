@@ -45,6 +45,13 @@ def in_context(error: Exception, place: str) -> Exception:
     return type(error)(f"{place}: {error}")
 
 
+def about_value(error: Exception, value: Any, place: str) -> Exception:
+    """The error of a value that a field refused. Whatever it said of None, the remedy is one."""
+    if value is None:
+        error = SchemaError("the value is None; if that is meant, wrap its field in ty.Optional(...)")
+    return in_context(error, place)
+
+
 @contextmanager
 def naming(place: str) -> Iterator[None]:
     """Put `place` before the message of an error about a value."""
@@ -194,7 +201,7 @@ class Field(ABC):
             for value in values:
                 encoded.append(self.to_cells(value))
         except (SchemaError, DecodeError) as error:
-            raise in_context(error, f"row {len(encoded)}") from None
+            raise about_value(error, value, f"row {len(encoded)}") from None
         return list(zip(*encoded))
 
 

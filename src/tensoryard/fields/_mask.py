@@ -89,7 +89,7 @@ class Mask(Rendered, FileField, Annotation):
                 f"the mask's (height, width) is {size} and its image's is {given}, so it cannot shrink with "
                 "the image; give both one size, or leave max_side out"
             )
-        return self.to_cells(nearest(self.from_cells(list(map(memoryview, cells))).numpy(), stored))
+        return self.to_cells(nearest(self.from_cells([memoryview(cell) for cell in cells]).numpy(), stored))
 
     def batch_of(self, spans: Sequence[Spans]) -> ImageBatch:
         files, shapes = spans[0], spans[1].gather(np.empty((len(spans[0]), 2), np.int64))

@@ -212,7 +212,7 @@ def _shrunk(pixels: np.ndarray, max_side: int) -> np.ndarray:
         return pixels
     size = max(1, round(pixels.shape[2] * scale)), max(1, round(pixels.shape[1] * scale))
     planes = (PIL.Image.fromarray(plane.astype(np.float32)) for plane in pixels)
-    small = np.stack([plane.resize(size, PIL.Image.Resampling.BILINEAR) for plane in planes])
+    small = np.stack([np.asarray(plane.resize(size, PIL.Image.Resampling.BILINEAR)) for plane in planes])
     return small if pixels.dtype.kind == "f" else np.rint(small).astype(pixels.dtype)
 
 

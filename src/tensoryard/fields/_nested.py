@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensoryard.errors import CorruptError, SchemaError
+from tensoryard.errors import CorruptError, DecodeError, SchemaError
 from tensoryard.fields._annotation import Annotation
 from tensoryard.fields._arrow import arrow_list, import_pyarrow
-from tensoryard.fields._field import Field, LazyColumn, Outline, Strip, naming, shortened, spans_of
+from tensoryard.fields._field import Field, LazyColumn, Outline, Strip, about_value, shortened, spans_of
 from tensoryard.format import INT64, RESERVED_PREFIX, UINT8, Output, Spans, dtype_of
 from tensoryard.image import Column, UnreadableSample
 from tensoryard.storage import Buffer
@@ -234,8 +234,10 @@ class ListOf(Nested):
             raise SchemaError(f"expected a list, got {type(value).__name__}")
         cells: list[Buffer] = []
         for number, item in enumerate(value):
-            with naming(f"value {number}"):
+            try:
                 cells += self.field.to_cells(item)
+            except (SchemaError, DecodeError) as error:
+                raise about_value(error, item, f"value {number}") from None
         return b"".join(cells), struct.pack(f"<{len(cells)}q", *map(len, cells))
 
     def _column_of(self, cells: Sequence[memoryview]) -> NestedColumn:

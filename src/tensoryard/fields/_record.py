@@ -10,7 +10,7 @@ from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.fields._annotation import Annotation, ObjectAnnotation
 from tensoryard.fields._array import Array
 from tensoryard.fields._boxes import Boxes
-from tensoryard.fields._field import Cells, Field, in_context, naming
+from tensoryard.fields._field import Cells, Field, about_value, naming
 from tensoryard.fields._image import EncodedImage, Image
 from tensoryard.fields._links import images_followed, required, rows_with_boxes
 from tensoryard.fields._mask import Mask
@@ -47,7 +47,7 @@ class RecordEncoder:
             try:
                 cells += linked[name] if linked and name in linked else encode(record[name])
             except (SchemaError, DecodeError) as error:
-                raise in_context(_clearer(error, record[name]), f"field {name!r}") from None
+                raise about_value(error, record[name], f"field {name!r}") from None
         return cells
 
     def encode_columns(self, columns: Sequence[Any]) -> list[Cells]:
@@ -85,7 +85,7 @@ class RecordEncoder:
                 else:
                     own = required(field).to_cells(value)
             except (SchemaError, DecodeError) as error:
-                raise in_context(_clearer(error, value), f"field {name!r}") from None
+                raise about_value(error, value, f"field {name!r}") from None
             cells[name] = field.cells_around(own) if isinstance(field, Optional) else own
         self._check_counts(record, cells)
         return cells
@@ -116,12 +116,6 @@ class RecordEncoder:
                     f"field {name!r}: it has {rows}, and {boxes!r} has {count(boxes)} boxes; each box needs "
                     "one row"
                 )
-
-
-def _clearer(error: Exception, value: Any) -> Exception:
-    if value is None:
-        return SchemaError("the value is None; if that is meant, wrap the field in ty.Optional(...)")
-    return error
 
 
 def _shrinking(schema: Schema) -> list[str]:

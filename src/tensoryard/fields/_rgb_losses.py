@@ -61,7 +61,12 @@ def is_narrowed(image: PIL.Image.Image) -> bool:
         return False
     if image.format == "TIFF":
         return max(image.tag_v2.get(_BITS_TAG, [1])) > 8  # type: ignore[attr-defined]
-    return image.format == "PNG" and ";16" in str(image.tile)  # type: ignore[attr-defined]
+    for decoder, _, _, arguments in getattr(image, "tile", None) or ():  # There are none once it is loaded.
+        if image.format == "PNG":
+            return ";16" in str(arguments)
+        if image.format == "PPM" and decoder != "raw" and image.mode != "1":
+            return arguments[-1] > 255
+    return False
 
 
 def has_more_pages(image: PIL.Image.Image) -> bool:

@@ -100,7 +100,7 @@ class Reader:
             return None
         result = np.empty((len(self), *of_none.shape[1:]), np.int64)
         for rows in in_chunks(len(self)):
-            result[rows] = measure(self.outline(name, rows))
+            result[rows] = cast(np.ndarray, measure(self.outline(name, rows)))
         return result
 
     def image_info(self, name: str, ids: np.ndarray) -> np.ndarray:

@@ -126,7 +126,7 @@ class CocoSource(Source):
         self, image: Mapping[str, Any], get_file: Callable[[], Any], schema: Schema
     ) -> dict[str, Any]:
         coco, objects = self._coco, self._coco.objects[image["id"]]
-        size = image.get("height"), image.get("width")
+        size: tuple[Any, Any] = image.get("height"), image.get("width")
         record: dict[str, Any] = {"image_id": image["id"] if coco.has_integer_ids else str(image["id"])}
         if "image" in schema:
             record["image"] = get_file()
@@ -142,7 +142,7 @@ class CocoSource(Source):
         }
         shapes = {"boxes": (4,), "masks": size, "keypoints": (coco.points, 3)}
         for name in filter(schema.__contains__, readers):
-            rows = []
+            rows: list[Any] = []
             for each in objects:
                 with naming(f"annotation {each.get('id', len(rows))}"):
                     rows.append(readers[name](each))

@@ -3,8 +3,12 @@
 import gc
 import itertools
 import os
+import re
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +18,7 @@ import torch.distributed as dist
 import tensoryard as ty
 from tensoryard.checkpoint._preemption import Preemption
 from tests.launch import run_ranks
+from tests.namespace import require_isolation
 
 
 @pytest.fixture
@@ -63,3 +68,31 @@ def preempted(rank, folder):
 def test_all_ranks_stop_at_the_same_step(tmp_path):
     first, *others = run_ranks(preempted, 3, tmp_path)
     assert others == [first, first] and all(5 <= step <= 6 for step in first[:2]) and first[2] >= 5
+
+
+JOB = """
+import itertools, pathlib, signal, time, torch.distributed as dist, tensoryard as ty
+dist.init_process_group("gloo")
+checkpoints = ty.Checkpoints("run", signals=[signal.SIGUSR1])
+dist.barrier()
+pathlib.Path("started").touch()
+step = next(step for step in itertools.count() if time.sleep(0.01) or checkpoints.stop_requested(step))
+checkpoints.save(step, {"step": step})
+checkpoints.wait()
+"""
+
+
+def test_the_guides_command_for_slurm_saves_after_the_early_signal(tmp_path):
+    require_isolation()
+    guide = (Path(__file__).parents[2] / "docs" / "guides" / "cluster.md").read_text()
+    early, options = re.search(r"--signal=(\w+)@\d+\nsrun torchrun (.*) \\\n", guide).groups()
+    (tmp_path / "job.py").write_text(JOB)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, *options.split(), "--nproc-per-node=2", "job.py"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as job:
+        while not (tmp_path / "started").exists() and job.poll() is None:
+            time.sleep(0.05)
+        job.send_signal(signal.Signals["SIG" + early])
+        log = job.communicate()[1]
+    state = {"step": None}
+    assert ty.Checkpoints(tmp_path / "run").restore(state) == state["step"] is not None, log

@@ -194,7 +194,7 @@ def test_the_adapter_answers_as_a_torch_store_does(store):
 
 
 def test_the_adapters_timeout_is_ours_and_torchs(store):
-    with pytest.raises(dist.DistStoreError, match="nobody set") as caught:
+    with pytest.raises(dist.DistStoreError, match="nobody set.*timeout") as caught:
         dist.PrefixStore("p", store.as_torch()).wait(["absent"], timedelta(milliseconds=1))
     assert isinstance(caught.value, ty.StoreTimeout)
 

@@ -58,7 +58,7 @@ def _check_process() -> None:
     if _client_process not in (None, os.getpid()):
         raise RuntimeError(
             "a bucket cannot be used in a process that was forked after its parent used one; start workers "
-            'with multiprocessing_context="spawn", use ty.Loader, or give ty.pack '
+            'with multiprocessing_context="spawn", give ty.Loader processes=0, or give ty.pack '
             "workers=0"
         )
     _client_process = os.getpid()

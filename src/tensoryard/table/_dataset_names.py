@@ -48,6 +48,8 @@ def named_dataset(dataset: Any, version: str | None) -> Dataset:
         return Dataset(samples, f"{_VERSION}{version}")
     if isinstance(dataset, Table):
         return Dataset(samples, f"{samples}:{reader_of(dataset).summary().digest:016x}")
+    if isinstance(dataset, range):
+        return Dataset(samples, repr(dataset))
     with suppress(SchemaError):  # A list of paths, say, or an array.
         return Dataset(samples, f"{samples}:{xxh3_64_hexdigest(encode(dataset, sort_dicts=True))}")
     return Dataset(samples, None)

@@ -35,7 +35,7 @@ class RankWriter:
     """Each rank of `group` puts its records, at `path` or in RAM for None; `gather` makes them one table.
 
         with ty.RankWriter("runs/eval", {"logits": ty.Array("float32", (10,))}, mode="resume") as writer:
-            for batch in ty.Loader(dataset, 256, indices=writer.remaining(dataset)):
+            for batch in ty.Loader(dataset, 256, indices=writer.remaining(dataset), pad=True):
                 writer.put_batch({"logits": model(batch["image"])}, ids=batch.ids, valid=batch.valid)
                 writer.flush()
             predictions = writer.gather()  # None, except on rank 0

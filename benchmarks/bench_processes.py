@@ -48,7 +48,8 @@ def python_map(scratch):
     columns = [[row.tobytes().decode() for row in letters], np.arange(TEXTS)]
     table = table_of({"text": ty.Text(), "label": ty.Array("int64")}, columns, scratch / "texts")
     loaders = {
-        "2 threads": ty.Loader(table, BATCH, "random", map=hash_words, workers=2),
+        "2 threads": ty.Loader(table, BATCH, "random", map=hash_words, workers=2, processes=0),
+        "default": ty.Loader(table, BATCH, "random", map=hash_words, workers=2),
         "1 process": ty.Loader(table, BATCH, "random", map=hash_words, processes=1),
         "2 processes": ty.Loader(table, BATCH, "random", map=hash_words, processes=2),
         "DataLoader": data_loader(Mapped(table, hash_words)),
@@ -58,6 +59,9 @@ def python_map(scratch):
     ours = seconds["2 processes"]
     yield Figure("Python map: 2 processes to 1", seconds["1 process"] / ours, "x", at_least=1.7)
     yield Figure("Python map: 2 processes to DataLoader", seconds["DataLoader"] / ours, "x", at_least=1)
+    yield Figure(
+        "Python map: default to DataLoader", seconds["DataLoader"] / seconds["default"], "x", at_least=1
+    )
 
 
 def torchvision_step(scratch):
@@ -65,7 +69,13 @@ def torchvision_step(scratch):
     from torchvision.transforms import v2
 
     root, step = photo_folder(scratch, PHOTOS), v2.RandomPerspective()
-    ours = [ty.RandomResizedCrop(224), step, ty.RandomHorizontalFlip(), ty.Normalize(MEAN, STD)]
+    # Inside a function, or the loader would put its native twin in its place.
+    ours = [
+        ty.RandomResizedCrop(224),
+        lambda image: step(image),
+        ty.RandomHorizontalFlip(),
+        ty.Normalize(MEAN, STD),
+    ]
     theirs = [v2.RandomResizedCrop(224), step, v2.RandomHorizontalFlip(), v2.ToImage()]
     theirs += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
     table = ty.pack(root, scratch / "table")

@@ -124,7 +124,7 @@ def evaluate(model, table):
     writer = ty.RankWriter(None, {"predicted": ty.Array("int64"), "expected": ty.Array("int64")})
     for batch in loader_of(table, 64, training=False):
         columns = {"predicted": model(batch["image"]).argmax(1), "expected": batch["label"]}
-        writer.put_batch(columns, ids=batch.ids, valid=batch.valid)
+        writer.put_batch(columns, ids=batch.ids)
     if (predictions := writer.gather(dst=0)) is not None:
         # with_columns raises unless every sample has exactly one prediction.
         results = table.with_columns(predictions).take(range(len(table)), ["predicted", "expected"])

@@ -204,3 +204,22 @@ def test_default_workers_use_many_cores_for_images_that_fit(
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local_ranks))
     table = images([encoded(picture(8, 8, 0))]) if steps else numbers(1)
     assert ty.Loader(table, 128, transforms=steps and {"image": steps}).workers == workers
+
+
+def test_the_work_grows_no_faster_than_the_number_of_fields():
+    def lines_run(count):
+        def trace(*_):
+            lines[0] += 1
+            return trace
+
+        table, lines = table_of({f"f{n}": ty.Array("int64") for n in range(count)}, [range(2)] * count), [0]
+        sys.settrace(trace)
+        try:
+            (batch,) = ty.Loader(table, 2, workers=0)
+        finally:
+            sys.settrace(None)
+        assert len(batch) == count
+        return lines[0]
+
+    lines_run(1)  # Imports and caches.
+    assert lines_run(800) < 4.4 * lines_run(200)

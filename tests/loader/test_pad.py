@@ -55,6 +55,7 @@ def test_a_resume_between_the_short_steps_is_exact(as_mixture):
         before, state = steps_of(data, 3, 3, count=count)
         assert before + steps_of(data, 3, 3, state)[0] == unbroken
         assert flat(before + steps_of(data, 2, 4, state)[0]) == list(range(19))
+    assert (state["version"], state["segments"]) == (1, [[9, 1], [7, 1]])  # A stored form.
     with pytest.raises(ValueError, match="4 ranks cannot share 3 samples.*pad=True"):
         steps_of(data, 4, 2, state)
     assert flat(steps_of(data, 4, 2, state, pad=True)[0]) == [16, 17, 18, 0]

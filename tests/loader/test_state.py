@@ -1,5 +1,7 @@
+import json
 import shutil
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,3 +97,13 @@ def test_a_table_and_a_mixture_refuse_the_state_of_the_other():
     for loader, other in loaders, loaders[::-1]:
         with pytest.raises(ty.MismatchError, match="must start with a ty.mix of one"):
             loader.load_state_dict(other.state_dict())
+
+
+@pytest.mark.parametrize("release", ["b3f4abc", "eadea57"])
+def test_states_of_earlier_releases_go_on_as_they_did(release):
+    for case in json.loads((Path(__file__).parent / f"fixtures/states-{release}.json").read_text()):
+        data = ty.mix({"a": (numbers(23), 2), "b": (numbers(5), 1)}) if case["mixture"] else numbers(23)
+        loader = ty.Loader(data, 3, seed=5, **case["options"])
+        loader.load_state_dict(case["state"])
+        assert loader.state_dict() == case["state"]
+        assert [[x for batch in loader for x in batch["x"].tolist()] for _ in range(2)] == case["rest"]

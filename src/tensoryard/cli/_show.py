@@ -18,6 +18,7 @@ from tensoryard import transforms as T
 from tensoryard.cli._pipelines import imported, steps_of, training_transforms, transforms_option
 from tensoryard.cli._terminal import printable
 from tensoryard.cli._tiles import Tile, sheet_of
+from tensoryard.conversion import converted
 from tensoryard.fields import Array, Boxes, Field, Image, Keypoints, Nested, images_followed, required
 
 _MOST_TILES = 4096
@@ -59,7 +60,7 @@ def show(
     if not len(ids := _spread(table, field, count)):
         raise ValueError(f"{path} has no records to show")
     steps = imported(pipeline) if pipeline else training_transforms(size) if augment else []
-    given = steps if isinstance(steps, dict) else {field: steps}
+    given = converted(steps if isinstance(steps, dict) else {field: steps}, table) or {}
     asked = {name: _to_draw(entry) for name, entry in given.items() if not isinstance(entry, T.Measure)}
     if boxes:
         asked[boxes] = [T.BoxesOf(field)]

@@ -32,7 +32,7 @@ def test_a_file_in_a_bucket_that_changes_but_keeps_its_size_is_noticed(bucket, s
         S3Folder(bucket + "/raw").write(name, [data], len(data))
 
     def resume():
-        return ty.pack(f"{bucket}/raw{source}", bucket + "/table", workers=0, mode="resume")
+        return ty.pack(f"{bucket}/raw{source}", bucket + "/table", workers=0, mode="resume", fields="image")
 
     if source.endswith(".csv"):
         put("list.csv", b"image,label\ncat/0.bmp,0\ncat/1.bmp,1\n")
@@ -86,7 +86,7 @@ def test_uploads_overlap_and_one_that_fails_half_way_is_reported(bucket, monkeyp
     rows = [np.full(1 << 15, i) for i in range(32)]
     with monkeypatch.context() as patch, pytest.raises(OSError, match="the link broke"):
         patch.setattr(S3Folder, "write", fail_second_piece)
-        ty.pack(rows, bucket, workers=2)
+        ty.pack(rows, bucket, workers=2, version=1)
     (finished,) = parts_in(bucket)
     table = ty.pack(rows, bucket, workers=2, mode="resume", version=1)
     assert np.array_equal(table.take(range(32))["data"], rows) and finished in parts_in(bucket)

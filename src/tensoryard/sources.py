@@ -1,5 +1,5 @@
 """Sources for `ty.pack` that need more than a path to be understood."""
 
-from tensoryard.packing import List, Tokens
+from tensoryard.packing import Coco, List, Tokens
 
-__all__ = ["List", "Tokens"]
+__all__ = ["Coco", "List", "Tokens"]

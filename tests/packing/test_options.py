@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -11,7 +13,20 @@ from click.testing import CliRunner
 import tensoryard as ty
 from tensoryard import sources
 from tensoryard.cli import main
-from tests.packing.support import JPEGS, columns, mask_file, npy, pack, quietly, samples, tar, write
+from tests.packing.support import (
+    JPEGS,
+    columns,
+    mask_file,
+    npy,
+    pack,
+    quietly,
+    refused,
+    samples,
+    skipping,
+    tar,
+    write,
+)
+from tests.samples import same
 
 TEXTS = [{"id": n, "text": "word " * (n % 5)} for n in range(100)]
 
@@ -275,3 +290,45 @@ def test_a_dry_run_looks_only_at_a_part_of_a_large_source(tmp_path, monkeypatch)
         assert facts["classes"] == classes and "only a part" in facts["inputs"]
     facts = json.loads(run(tmp_path / "images/*/*.jpg", "--dry-run", "--json").stdout)
     assert len(facts["classes"]) == 1 and "only a part" in facts["inputs"]
+
+
+def test_coco_from_its_path_and_through_map(tmp_path):
+    square = {"category_id": 3, "bbox": [1, 2, 3, 4], "segmentation": [[1, 2, 4, 2, 4, 6, 1, 6]]}
+    coco = {
+        "images": [{"id": n, "file_name": f"{n}.jpg", "height": 16, "width": 16} for n in range(2)],
+        "categories": [{"id": 3, "name": "cat"}],
+        "annotations": [{"image_id": 1, "iscrowd": crowd, **square} for crowd in (0, 1)],
+    }
+    path = write(write(tmp_path / "a", ["0.jpg", "1.jpg"]), {"_annotations.coco.json": json.dumps(coco)})
+    refused("COCO's layout; pack .*_annotations.coco.json", path)
+    path /= "_annotations.coco.json"
+    table = quietly(path)
+    assert columns(table)["labels"] == [[], [3]]
+    mapped = quietly(sources.Coco(path), map=lambda record: record)
+    assert mapped.schema == table.schema and same(list(mapped), list(table))
+    run(path, tmp_path / "b", "--images", path.parent, "--crowds", "--workers", 0)
+    assert ty.open(tmp_path / "b")[1]["labels"].tolist() == [3, 3]
+
+
+def test_native_pixels_from_every_source(tmp_path):
+    pa, pq = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
+    numbers = np.arange(64).reshape(8, 8) * 250
+    png = mask_file(numbers, "I;16")
+    write(tmp_path, {"scans/0.png": png, "a.csv": "image\nscans/0.png\n"})
+    pq.write_table(pa.table({"image": [{"bytes": png, "path": None}]}), tmp_path / "a.parquet")
+    paths = [tmp_path / name for name in ("scans", "a.csv", "a.parquet")]
+    for source in *paths, tar(tmp_path / "a.tar", {"0.png": png}), [tmp_path / "scans/0.png"]:
+        with pytest.raises(ty.SchemaError, match="pixels="):
+            pack(source)
+        assert next(iter(quietly(source, pixels="native")[0].values())).tolist() == [numbers.tolist()]
+    assert "pixels" in run(paths[0], tmp_path / "table", code=1).stderr
+    run(paths[0], tmp_path / "table", "--pixels", "native", "--workers", 0)
+    assert ty.open(tmp_path / "table")[0]["image"].tolist() == [numbers.tolist()]
+
+
+def test_an_image_of_one_endless_column_is_a_bad_input(tmp_path):
+    header = struct.pack(">4sIIBBBBB", b"IHDR", 1, 2**27, 1, 0, 0, 0, 0)
+    png = mask_file([[0]], "L")
+    png = png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+    _, (skipped,) = skipping(write(tmp_path, {"long.png": png, "0.jpg": JPEGS[0]}))
+    assert skipped.startswith("long.png, field 'image'")

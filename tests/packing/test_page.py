@@ -31,7 +31,7 @@ EXPECTED = {
     "web.ty": {"text": ["a b a", ""]},
     "corpus.ty": {"tokens": DOCUMENTS},
     "nano.ty": {"tokens": DOCUMENTS},
-    "coco.ty": {"image": JPEGS[:2], "boxes": [[[1, 2, 4, 6]], []], "classes": [[1], []]},
+    "coco.ty": {"image": JPEGS[:2], "boxes": [[[1, 2, 4, 6]], []], "labels": [[17], []]},
     "voc.ty": {"image": JPEGS[:1]},
     "masked.ty": {"image": JPEGS[:1]},
     "tokens.ty": {"tokens": [[1, 2, 1]]},

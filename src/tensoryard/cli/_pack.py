@@ -18,6 +18,7 @@ from tensoryard.packing import (
     CLASS_RULES,
     ENGINES,
     PACK_MODES,
+    Coco,
     List,
     PackOptions,
     Tokens,
@@ -28,6 +29,8 @@ from tensoryard.packing import (
 )
 from tensoryard.storage import open_storage
 from tensoryard.table import open as open_table
+
+_SOURCE_FLAGS = {List: ("image", "label", "root"), Coco: ("images", "crowds"), Tokens: ("dtype", "eos")}
 
 
 @click.command()
@@ -45,6 +48,8 @@ from tensoryard.table import open as open_table
 @click.option("--image", metavar="COLUMN", help="For a list: the images' column, by name or position from 0.")
 @click.option("--label", metavar="COLUMN", help="For a list: the labels' column.")
 @click.option("--root", metavar="FOLDER", help="For a list: the folder of the images.")
+@click.option("--images", metavar="FOLDER", help="For COCO's JSON: the folder of the images.")
+@click.option("--crowds", is_flag=True, default=None, help="For COCO's JSON: keep the crowds.")
 @click.option("--dtype", metavar="TYPE", help="For a .bin of tokens: their type, such as uint16.")
 @click.option("--eos", type=int, help="For a .bin of tokens: the token that ends a document.")
 @click.option("--progress/--no-progress", default=True, help="Draw a bar, if standard error is a terminal.")
@@ -92,6 +97,7 @@ def pack(source: str, path: str | None, dry_run: bool, progress: bool, as_json: 
       an FFCV file (.beton)
       arrays that share their first dimension (.npy, .npz, .safetensors)
       a list of image paths and labels (.csv, .jsonl, .json, .txt)
+      objects in COCO's layout (.json)
       rows of text (.jsonl, .json, .csv, also .gz and .zst)
       tokens (Megatron's .bin with .idx, or a .bin with --dtype and --eos)
     """
@@ -118,15 +124,19 @@ def _given(flags: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def _source(path: str, flags: dict[str, Any]) -> Any:
-    of_list, of_tokens = _given(flags, "image", "label", "root"), _given(flags, "dtype", "eos")
+    described = [(kind, given) for kind, names in _SOURCE_FLAGS.items() if (given := _given(flags, *names))]
+    if not described:
+        return path
+    if len(described) > 1:
+        raise click.UsageError(
+            "--image, --label and --root are for a list, --images and --crowds for COCO, and --dtype and "
+            "--eos for tokens"
+        )
+    kind, given = described[0]
     for name in "image", "label":
-        if of_list.get(name, "").removeprefix("-").isdecimal():
-            of_list[name] = int(of_list[name])
-    if of_list and of_tokens:
-        raise click.UsageError("--image, --label and --root are for a list, and --dtype and --eos for tokens")
-    if of_list:
-        return List(path, **of_list)
-    return Tokens(path, **of_tokens) if of_tokens else path
+        if given.get(name, "").removeprefix("-").isdecimal():
+            given[name] = int(given[name])
+    return kind(path, **given)
 
 
 def _options(flags: dict[str, Any]) -> PackOptions:

@@ -10,6 +10,7 @@ from tensoryard.packing._preview import preview
 from tensoryard.packing.engines import ENGINES, engine_named
 from tensoryard.packing.sources import (
     About,
+    Coco,
     List,
     Sink,
     Source,

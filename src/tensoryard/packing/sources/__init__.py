@@ -1,6 +1,7 @@
 """Reading other people's datasets. Each format is a `Source`, and `_formats.py` lists those of files."""
 
 from tensoryard.packing.sources._beton import beton_source
+from tensoryard.packing.sources._coco import Coco
 from tensoryard.packing.sources._datasets import seeded
 from tensoryard.packing.sources._detect import rewritten, source_of
 from tensoryard.packing.sources._left_out import LeftOut, Unused

@@ -228,7 +228,8 @@ class BatchPacker:
         if not self._sink.reading.as_is:
             return self._sink.schema[name]
         field = self._sink.schema.get(name, Json())
-        return nullable(field) if _is_file(_innermost(kind)) or _tensor_shape(kind) else Json()
+        is_flat = _is_list(kind) and _is_number(kind.value_type)  # NumPy makes its lists much sooner.
+        return nullable(field) if is_flat or _is_file(_innermost(kind)) or _tensor_shape(kind) else Json()
 
     def _values(self, column: Any, name: str, field: Field) -> Any:
         if isinstance(field, Optional) and column.null_count:

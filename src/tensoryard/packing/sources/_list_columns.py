@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tensoryard.errors import SchemaError
@@ -52,34 +53,42 @@ def _scalar(cell: Any, decimal_commas: bool) -> Any:
     return int(word) if word.lstrip("+-").isdigit() else float(word)
 
 
-def cell_value(
-    name: str,
-    cell: Any,
-    field: Field,
-    file: RowFile,
-    classes: Mapping[str, int] | None = None,
-    as_is: bool = False,
-) -> Any:
-    """What `field` takes for a cell. With `classes`, the cell names one. With `as_is`, no cell is refused."""
+def cell_reader(
+    name: str, field: Field, file: RowFile, classes: Mapping[str, int] | None = None, as_is: bool = False
+) -> Callable[[Any], Any]:
+    """From a cell to what `field` takes. With `classes`, a cell names one. With `as_is`, none is refused."""
     may_be_null, field = as_is or isinstance(field, Optional), required(field)
-    if as_is and file.is_typed and not classes:
-        return cell
-    if isinstance(field, Json):
-        return without_nan(cell) if file.is_typed else _scalar(cell, file.has_decimal_commas)
-    if isinstance(field, Text):
-        value: Any = cell if cell is None or isinstance(cell, list | dict) else str(cell)
-    elif classes:
-        value = None if cell is None else classes.get(class_name(cell))
-    else:
-        value = _scalar(cell, file.has_decimal_commas)
+    decimal_commas = file.has_decimal_commas
+
+    def null() -> None:
+        if not may_be_null:
+            raise null_error(name)
+
+    def text(cell: Any) -> Any:
+        if cell is None:
+            return null()
+        return cell if isinstance(cell, (str, list, dict)) else str(cell)
+
+    def label(cell: Any) -> Any:
+        number = None if cell is None or not classes else classes.get(class_name(cell))
+        return null() if number is None else number
+
+    def number(cell: Any) -> Any:
+        value = _scalar(cell, decimal_commas)
         if isinstance(value, str) and not as_is:
             raise SchemaError(
                 f"field {name!r} is {cell!r:.60}, not a plain number; correct it, leave out thousands "
                 f"separators, or with {SCHEMA_ARGUMENT} make the field ty.Text()"
             )
-    if value is None and not may_be_null:
-        raise null_error(name)
-    return value
+        return null() if value is None else value
+
+    if as_is and file.is_typed and not classes:
+        return lambda cell: cell
+    if isinstance(field, Json):
+        return without_nan if file.is_typed else partial(_scalar, decimal_commas=decimal_commas)
+    if isinstance(field, Text):
+        return text
+    return label if classes else number
 
 
 class Column:

@@ -6,6 +6,7 @@ import os
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
@@ -40,7 +41,7 @@ class ImageList:
     image: str | None  # The columns that the user chose.
     label: str | None
 
-    @property
+    @cached_property
     def home(self) -> str:
         return posixpath.dirname(self.rows.text.file.where)
 

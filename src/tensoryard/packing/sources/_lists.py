@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tensoryard.errors import Error, SchemaError
 from tensoryard.fields import Array, ListOf, Optional, Schema, checked_schema, naming, required
 from tensoryard.packing.sources._classes import check_same_numbers
-from tensoryard.packing.sources._list_columns import cell_value
+from tensoryard.packing.sources._list_columns import cell_reader
 from tensoryard.packing.sources._list_images import as_path
 from tensoryard.packing.sources._list_layout import ImageList, ListLayout, open_image_list
 from tensoryard.packing.sources._list_survey import rows_of, survey
@@ -45,6 +45,7 @@ class ListSource(Source):
                 )
         self._survey = found = survey(self._lists, choices)
         self._has_map = choices.has_map
+        self._list_fields = {n for n, field in found.schema.items() if isinstance(required(field), ListOf)}
         self.about = About(
             "a list of images",
             found.count,
@@ -124,27 +125,32 @@ class ListSource(Source):
 
     def read(self, piece: list[_Entry], sink: Sink) -> None:
         contents = media_at_each([location for entry in piece for location in _locations(entry)])
+        readers = {number: self._readers(number, sink.reading) for number in {e.list_number for e in piece}}
+        keeps_absent = sink.reading.as_is and sink.reading.all_fields
+
+        def record_of(entry: _Entry, files: dict[str, list[Callable[[], Any]]]) -> dict[str, Any]:
+            record = {}
+            for name, read in readers[entry.list_number].items():
+                if name in files:
+                    values = [content() for content in files[name]]
+                    record[name] = values if name in self._list_fields else values[0]
+                elif name in entry.cells or not keeps_absent:
+                    record[name] = read(entry.cells.get(name))
+            return record
+
         for entry in piece:
             if entry.error:
                 sink.reject(entry.place, entry.error)
             else:
                 files = {name: list(islice(contents, len(some))) for name, some in entry.locations.items()}
-                sink.put(entry.place, partial(self._record, entry, files, sink.reading))
+                sink.put(entry.place, partial(record_of, entry, files))
 
-    def _record(
-        self, entry: _Entry, files: dict[str, list[Callable[[], Any]]], reading: Reading
-    ) -> dict[str, Any]:
-        rows, record = self._lists[entry.list_number].rows, dict[str, Any]()
-        for name, field in reading.schema.items():
-            if name in files:
-                values = [content() for content in files[name]]
-                record[name] = (
-                    values if isinstance(required(self._survey.schema[name]), ListOf) else values[0]
-                )
-            elif name in entry.cells or not (reading.as_is and reading.all_fields):
-                classes = self._survey.classes if name == "label" else None
-                record[name] = cell_value(name, entry.cells.get(name), field, rows, classes, reading.as_is)
-        return record
+    def _readers(self, list_number: int, reading: Reading) -> dict[str, Callable[[Any], Any]]:
+        rows, classes = self._lists[list_number].rows, {"label": self._survey.classes}
+        return {
+            name: cell_reader(name, field, rows, classes.get(name), reading.as_is)
+            for name, field in reading.schema.items()
+        }
 
 
 def _locations(entry: _Entry) -> Iterator[str]:

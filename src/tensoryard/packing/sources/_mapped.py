@@ -16,8 +16,10 @@ from tensoryard.fields import (
     Annotation,
     Array,
     Field,
+    Json,
     ListOf,
     Optional,
+    Rendered,
     Schema,
     as_numpy,
     exactly_as,
@@ -45,8 +47,7 @@ class Mapped(Wrapped):
         self._function, self._takes_all = function, choices.fields is None
         self._gets_rows = not inner.about.user_code  # Else it gets the user's own items, as they are.
         self._given = chosen(inner.infer_schema(), choices.wanted) if self._gets_rows else {}
-        self._file_fields = {name: field for name, field in self._given.items() if takes_files(field)}
-        self._lists = {name for name, field in self._given.items() if isinstance(required(field), ListOf)}
+        self._converters = {name: _converter(field) for name, field in self._given.items()}
 
     def _inner_schema(self, schema: Schema) -> Schema:
         return self._given | {name: field for name, field in schema.items() if name == SAMPLE_IDS.name}
@@ -69,7 +70,9 @@ class Mapped(Wrapped):
     def _mapped(self, record: Any) -> Record | None:
         sample_id = record.pop(SAMPLE_IDS.name, None) if self.about.has_ids else None
         if self._gets_rows:
-            record = {name: self._plain(name, value) for name, value in record.items()}
+            for name, convert in self._converters.items():
+                if name in record:
+                    record[name] = convert(record[name])
         if (result := self._function(record)) is None:
             return None
         if isinstance(result, list | Iterator):
@@ -81,14 +84,6 @@ class Mapped(Wrapped):
         if sample_id is None:
             return result
         return {**result, SAMPLE_IDS.name: sample_id} if isinstance(result, Mapping) else [*result, sample_id]
-
-    def _plain(self, name: str, value: Any) -> Any:
-        """The function gets the same values from every format."""
-        if name in self._file_fields:
-            return each_value(_content, value, self._file_fields[name])
-        if type(value) is list and name in self._lists:
-            return each_value(_as_python, value, self._given[name])
-        return _as_python(value)
 
     def infer_schema(self) -> Schema:
         reading = Reading({}, seed=torch.initial_seed())
@@ -102,20 +97,30 @@ class Mapped(Wrapped):
         schema = infer_schema(map(_with_files_marked, records))
         for name, field in schema.items():
             values = [with_names(record).get(name) for record in records]
-            if all(isinstance(value, list) and not value for value in values):
+            are_empty = all(isinstance(value, list) and not value for value in values)
+            if are_empty and name not in self._given:
                 raise SchemaError(
                     f"field {name!r} is an empty list in the first {len(records)} records of map, so give "
                     f"the schema: {SCHEMA_ARGUMENT}"
                 )
             if name in self._given:
-                schema[name] = _kept(field, self._given[name], values)
+                schema[name] = self._given[name] if are_empty else _kept(field, self._given[name], values)
         return renamed(schema, {name: name for name in schema})
 
 
+def _converter(field: Field) -> Callable[[Any], Any]:
+    """From a source's value to the plain one that `map` gets from every format."""
+    if isinstance(field.leaf, Rendered) or takes_files(field):  # Pixels that are no file stay arrays.
+        return lambda value: each_value(_content, value, field)
+    if isinstance(required(field), ListOf):
+        return lambda value: each_value(_as_python, value, field)
+    return _as_python
+
+
 def _as_python(value: Any) -> Any:
-    if isinstance(value, _ARRAYS):
-        return value.tolist()
-    return bytes(value) if isinstance(value, memoryview) else value
+    if type(value) is memoryview:
+        return bytes(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _content(file: Any) -> Any:
@@ -145,11 +150,12 @@ def _kept(guess: Field, given: Field, values: Sequence[Any]) -> Field:
         return Optional(theirs)
     if takes_files(theirs) and type(ours) is type(theirs) and type(ours.leaf) is type(theirs.leaf):
         ours = theirs
+    elif isinstance(theirs, Annotation) and isinstance(ours, Array | Json):
+        ours = theirs  # As a plain Array, it would stop following its image.
     elif isinstance(ours, Array) and isinstance(theirs, Array) and len(ours.shape) == len(theirs.shape):
         shape = [a if b is not None else None for a, b in zip(ours.shape, theirs.shape)]
         is_same_kind = _kind(ours) == _kind(theirs) and all(map(partial(_fits, theirs), values))
-        is_annotation = isinstance(theirs, Annotation)  # As a plain Array, it would stop following its image.
-        ours = theirs if is_annotation else Array(theirs.dtype if is_same_kind else ours.dtype, shape)
+        ours = Array(theirs.dtype if is_same_kind else ours.dtype, shape)
     return Optional(ours) if isinstance(guess, Optional) else ours
 
 

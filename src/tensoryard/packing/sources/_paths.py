@@ -9,9 +9,11 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from heapq import nlargest
 from itertools import chain, islice
 
 from tensoryard.format import manifest_number, read_manifest
+from tensoryard.packing.sources._coco_file import is_coco
 from tensoryard.packing.sources._formats import FORMATS, IMAGES, ROWS, Format, format_of
 from tensoryard.packing.sources._left_out import LeftOut, Unused, is_not_data
 from tensoryard.packing.sources._shards import SHARDS_TO_SAMPLE
@@ -56,6 +58,8 @@ def source_at(path: str, choices: Choices) -> Source:
         inputs.sort(key=in_natural_order)
     if kind.check and (folder or files[0].name != posixpath.basename(path)):
         kind.check(inputs)
+    if folder and kind is IMAGES and not choices.wanted:
+        _refuse_coco(files)
     if is_whole_folder and kind is not IMAGES:
         check_one_set(path, inputs, kind.has_one_stem)
     if most and kind is not IMAGES and kind.has_one_stem and len(inputs) > SHARDS_TO_SAMPLE:
@@ -83,6 +87,17 @@ def _by_format(files: list[File], is_named: bool) -> dict[Format, list[File]]:
     if files and not found and is_named and all(f.name.lower().endswith((".txt", ".json")) for f in files):
         found[ROWS] = files
     return found
+
+
+def _refuse_coco(files: Sequence[File]) -> None:
+    """Its images alone would pack without their objects. Of many JSON files, COCO's are the largest."""
+    candidates = (file for file in files if file.name.lower().endswith(".json") and file.size)
+    for file in nlargest(8, candidates, key=lambda file: file.size):
+        if is_coco(file):
+            raise ValueError(
+                f"{file.name} describes the images in COCO's layout; pack {file.where!r}, or, for the images "
+                "alone, pass fields=['image', 'path']"
+            )
 
 
 def _is_of_a_table(name: str) -> bool:

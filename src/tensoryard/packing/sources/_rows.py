@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensoryard.errors import SchemaError
+from tensoryard.packing.sources._coco import CocoSource
+from tensoryard.packing.sources._coco_file import is_coco
 from tensoryard.packing.sources._list_images import NoImageColumn
 from tensoryard.packing.sources._list_layout import ListLayout, open_image_list
 from tensoryard.packing.sources._lists import ListSource
@@ -53,6 +55,8 @@ class List(Described):
 
 def rows_source(files: Sequence[File], choices: Choices) -> Source:
     first = next((file for file in files if file.size), files[0])
+    if len(files) == 1 and first.name.lower().endswith(".json") and is_coco(first, choices.encoding):
+        return CocoSource(first, choices)
     if not _is_text(first, choices):
         return ListSource(files, choices, ListLayout())
     # With enough files, each worker reads its own.

@@ -10,7 +10,7 @@ from tensoryard.errors import SchemaError
 from tensoryard.fields import Array, Field, Optional, Schema, Text, naming
 from tensoryard.packing.sources._classes import numbered
 from tensoryard.packing.sources._csv_header import open_table_of_text
-from tensoryard.packing.sources._list_columns import Column, cell_value
+from tensoryard.packing.sources._list_columns import Column, cell_reader
 from tensoryard.packing.sources._row_files import RowFile
 from tensoryard.packing.sources._source import Choices
 from tensoryard.packing.sources._text_files import decoded
@@ -107,7 +107,7 @@ class Sidecars:
             cause = f"several rows ({places}); pack that file as a list" if rows else "no row"
             raise SchemaError(f"in the metadata it has {cause}")
         classes = self.classes if name == "label" else None
-        return cell_value(name, rows[0].cells.get(name), field, rows[0].file, classes, as_is)
+        return cell_reader(name, field, rows[0].file, classes, as_is)(rows[0].cells.get(name))
 
     def _caption(self, name: str, may_lack: bool) -> str | None:
         try:

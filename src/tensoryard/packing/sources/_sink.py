@@ -75,28 +75,30 @@ class PartSink(Sink):
         self._absent = {name: None for name, field in self.schema.items() if isinstance(field, Optional)}
 
     def put(self, place: str, make_record: Callable[[], Record | None], path: str = "") -> None:
+        record = None
         try:
             if (record := make_record()) is None:
                 self.dropped += 1
                 return
             if self._absent and isinstance(record, Mapping):
                 record = {**self._absent, **record}
-            cells = self._encode(record, place)
+            cells = self._writer.encode(record, place)
         except MemoryError:
             raise
         except Exception as error:
             if path and isinstance(error, SchemaError | DecodeError):
                 error.args = (str(error).replace(f": {path}: ", ": ", 1),)
-            return self.reject(place, error)
+            return self.reject(place, self._other_keys(record) or error)
         self._writer.add(cells)
 
-    def _encode(self, record: Record, place: str) -> list[Buffer]:
+    def _other_keys(self, record: Record | None) -> SchemaError | None:
+        """Unlike the writer's error, it says what to do about a schema that was inferred."""
         try:
-            return self._writer.encode(record, place)
-        except SchemaError:
-            if self.reading.all_fields and isinstance(record, Mapping):  # The writer knows of no inference.
+            if self.reading.all_fields and isinstance(record, Mapping):
                 check_fields(record, self.schema, all_fields=True)
-            raise
+        except SchemaError as error:
+            return error
+        return None
 
     def put_columns(self, place: str, numbers: range, columns: Mapping[str, Any]) -> None:
         """In one batch if it can. Halving finds the bad inputs."""

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensoryard.errors import CorruptError, SchemaError
@@ -83,6 +84,7 @@ def _ending(name: str) -> str:
     return name.rpartition(".")[2]
 
 
+@lru_cache(1024)
 def _role(name: str) -> tuple[str, Field | None]:
     """What "jpg" and "png" have in common, or "left.jpg" and "left.png"."""
     field = field_for_file(f"member.{name}")

@@ -14,13 +14,14 @@ from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.fields import Field, Json, Schema
 from tensoryard.packing.sources._csv_header import open_table_of_text
 from tensoryard.packing.sources._infer import merged_field
-from tensoryard.packing.sources._list_columns import PROSE_NAME, Column, cell_value, is_prose
+from tensoryard.packing.sources._list_columns import PROSE_NAME, Column, cell_reader, is_prose
 from tensoryard.packing.sources._list_images import is_image_heading, paths_in
 from tensoryard.packing.sources._media import is_media_name
 from tensoryard.packing.sources._row_files import HEAD_ROWS, Line, RowFile
 from tensoryard.packing.sources._shards import Shard
-from tensoryard.packing.sources._sink import Reading, Sink
+from tensoryard.packing.sources._sink import Sink
 from tensoryard.packing.sources._source import Choices
+from tensoryard.packing.sources._text_files import is_undecoded
 from tensoryard.packing.sources._values import check_fields
 from tensoryard.storage import File, file_at, joined
 
@@ -118,34 +119,38 @@ class TextShard(Shard):
 
     def read(self, span: _Lines | range, sink: Sink) -> None:
         lines, error = span if isinstance(span, _Lines) else (self._rows.lines(), None)
+        reading, rows = sink.reading, self._rows
+        schema = reading.schema
+        if reading.as_is and reading.all_fields and not rows.is_typed:
+            schema = {name: schema.get(name, Json()) for name in rows.columns() if name}
+        readers = {
+            name: cell_reader(name, field, rows, as_is=reading.as_is) for name, field in schema.items()
+        }
+        is_unchanged = reading.as_is and reading.all_fields and rows.is_typed
+
+        def record_of(line: Line) -> dict[str, Any]:
+            cells = rows.parse(line).cells
+            if isinstance(cells, str):
+                raise SchemaError(cells)
+            if is_unchanged:
+                return cells
+            if reading.all_fields and not cells.keys() <= schema.keys():
+                check_fields([*schema, *cells], schema, all_fields=True)
+            record = {name: read(cells.get(name)) for name, read in readers.items()}
+            if rows.is_typed and "\\u" in line.content:
+                _check_escapes(record)
+            return record
+
         for line in lines:
-            sink.put(self._rows.place(line.number), partial(self._record, line, sink.reading))
+            sink.put(rows.place(line.number), partial(record_of, line))
         if error:
             raise error
 
-    def _record(self, line: Line, reading: Reading) -> dict[str, Any]:
-        cells, schema = self._rows.parse(line).cells, reading.schema
-        if isinstance(cells, str):
-            raise SchemaError(cells)
-        if reading.as_is and reading.all_fields:
-            if self._rows.is_typed:
-                return cells
-            schema = {name: schema.get(name, Json()) for name in cells}
-        elif reading.all_fields and not cells.keys() <= schema.keys():
-            check_fields([*schema, *cells], schema, all_fields=True)
-        record = {}
-        for name, field in schema.items():
-            value = record[name] = cell_value(name, cells.get(name), field, self._rows, None, reading.as_is)
-            if type(value) is str and not value.isascii():
-                _check_unicode(name, value)
-        return record
 
-
-def _check_unicode(name: str, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise SchemaError(
-            f"field {name!r} has half of an escaped character, such as \\ud83d, at position {error.start}; "
-            "leave such rows out with on_error='skip'"
-        ) from None
+def _check_escapes(record: Mapping[str, Any]) -> None:
+    for name, value in record.items():
+        if isinstance(value, str) and is_undecoded(value):
+            raise SchemaError(
+                f"field {name!r} has half of an escaped character, such as \\ud83d; leave such rows out with "
+                "on_error='skip'"
+            )

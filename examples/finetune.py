@@ -1,6 +1,6 @@
-"""Fine-tune GPT-2 from its Hugging Face folder with FSDP2, survive preemption, and publish the result.
+"""Fine-tune a language model from its Hugging Face folder with FSDP2, survive preemption, and publish it.
 
-    hf download openai-community/gpt2 config.json model.safetensors --local-dir gpt2
+    hf download openai-community/gpt2 --include "*config.json" model.safetensors --local-dir gpt2
     torchrun --nproc-per-node 2 examples/finetune.py gpt2 documents.ty runs/gpt2 gpt2-tuned
 
 documents.ty is a table with a field `tokens`. Stop the job with SIGTERM, and run the command again on any
@@ -15,14 +15,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import tensoryard as ty
 
 
 def parse_arguments(words=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("weights", help="GPT-2's Hugging Face folder")
+    parser.add_argument("weights", help="the model's Hugging Face folder")
     parser.add_argument("documents", help="a table with a field `tokens`")
     parser.add_argument("run", help="the folder for checkpoints")
     parser.add_argument("out", help="the folder for the tuned model")
@@ -33,20 +33,16 @@ def parse_arguments(words=None):
     return parser.parse_args(words)
 
 
-def empty_model(config, device):
-    """No rank ever holds the whole model. Only its last block is trained."""
+def sharded_model(config, device):
+    """It has no memory until it is loaded, so no rank holds all of it. Only its last block is trained."""
     with torch.device("meta"):
-        model = GPT2LMHeadModel(config).requires_grad_(False)
-    model.transformer.h[-1].requires_grad_(True)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).requires_grad_(False)
+    blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    blocks[-1].requires_grad_(True)
     mesh = init_device_mesh(device, (dist.get_world_size(),))
-    for module in (*model.transformer.h, model):
+    for module in (*blocks, model):
         fully_shard(module, mesh=mesh)
-    return model.to_empty(device=device)
-
-
-def our_name(name):
-    """The hub's file lacks a prefix, and holds attention masks that the model no longer has."""
-    return None if name.endswith(".attn.bias") else "transformer." + name.removeprefix("transformer.")
+    return model
 
 
 def report(text):
@@ -55,8 +51,8 @@ def report(text):
 
 
 def finetune(args, device="cpu"):
-    config = GPT2Config.from_pretrained(args.weights)
-    model = empty_model(config, device)
+    config = AutoConfig.from_pretrained(args.weights)
+    model = sharded_model(config, device)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
     sequences = ty.sequences(ty.open(args.documents), args.length, eos=config.eos_token_id)
     loader = ty.Loader(sequences, args.global_batch // dist.get_world_size(), order="random", device=device)
@@ -64,7 +60,7 @@ def finetune(args, device="cpu"):
     checkpoints = ty.Checkpoints(args.run, keep=2, incremental=True, signals=[signal.SIGTERM])
     step = checkpoints.restore(state)
     if step is None:
-        ty.load(args.weights, into=model, rename=our_name)
+        ty.load(args.weights, into=model, cast=True)
         step = 0
     report(f"starting after step {step} on {dist.get_world_size()} ranks")
 
@@ -88,8 +84,6 @@ def finetune(args, device="cpu"):
         report(f"stopped after step {step}")
     elif dist.get_rank() == 0:
         ty.export(args.run, args.out, key="model", dtype="bfloat16")
-        config.dtype = "bfloat16"
-        config.save_pretrained(args.out)
         report(f"exported {args.out}")
     return model
 

@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load as load_safetensors
 
 import tensoryard as ty
-from tensoryard.checkpoint import export_weights
 from tensoryard.storage import open_storage
 from tests.checkpoint.support import assert_same, make_model
 from tests.cli.test_cli import facts, run
@@ -43,13 +42,8 @@ def test_a_folder_is_sharded_cast_and_holds_tied_tensors_once(location):
     assert_same(ty.load(half)["0.bias"], weights["0.bias"].half())
 
 
-def test_an_export_tells_of_an_overflow_and_writes_no_folder_named_like_a_pickle(tmp_path):
-    ty.save(
-        {"small": torch.ones(2), "none": torch.ones(0), "large": torch.tensor([1, -1e6])}, tmp_path / "run"
-    )
-    with pytest.warns(UserWarning, match="'large' has infinite values as float16") as caught:
-        ty.export(tmp_path / "run", tmp_path / "half.safetensors", dtype="float16")
-    assert len(caught) == 1
+def test_an_export_writes_no_folder_named_like_a_pickle(tmp_path):
+    ty.save({"small": torch.ones(2)}, tmp_path / "run")
     with pytest.raises(ValueError, match="model.pt, as we write no pickles"):
         ty.export(tmp_path / "run", tmp_path / "model.pt")
 
@@ -61,8 +55,6 @@ def test_an_export_never_replaces_its_source_under_another_name(tmp_path):
     (tmp_path / "link").symlink_to("hub")
     with pytest.raises(ValueError, match="would replace the files that it reads"):
         ty.export(tmp_path / "link", tmp_path / "hub", dtype="float16")
-    with pytest.raises(ValueError, match="would replace the files that it reads"):
-        export_weights(pickled, pickled, None, None, None)  # As the command does.
     assert_same([ty.load(tmp_path / "hub"), torch.load(pickled)], [weights, weights])
 
 

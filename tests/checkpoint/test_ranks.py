@@ -155,8 +155,9 @@ def per_rank(rank, path):
         assert state["rng"].initial_seed() == (rank if rank < 3 else 9)
         ty.load(path, into=(state := blank_values()), per_rank="wrap", group=group)
         assert_own(state, rank % 3)
-    with pytest.warns(UserWarning, match="different values under norm/running_mean"):
-        whole = ty.load(path)["own"]
+    with pytest.warns(UserWarning, match="only the lowest rank's copy of norm/running_mean"):
+        ty.load(path, key="norm")
+    whole = ty.load(path, rank=0)["own"]
     assert (whole["tensor"].tolist(), whole["list"], whole["counts"]) == ([0], [], Counter({0: 1}))
 
 

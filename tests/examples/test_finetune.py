@@ -1,21 +1,57 @@
-"""From the hub's GPT-2, through a SIGTERM and a change of ranks, to a published folder."""
+"""From a Hugging Face folder, through a stop and a resume, to a published one."""
 
 import os
+import re
 import runpy
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import tensoryard as ty
+from tests.checkpoint.huggingface.models import class_of, tensors_of
 from tests.checkpoint.support import data_parts, full, gpt2_folder
+from tests.guides.fine_tuning import prepare
 from tests.launch import run_ranks
 
 pytestmark = pytest.mark.peers
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "finetune.py")
+GUIDE = Path(__file__).parents[2] / "docs" / "guides" / "fine-tuning.md"
+TUNED = ["LlamaForCausalLM", "Gemma3ForCausalLM", "Qwen3MoeForCausalLM"]
+
+
+def follow_guide(rank, folder):
+    program = re.search(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[1]
+    for name in TUNED:
+        os.chdir(folder / name)
+        with mock.patch.object(dist, "init_process_group"), mock.patch.object(dist, "destroy_process_group"):
+            for steps in (1, 2):  # The second job resumes, and never sees the base.
+                short = program.replace("= 20, 6", f"= {steps}, 6").replace("step % 10", "step % 1")
+                exec(short, names := {})
+                dist.barrier()
+        model, tokens = names["model"].eval(), torch.arange(3, 20)[None]
+        base, tuned = (
+            class_of(name).from_pretrained(each, dtype=torch.float32) for each in ("base", "tuned")
+        )
+        trained = tensors_of(model)
+        changed = {key for key, value in tensors_of(base).items() if not value.equal(trained[key])}
+        assert changed and all(key.startswith("model.layers.1.") for key in changed)
+        with torch.no_grad():
+            for parameter in model.parameters():  # As the export has rounded them.
+                parameter.to_local().copy_(parameter.to_local().bfloat16())
+            assert torch.equal(tuned(tokens).logits, model(tokens).logits)
+        assert tuned.generation_config.max_length == 7
+
+
+def test_the_guide_publishes_models_whose_logits_are_the_trained_ones(tmp_path):
+    for name in TUNED:
+        prepare(tmp_path / name, name)
+    run_ranks(follow_guide, 2, tmp_path, timeout=230)
 
 
 def resume(rank, words):

@@ -18,7 +18,7 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 class RandomState:
-    """Stands for the global generators of Python, NumPy, torch and this rank's GPU in a checkpoint's state.
+    """Stands for the global generators of Python, NumPy, torch and the GPUs in a checkpoint's state.
 
     It holds nothing itself: a save reads the generators as they are then, and a load sets them. Each rank
     gets its own back. A rank that the saving job did not have keeps the ones it has.
@@ -27,20 +27,24 @@ class RandomState:
     """
 
     def state_dict(self) -> dict[str, Any]:
-        """The generators' states. The GPU's is among them once this process has used CUDA."""
+        """The generators' states. The GPUs' are among them once this process has used CUDA."""
         state = {"python": _python_state(random), "numpy": np.random.get_state(legacy=False)}
         state["torch"] = torch.get_rng_state()
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state()
+            # Tensors may be on any GPU, whichever is current. Reading a generator opens none.
+            state["gpus"] = [generator.get_state() for generator in torch.cuda.default_generators]
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Set the generators. The GPU's state goes to the current device, if there is one."""
+        """Set the generators. The current GPU gets the state of the one that was current then."""
         _set_python_state(random, state["python"])
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"].cpu())
         if "cuda" in state and torch.cuda.is_available():
             torch.cuda.init()  # Or an earlier manual_seed, which waits for this, would come last.
+            for generator, saved in zip(torch.cuda.default_generators, state.get("gpus", ())):
+                generator.set_state(saved.cpu())
             torch.cuda.set_rng_state(state["cuda"].cpu())
 
     def __repr__(self) -> str:

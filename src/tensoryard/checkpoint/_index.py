@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 
 from tensoryard.checkpoint._boxes import Shape
 from tensoryard.checkpoint._collector import collector_paused
+from tensoryard.checkpoint._derived import Derived, sources_of
 from tensoryard.checkpoint._layout import ROOT, SEQUENCES, WITH_TENSOR, Entry, Layout, TensorType, Variant
 from tensoryard.checkpoint._shards import Region
 from tensoryard.errors import CorruptError, SchemaError
@@ -84,6 +86,15 @@ class Index:
     hashes: bytes = b""  # Of each row's chunk, if the save was incremental.
     is_foreign: bool = False  # The parts are someone else's files, without checksums.
     root: int = ROOT  # The entry that is loaded.
+    derived: dict[int, Derived] = field(default_factory=dict)  # The layout's tensors that have no chunks.
+    last_computed: dict[int, torch.Tensor] = field(default_factory=dict)  # An export reads it bit by bit.
+
+    def stored_sources(self, tensor: int) -> list[int]:
+        """The stored tensors that a tensor is made of, which for most is itself."""
+        if tensor not in self.derived:
+            return [tensor]
+        sources = dict.fromkeys(sources_of(self.derived[tensor]))
+        return [stored for source in sources for stored in self.stored_sources(source)]
 
     @cached_property
     def _first_rows(self) -> list[int]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tensoryard.checkpoint._boxes import Shape
 from tensoryard.errors import MismatchError
-from tensoryard.format import DType, KeyPath
+from tensoryard.format import DType, KeyPath, path_text
 
 # The kinds of values, by their stored names.
 MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -26,7 +26,10 @@ GENERATORS = TORCH_GENERATORS | {
 BYTES = frozenset({"bytes", "bytearray", "encoded", "opaque"})
 WITH_TENSOR = TENSORS | GENERATORS | BYTES  # Their detail is the number of a stored tensor.
 
+SUBCLASS = "tensor subclass"  # Its children are its inner tensors.
+
 ROOT = 0  # The entry of the state itself.
+DETACHED = -2  # The parent of an entry that a load leaves out.
 
 
 class TensorType(NamedTuple):
@@ -77,6 +80,26 @@ class Layout:
 
     def variants(self, number: int) -> list[Variant]:
         return self.entries[number].variants
+
+    def description(self, number: int) -> str | None:
+        """The JSON that a module's or an optimizer's entry has about it, if any."""
+        first = self.variants(number)[0]
+        return first.detail if first.kind in MAPPINGS and isinstance(first.detail, str) else None
+
+    def name_of(self, tensor: int) -> str:
+        """A key path of a stored tensor, for a message."""
+        for number, entry in enumerate(self.entries):
+            if any(variant.kind in TENSORS and variant.detail == tensor for variant in entry.variants):
+                return path_text(self.path(number))
+        return f"tensor {tensor}"
+
+    @cached_property
+    def scales(self) -> dict[int, str]:
+        """For each tensor with a scale beside it in its module, as quantized ones have, its name."""
+        tensors = [e for e in self.entries if type(e.key) is str and e.variants[0].kind in TENSORS]
+        scales = {e.key.rpartition(".")[0]: e.key for e in tensors if "scale" in e.key.rpartition(".")[2]}
+        beside = ((entry, scales.get(entry.key.rpartition(".")[0])) for entry in tensors)
+        return {v.detail: scale for e, scale in beside if scale and scale != e.key for v in e.variants}
 
     def path(self, number: int) -> KeyPath:
         keys = []

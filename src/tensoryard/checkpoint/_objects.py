@@ -14,6 +14,7 @@ from tensoryard.checkpoint._generators import GENERATOR_BY_CLASS
 from tensoryard.checkpoint._shards import is_array, shard_of
 from tensoryard.errors import SchemaError
 from tensoryard.format import MAX_DEPTH, KeyPath, path_text
+from tensoryard.transfer import HostRows
 
 _WRAPPER_ATTRIBUTES = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
 _SCALARS = (int, float, str)
@@ -54,6 +55,14 @@ def _without_attributes(name: str) -> str:
     return name[1:]
 
 
+def inner_module(module: nn.Module) -> nn.Module:
+    """The module inside DDP, torch.compile and activation checkpointing."""
+    for name in ("module.",) if isinstance(module, _PARALLEL) else _WRAPPER_ATTRIBUTES:
+        if (inner := module._modules.get(name[:-1])) is not None:
+            return inner_module(inner)
+    return module
+
+
 def unwrapper(module: nn.Module) -> Callable[[Any], Any]:
     """From a name in `module` to what it would be without DDP, torch.compile or activation checkpointing."""
     parallel = [
@@ -72,6 +81,21 @@ def unwrapper(module: nn.Module) -> Callable[[Any], Any]:
         return name
 
     return unwrap
+
+
+def host_rows_in(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The tables of the HostRows among its modules' attributes, which its `state_dict` leaves out."""
+    tables: dict[str, torch.Tensor] = {}
+    for path, inner in module.named_modules() if HostRows.has_instances else ():
+        for attribute, value in vars(inner).items():
+            found: Any = {attribute: value}
+            if isinstance(value, (dict, list, tuple)):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                found = {f"{attribute}.{key}": item for key, item in items}
+            for name, rows in found.items():
+                if isinstance(rows, HostRows):
+                    tables |= {f"{path}.{name}.{k}".lstrip("."): t for k, t in rows.state_dict().items()}
+    return tables
 
 
 def loads_by_copying(module: nn.Module, state: dict[str, Any]) -> bool:
@@ -97,6 +121,16 @@ def is_usual_optimizer(value: Any, state: Any) -> bool:
         and [len(group["params"]) for group in state.get("param_groups", ())]
         == [len(group["params"]) for group in value.param_groups]
     )
+
+
+def algorithm_of(optimizer: Any) -> str | None:
+    """The name of torch's optimizer that it is or wraps. Others' may be any algorithm, so they have none."""
+    if isinstance(inner := vars(optimizer).get("optimizer"), torch.optim.Optimizer):
+        return algorithm_of(inner)
+    cls = next(cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("torch.optim."))
+    if cls is torch.optim.Adam and optimizer.defaults.get("decoupled_weight_decay"):
+        return "AdamW"
+    return None if cls is torch.optim.Optimizer else cls.__name__
 
 
 class NamedParameter(NamedTuple):

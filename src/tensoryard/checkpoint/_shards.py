@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,10 +21,18 @@ from tensoryard.format import DType, bytes_of, dtype_of, host_array
 from tensoryard.transfer import host_bytes, is_plain_memory
 
 _SLAB_BYTES = 4 << 20  # Small enough to stay in the cache between its checksum and its write.
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _ARRAY_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 
 _Run = tuple[int, int]  # Start and length.
+
+
+class _Cut(NamedTuple):
+    """One mesh dimension's sharding."""
+
+    shards: int
+    place: int
+    groups: int  # Of a strided one, each of which is cut by itself.
 
 
 class Region(NamedTuple):
@@ -41,6 +50,7 @@ class Shard:
     shape: Shape  # Of the whole tensor.
     regions: tuple[Region, ...]  # One, unless the shard is empty or strided.
     mesh: Any = None  # A DTensor's.
+    has_replicas: bool = False  # Whether other ranks of the mesh should hold the same values.
 
     def identity(self) -> tuple[Any, ...]:
         """Equal for tied tensors."""
@@ -88,34 +98,56 @@ def is_dtensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def local_of(tensor: Any) -> torch.Tensor:
+    """The tensor that has this rank's values, inside a DTensor and any subclass that only wraps it."""
+    local = tensor._local_tensor if is_dtensor(tensor) else tensor
+    if type(local).__name__ == "AsyncCollectiveTensor":
+        local = local.wait()
+    if type(local) not in PLAIN_TENSORS and hasattr(local, "__tensor_flatten__"):
+        # torchao's float8 training computes that scale anew from the weight after each step.
+        names = [name for name in local.__tensor_flatten__()[0] if name != "_precomputed_scale"]
+        inner = getattr(local, names[0]) if len(names) == 1 else None
+        if inner is not None and (inner.shape, inner.dtype) == (local.shape, local.dtype):
+            return local_of(inner)
+    return local
+
+
 def shard_of(tensor: Any) -> Shard:
     """SchemaError, without the key, for a tensor that cannot be stored or filled."""
-    local, mesh = tensor, None
-    if type(tensor) not in _PLAIN and is_dtensor(tensor):
-        local, mesh = tensor._local_tensor, tensor.device_mesh
-        if type(local).__name__ == "AsyncCollectiveTensor":
-            local = local.wait()
-    if type(local) not in _PLAIN:
+    local = tensor
+    if type(tensor) not in PLAIN_TENSORS and type(local := local_of(tensor)) not in PLAIN_TENSORS:
         remedy = "run the module once first" if torch.nn.parameter.is_lazy(local) else "use a plain tensor"
         raise SchemaError(f"it is a {type(local).__name__}; {remedy}")
     if local.is_meta:
-        raise SchemaError("it is on the meta device; give it memory first, as Module.to_empty does")
+        raise SchemaError("it is on the meta device; only loading into its module gives it values")
     if local.layout != torch.strided or local.is_nested:
         raise SchemaError("it is sparse or nested; use a dense tensor")
     dtype, shape, whole = _described(tensor.dtype, tensor.shape)
     if local.data_ptr() == local.storage_offset() * dtype.itemsize and local.numel():
         raise SchemaError("its memory has been freed, as FSDP does with gathered weights; use the module")
-    if mesh is None:
+    return Shard(local, dtype, shape, whole) if local is tensor else shard_of_local(tensor, local)
+
+
+def shard_of_local(tensor: Any, local: torch.Tensor) -> Shard:
+    """Where `local`, which is `local_of(tensor)`, lies in the whole."""
+    dtype, shape, whole = _described(tensor.dtype, tensor.shape)
+    if not is_dtensor(tensor):
         return Shard(local, dtype, shape, whole)
+    mesh, placements = tensor.device_mesh, tuple(tensor.placements)
     if (coordinate := mesh.get_coordinate()) is None:
         return Shard(local, dtype, shape, (), mesh)
-    regions, local_shape = _regions(shape, tuple(tensor.placements), tuple(mesh.shape), tuple(coordinate))
+    regions, local_shape, has_replicas = _regions(shape, placements, tuple(mesh.shape), tuple(coordinate))
     if local.shape != local_shape and (regions or local.numel()):
+        remedy = "shard it as torch.chunk does, and pass `shape` and `stride` to from_local"
+        if any(hasattr(placement, "split_factor") for placement in placements):
+            remedy = (
+                "make its size a multiple of the number of shards, since strided ones are uneven otherwise"
+            )
         raise SchemaError(
-            f"its local shape is {tuple(local.shape)}, but {tensor.placements} of {shape} gives this rank "
-            f"{local_shape}; shard it as torch.chunk does, and pass `shape` and `stride` to from_local"
+            f"its local shape is {tuple(local.shape)}, but {placements} of {shape} gives this rank "
+            f"{local_shape}; {remedy}"
         )
-    return Shard(local, dtype, shape, regions, mesh)
+    return Shard(local, dtype, shape, regions, mesh, has_replicas)
 
 
 @lru_cache(4096)
@@ -130,17 +162,19 @@ def _whole(shape: Shape) -> tuple[Region, ...]:
 @lru_cache(4096)
 def _regions(
     shape: Shape, placements: tuple[Any, ...], mesh_shape: Shape, coordinate: Shape
-) -> tuple[tuple[Region, ...], Shape]:
-    """A rank's regions and local shape. Each mesh dimension subdivides what the one before has left."""
-    runs: list[list[_Run]] = [[(0, length)] if length else [] for length in shape]
+) -> tuple[tuple[Region, ...], Shape, bool]:
+    """A rank's regions and local shape, and whether other ranks have the same."""
+    cuts: list[list[_Cut]] = [[] for _ in shape]
+    has_replicas = False
     for placement, count, place in zip(placements, mesh_shape, coordinate):
         kind = type(placement).__name__
         if kind in ("Shard", "_StridedShard"):
-            held, groups = runs[placement.dim], int(getattr(placement, "split_factor", 1))
-            pieces = [_chunk(_chunk(held, groups, group), count, place) for group in range(groups)]
-            runs[placement.dim] = _joined([run for piece in pieces for run in piece])
-        elif kind != "Replicate":
+            cuts[placement.dim].append(_Cut(count, place, int(getattr(placement, "split_factor", 1))))
+        elif kind == "Replicate":
+            has_replicas |= count > 1
+        else:
             raise SchemaError(f"its placement is {placement!r}; redistribute it to Shard or Replicate")
+    runs = [_held(length, of_dim, placements) for length, of_dim in zip(shape, cuts)]
     located, local_shape = [], []
     for of_dim in runs:
         filled, with_local_starts = 0, []
@@ -150,7 +184,33 @@ def _regions(
         located.append(with_local_starts)
         local_shape.append(filled)
     regions = tuple(Region(*zip(*sides)) for sides in product(*located)) if shape else _whole(shape)
-    return regions, tuple(local_shape)
+    return regions, tuple(local_shape), has_replicas
+
+
+def _held(length: int, cuts: list[_Cut], placements: tuple[Any, ...]) -> list[_Run]:
+    """A rank's runs of one dimension. Each cut subdivides what the one before has left."""
+    nested = _in_order_of_sharding(cuts)
+    if nested is None and sum(cut.groups > 1 for cut in cuts) > 1:
+        raise SchemaError(
+            f"its placements are {placements}, whose rows torch's own distribute_tensor and full_tensor put "
+            "in different orders; let each split_factor be the number of shards that were cut before it"
+        )
+    runs = [(0, length)] if length else []
+    for count, place, groups in nested or cuts:
+        pieces = [_chunk(_chunk(runs, groups, group), count, place) for group in range(groups)]
+        runs = _joined([run for piece in pieces for run in piece])
+    return runs
+
+
+def _in_order_of_sharding(cuts: list[_Cut]) -> list[_Cut] | None:
+    """Plain cuts, if the strides only say that later mesh dimensions were sharded first, as FSDP's do."""
+    ordered: list[_Cut] = []
+    for cut in reversed(cuts):
+        before = [math.prod(earlier.shards for earlier in ordered[:n]) for n in range(len(ordered) + 1)]
+        if cut.groups not in before:
+            return None
+        ordered.insert(before.index(cut.groups), cut._replace(groups=1))
+    return ordered
 
 
 def _chunk(runs: list[_Run], count: int, place: int) -> list[_Run]:

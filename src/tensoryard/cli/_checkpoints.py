@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import warnings
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -11,17 +10,20 @@ import click
 from tensoryard.checkpoint import (
     KIND,
     ROOT,
+    TENSORS,
     WITH_TENSOR,
     Best,
     Index,
     committed_steps,
-    export_weights,
     listed_steps,
     metrics_content,
+    newest_step,
     read_newest,
+    set_aside_names,
     step_kind,
     step_metrics,
     step_storage,
+    storage_at,
 )
 from tensoryard.checkpoint import export as export_any
 from tensoryard.cli._terminal import json_option, report
@@ -34,7 +36,8 @@ _MOST_KEYS = 20
 
 def storages(storage: Storage) -> list[Storage]:
     """The folders that `verify` and `clean` visit: this one, and the steps of a Checkpoints folder."""
-    return [storage, *(step_storage(storage, step) for step in listed_steps(storage))]
+    aside = map(storage.subfolder, set_aside_names(storage))
+    return [storage, *aside, *(step_storage(storage, step) for step in listed_steps(storage))]
 
 
 def describe(storage: Storage) -> dict[str, Any] | None:
@@ -47,7 +50,12 @@ def describe(storage: Storage) -> dict[str, Any] | None:
         uncommitted = [
             n for n in sorted({*listed_steps(storage)} - {*steps}) if step_kind(storage, n) is None
         ]
-        listing = {"steps": steps, **({"uncommitted_steps": uncommitted} if uncommitted else {})}
+        listing: dict[str, Any] = {
+            "steps": steps,
+            **({"uncommitted_steps": uncommitted} if uncommitted else {}),
+        }
+        if aside := set_aside_names(storage):
+            listing["set_aside"] = aside
         if kind == KIND:
             return read_newest(storage, _describe_checkpoint) | (listing if steps or uncommitted else {})
         facts = {"path": storage.where(), "kind": "checkpoints", **listing}
@@ -99,31 +107,42 @@ def _describe_checkpoint(index: Index) -> dict[str, Any]:
     }
 
 
+def report_tensors(path: str, as_json: bool) -> None:
+    """`info --tensors`, of anything that `ty.load` takes, or of a run's latest step."""
+    storage = storage_at(path)
+    with suppress(NotADirectoryError):
+        if read_manifest(storage).kind is None and (step := newest_step(storage)) is not None:
+            storage = step_storage(storage, step)
+    layout = read_newest(storage, lambda index: index.layout)
+    tensors = {}
+    for number, entry in enumerate(layout.entries):
+        if (first := entry.variants[0]).kind in TENSORS:
+            tensors[path_text(layout.path(number))] = layout.tensors[first.detail]
+    listed = {
+        name: {"dtype": tensor.dtype.name, "shape": tensor.shape} if as_json else str(tensor)
+        for name, tensor in tensors.items()
+    }
+    report({"path": storage.where(), "tensors": listed}, as_json)
+
+
 @click.command()
 @click.argument("checkpoint")
 @click.argument("out")
 @click.option("--key", default="", help="Only what is under this key, such as model or ema/model.")
 @click.option("--dtype", help="Convert floating-point tensors to this, such as bfloat16.")
 @click.option(
-    "--max-shard-size", metavar="SIZE", help="The most bytes in one file of a folder.  [default: 5GB]"
+    "--keep-dtype", multiple=True, metavar="PATTERN", help="Do not convert these, such as '*.router.*'."
 )
+@click.option("--max-shard-size", default="5GB", show_default=True, help="The most bytes in a folder's file.")
+@click.option("--rank", type=int, help="Whose tensors to take, where ranks saved different ones.")
 @json_option
-def export(
-    checkpoint: str, out: str, key: str, dtype: str | None, max_shard_size: str | None, as_json: bool
-) -> None:
+def export(checkpoint: str, out: str, as_json: bool, **options: Any) -> None:
     """Write a checkpoint's tensors, or a table, to OUT, for other tools.
 
-    OUT is a .safetensors file, or a folder (end it in a slash), which gets Hugging Face's layout. For a
-    table it is a .parquet or .npz file. A Checkpoints folder stands for its latest step. Where ranks saved
-    different values, the lowest rank's are taken.
+    OUT is a .safetensors file, or else a Hugging Face folder. For a table it is a .parquet or .npz file. A
+    Checkpoints folder stands for its latest step.
     """
-    is_folder = out.endswith("/") or os.path.isdir(out) or dtype or max_shard_size
-    result: Any
-    if is_folder or out.endswith((".safetensors", ".parquet", ".npz")):
-        result = export_any(checkpoint, out, key=key, dtype=dtype, max_shard_size=max_shard_size or "5GB")
-    else:
-        result = export_weights(checkpoint, out, key, None, None)
-        warnings.warn(f"{out} is one safetensors file; for a folder, write {out}/", stacklevel=1)
+    result = export_any(checkpoint, out, **options)
     facts = result._asdict()
     source = {"from": facts.pop("source")} if "source" in facts else {}
     report({"path": open_storage(out).where(), **source, **facts}, as_json)

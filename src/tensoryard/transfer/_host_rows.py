@@ -6,7 +6,7 @@ import math
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
@@ -43,6 +43,8 @@ class HostRows:
     >>> rows.add(-0.1 * embeddings.grad, ids)
     """
 
+    has_instances: ClassVar[bool] = False  # Until one is made, no checkpoint searches modules for them.
+
     def __init__(
         self,
         shape: Sequence[int] | int,
@@ -69,6 +71,7 @@ class HostRows:
         self._pool = BufferPool()
         self._backlog = 0  # Bytes pushed since `_milestone`.
         self._milestone: Transfer | None = None
+        HostRows.has_instances = True
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -149,7 +149,10 @@ def test_another_kind_of_optimizer_is_refused(location, saved, wanted, strict):
     train(model, optimizer := getattr(torch.optim, saved)(model.parameters()), 1)
     ty.save({"model": model, "optim": optimizer}, location)
     state = {"model": other, "optim": getattr(torch.optim, wanted)(other.parameters())}
-    with pytest.raises(ty.MismatchError, match=f"another kind of optimizer than {wanted}"):
+    with pytest.raises(ty.MismatchError, match=f"saved by {saved}, not {wanted}"):
+        ty.load(location, into=state, strict=strict)
+    ty.save(ty.load(location), location)  # Which leaves only its settings to tell it by.
+    with pytest.raises(ty.MismatchError, match=f"than {wanted}|not {wanted}"):
         ty.load(location, into=state, strict=strict)
     assert_same(other.state_dict(), make_model(1).state_dict())
 
@@ -227,10 +230,10 @@ def test_extra_state_and_load_hooks(location):
     assert calls == [1]
 
 
-def test_a_model_on_the_meta_device_is_refused(location):
+def test_meta_tensors_without_their_module_are_refused(location):
     ty.save(make_model(0), location)
     with pytest.raises(ty.MismatchError, match="0.weight: it is on the meta device"):
-        ty.load(location, into=make_model(0).to("meta"))
+        ty.load(location, into=make_model(0).to("meta").state_dict())
 
 
 @pytest.mark.gpu
@@ -272,3 +275,21 @@ def test_random_state_holds_the_gpus_generator(location):
     torch.cuda.manual_seed(6)
     ty.load(location, into={"rng": ty.RandomState()})
     assert torch.equal(torch.cuda.get_rng_state(), expected)
+
+
+@pytest.mark.gpu
+def test_random_state_holds_the_generator_of_a_gpu_that_is_not_current(tmp_path):
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+    torch.rand(3, device=last)
+    ty.save({"rng": ty.RandomState()}, tmp_path)
+    expected = torch.rand(3, device=last).cpu()
+    ty.load(tmp_path, into={"rng": ty.RandomState()})
+    assert torch.equal(torch.rand(3, device=last).cpu(), expected)
+
+
+@pytest.mark.gpu
+def test_a_meta_model_gets_its_memory_on_the_gpu(tmp_path):
+    ty.save(make_model(0), tmp_path)
+    ty.load(tmp_path, into=(model := make_model(1).to("meta")), device="cuda")
+    assert all(parameter.is_cuda for parameter in model.parameters())
+    assert_same(model.cpu().state_dict(), make_model(0).state_dict())

@@ -3,7 +3,6 @@
 import argparse
 import io
 import json
-import warnings
 from unittest import mock
 
 import pytest
@@ -213,34 +212,12 @@ def test_training_goes_on_after_a_cast(location):
     torch.testing.assert_close(other[0].weight.float(), model[0].weight)
 
 
-def test_a_lenient_load_that_matches_nothing_warns(location):
-    checkpoints = ty.Checkpoints(location)
-    checkpoints.save(1, {"model": make_model(0)})
+def test_a_lenient_load_that_matches_nothing_is_refused(location):
+    ty.save({"model": make_model(0)}, location)
     for state in (make_model(1), {"model": nn.Sequential(make_model(1))}):
-        with pytest.warns(UserWarning, match="nothing was loaded.*key= or rename=") as caught:
-            checkpoints.restore(state, strict=False)
-            ty.load(f"{location}/step-00000001", into=state, strict=False)
-        assert [warning.filename for warning in caught] == [__file__] * 2
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        checkpoints.restore({"model": make_model(1)[:1]}, strict=False)
-
-
-def rotary():
-    model = make_model(0)
-    model[0].register_buffer("inv_freq", torch.arange(3.0) / 2, persistent=False)
-    return model
-
-
-def test_buffers_that_to_empty_left_unfilled_are_named(location):
-    path = SOURCES["file"](location, rotary().state_dict())
-    with torch.device("meta"):
-        empty = rotary()
-    with pytest.warns(UserWarning, match=r"buffers 0.inv_freq; .*to_empty"):
-        ty.load(path, into=empty.to_empty(device="cpu"))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        ty.load(path, into=rotary())
+        with pytest.raises(ty.MismatchError, match="No key matches: pass key="):
+            ty.load(location, into=state, strict=False)
+    assert ty.load(location, into={"model": make_model(1)[:1]}, strict=False).unexpected
 
 
 def sharded_loads(rank, folder):

@@ -1,3 +1,3 @@
 """Exporting: a checkpoint's weights, or a table, in the formats that other tools open."""
 
-from tensoryard.checkpoint.export._export import export, export_weights
+from tensoryard.checkpoint.export._export import export

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensoryard.checkpoint._layout import GENERATORS, Layout, Variant
+from tensoryard.checkpoint._layout import GENERATORS, SUBCLASS, Layout, Variant
 from tensoryard.errors import MismatchError
 
 
@@ -17,6 +17,8 @@ class RankChoice:
         """One of an entry's several variants; None if the rank keeps what it has; or MismatchError."""
         variants, holders = self._layout.variants(number), self._layout.holders(number)
         kinds, saved_size = {variant.kind for variant in variants}, self._layout.world_size
+        if SUBCLASS in kinds and self._resized:
+            raise MismatchError(f"its shards cannot be cut anew, so only {saved_size} ranks can load it")
         if self.wrap or kinds == {"buffer"}:
             rank = self._rank % saved_size
             if rank not in holders:
@@ -26,10 +28,13 @@ class RankChoice:
         else:
             savers = f"each of {saved_size} ranks" if self._resized else "other ranks"
             raise MismatchError(
-                f'{savers} saved its own value; pass per_rank="wrap" to take that of the rank modulo '
-                f"{saved_size}, or leave the key out and pass strict=False"
+                f'{savers} saved its own value; if any will do, pass per_rank="wrap" to take that '
+                f"of the rank modulo {saved_size}, or rank= to take one"
             )
         return next((variant for variant in variants if rank in variant.holders), None)
+
+    def is_new_rank(self) -> bool:
+        return self.saved_rank is None and self._rank >= self._layout.world_size
 
     def takes(self, item: int, of_dict: Variant, is_asked_for: bool) -> bool:
         """Whether a rebuilt dict gets an item: its own rank's, else those that all saved or it asks for."""

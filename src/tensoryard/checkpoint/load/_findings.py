@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensoryard.checkpoint._index import Index
-from tensoryard.checkpoint._layout import TENSORS, Variant
+from tensoryard.checkpoint._layout import SUBCLASS, TENSORS, Variant
+from tensoryard.checkpoint._subclasses import class_name
 from tensoryard.checkpoint.load._choice import RankChoice
 from tensoryard.checkpoint.load._options import LoadOptions
 from tensoryard.checkpoint.load._rebuild import Rebuilder
@@ -61,6 +62,8 @@ class Findings(Rebuilder):
         kind = saved.variant.kind
         if kind in TENSORS:
             return Misfit(f"{self.layout.tensors[saved.variant.detail]} was saved, not {wanted}")
+        if kind == SUBCLASS:
+            return Misfit(f"a {class_name(saved.variant.detail)} was saved, not {wanted}")
         is_plain = kind in ("value", "encoded", "bytes", "bytearray")
         return Misfit(f"a {'plain value' if is_plain else kind} was saved, not {wanted}")
 

@@ -17,7 +17,8 @@ import torch
 
 from tensoryard.checkpoint._boxes import origin, slabs
 from tensoryard.checkpoint._index import CHUNK_BYTES, Chunk, ChunkTable, Index, key_of
-from tensoryard.checkpoint._layout import ROOT, Entry, Layout, TensorType, Variant
+from tensoryard.checkpoint._layout import MAPPINGS, ROOT, Entry, Layout, TensorType, Variant
+from tensoryard.checkpoint.huggingface import CONFIG, EXPLICIT_WEIGHTS, describe_folder, json_in
 from tensoryard.checkpoint.save import FlatState
 from tensoryard.errors import CorruptError, MismatchError
 from tensoryard.format import PartEntry, bytes_of, dtype_of_code, host_array, read_header
@@ -30,6 +31,8 @@ MODEL_FILES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
 )
 _MOST_INDEX_BYTES = 100_000_000
 _HEADERS_AT_ONCE = 16
@@ -51,6 +54,12 @@ def weights_in(storage: Storage) -> str | None:
         with suppress(FileNotFoundError):
             _file(storage, "")
             return ""
+    if CONFIG in names and (explicit := json_in(storage, CONFIG).get(EXPLICIT_WEIGHTS)):
+        if not isinstance(explicit, str) or _leaves_its_folder(explicit):
+            raise CorruptError(
+                f"{storage.where(CONFIG)} names {explicit!r}, which is not a path inside its folder"
+            )
+        return explicit
     return next((name for name in MODEL_FILES if name in names), None)
 
 
@@ -64,6 +73,19 @@ def _file(storage: Storage, name: str) -> File:
 def foreign_index(storage: Storage, name: str) -> Index:
     """`name` is what `weights_in` found."""
     file = _file(storage, name)
+    about = describe_folder(file.storage, file.name) if name or file.name in MODEL_FILES else {}
+    index = _index_of_file(file)
+    root = index.layout.variants(ROOT)[0]
+    if about and root.kind in MAPPINGS:
+        root.detail = json.dumps(about)
+    return index
+
+
+def _leaves_its_folder(path: str) -> bool:
+    return not {"", ".", ".."}.isdisjoint(path.split("/"))
+
+
+def _index_of_file(file: File) -> Index:
     shards: dict[File, list[str] | None] = {file: None}  # Each with the tensors to take from it, or all.
     if file.name.endswith(".json"):
         shards = dict(_shards_listed_in(file))
@@ -84,7 +106,7 @@ def _shards_listed_in(index: File) -> dict[File, list[str]]:
             raise ValueError(f"it has {index.size:,} bytes, over the limit of {_MOST_INDEX_BYTES:,}")
         names_by_shard: dict[str, list[str]] = {}
         for name, shard in json.loads(index.storage.read(index.name))["weight_map"].items():
-            if {"", ".", ".."} & set(shard.split("/")):
+            if _leaves_its_folder(shard):
                 raise ValueError(f"it names {shard!r}, which is not a path inside its folder")
             names_by_shard.setdefault(shard, []).append(name)
         return {_file(index.storage, shard): names for shard, names in names_by_shard.items()}

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tensoryard.checkpoint._containers import ContainerType, container_type
-from tensoryard.checkpoint._index import Index
-from tensoryard.checkpoint._layout import MAPPINGS, SEQUENCES, TENSORS
+from tensoryard.checkpoint._layout import MAPPINGS, SEQUENCES, SUBCLASS, TENSORS
 from tensoryard.checkpoint._objects import (
     ParameterNames,
     has_state,
+    host_rows_in,
     is_generator,
     is_plain,
     is_usual_optimizer,
@@ -24,11 +24,14 @@ from tensoryard.checkpoint._objects import (
     unwrapper,
 )
 from tensoryard.checkpoint._shards import can_share, is_array
+from tensoryard.checkpoint._subclasses import is_subclass
+from tensoryard.checkpoint.huggingface import Translation, restore_settings
 from tensoryard.checkpoint.load._findings import SETTLED, Findings, Fit, Misfit, Saved
 from tensoryard.checkpoint.load._match_tensors import TensorMatch
+from tensoryard.checkpoint.load._meta import MetaTensors
 from tensoryard.checkpoint.load._options import LoadOptions
 from tensoryard.checkpoint.load._rebuild import FROM_ITEMS
-from tensoryard.checkpoint.load._unfilled import unfilled_buffers
+from tensoryard.checkpoint.load._refill import Refills
 
 
 class ObjectChange(NamedTuple):
@@ -50,20 +53,24 @@ class Match(Findings):
     filled. A Misfit in a step becomes one line of `faults`, and the walk goes on.
     """
 
-    def __init__(self, index: Index, options: LoadOptions, rank: int, world_size: int) -> None:
-        super().__init__(index, options, rank, world_size)
+    def __init__(
+        self, translation: Translation, options: LoadOptions, rank: int, world_size: int, meta: MetaTensors
+    ) -> None:
+        super().__init__(translation.index, options, rank, world_size)
+        for number in translation.used:
+            self.usage[number] = SETTLED
+        self._optional, self._meta, self._refills = translation.optional, meta, Refills(self.after_reads)
         self.names = ParameterNames()
         self.optimizers: list[PendingOptimizer] = []  # Matched last, since their modules may follow them.
         self.before_reads: list[ObjectChange] = []  # Objects without tensors go first, since they may refuse.
-        self.unfilled: list[str] = []
-        self._tensors = TensorMatch(self)
+        self.tensors = TensorMatch(self)
         self._absent: dict[str, torch.Tensor] = {}  # Missing, unless tied to a tensor that is not.
 
     def state(self, state: Any) -> None:
         """Match the whole state, which has no container to be replaced in."""
         root = self.index.root
         new = self.value(root, state, Fit.EXACT)
-        self.missing += [name for name, tensor in self._absent.items() if not self._tensors.is_filled(tensor)]
+        self.missing += [name for name, tensor in self._absent.items() if not self.tensors.is_filled(tensor)]
         if new is state:
             return
         if isinstance(state, list) and isinstance(new, list):
@@ -73,8 +80,11 @@ class Match(Findings):
         else:
             self.fault(root, f"a {type(new).__name__} cannot be put into a {type(state).__name__} in place")
 
-    def _lacks(self, saved: Saved, key: Any, target: Any) -> None:
-        if self.index.is_foreign and isinstance(target, torch.Tensor):  # Such files list tied ones once.
+    def _lacks(self, saved: Saved, key: Any, target: Any, may_be_tied: bool = False) -> None:
+        if key in self._optional:
+            return
+        # Other people's files list tied tensors once, and a module's HostRows may have a key of its own.
+        if isinstance(target, torch.Tensor) and (self.index.is_foreign or may_be_tied):
             self._absent[self.name(saved.number, key)] = target
         else:
             self.missing.append(self.name(saved.number, key))
@@ -93,11 +103,11 @@ class Match(Findings):
             raise Misfit("torch pickled it, so only dcp.load with our StorageReader can load it")
         if isinstance(target, torch.Tensor) or is_array(target):
             is_writable = isinstance(target, torch.Tensor) or can_share(target)
-            if is_writable and (fit is Fit.EXACT or kind in TENSORS):
-                return self._tensors.tensor(saved, target, fit)
+            if is_writable and (fit is Fit.EXACT or kind in TENSORS or kind == SUBCLASS):
+                return self.tensors.tensor(saved, target, fit)
             return self._rebuild(saved, None, Fit.FREE)
         if is_generator(target):
-            return self._tensors.generator(saved, target)
+            return self.tensors.generator(saved, target)
         if type(target) is not dict and has_state(target):
             return self._object(saved, target)
         container = container_type(target)
@@ -108,7 +118,7 @@ class Match(Findings):
         if kind in MAPPINGS and _names_its_keys(target, saved.number == self.index.root):
             return self._fill_dict(saved, target)
         if container or is_plain(target):  # It only holds a place.
-            return self._rebuild(saved, target, Fit.FREE)
+            return self._refills.kept(target, self._rebuild(saved, target, Fit.FREE))
         if kind in SEQUENCES and isinstance(target, (list, tuple)):
             return self._fill_sequence(saved, target)
         raise self.misfit(saved, f"a {type(target).__name__}")
@@ -177,7 +187,7 @@ class Match(Findings):
         if isinstance(old, dict) and not is_mapping and type(old) is not Counter:
             raise self.misfit(saved, f"a {type(target).__name__}")
         if isinstance(target, torch.nn.Module):
-            self._module(saved, target, old)
+            self._module(saved, target, target.state_dict() if self._meta.give_memory(target, old) else old)
         elif is_usual_optimizer(target, old):
             self.optimizers.append(PendingOptimizer(saved, target, old))
         else:
@@ -196,15 +206,21 @@ class Match(Findings):
     def _module(self, saved: Saved, module: torch.nn.Module, state: dict[str, Any]) -> None:
         self.names.modules.append((self.layout.path(saved.number), module))
         unwrap, children = unwrapper(module), self.layout.children(saved.number)
-        self.unfilled += [self.name(saved.number, name) for name in unfilled_buffers(module, children)]
+        for key, table in host_rows_in(module).items():
+            if (name := unwrap(key)) in children:
+                self.value(children[name], table, Fit.EXACT)
+            else:
+                self._lacks(saved, name, table, may_be_tied=True)
         for key, old in state.items():
             if (name := unwrap(key)) not in children:
                 self._lacks(saved, name, old)
             else:
                 is_extra = str(key).endswith("_extra_state") or not isinstance(old, torch.Tensor)
                 state[key] = self.value(children[name], old, Fit.FREE if is_extra else Fit.EXACT)
-        if not loads_by_copying(module, state):
+        if not loads_by_copying(module, state) or any(map(is_subclass, state.values())):
             self.after_reads.append(partial(module.load_state_dict, state))
+        if description := self.layout.description(saved.number):
+            self.after_reads.append(partial(restore_settings, module, description))
 
 
 def _names_its_keys(target: Any, is_root: bool) -> bool:

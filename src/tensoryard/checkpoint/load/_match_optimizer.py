@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import json
 from functools import partial
 from typing import Any
 
 import torch
 
-from tensoryard.checkpoint._layout import TensorType
-from tensoryard.checkpoint._objects import NamedParameter
+from tensoryard.checkpoint._layout import SUBCLASS, TensorType
+from tensoryard.checkpoint._objects import NamedParameter, algorithm_of
 from tensoryard.checkpoint._shards import is_dtensor
+from tensoryard.checkpoint._subclasses import is_subclass, new_subclass
 from tensoryard.checkpoint.load._findings import SETTLED, Fit
 from tensoryard.checkpoint.load._match import Match, PendingOptimizer
+from tensoryard.errors import SchemaError
 from tensoryard.format import path_text
 
+_OTHER_KIND = "use that kind, or start this one afresh: take it out of the state, and rename its key to None"
 _MEMBERS = ("params", "param_names")  # Of a group. They describe this job's optimizer, and stay as they are.
 
 
@@ -33,6 +37,10 @@ class OptimizerMatch:
             match.fault(
                 self._saved.number, "it was not saved from an optimizer, or only dcp.load can load it"
             )
+            return
+        saved_kind, kind = self._saved_algorithm(groups[0]), algorithm_of(self._optimizer)
+        if saved_kind and kind and saved_kind != kind:
+            match.fault(self._saved.number, f"it was saved by {saved_kind}, not {kind}; {_OTHER_KIND}")
             return
         if any(torch.nn.parameter.is_lazy(named.parameter) for named in self._named.values()):
             match.fault(self._saved.number, "it has a lazy module's parameters; run the module once first")
@@ -55,6 +63,15 @@ class OptimizerMatch:
             if key not in parameter_keys:  # State of the optimizer as a whole.
                 self._new_states[key] = match.value(number, old["state"].get(key), Fit.FREE)
         match.after_reads.insert(0, partial(self._load, new))  # Before schedulers, which may set its rates.
+
+    def _saved_algorithm(self, group: int) -> str | None:
+        """Where its name was not stored, a setting still tells Adam from AdamW."""
+        if description := self._layout.description(self._saved.number):
+            return json.loads(description)["algorithm"]
+        settings = self._layout.children(group)
+        if not settings.keys() >= {"amsgrad", "decoupled_weight_decay"}:
+            return None
+        return "AdamW" if self._layout.variants(settings["decoupled_weight_decay"])[0].detail else "Adam"
 
     def _lists_parameters(self, group: int) -> bool:
         entry = self._layout.children(group).get("params")
@@ -80,7 +97,7 @@ class OptimizerMatch:
         return new.removeprefix(prefix) if new.startswith(prefix) else key
 
     def _settings(self, number: int, group: dict[str, Any]) -> None:
-        """The class is not stored, but its settings tell it. Switches do not, since torch adds new ones."""
+        """They tell kinds apart that are not torch's. Switches do not, since torch adds new ones."""
         if (saved := self._match.choose(number)) is None:
             return
         saved_keys, defaults = self._layout.children(number), getattr(self._optimizer, "defaults", ())
@@ -90,8 +107,7 @@ class OptimizerMatch:
             self._match.fault(
                 number,
                 f"it was saved with {foreign} and without {lacking}, so by another kind of optimizer than "
-                f"{type(self._optimizer).__name__}; use that kind, or leave the optimizer out and pass "
-                "strict=False",
+                f"{type(self._optimizer).__name__}; {_OTHER_KIND}",
             )
         else:
             self._match.missing += [self._match.name(number, key) for key in lacking]
@@ -138,6 +154,8 @@ class OptimizerMatch:
         targets, parameter = dict(old or {}), named.parameter
         for field, child in self._layout.children(number).items():
             first, *others = self._layout.variants(child)
+            if first.kind == SUBCLASS and not is_subclass(targets.get(field)):
+                targets[field] = self._subclass_like(parameter, child)
             if first.kind not in ("tensor", "moment") or field == "step":
                 continue
             stored, held = self._layout.tensors[first.detail], targets.get(field)
@@ -148,6 +166,25 @@ class OptimizerMatch:
             if not isinstance(held, torch.Tensor) or (held.dtype, held.shape) != wanted:
                 targets[field] = _laid_out_like(parameter, stored)
         return self._match.items(saved, targets, Fit.FREE)
+
+    def _subclass_like(self, parameter: torch.Tensor, number: int) -> torch.Tensor | None:
+        """Room for a quantized moment."""
+        if (saved := self._match.choose(number)) is None:
+            return None
+        inner = {}
+        for name, child in self._layout.children(number).items():
+            if (part := self._match.choose(child)) is None or part.variant.kind != "tensor":
+                self._match.fault(
+                    number, "its inner tensors cannot be made; let the optimizer take a step first"
+                )
+                return None
+            dtype, shape = self._layout.tensors[part.variant.detail]
+            inner[name] = torch.empty(shape, dtype=dtype.in_torch, device=parameter.device)
+        try:
+            return new_subclass(saved.variant.detail, inner, parameter)
+        except SchemaError as error:
+            self._match.fault(number, error)
+            return None
 
     def _load(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import errno
 import json
-import re
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from tensoryard.checkpoint._folders import newest_step, step_name
 from tensoryard.checkpoint._index import KIND, Index, read_index
-from tensoryard.checkpoint.load._foreign import MODEL_FILES, foreign_index, weights_in
+from tensoryard.checkpoint.load._foreign import foreign_index, weights_in
 from tensoryard.checkpoint.load._options import LoadOptions
 from tensoryard.checkpoint.load._select import select
 from tensoryard.errors import CorruptError, MismatchError
@@ -82,33 +79,3 @@ def read_newest(
             earlier, seen = seen, look()
             if seen == earlier:
                 raise
-
-
-def check_unused(folder: Storage) -> None:
-    """A run's folder has no steps. If it holds some other checkpoint, the run must not start afresh."""
-    if kind := read_manifest(folder).kind:
-        raise MismatchError(
-            f"{folder.where()} is one {kind}, not a folder of steps; pass the folder above it, "
-            "or use tensoryard.load"
-        )
-    numbered = [name for name in folder.names() if re.search("[0-9]", name)]
-    numbered.sort(key=lambda name: [*map(int, re.findall("[0-9]+", name))], reverse=True)
-    for storage in folder, *map(folder.subfolder, numbered[:_MOST_FOLDERS_SEARCHED]):
-        with suppress(NotADirectoryError):
-            names = storage.names()
-            if _DCP_METADATA in names or any(name.endswith(".distcp") for name in names):
-                remedy = "convert that with tensoryard.compat.dcp.convert, and load the result"
-            elif any(name in names for name in MODEL_FILES):
-                remedy = "load those with tensoryard.load(path, into=model)"
-            else:
-                continue
-            raise MismatchError(
-                f"{folder.where()} has no steps of ours, but {storage.where()} holds another tool's weights; "
-                f"{remedy}, and give Checkpoints a new folder"
-            )
-    if files := [name for name in numbered if name.endswith((".pt", ".pth", ".ckpt"))]:
-        warnings.warn(
-            f"{folder.where()} has no steps of ours, so nothing is restored; to go on from {files[0]} "
-            "there, use tensoryard.load",
-            stacklevel=1,
-        )

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+import torch
 
 Rename = Callable[[str], str | None] | Mapping[str, str | None]
 
@@ -16,6 +19,8 @@ class LoadOptions:
     key: str | None = None
     cast: bool = False
     rename: Rename | None = None
+    device: torch.device | str | int | None = None
+    rank: int | None = None
 
     def __post_init__(self) -> None:
         if self.per_rank not in ("raise", "wrap"):
@@ -24,6 +29,10 @@ class LoadOptions:
             raise TypeError(f'key must be a str, such as "model" or "ema/model", not {self.key!r}')
         if not (self.rename is None or callable(self.rename) or isinstance(self.rename, Mapping)):
             raise TypeError(f"rename must be a function or a dict, not a {type(self.rename).__name__}")
+        if self.rank is not None and operator.index(self.rank) < 0:
+            raise ValueError(f"rank must be 0 or more, not {self.rank}")
+        if self.device is not None and torch.device(self.device).type == "meta":
+            raise ValueError("device must be one with memory, not meta")
 
     def new_name(self, name: str) -> str | None:
         """What `rename` makes of a stored name. A dict may list its start, up to a slash or a dot."""

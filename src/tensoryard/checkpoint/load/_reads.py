@@ -15,10 +15,13 @@ import torch
 
 from tensoryard._native import rows
 from tensoryard.checkpoint._boxes import Box, Shape, origin, slabs
+from tensoryard.checkpoint._derived import Computed
 from tensoryard.checkpoint._folders import is_own_disk
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index, PlacedChunk
 from tensoryard.checkpoint._shards import Region, Shard, finish_device_work
+from tensoryard.checkpoint.load._casts import beyond, limit_for
 from tensoryard.checkpoint.load._memory import ask_for_huge_pages, memory_at
+from tensoryard.errors import MismatchError
 from tensoryard.format import DType, committed_files, dtype_of, open_parts
 from tensoryard.runtime import ALIGNMENT, BufferPool, for_each
 from tensoryard.storage import Range
@@ -31,6 +34,7 @@ _THREADS = 4  # Each holds about CHUNK_BYTES, and on S3 as much again.
 class _Copy:
     """A span of a part, and the tensor that it fills."""
 
+    tensor: int
     start: int
     size: int
     dtype: DType  # As stored.
@@ -41,8 +45,9 @@ class _Copy:
 class Reads:
     """Collects what to read, so that `run` can do it in few requests."""
 
-    def __init__(self, index: Index) -> None:
-        self._index = index
+    def __init__(self, index: Index, on_overflow: str = "load it into bfloat16 or float32") -> None:
+        self._index, self._on_overflow = index, on_overflow
+        self._computed: dict[int, list[Shard]] = defaultdict(list)  # The targets of each such tensor.
         self._copies: dict[int, list[_Copy]] = defaultdict(list)  # By part.
         self._targets: list[Shard] = []
         self._buffers = BufferPool()
@@ -52,15 +57,18 @@ class Reads:
         """Have `target`, whose whole shape is that of a stored tensor, filled from it."""
         dtype = self._index.layout.tensors[tensor].dtype
         self._targets.append(target)
+        if tensor in self._index.derived:
+            self._add_derived(tensor, target)
+            return
         for region in target.regions:
             place = self._index.only_chunk_at(tensor, region)
             if place and dtype is target.dtype and is_plain_memory(target.local):
                 part, start = place  # Small tensors can be many, and need no geometry.
-                self._keep(part, _Copy(start, target.local.nbytes, dtype, target.local, None))
+                self._keep(part, _Copy(tensor, start, target.local.nbytes, dtype, target.local, None))
                 continue
             missing = math.prod(region.sizes)
             for chunk in self._index.chunks_over(tensor, region.offsets, region.sizes):
-                missing -= self._add_overlap(chunk, dtype, target, region)
+                missing -= self._add_overlap(tensor, chunk, target, region)
             if missing:
                 raise self._index.damaged(f"the chunks of tensor {tensor} do not cover it exactly")
 
@@ -71,8 +79,18 @@ class Reads:
             tensor, Shard(target, dtype_of(target.dtype), self._index.layout.tensors[tensor].shape, regions)
         )
 
-    def _add_overlap(self, chunk: PlacedChunk, dtype: DType, target: Shard, region: Region) -> int:
+    def _add_derived(self, tensor: int, target: Shard) -> None:
+        if isinstance(derived := self._index.derived[tensor], Computed):
+            self._computed[tensor].append(target)
+            return
+        for region in target.regions:
+            for piece in filter(None, (piece.within(region.offsets, region.sizes) for piece in derived)):
+                box = piece.as_in_source(target.view(piece.offsets, piece.sizes))
+                self.add_box(piece.source, piece.source_offsets, box)
+
+    def _add_overlap(self, tensor: int, chunk: PlacedChunk, target: Shard, region: Region) -> int:
         """Return the number of elements that the chunk and the region share."""
+        dtype = self._index.layout.tensors[tensor].dtype
         offsets, sizes, start = region.offsets, region.sizes, chunk.start
         count = span = math.prod(sizes)
         if chunk.offsets != offsets or chunk.sizes != sizes:
@@ -89,7 +107,7 @@ class Reads:
         view = target.view(offsets, sizes)
         as_stored = span == count and dtype is target.dtype and is_plain_memory(view)
         strides = None if as_stored else _strides(chunk.sizes)
-        self._keep(chunk.part, _Copy(start, span * dtype.itemsize, dtype, view, strides))
+        self._keep(chunk.part, _Copy(tensor, start, span * dtype.itemsize, dtype, view, strides))
         return count
 
     def _keep(self, part: int, copy: _Copy) -> None:
@@ -104,11 +122,36 @@ class Reads:
         read = self._read_foreign if self._index.is_foreign else self._read
         try:
             for_each(lambda batch: read(*batch), self._batches(), _THREADS)
+            for tensor, targets in self._computed.items():
+                self._fill_computed(tensor, targets)
         finally:
             self._buffers = BufferPool()  # Frees them now; this object may wait for the cycle collector.
             # Autograd must notice if it has saved the old values for a backward pass.
             torch.autograd.graph.increment_version([target.local for target in self._targets])
         finish_device_work(self._targets)
+
+    def _fill_computed(self, tensor: int, targets: list[Shard]) -> None:
+        index, computed = self._index, self._index.derived[tensor]
+        assert isinstance(computed, Computed)
+        if tensor not in index.last_computed:
+            values = computed.function([read_tensor(index, source) for source in computed.sources])
+            index.last_computed.clear()
+            index.last_computed[tensor] = values
+        for target in targets:
+            for offsets, sizes, _ in target.regions:
+                box = tuple(slice(at, at + size) for at, size in zip(offsets, sizes))
+                self._convert(tensor, index.last_computed[tensor][box], target.view(offsets, sizes), False)
+
+    def _convert(self, tensor: int, values: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> None:
+        limit = limit_for(values.dtype, target.dtype)
+        if limit and (value := beyond(values, limit)):
+            name = self._index.layout.name_of(self._index.stored_sources(tensor)[0])
+            raise MismatchError(
+                f"{name!r} in {self._index.where} has a value of magnitude {value:,.6g}, but "
+                f"{dtype_of(target.dtype).name} ends at {limit:,.6g}; {self._on_overflow}"
+            )
+        with torch.inference_mode():  # Also lets tensors that were made in this mode be filled.
+            target.detach().copy_(values, non_blocking=non_blocking)
 
     def _batches(self) -> Iterator[tuple[int, list[_Copy]]]:
         """Copies from one stretch of one part, which a thread holds in memory at once."""
@@ -136,7 +179,7 @@ class Reads:
             for start, piece in pieces.items():
                 part.check(start, piece)
             base = np.frombuffer(data, np.uint8).ctypes.data - first
-            _copy_out(copies, [base + copy.start for copy in copies], gpu)
+            self._copy_out(copies, [base + copy.start for copy in copies], gpu)
 
     def _read_foreign(self, number: int, copies: list[_Copy]) -> None:
         """With nothing to check, bytes that need no change go straight to their tensors."""
@@ -152,7 +195,18 @@ class Reads:
             ]
             with committed_files():
                 self._index.storage.read_ranges(ranges)
-            _copy_out(staged, addresses, gpu)
+            self._copy_out(staged, addresses, gpu)
+
+    def _copy_out(self, copies: list[_Copy], addresses: list[int], gpu: torch.device | None) -> None:
+        """Fill the targets from their spans, which lie at `addresses`. Copies to `gpu` are only started."""
+        plain = [(at, c.target.data_ptr(), c.size) for c, at in zip(copies, addresses) if c.strides is None]
+        sources, targets, sizes = np.array(plain, np.int64).reshape(-1, 3).T.copy()
+        rows.copy_spans(sources, targets, sizes, 1)
+        for copy, address in zip(copies, addresses):
+            if copy.strides is not None:
+                span = torch.frombuffer(memory_at(address, copy.size), dtype=copy.dtype.in_torch)
+                values = span.as_strided(copy.target.shape, copy.strides)
+                self._convert(copy.tensor, values, copy.target, copy.target.device == gpu)
 
     def _buffer(self, size: int, gpu: torch.device | None) -> AbstractContextManager[np.ndarray]:
         return nullcontext(self._buffers.take(size)) if gpu is None else upload_buffer(size, gpu)
@@ -179,21 +233,6 @@ def _runs_of_blocks(copies: list[_Copy], block_size: int, data_size: int) -> lis
 
 def _strides(sizes: Shape) -> list[int]:
     return [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
-
-
-def _copy_out(copies: list[_Copy], addresses: list[int], gpu: torch.device | None) -> None:
-    """Fill the targets from their spans, which lie at `addresses`. Copies to `gpu` are only started."""
-    plain = [
-        (at, copy.target.data_ptr(), copy.size) for copy, at in zip(copies, addresses) if copy.strides is None
-    ]
-    sources, targets, sizes = np.array(plain, np.int64).reshape(-1, 3).T.copy()
-    rows.copy_spans(sources, targets, sizes, 1)
-    for copy, address in zip(copies, addresses):
-        if copy.strides is not None:
-            span = torch.frombuffer(memory_at(address, copy.size), dtype=copy.dtype.in_torch)
-            values = span.as_strided(copy.target.shape, copy.strides)
-            with torch.inference_mode():  # Also lets tensors that were made in this mode be filled.
-                copy.target.detach().copy_(values, non_blocking=copy.target.device == gpu)
 
 
 def read_tensor(index: Index, tensor: int, box: Box | None = None) -> torch.Tensor:

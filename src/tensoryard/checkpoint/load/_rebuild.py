@@ -9,16 +9,18 @@ import torch
 from tensoryard.checkpoint._containers import CONTAINER_BY_KIND
 from tensoryard.checkpoint._generators import GENERATOR_BY_KIND, state_in
 from tensoryard.checkpoint._index import CHUNK_BYTES, Index
-from tensoryard.checkpoint._layout import BYTES, MAPPINGS, SEQUENCES, TENSORS, Variant
+from tensoryard.checkpoint._layout import BYTES, GENERATORS, MAPPINGS, SEQUENCES, SUBCLASS, TENSORS, Variant
 from tensoryard.checkpoint._shards import shard_of
 from tensoryard.checkpoint.load._memory import new_tensor
 from tensoryard.checkpoint.load._reads import Reads, read_tensor
-from tensoryard.errors import Error
+from tensoryard.errors import Error, MismatchError
 from tensoryard.format import decode, from_tree, path_text
 
 _ENTRIES_READ_AHEAD = 256
 # For each kind whose children have keys, what makes the value from a dict of them.
-FROM_ITEMS = MAPPINGS | {kind: container.make for kind, container in CONTAINER_BY_KIND.items()}
+FROM_ITEMS = (
+    MAPPINGS | {SUBCLASS: dict} | {kind: container.make for kind, container in CONTAINER_BY_KIND.items()}
+)
 
 
 class Rebuilder:
@@ -71,7 +73,7 @@ class Rebuilder:
 
 
 class WholeState(Rebuilder):
-    """Every rank's keys, with the lowest rank's value where they differ."""
+    """Every rank's keys, with the lowest rank's buffers and generators. Nothing else may differ."""
 
     def __init__(self, index: Index) -> None:
         super().__init__(index)
@@ -80,7 +82,13 @@ class WholeState(Rebuilder):
     def variant(self, number: int) -> Variant:
         first, *others = self.layout.variants(number)
         if others:
-            self.per_rank.append(path_text(self.layout.path(number)))
+            name = path_text(self.layout.path(number))
+            if not all(variant.kind in GENERATORS | {"buffer"} for variant in (first, *others)):
+                raise MismatchError(
+                    f"the ranks saved different values under {name!r} in {self.index.where}; pass rank= to "
+                    "take one rank's, or key= to take a part that they share"
+                )
+            self.per_rank.append(name)
         return first
 
     def value(self, number: int) -> Any:

@@ -1,32 +1,54 @@
-"""`key` and `rename`: the part of a checkpoint that is loaded, under the names that the state uses."""
+"""`rank`, `key` and `rename`: the part of a checkpoint that is loaded, under the state's names."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from tensoryard.checkpoint._index import Index
-from tensoryard.checkpoint._layout import MAPPINGS, ROOT, Entry, Layout, Variant
+from tensoryard.checkpoint._layout import DETACHED, MAPPINGS, ROOT, Entry, Layout, Variant
 from tensoryard.checkpoint.load._options import LoadOptions
 from tensoryard.errors import MismatchError
 from tensoryard.format import KeyPath, path_text
 
-_DETACHED = -2  # The parent of an entry that is left out.
-
 
 def select(index: Index, options: LoadOptions) -> Index:
+    if options.rank is not None:
+        index = _of_rank(index, options.rank)
     if options.key:
         index = _under_key(index, options.key)
     return index if options.rename is None else _renamed(index, options.new_name)
 
 
+def _of_rank(index: Index, rank: int) -> Index:
+    """Wherever that rank saved a value of its own, only that one."""
+    layout, entries = index.layout, list(index.layout.entries)
+    if rank >= layout.world_size:
+        raise MismatchError(f"{index.where} has no rank {rank}, only 0 to {layout.world_size - 1}")
+    for number, entry in enumerate(entries):
+        if len(entry.variants) > 1 and (own := [v for v in entry.variants if rank in v.holders]):
+            entries[number] = replace(entry, variants=[replace(own[0], holders=layout.holders(number))])
+    return replace(index, layout=Layout(layout.world_size, entries, layout.tensors))
+
+
 def _under_key(index: Index, key: str) -> Index:
-    top, prefix = index.layout.children(ROOT), key + "."
-    # A weight file has no nesting, so there a key is the start of its dotted names.
-    if index.is_foreign and key not in top and any(str(name).startswith(prefix) for name in top):
-        return _renamed(index, lambda name: name.removeprefix(prefix) if name.startswith(prefix) else None)
-    return replace(index, root=index.layout.find(key, index.where))
+    """A module or a weight file has no nesting, so there the last key may be the start of dotted names."""
+    try:
+        return replace(index, root=index.layout.find(key, index.where))
+    except MismatchError:
+        outer, _, start = key.rpartition("/")
+        index, prefix = replace(index, root=index.layout.find(outer, index.where)), start + "."
+        if not any(str(name).startswith(prefix) for name in index.layout.children(index.root)):
+            raise
+    models = json.loads(index.layout.description(index.root) or "{}")
+    inner = {name.removeprefix(prefix): about for name, about in models.items() if name.startswith(prefix)}
+    index = _renamed(index, lambda name: name.removeprefix(prefix) if name.startswith(prefix) else None)
+    root = index.layout.entries[index.root]
+    variants = [replace(variant, detail=json.dumps(inner)) for variant in root.variants]
+    index.layout.entries[index.root] = replace(root, variants=variants)
+    return index
 
 
 def _leaves(layout: Layout, number: int, path: KeyPath) -> Iterator[tuple[int, KeyPath]]:
@@ -56,8 +78,8 @@ def _renamed(index: Index, new_name: Callable[[str], str | None]) -> Index:
         raise MismatchError(f"rename needs names, but {index.where} has no dict there; pass the key of one")
     leaves = list(_leaves(layout, index.root, ()))
     for number, _ in leaves:
-        while number != index.root and entries[number].parent != _DETACHED:
-            entries[number] = replace(entries[number], parent=_DETACHED)
+        while number != index.root and entries[number].parent != DETACHED:
+            entries[number] = replace(entries[number], parent=DETACHED)
             number = layout.entries[number].parent
     placed: dict[tuple[int, Any], int] = {}  # By parent and key.
     new_dict = Variant(layout.holders(index.root), "dict", None)

@@ -35,11 +35,12 @@ def describe(state: FlatState, group_ranks: Collection[int]) -> Description:
 
     forms: dict[tuple[Any, ...], int] = {}  # Layers repeat, so there are few.
     form_numbers, checksums = [], []
-    for shard in state.shards:
+    for number, shard in enumerate(state.shards):
         mesh, needs_comparing = about_mesh(shard.mesh)
-        form = shard.dtype.name, shard.shape, shard.regions, mesh
+        replicas = state.replicas.get(number)
+        form = shard.dtype.name, shard.shape, shard.regions, mesh, replicas
         form_numbers.append(forms.setdefault(form, len(forms)))
-        checksums.append(shard.checksum() if needs_comparing else 0)
+        checksums.append(shard.checksum() if needs_comparing or replicas is not None else 0)
     hashes = dict.fromkeys(WITH_TENSOR, checksums) | {"value": [*map(xxh3_64_intdigest, state.values)]}
     fingerprints = np.array(
         [hashes[e.kind][e.detail] if e.kind in hashes else 0 for e in state.entries], np.uint64

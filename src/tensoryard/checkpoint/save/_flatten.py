@@ -6,24 +6,34 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+from xxhash import xxh3_64_intdigest
 
 from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._containers import container_type
 from tensoryard.checkpoint._generators import GENERATOR_BY_CLASS
 from tensoryard.checkpoint._index import key_tree, to_json
-from tensoryard.checkpoint._layout import MAPPINGS, SEQUENCES
+from tensoryard.checkpoint._layout import MAPPINGS, SEQUENCES, SUBCLASS
 from tensoryard.checkpoint._objects import (
     ParameterNames,
+    algorithm_of,
     has_state,
+    host_rows_in,
     is_plain,
     is_usual_optimizer,
     unwrapper,
 )
 from tensoryard.checkpoint._shards import Shard, array_as_tensor, can_share, is_array, shard_of
+from tensoryard.checkpoint._subclasses import describe_subclass, inner_tensors, is_subclass
+from tensoryard.checkpoint.huggingface import describe_models
 from tensoryard.errors import SchemaError
 from tensoryard.format import MAX_DEPTH, KeyPath, encode, path_text, to_tree
 
 _CONTAINERS = {kind: name for name, kind in (MAPPINGS | SEQUENCES).items()}
+_PLACEHOLDER = (
+    "it is a placeholder of DeepSpeed's ZeRO-3, without its values; use the engine's save_checkpoint, or "
+    "gather the parameters first"
+)
 _INLINE_BYTES = 1024  # Larger values travel and rest as tensors of bytes.
 
 
@@ -31,7 +41,7 @@ class FlatEntry(NamedTuple):
     parent: int  # Its place in the list; -1 for the root.
     key: Any  # As a tree.
     kind: str
-    detail: Any  # The number of a shard or of a small value, or the length of a list.
+    detail: Any  # The number of a shard or of a small value, the length of a list, or a description.
 
 
 def _by_entries(path: KeyPath) -> tuple[str, ...]:
@@ -52,6 +62,11 @@ class FlatState:
         self.entries: list[FlatEntry] = []
         self.values: list[bytes] = []  # The small ones, as JSON.
         self.shards: list[Shard] = []
+        self.replicas: dict[
+            int, int
+        ] = {}  # For each shard that must be equal on some ranks, a name for those.
+        self._replicated: dict[KeyPath, int] = {}  # The same for DDP's parameters.
+        self._has_empty_tensors = False
         self._numbers: dict[tuple[Any, ...], int] = {}
         self._names = ParameterNames()
         self._optimizers: list[tuple[int, KeyPath, Any, dict[str, Any]]] = []
@@ -94,13 +109,34 @@ class FlatState:
         try:
             shard = shard_of(tensor)
         except SchemaError as error:
-            raise _refusal(path, error) from None
+            if not is_subclass(tensor):
+                raise _refusal(path, error) from None
+            self._add_subclass(parent, path, tensor)
+            return
         # Empty tensors share the address 0 without being tied.
-        identity = (len(self.shards),) if 0 in shard.shape else shard.identity()
+        identity: tuple[Any, ...]
+        if 0 in shard.shape:
+            identity, self._has_empty_tensors = (len(self.shards),), True
+            if hasattr(tensor, "ds_id"):
+                raise _refusal(path, _PLACEHOLDER)
+        else:
+            identity = shard.identity()
         number = self._numbers.setdefault(identity, len(self.shards))
         if number == len(self.shards):
             self.shards.append(shard)
+        if shard.has_replicas and kind == "tensor":
+            self.replicas[number] = 0
+        elif self._replicated and path in self._replicated:
+            self.replicas[number] = self._replicated[path]
         self._entry(parent, path, kind, number)
+
+    def _add_subclass(self, parent: int, path: KeyPath, tensor: torch.Tensor) -> None:
+        try:
+            number = self._entry(parent, path, SUBCLASS, describe_subclass(tensor))
+        except SchemaError as error:
+            raise _refusal(path, error) from None
+        for name, inner in inner_tensors(tensor).items():
+            self._add_tensor(number, (*path, name), "tensor", inner)
 
     def _add_bytes(self, parent: int, path: KeyPath, kind: str, data: bytes | bytearray) -> None:
         self._add_tensor(parent, path, kind, torch.frombuffer(bytearray(data), dtype=torch.uint8))
@@ -123,16 +159,29 @@ class FlatState:
         elif isinstance(value, torch.nn.Module):
             self._add_module(parent, path, value)
         elif is_usual_optimizer(value, state := value.state_dict()):
-            self._optimizers.append((self._entry(parent, path, "dict"), path, value, state))
+            about = to_json({"algorithm": algorithm_of(value)}).decode()
+            self._optimizers.append((self._entry(parent, path, "dict", about), path, value, state))
         else:
             self._add(parent, path, state)
 
     def _add_module(self, parent: int, path: KeyPath, module: torch.nn.Module) -> None:
-        state, unwrap = module.state_dict(), unwrapper(module)
+        state, unwrap = {**module.state_dict(), **host_rows_in(module)}, unwrapper(module)
         self._names.modules.append((path, module))
-        for name, _ in module.named_buffers(remove_duplicate=False):
-            self._kinds[(*path, unwrap(name))] = "buffer"
+        for prefix, inner in module.named_modules(remove_duplicate=False):
+            start = f"{prefix}." if prefix else ""
+            for name in inner._buffers:
+                self._kinds[(*path, unwrap(start + name))] = "buffer"
+            if isinstance(inner, torch.nn.parallel.DistributedDataParallel):
+                ranks = xxh3_64_intdigest(to_json(dist.get_process_group_ranks(inner.process_group)))
+                for name, _ in inner.module.named_parameters():
+                    if name not in inner.parameters_to_ignore:
+                        self._replicated[(*path, unwrap(f"{start}module.{name}"))] = ranks
+        number = len(self.entries)
         self._add(parent, path, OrderedDict(zip(map(unwrap, state), state.values())))
+        self.entries[number] = self.entries[number]._replace(detail=describe_models(module))
+        for name, parameter in module.named_parameters() if self._has_empty_tensors else ():
+            if hasattr(parameter, "ds_id") and not parameter.numel():  # A state_dict's tensors lack the mark.
+                raise _refusal((*path, unwrap(name)), _PLACEHOLDER)
 
     def _add_optimizer(self, number: int, path: KeyPath, optimizer: Any, state: dict[str, Any]) -> None:
         """Its parameters' numbers give way to their names."""

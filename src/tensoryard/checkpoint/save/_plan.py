@@ -13,7 +13,7 @@ import torch
 
 from tensoryard.checkpoint._boxes import origin
 from tensoryard.checkpoint._index import Chunk, ChunkTable, key_of, to_json
-from tensoryard.checkpoint._layout import ROOT, WITH_TENSOR, Entry, Layout, TensorType, Variant
+from tensoryard.checkpoint._layout import MAPPINGS, ROOT, WITH_TENSOR, Entry, Layout, TensorType, Variant
 from tensoryard.checkpoint.planner import (
     BytesIOWriteData,
     ChunkStorageMetadata,
@@ -26,6 +26,7 @@ from tensoryard.checkpoint.planner import (
 )
 from tensoryard.checkpoint.save._describe import Description
 from tensoryard.checkpoint.save._draft import unique_name
+from tensoryard.errors import MismatchError
 from tensoryard.format import dtype_of
 
 _BUNDLE_BYTES = 64 << 10
@@ -58,10 +59,12 @@ class Plan:
 
 
 class _Form:
-    """A shard without its values. `mesh` stands for the ranks of a DTensor's mesh."""
+    """A shard without its values. `mesh` stands for a DTensor's ranks, `replicas` for those that agree."""
 
-    def __init__(self, dtype: str, shape: list[int], regions: list[Any], mesh: int | None) -> None:
-        self.type, self.mesh = TensorType(dtype_of(dtype), tuple(shape)), mesh
+    def __init__(
+        self, dtype: str, shape: list[int], regions: list[Any], mesh: int | None, replicas: int | None
+    ) -> None:
+        self.type, self.mesh, self.replicas = TensorType(dtype_of(dtype), tuple(shape)), mesh, replicas
         self.nbytes = self.type.nbytes
         self.boxes = tuple((torch.Size(offsets), torch.Size(sizes)) for offsets, sizes, _ in regions)
         # An empty box tells the planner of the tensor, so that it notices if no rank holds any of it.
@@ -122,6 +125,7 @@ def _merge_keys(descriptions: Sequence[Description]) -> tuple[list[_Key], np.nda
     entry_numbers: list[int] = []
     content_of = cache(_Content)
     numbers: dict[tuple[int, str | bytes], int] = {}  # By the parent's number and the key.
+    first_replicas: dict[object, tuple[int, int]] = {}  # The rank and the fingerprint.
     for rank, description in enumerate(descriptions):
         entries, forms, form_numbers = json.loads(description.structure)
         forms = [_Form(*form) for form in forms]
@@ -135,13 +139,28 @@ def _merge_keys(descriptions: Sequence[Description]) -> tuple[list[_Key], np.nda
                 keys.append(_Key(parent, key, name))
             merged.append(number)
             form = forms[form_numbers[detail]] if kind in WITH_TENSOR else None
-            if form is None:
-                content = content_of(kind, None if kind == "value" else detail, None, fingerprint)
+            if form is not None and form.replicas is not None:
+                which = number, form.mesh, form.replicas, form.boxes
+                first_rank, first = first_replicas.setdefault(which, (rank, fingerprint))
+                if first != fingerprint:
+                    raise _diverged(keys[number].name, first_rank, rank, form)
+            if form is None:  # A module's description may differ between ranks, and the first one's counts.
+                shape = None if kind == "value" or kind in MAPPINGS else detail
+                content = content_of(kind, shape, None, fingerprint)
             else:  # The shards of one DTensor differ, and are one value nonetheless.
                 content = content_of(kind, form.type, form.mesh, fingerprint if form.mesh is None else 0)
             keys[number].values.setdefault(content, {})[rank] = _Copy(detail, form, fingerprint)
         entry_numbers += merged
     return keys, np.array(entry_numbers, np.uint64)
+
+
+def _diverged(name: str, first_rank: int, rank: int, form: _Form) -> MismatchError:
+    own = "the module inside DistributedDataParallel" if form.mesh is None else "its to_local()"
+    return MismatchError(
+        f"cannot save {name!r}: ranks {first_rank} and {rank} should hold replicas of it, but their values "
+        "differ, as after unequal seeds or gradients that were not reduced; if each rank's own is meant, "
+        f"save {own}, and pass rank= to load or export one"
+    )
 
 
 def _distinct_values(key: _Key) -> dict[_Content, _Copies]:

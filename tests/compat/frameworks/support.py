@@ -121,8 +121,17 @@ def check_example(results, folder, saved_at):
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
+class Results(dict):
+    """A program that raised fails only the tests that ask for its result."""
+
+    def __getitem__(self, name):
+        result, failure = super().__getitem__(name)
+        assert failure is None, failure
+        return result
+
+
 def _in_a_fork(program):
-    """The program's result, or minus the signal that ended it."""
+    """The program's result, or minus the signal that ended it, and its traceback if it raised."""
     with tempfile.TemporaryFile() as file:
         if not (child := os.fork()):
             try:
@@ -135,11 +144,9 @@ def _in_a_fork(program):
             file.flush()
             os._exit(0)
         if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
-            return status
+            return status, None
         file.seek(0)
-        result, failure = pickle.load(file)
-    assert failure is None, failure
-    return result
+        return pickle.load(file)
 
 
 def _run_programs(rank, ranks, module, programs, ports):
@@ -149,6 +156,8 @@ def _run_programs(rank, ranks, module, programs, ports):
     if ranks > 1:  # As under torchrun.
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
         os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+        # Without this Lightning deletes WORLD_SIZE after a fit, and the next would run on one device.
+        os.environ.update(TORCHELASTIC_RUN_ID="test", GROUP_RANK="0")
     results = {}
     for (name, program), port in zip(programs.items(), ports):
         os.environ["MASTER_PORT"] = str(port)
@@ -162,4 +171,5 @@ def run_programs(ranks, module, programs):
     ports = [server.getsockname()[1] for server in servers]
     for server in servers:
         server.close()
-    return run_ranks(_run_programs, ranks, ranks, module, programs, ports, with_group=False, timeout=600)
+    results = run_ranks(_run_programs, ranks, ranks, module, programs, ports, with_group=False, timeout=600)
+    return list(map(Results, results))

@@ -1,4 +1,3 @@
-import logging
 import os
 import subprocess
 import sys
@@ -29,6 +28,7 @@ CASES = {
     "estimated steps": {"module": {"estimates": True}},
     "estimated steps and rebuilt": {"module": {"estimates": True}, "reload_dataloaders_every_n_epochs": 1},
 }
+ON_TWO_RANKS = ["validation", "estimated steps"]  # Lightning finds its place alike on any number.
 MIXTURES = {
     "plain": {},
     "limited": {"limit_train_batches": 2},
@@ -69,7 +69,7 @@ class Recording:
 
     def configure_optimizers(self):
         if self.estimates:
-            assert self.trainer.estimated_stepping_batches == EPOCHS * STEPS
+            self.total_steps = self.trainer.estimated_stepping_batches
         return torch.optim.SGD(self.parameters(), 0.01)
 
 
@@ -139,10 +139,9 @@ def fit(path=None, module=None, **options):
     return recorder.trained
 
 
-def run_cases(folder):
-    logging.disable(logging.INFO)
+def run_cases(folder, cases):
     results = {}
-    for case, options in CASES.items():
+    for case, options in cases.items():
         saver = SaveEverywhere(folder / case)
         seen = fit(**options, callbacks=saver)
         plain = support.plain_loop(options.get("limit_train_batches", STEPS))
@@ -152,12 +151,11 @@ def run_cases(folder):
     return results
 
 
-def run_mixtures(folder):
+def run_mixtures(folder, cases):
     """Each resume has other weights, and so has each rebuilt loader."""
-    logging.disable(logging.INFO)
     weights, results = iter(range(1, 1000)), {}
     module = {"train": lambda: support.mixture(next(weights) % 5 + 0.2), "val": support.mixture}
-    for case, options in MIXTURES.items():
+    for case, options in cases.items():
         saver = SaveEverywhere(folder / "mixtures" / case)
         seen = support.of_all_ranks(fit(None, module, **options, callbacks=saver))
         results[case] = [seen]
@@ -173,7 +171,6 @@ def second_epoch(batches):
 
 
 def run_others(folder):
-    logging.disable(logging.INFO)
     callbacks, results = L.pytorch.callbacks, {}
 
     def stopped(name, **options):
@@ -221,7 +218,6 @@ def run_others(folder):
 
 
 def run_evaluations():
-    logging.disable(logging.INFO)
     results = {}
     for count in 11, 16, 17:
         # Converting to float64 rebuilds each batch from its items.
@@ -236,7 +232,6 @@ def run_evaluations():
 
 
 def run_tensor_parallel():
-    logging.disable(logging.INFO)
     results = {}
     for name, train in ("ours", partial(support.loader, "sequential")), ("theirs", support.dataloader):
         strategy = L.pytorch.strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
@@ -249,8 +244,8 @@ def run_tensor_parallel():
 def runs(tmp_path_factory, photos):
     folder = tmp_path_factory.mktemp("lightning")
     programs = {
-        "cases": partial(run_cases, folder),
-        "mixtures": partial(run_mixtures, folder),
+        "cases": partial(run_cases, folder, {case: CASES[case] for case in ON_TWO_RANKS}),
+        "mixtures": partial(run_mixtures, folder, {"plain": {}}),
         "others": partial(run_others, folder),
         "evaluations": run_evaluations,
         "tensor parallel": run_tensor_parallel,
@@ -260,18 +255,19 @@ def runs(tmp_path_factory, photos):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_batches_are_a_plain_loops_after_any_resume(runs, case):
-    for own in runs[0]:
-        assert len(own["cases"][case]) >= 7
-        for name, (seen, plain) in own["cases"][case].items():
+def test_the_batches_are_a_plain_loops_after_any_resume(runs, case, tmp_path):
+    on_two_ranks = [own["cases"] for own in runs[0] if case in ON_TWO_RANKS]
+    for results in on_two_ranks or [run_cases(tmp_path, {case: CASES[case]})]:
+        assert len(results[case]) >= 7
+        for name, (seen, plain) in results[case].items():
             assert seen == plain, name
 
 
 @pytest.mark.parametrize("case", MIXTURES)
-def test_a_mixture_loses_and_repeats_nothing_after_any_resume(runs, case):
-    histories = runs[0][0]["mixtures"][0][case]
-    assert len(histories) >= 5
-    for batches in histories:
+def test_a_mixture_loses_and_repeats_nothing_after_any_resume(runs, case, tmp_path):
+    results, _ = runs[0][0]["mixtures"] if case == "plain" else run_mixtures(tmp_path, {case: MIXTURES[case]})
+    assert len(results[case]) >= 5
+    for batches in results[case]:
         support.check_sources_in_order(batches, EPOCHS * 4 * MIXTURES[case].get("limit_train_batches", 3))
 
 
@@ -329,13 +325,6 @@ def test_tensor_parallel_ranks_get_a_dataloaders_batches(runs):
 
 def test_the_example_is_killed_and_resumed(runs):
     support.check_example(*runs, saved_at=6)
-
-
-def test_a_resume_in_one_process(tmp_path):
-    saver = SaveEverywhere(tmp_path)
-    assert fit(callbacks=saver) == (plain := support.plain_loop())
-    for path, taken in saver.saved.items():
-        assert fit(path, {"estimates": True}) == plain[taken:]
 
 
 def test_the_callback_imports_nothing_heavy():

@@ -9,8 +9,10 @@ from typing import Any, get_args
 import click
 
 import tensoryard as ty
+from tensoryard import transforms as T
 from tensoryard.cli._pipelines import imported, steps_of, training_transforms, transforms_option
 from tensoryard.cli._terminal import json_option, progress_bar, report
+from tensoryard.fields import images_followed
 from tensoryard.image import kernel_counts
 from tensoryard.loader import OrderName
 from tensoryard.storage import open_storage
@@ -49,11 +51,16 @@ def bench(
     if not len(table):
         raise ValueError(f"{path} has no records to load")
     order = order or ("quasi_random" if open_storage(path).is_remote else "random")
-    images = [name for name, field in table.schema.items() if field.is_picture and steps is not None]
+    images = [name for name, field in table.schema.items() if isinstance(field.leaf, ty.Image)]
     if pipeline and not images and not isinstance(steps, dict):
         raise ValueError(f"{path} has no image field, so {pipeline} must be a dict that names the fields")
-    transforms: dict[str, Any] = steps if isinstance(steps, dict) else dict.fromkeys(images, steps)
-    loader = ty.Loader(table, batch_size, order, transforms=transforms, workers=workers, world_size=1)
+    transforms: dict[str, Any] = steps if isinstance(steps, dict) else {}
+    staying = _staying(table) if isinstance(steps, list) else {}
+    if isinstance(steps, list):
+        transforms = {name: T.Views(name, steps) for name in images}
+    loader = ty.Loader(
+        table, batch_size, order, transforms=staying | transforms, workers=workers, world_size=1
+    )
     samples, first_batch, drawn = 0, 0.0, 0.0
     with progress_bar("Loading (milliseconds)") as progress:
         for batch in (batch for _ in itertools.count() for batch in loader):
@@ -76,6 +83,14 @@ def bench(
         "kernels": dict(kernel_counts() - kernels_before),
     }
     report(facts, as_json)
+
+
+def _staying(table: ty.Table) -> dict[str, Any]:
+    """A timing needs no answer to what an array, or a mask beside several images, belongs to."""
+    unsure = {name for name, images in images_followed(table.schema).items() if len(images) != 1}
+    return {
+        name: [] for name, field in table.schema.items() if type(field.leaf) is ty.Array or name in unsure
+    }
 
 
 def _step_seconds(loader: ty.Loader) -> dict[str, float]:

@@ -14,7 +14,6 @@ from typing import Any
 import click
 
 from tensoryard import transforms as T
-from tensoryard.compat.torchvision import convert
 
 transforms_option = click.option(
     "--transforms",
@@ -29,7 +28,7 @@ def training_transforms(size: int) -> list[T.Step]:
     return [T.RandomResizedCrop(size), T.RandomHorizontalFlip()]
 
 
-def imported(reference: str) -> dict[str, Any] | list[T.Step]:
+def imported(reference: str) -> dict[str, Any] | list[Any]:
     """What MODULE:NAME names: a loader's `transforms`, or the steps for one image."""
     module, _, name = reference.rpartition(":")
     if not module or not name:
@@ -45,23 +44,16 @@ def imported(reference: str) -> dict[str, Any] | list[T.Step]:
         given = attrgetter(name)(namespace)
     except AttributeError:
         raise ValueError(f"{module} defines no {name!r}") from None
-    try:
-        if isinstance(given, Mapping):
-            return {
-                key: entry if isinstance(entry, T.Views) else _steps(entry) for key, entry in given.items()
-            }
-        return _steps(given)
-    except TypeError as error:
-        raise ValueError(f"{reference} is no pipeline: {error}") from None
-
-
-def _steps(given: Any) -> list[T.Step]:
-    is_foreign = any(
-        kind.__module__.partition(".")[0] in ("torchvision", "timm") for kind in type(given).__mro__
-    )
-    return list(T.flattened(convert(given) if is_foreign else given, "it"))
+    for entry in given.values() if isinstance(given, Mapping) else [given]:
+        try:
+            steps_of(entry)
+        except TypeError as error:
+            raise ValueError(f"{reference} is no pipeline: {error}") from None
+    return dict(given) if isinstance(given, Mapping) else [given]
 
 
 def steps_of(entry: Any) -> list[T.Transform]:
     """The flat steps of one entry of a loader's `transforms`."""
+    if isinstance(entry, T.Measure):
+        return []
     return T.flattened(entry.transforms if isinstance(entry, T.Views) else entry, "transforms")

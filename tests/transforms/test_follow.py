@@ -175,3 +175,27 @@ def test_a_mask_of_another_size_names_the_record_and_boxes_refuse_shrunk_images(
         load(table, {"mask": [T.GeometryOf("image")]})
     with pytest.raises(ValueError, match="without max_side"):
         load(table, {"boxes": [T.BoxesOf("image")]})
+
+
+def test_sparse_depth_can_follow_by_nearest_neighbour():
+    depth = np.where(np.random.default_rng(0).random((48, 64)) < 0.1, 10, 0)
+    table = table_of(
+        {"image": ty.Image(), "depth": ty.Array("float32", (None, None))}, [[picture()], [depth]]
+    )
+    steps = [T.Resize(20), T.RandomRotation(20, "bilinear")]
+    batch = load(table, {"image": steps, "depth": [T.GeometryOf("image", interpolation="nearest")]})
+    assert batch["depth"][0].unique().tolist() == [0, 10]
+
+
+@pytest.mark.parametrize(("leader", "side", "follower"), [("small", 8, "large"), ("large", 32, "small")])
+@pytest.mark.parametrize("between", [[], [T.PixelsOnly(torch.clone)]])
+def test_a_pair_of_which_one_is_four_times_as_large_keeps_its_exact_pixels(leader, side, follower, between):
+    small = [np.random.default_rng(row).integers(0, 256, (13 + row, 17, 3), np.uint8) for row in range(3)]
+    large = [pixels.repeat(4, 0).repeat(4, 1) for pixels in small]
+    table = table_of({"small": ty.Image(), "large": ty.Image()}, [small, large])
+    steps = [T.RandomHorizontalFlip(), *between, T.RandomCrop(side), T.RandomVerticalFlip()]
+    batch = load(table, {leader: steps, follower: [T.GeometryOf(leader)]}, 5)
+    assert same(batch["large"], batch["small"].repeat_interleave(4, 2).repeat_interleave(4, 3))
+    assert len(batch["small"].unique(dim=0)) > 10
+    with pytest.raises(ValueError, match="record 0.*sizes that 4 divides"):
+        load(table, {"large": [T.RandomCrop(30)], "small": [T.GeometryOf("large")]})

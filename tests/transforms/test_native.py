@@ -8,6 +8,7 @@ import pytest
 import tensoryard as ty
 from tensoryard import transforms as T
 from tests.samples import encoded, picture, table_of
+from tests.transforms.scenes import scenes
 from tests.transforms.support import lines_for_each_sample
 
 FLIP, NORMALIZE = T.RandomHorizontalFlip(), T.Normalize(0.45, 0.25)
@@ -73,7 +74,7 @@ def table():
 
 
 def steps_in_python(table, transforms, **options):
-    loader = ty.Loader(table, 4, transforms=transforms, workers=0, **options)
+    loader = ty.Loader(table, 4, transforms=transforms, workers=0, processes=0, **options)
     list(loader)
     return {
         (step["column"], step["name"]): step["seconds"]
@@ -89,6 +90,39 @@ def test_a_recipe_runs_no_python_for_each_sample(table, recipe):
     options = {"fields": fields + ["classes"] * ("boxes" in fields), **options}
     assert lines_for_each_sample(table, transforms, **options) < 0.5
     assert not steps_in_python(table, transforms, **options)
+
+
+SSD = [T.RandomPhotometricDistort(), T.RandomZoomOut(), T.RandomIoUCrop(), FLIP, T.SanitizeBoundingBoxes()]
+SCALES = T.RandomShortestSize(range(24, 41, 4), 66)
+AS_SHARES = T.ConvertBoundingBoxFormat("cxcywh", normalized=True)
+DETECTORS = {
+    "SSD": [*SSD, T.Normalize(0, 1)],
+    "RT-DETR": [*SSD[:2], T.RandomApply(SSD[2], 0.8), *SSD[3:], T.Resize((32, 32)), NORMALIZE, AS_SHARES],
+    "DETR": [
+        FLIP,
+        T.RandomChoice([SCALES, [T.RandomShortestSize([20, 25, 30]), T.RandomSizeCrop(19, 30), SCALES]]),
+        NORMALIZE,
+        AS_SHARES,
+        T.Pad(mask="pixel_mask"),
+    ],
+    "YOLO": [
+        T.Mosaic(32),
+        T.RandomAffine(0, (0.05, 0.05), (0.5, 1.5), interpolation="bilinear", fill=114),
+        T.CenterCrop(32),
+        T.SanitizeBoundingBoxes(2, min_visibility=0.1),
+        T.RandomHSV(0.015, 0.7, 0.4),
+        FLIP,
+        T.Normalize(0, 1),
+    ],
+    "YOLO's evaluation": [T.Letterbox(32), T.Normalize(0, 1)],
+}
+
+
+@pytest.mark.parametrize("recipe", DETECTORS)
+def test_a_detectors_recipe_runs_no_python_for_each_sample(recipe):
+    table, transforms = scenes().drop(["names"]), {"image": DETECTORS[recipe], "matrix": T.MatrixOf("image")}
+    assert lines_for_each_sample(table, transforms) < 0.5
+    assert not steps_in_python(table, transforms)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -62,7 +62,7 @@ class SanitizeBoundingBoxes(BoxRule):
 
 @dataclass(frozen=True)
 class ConvertBoundingBoxFormat(BoxRule):
-    """Have boxes come out as "xyxy", "xywh" or "cxcywh", whichever way they were stored.
+    """Have boxes come out in the `format` "xyxy", "xywh" or "cxcywh", however they were stored.
 
     They are in pixels or, if `normalized`, in shares of the finished image's width and height, before `Pad`.
 
@@ -76,17 +76,17 @@ class ConvertBoundingBoxFormat(BoxRule):
 
     def __post_init__(self) -> None:
         try:
-            self._field  # noqa: B018
+            self.field  # noqa: B018
         except SchemaError as error:
             raise ValueError(str(error)) from None
 
     @property
-    def _field(self) -> Boxes:
+    def field(self) -> Boxes:
         name: Any = str(self.format.value if isinstance(self.format, Enum) else self.format).lower()
         return Boxes(name, self.normalized)
 
     def added_to(self, track: Track, active: np.ndarray) -> Track:
-        return replace(track, box_format=self._field)
+        return replace(track, box_format=self.field)
 
 
 @dataclass(frozen=True)
@@ -103,15 +103,19 @@ class BoxesOf(GeometryFollower):
     """
 
     labels: Sequence[str] = ()
-    _rules: tuple[BoxRule, ...] = field(default=(), repr=False, kw_only=True)  # From the boxes' own chain.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         labels = [self.labels] if isinstance(self.labels, str) else self.labels
         object.__setattr__(self, "labels", tuple(dict.fromkeys(labels)))
 
+    @property
+    def rules(self) -> tuple[BoxRule, ...]:
+        return ()
+
     def then(self, rule: BoxRule) -> BoxesOf:
-        return replace(self, _rules=(*self._rules, rule))
+        """As one step with a rule that comes after it, since labels must see what that drops."""
+        return _BoxesWithRules(self.column, self.labels, (*self.rules, rule))
 
     def is_native(self, field: Field, earlier: Sequence[ColumnTransform]) -> bool:
         return has_rows(field) and not earlier
@@ -119,7 +123,7 @@ class BoxesOf(GeometryFollower):
     def follow(self, draft: Draft, track: Track, context: Context) -> None:
         assert track.geometry is not None
         stored, sizes = stored_boxes(draft, context), track.geometry.after
-        for rule in self._rules:
+        for rule in self.rules:
             track = rule.added_to(track, np.ones(len(sizes), np.bool_))
         corners, kept = track.boxes(stored)
         rows = stored.rows
@@ -131,6 +135,12 @@ class BoxesOf(GeometryFollower):
         draft.values = Rows(torch.from_numpy(boxes).to(dtype), rows.counts).where(kept).merged(track.tiles)
         draft.stacked = False
         draft.notes = Track(kept=Rows(torch.from_numpy(kept), rows.counts), tiles=track.tiles)
+
+
+@dataclass(frozen=True)
+class _BoxesWithRules(BoxesOf):
+    rules: tuple[BoxRule, ...] = ()
+    name = "BoxesOf"
 
 
 def stored_boxes(draft: Draft, context: Context) -> StoredBoxes:

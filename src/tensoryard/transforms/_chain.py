@@ -22,6 +22,7 @@ from tensoryard.transforms._follow import GeometryOf, grid_of
 from tensoryard.transforms._measures import Measure
 from tensoryard.transforms._mosaic import TILES, Combination
 from tensoryard.transforms._nesting import Nesting, grouped
+from tensoryard.transforms._objects import RowsOf
 from tensoryard.transforms._pad import Pad
 from tensoryard.transforms._policies import leaves_of
 from tensoryard.transforms._python import collated
@@ -83,9 +84,11 @@ class Chain:
     measures: dict[str, Measure] = dataclasses.field(default_factory=dict)
     boxes: Chain | None = None  # Those that its steps read.
 
-    @cached_property
+    @property
     def field(self) -> Field:
-        return self.stored.leaf
+        """Of the values that the steps see. A list of labels is one value, whose rows go with the boxes."""
+        whole = required(self.stored)
+        return whole if self.steps and isinstance(self.steps[0], RowsOf) else whole.leaf
 
     @property
     def is_nested(self) -> bool:
@@ -204,7 +207,7 @@ class Chain:
 
         nesting, rows = None, sources
         if self.is_nested:
-            nesting, values = Nesting.of(sources.read(self.source))
+            nesting, values = Nesting.of(sources.read(self.source), self.field)
             context, rows = nesting.for_values(context), Sources({self.source: values})
         if len(context.ids):
             ids = context.ids if draft else rows.read(self.source, self.tiles, self.count or 1).ids

@@ -24,9 +24,9 @@ def sizes_of(column: LazyColumn) -> np.ndarray:
     """Each value's (width, height), without decoding it."""
     if isinstance(column.field, Rendered):
         return column.canvas().sizes
-    shape: Sequence[int | None] = column.field.decoded_shape
-    shapes = column.shapes() if isinstance(column, VaryingColumn) else np.tile(shape, (len(column), 1))  # type: ignore[type-var]
-    return shapes[:, :-3:-1]
+    if isinstance(column, VaryingColumn):
+        return column.shapes()[:, :-3:-1]
+    return np.tile(column.field.decoded_shape[:-3:-1], (len(column), 1))
 
 
 def refuse_channels_last(shape: Sequence[int | None], user: str) -> None:

@@ -6,16 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from tensoryard.transforms._arguments import checked_integer, checked_range, finite_numbers
 from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._random import Draws, between, integers
+from tensoryard.transforms._rows import Rows
 from tensoryard.transforms._track import Sieve, areas, centred_within
 from tensoryard.transforms._transform import Context, Moves, Recording
 
 _OVERLAPS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
-# torchvision tries for ever. With its defaults, one search in five million is still open after these.
-_ROUNDS = 100
+# A round draws an overlap and makes its trials. They are taken in a few passes, each for the images that
+# have no crop yet. torchvision goes on for ever; with its defaults, one search in five million needs more.
+_PASSES = (slice(0, 1), slice(1, 8), slice(8, 100))
+_TESTS_AT_ONCE = 1 << 20  # Of one box against one trial. It bounds the memory.
 
 
 class BoxReader(Recording):
@@ -61,44 +65,50 @@ class RandomIoUCrop(BoxReader):
         canvas, track = draft.canvas(context.ids), draft.track
         assert track.geometry is not None
         boxes, kept = track.boxes(draft.boxes)
-        images = draft.boxes.rows.owners // track.tiles
-        kept &= canvas.active[images]
-        crops = self._search(canvas.sizes, boxes[kept], images[kept], context.draws)
-        cropped = areas(crops) > 0
+        rows = Rows(torch.from_numpy(boxes), draft.boxes.rows.counts).where(kept).merged(track.tiles)
+        crops = self._search(canvas.sizes, rows.where(canvas.active[rows.owners]), context.draws)
+        cropped = crops[:, 2] > 0
         draft.notes = replace(draft.notes, sieves=(*track.sieves, Sieve(track.geometry, cropped, crops)))
         canvas.crop(crops[:, :2], np.where(cropped[:, None], crops[:, 2:] - crops[:, :2], canvas.sizes))
 
-    def _search(self, sizes: np.ndarray, boxes: np.ndarray, images: np.ndarray, draws: Draws) -> np.ndarray:
-        """The corners of each image's crop, or zeros. `images` says, in order, which one each box is in."""
+    def _search(self, sizes: np.ndarray, boxes: Rows, draws: Draws) -> np.ndarray:
+        """The corners of each image's crop, or zeros."""
         crops = np.zeros((len(sizes), 4), np.int64)
-        for number in range(_ROUNDS):
-            own = draws.of(number)
-            least = self._overlaps[integers(len(self._overlaps), own.uniform(1)[0])]
-            boxes, images = boxes[least[images] < 1], images[least[images] < 1]
-            if not len(images):
-                break
-            searching, firsts, places = np.unique(images, return_index=True, return_inverse=True)
-            tried, allowed = self._trials(sizes[searching], own[searching].of("trials"))
-            around = tried[:, places]
-            good = centred_within(boxes, around) & (_overlap(boxes, around) >= least[images])
-            fits = allowed & np.logical_or.reduceat(good, firsts, axis=1)
-            found = fits.any(0)
-            crops[searching[found]] = tried[fits.argmax(0)[found], np.flatnonzero(found)]
-            boxes, images = boxes[~found[places]], images[~found[places]]
+        overlaps = self._overlaps[integers(len(self._overlaps), draws.uniform(_PASSES[-1].stop))].T
+        is_reached = np.logical_and.accumulate(overlaps < 1, 1) & (boxes.counts > 0)[:, None]
+        for part in _PASSES:
+            images, rounds = np.nonzero(is_reached[:, part] & ~crops.any(1, keepdims=True))
+            rounds += part.start
+            tests = (boxes.counts[images] * self.trials).cumsum()
+            cuts = np.flatnonzero(np.diff(tests // _TESTS_AT_ONCE)) + 1
+            # Backward, so that an image ends with the crop of its earliest round that has one.
+            for its, numbers in zip(np.split(images, cuts)[::-1], np.split(rounds, cuts)[::-1]):
+                tried = self._trials(sizes[its], draws[its].within(numbers))
+                fits = self._fitting(tried, boxes[its], overlaps[its, numbers])
+                found = np.flatnonzero(fits.any(1))
+                found = found[np.unique(its[found], return_index=True)[1]]
+                crops[its[found]] = tried[:, found, fits[found].argmax(1)].T
         return crops
 
-    def _trials(self, whole: np.ndarray, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
-        """(trials, images, 4) corners, and whether each has an allowed shape."""
-        uniform = draws.uniform(4 * self.trials).reshape(2, 2, self.trials, -1)
-        for_size, for_corner = np.moveaxis(uniform, 1, -1)
-        sizes = (whole * between(self.min_scale, self.max_scale, for_size)).astype(np.int64)
-        corners = ((whole - sizes) * for_corner).astype(np.int64)
-        ratios = sizes[..., 0] / sizes[..., 1].clip(1)
+    def _trials(self, whole: np.ndarray, draws: Draws) -> np.ndarray:
+        """Left, top, right and bottom, each of (rounds, trials)."""
+        for_size, for_corner = (
+            draws.uniform(4 * self.trials).reshape(2, 2, self.trials, len(whole)).swapaxes(2, 3)
+        )
+        sides = whole.T[..., None]
+        sizes = (sides * between(self.min_scale, self.max_scale, for_size)).astype(np.int64)
+        corners = ((sides - sizes) * for_corner).astype(np.int64)
+        return np.concatenate([corners, corners + sizes])
+
+    def _fitting(self, tried: np.ndarray, boxes: Rows, overlaps: np.ndarray) -> np.ndarray:
+        """Which trials have an allowed shape, and hold the centre of a box that overlaps them enough."""
+        ratios = (tried[2] - tried[0]) / (tried[3] - tried[1]).clip(1)
         allowed = (self.min_aspect_ratio <= ratios) & (ratios <= self.max_aspect_ratio)
-        return np.concatenate([corners, corners + sizes], 2), allowed
-
-
-def _overlap(boxes: np.ndarray, crops: np.ndarray) -> np.ndarray:
-    low, high = np.maximum(boxes[..., :2], crops[..., :2]), np.minimum(boxes[..., 2:], crops[..., 2:])
-    shared = areas(np.concatenate([low, high], -1))
-    return shared / (areas(boxes) + areas(crops) - shared)
+        corners, owners = boxes.values.numpy().T, boxes.owners
+        rows, trials = np.nonzero(allowed[owners] & centred_within(corners[..., None], tried[:, owners]))
+        ours, crops, rounds = corners[:, rows], tried[:, owners[rows], trials], owners[rows]
+        shared = areas(np.concatenate([np.maximum(ours[:2], crops[:2]), np.minimum(ours[2:], crops[2:])]))
+        enough = shared >= overlaps[rounds] * (areas(ours) + areas(crops) - shared)
+        fits = np.zeros_like(allowed)
+        fits[rounds[enough], trials[enough]] = True
+        return fits

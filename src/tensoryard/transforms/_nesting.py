@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tensoryard.fields import LazyColumn, ListOf, NestedColumn
+from tensoryard.fields import Field, LazyColumn, ListOf, NestedColumn
 from tensoryard.image import Column
 from tensoryard.transforms._transform import Context
 
@@ -21,12 +21,12 @@ class Nesting:
     owners: np.ndarray  # For each value, its record's row.
 
     @staticmethod
-    def of(column: LazyColumn) -> tuple[Nesting, LazyColumn]:
-        """The nesting of a column, and the column of its values."""
+    def of(column: LazyColumn, field: Field) -> tuple[Nesting, LazyColumn]:
+        """The nesting of a column, and the column of its values of `field`."""
         ids, levels, owners = column.ids, [], np.arange(len(column))
-        while isinstance(column, NestedColumn):
+        while isinstance(column, NestedColumn) and column.field != field:
             levels.append(column)
-            column, owners = column.values, owners[column.rows]
+            owners, column = owners[column.rows], column.values
         return Nesting(ids, levels, owners), column
 
     @property

@@ -49,9 +49,9 @@ class Normalize(Recording):
         vars(self).update(mean=mean, std=std, dtype=torch.float32 if is_inplace else dtype)
         if not dtype_of(self.dtype).in_torch.is_floating_point:
             raise ValueError(f"Normalize needs a floating-point dtype; got {self.dtype}")
-        mean, std = self._statistics
-        if not (mean.isfinite().all() and std.isfinite().all() and std.all()):
-            raise ValueError(f"mean and std must be finite, and std not zero; got {self.mean} and {self.std}")
+        means, deviations = self._statistics
+        if not (means.isfinite().all() and deviations.isfinite().all() and deviations.all()):
+            raise ValueError(f"mean and std must be finite, and std not zero; got {mean} and {std}")
 
     @cached_property
     def _statistics(self) -> list[torch.Tensor]:

@@ -155,17 +155,7 @@ def as_transform(step: Step, place: str, wrapper: type[_Function] = PerSample) -
         raise TypeError(f"{place} holds the class {step.__name__}; call it: {step.__name__}(...)")
     if not callable(step):
         raise TypeError(f"{place} holds {step!r}, which is neither a transform nor callable")
-    if wrapper is PerBatch and _is_foreign(step):
-        raise TypeError(
-            f"{place} holds {type(step).__name__}, which is no function of (batch, rng); use the MixUp and "
-            "CutMix of tensoryard.transforms"
-        )
     return wrapper(step)
-
-
-def _is_foreign(step: Any) -> bool:
-    """Whether its class is one of torchvision's or timm's."""
-    return type(step).__module__.partition(".")[0] in ("torchvision", "timm")
 
 
 def collated(values: list[Any], name: str, field: Field | None, ids: np.ndarray) -> Column:

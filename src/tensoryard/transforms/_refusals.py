@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from tensoryard.fields import (
     Annotation,
@@ -72,7 +73,7 @@ def _blended_classes(chain: Chain) -> None:
 def _hidden_geometry(chain: Chain) -> None:
     """Followers repeat only what the canvas saw."""
     others = [
-        each.name for each in chain.followers if (step := follower_in(each)) and step.column == chain.name
+        each.name for each in chain.followers if (its := follower_in(each)) and its.column == chain.name
     ]
     others += chain.measures
     if not others:
@@ -140,10 +141,10 @@ def _way_to_follow(chain: Chain, columns: Columns, image: str) -> str | None:
     return None
 
 
-def _outline(step: Transform) -> str:
+def _outline(step: Any) -> str:
     """Equal for two steps that would move pixels alike, if they drew alike."""
-    options = dataclasses.fields(step) if dataclasses.is_dataclass(step) else ()
-    moving = [each.name for each in options if each.name not in ("interpolation", "fill", "report")]
+    names = [each.name for each in dataclasses.fields(step)] if dataclasses.is_dataclass(step) else []
+    moving = [name for name in names if name not in ("interpolation", "fill", "report")]
     return repr([step.name, *(getattr(step, name) for name in moving)])
 
 

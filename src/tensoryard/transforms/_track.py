@@ -42,15 +42,14 @@ class Sieve:
         return replace(self, geometry=self.geometry[images], active=self.active[images], windows=windows)
 
     def keeps(self, stored: np.ndarray, owners: np.ndarray) -> np.ndarray:
-        corners, images = self.geometry.boxes(stored, owners), owners // self.geometry.tiles
-        kept = (_sides(corners).min(1) >= self.min_size - _SLIVER) & (
-            areas(corners) >= self.min_area - _SLIVER
-        )
+        corners, images = self.geometry.boxes(stored, owners).T, owners // self.geometry.tiles
+        kept = _shorter_sides(corners) >= self.min_size - _SLIVER
+        kept &= areas(corners) >= self.min_area - _SLIVER
         if self.min_visibility:
-            whole = areas(self.geometry.boxes(stored, owners, clip=False))
+            whole = areas(self.geometry.boxes(stored, owners, clip=False).T)
             kept &= areas(corners) >= self.min_visibility * whole - _SLIVER
         if self.windows is not None:
-            kept &= centred_within(corners, self.windows[images])
+            kept &= centred_within(corners, self.windows[images].T)
         return kept | ~self.active[images]
 
 
@@ -77,22 +76,23 @@ class Track:
         assert self.geometry is not None
         corners, owners = stored.corners(self.geometry.before), stored.rows.owners
         moved = self.geometry.boxes(corners, owners)
-        kept = _sides(moved).min(1) > _SLIVER
+        kept = _shorter_sides(moved.T) > _SLIVER
         for sieve in self.sieves:
             kept &= sieve.keeps(corners, owners)
         return moved, kept
 
 
+# These take left, top, right and bottom along the first dimension.
+
+
 def areas(corners: np.ndarray) -> np.ndarray:
-    sides = _sides(corners).clip(0)
-    return sides[..., 0] * sides[..., 1]
+    return (corners[2] - corners[0]) * (corners[3] - corners[1])
 
 
 def centred_within(corners: np.ndarray, windows: np.ndarray) -> np.ndarray:
-    centres = (corners[..., :2] + corners[..., 2:]) / 2
-    inside = (windows[..., :2] < centres) & (centres < windows[..., 2:])
-    return inside[..., 0] & inside[..., 1]
+    x, y = (corners[:2] + corners[2:]) / 2
+    return (windows[0] < x) & (x < windows[2]) & (windows[1] < y) & (y < windows[3])
 
 
-def _sides(corners: np.ndarray) -> np.ndarray:
-    return corners[..., 2:] - corners[..., :2]
+def _shorter_sides(corners: np.ndarray) -> np.ndarray:
+    return np.minimum(corners[2] - corners[0], corners[3] - corners[1])

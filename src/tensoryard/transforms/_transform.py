@@ -103,13 +103,6 @@ class ColumnTransform(Transform, ABC):
     def added_columns(self) -> Sequence[str]:
         return ()
 
-    @property
-    def leader(self) -> str | None:
-        return getattr(self, "column", None)
-
-    def companions(self, column: str) -> Sequence[str]:
-        return getattr(self, "labels", ())
-
 
 class Collation(ColumnTransform):
     """Stacks the samples of each batch."""

@@ -33,10 +33,16 @@ STEPS = [
     T.Resize((72, 40)),
     T.RandomRotation(40, "bilinear"),
     T.RandomAffine(10, (0.2, 0.2), (0.6, 1.1), 25, "bilinear"),
+    T.RandomPerspective(p=1),
+    T.RandomZoomOut(p=1),
+    T.Letterbox(72),
+    T.Mosaic(36),
     T.RandomResize(24, 54),
     T.RandomShortestSize([24, 40, 54]),
     T.ScaleJitter((72, 72), (0.3, 1)),
     T.ColorJitter(0.5, 0.5, 0.5, 0.2),
+    T.RandomPhotometricDistort(),
+    T.RandomHSV(),
     T.RandomGrayscale(0.5),
     T.GaussianBlur(15, (0.5, 4)),
     T.RandomSolarize(128),
@@ -66,7 +72,11 @@ def results_of(step: T.Transform, image: PIL.Image.Image) -> list[torch.Tensor]:
         None, {"image": ty.Image(size=(HEIGHT, WIDTH)), "label": ty.Array("int64")}
     ) as writer:
         writer.put_batch({"image": [image, stripes], "label": [0, 1]})
-    options = {"batch_transforms": [step]} if step.for_batches else {"transforms": {"image": [step]}}
+    options = (
+        {"batch_transforms": [step]}
+        if isinstance(step, T.BatchTransform)
+        else {"transforms": {"image": [step]}}
+    )
     (batch,) = ty.Loader(writer.close(), 2 * DRAWS, seed=3, indices=[0, 1] * DRAWS, **options)
     return list(batch["image"][::2])
 
@@ -85,7 +95,7 @@ def draw_steps(image: PIL.Image.Image) -> None:
 
 
 def draw_masks_and_boxes(image: PIL.Image.Image, mask: PIL.Image.Image) -> None:
-    schema = {"image": ty.Image(), "mask": ty.Mask(), "boxes": ty.Array("float32", (None, 4))}
+    schema = {"image": ty.Image(), "mask": ty.Mask(), "boxes": ty.Boxes()}
     with tempfile.TemporaryDirectory() as folder:
         with ty.TableWriter(f"{folder}/table", schema) as writer:
             writer.put_batch([[image] * 8, [mask] * 8, [BOXES] * 8])

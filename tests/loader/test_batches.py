@@ -103,7 +103,7 @@ def test_a_transforms_exception_reaches_the_caller_and_skips_nothing(workers, er
             raise failures.pop()
         return x
 
-    loader = ty.Loader(numbers(8), 2, workers=workers, transforms={"x": [fail_once]})
+    loader = ty.Loader(numbers(8), 2, workers=workers, processes=0, transforms={"x": [fail_once]})
     batches, seen = iter(loader), []
     with pytest.raises(RuntimeError if isinstance(error, StopIteration) else type(error)):
         for batch in batches:
@@ -127,8 +127,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inh
 writer = ty.TableWriter(None, {"x": ty.Image()})
 writer.put_batch([[np.zeros((500, 500, 3), np.uint8)] * 4])
 table = writer.close()
-busy = iter(ty.Loader(table, 2, indices=[0] * 99, workers=4, transforms={"x": [lambda x: x.neg()] * 99999}))
-stuck = iter(ty.Loader(table, 1, transforms={"x": [lambda x: time.sleep(999)]}))
+steps = [lambda x: x.neg()] * 99999
+busy = iter(ty.Loader(table, 2, indices=[0] * 99, workers=4, processes=0, transforms={"x": steps}))
+stuck = iter(ty.Loader(table, 1, processes=0, transforms={"x": [lambda x: time.sleep(999)]}))
 print(flush=True)
 """
 

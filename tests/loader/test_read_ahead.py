@@ -162,7 +162,9 @@ def test_reads_are_long_enough_to_keep_all_workers_busy(folder):
 
     options = {"indices": range(1440), "fields": ["row"], "workers": 12, "read_ahead": 1 << 30}
     with Reads(), mock.patch("tensoryard.loader._read_ahead._LEAST_BYTES", 1):
-        assert len(list(ty.Loader(folder / "rows", 60, batch_transforms=[meet], **options))) == 24
+        assert (
+            len(list(ty.Loader(folder / "rows", 60, batch_transforms=[meet], processes=0, **options))) == 24
+        )
 
 
 def test_a_budget_of_zero_turns_it_off(folder):

@@ -176,7 +176,7 @@ def _with_epochs(loader: DataLoader[Any]) -> Any:
 
 def set_epoch_of(loader: DataLoader[Any], loaded: State) -> None:
     if (sampler := _with_epochs(loader)) is not None and loaded["number"] is not None:
-        sampler.set_epoch(loaded["number"])
+        sampler.set_epoch(loaded["number"] + loaded["has_ended"])
 
 
 def stands_later(loader: DataLoader[Any], loaded: State) -> bool:

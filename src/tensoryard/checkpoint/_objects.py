@@ -57,8 +57,9 @@ def _without_attributes(name: str) -> str:
 
 def inner_module(module: nn.Module) -> nn.Module:
     """The module inside DDP, torch.compile and activation checkpointing."""
-    for name in ("module.",) if isinstance(module, _PARALLEL) else _WRAPPER_ATTRIBUTES:
-        if (inner := module._modules.get(name[:-1])) is not None:
+    attributes = ("module.",) if isinstance(module, _PARALLEL) else _WRAPPER_ATTRIBUTES
+    for name, inner in module.named_children():
+        if f"{name}." in attributes:
             return inner_module(inner)
     return module
 

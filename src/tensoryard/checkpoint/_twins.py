@@ -32,12 +32,15 @@ def twin_of(module: nn.Module, stand_in: Callable[[torch.Tensor], torch.Tensor] 
 
     def twin_module(original: nn.Module) -> nn.Module:
         original = inner_module(original)
+        children = vars(original)["_modules"]  # Unlike named_children, with those that occur twice.
         twin: nn.Module = object.__new__(own_class(original))
         vars(twin).update(
             vars(original),
             _parameters={name: twin_tensor(tensor) for name, tensor in original._parameters.items()},
             _buffers={name: twin_tensor(tensor) for name, tensor in original._buffers.items()},
-            _modules={n: None if m is None else twin_module(m) for n, m in original._modules.items()},
+            _modules={
+                name: None if child is None else twin_module(child) for name, child in children.items()
+            },
             _non_persistent_buffers_set=set(original._non_persistent_buffers_set),
             _state_dict_pre_hooks={},  # FSDP's would reshard the original.
         )

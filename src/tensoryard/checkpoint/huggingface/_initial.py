@@ -56,7 +56,7 @@ def _initialise_adapter(twin: nn.Module, name: str) -> bool:
 
 def unset_buffers(module: nn.Module, state: Iterable[str]) -> dict[str, torch.Tensor]:
     """The models' buffers outside `state` that `to_empty` has left unwritten, like most of their weights."""
-    unset = {}
+    unset: dict[str, torch.Tensor] = {}
     for prefix, model in models_in(module):
         if not any(map(_is_unwritten, model.buffers())):
             continue

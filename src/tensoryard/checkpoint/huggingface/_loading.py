@@ -211,9 +211,9 @@ def _is_spare(model: Any, name: str) -> bool:
         """How many modules on the way are absent, and whether the first would be a model's or a head's."""
         module, steps = model, path.split(".")[:-1]
         for depth, step in enumerate(steps):
-            if module._modules.get(step) is None:
+            if not isinstance(child := getattr(module, step, None), nn.Module):
                 return len(steps) - depth, is_transformer(module) or _is_head(model, path)
-            module = module._modules[step]
+            module = child
         return 0, False
 
     return min(map(reach, (name, name.removeprefix(prefix), prefix + name)))[1]

@@ -18,6 +18,7 @@ from tensoryard.checkpoint._twins import on_meta
 from tensoryard.format import dtype_of
 
 aten = torch.ops.aten
+_META, _CPU = torch.device("meta"), torch.device("cpu")
 
 
 class Tracer:
@@ -60,7 +61,7 @@ class Traced(torch.Tensor):
     def __new__(
         cls, tracer: Tracer, shape: Shape, dtype: torch.dtype, pieces: list[Piece], number: int | None = None
     ) -> Traced:
-        tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="meta")
+        tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_META)
         tensor.tracer, tensor.pieces, tensor.number = tracer, pieces, number
         return tensor
 
@@ -174,16 +175,16 @@ _REARRANGEMENTS: dict[Any, Callable[..., Any]] = {
 
 
 def _computed(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if operation._schema.is_mutable:
+    if operation.overloadpacket.__name__.endswith("_") or "out" in kwargs:
         raise NotImplementedError(f"it changes a tensor in place, by {operation}")
     leaves, structure = tree_flatten((args, kwargs))
     inputs = [leaf for leaf in leaves if isinstance(leaf, Traced)]
-    tracer, meta, cpu = inputs[0].tracer, torch.device("meta"), torch.device("cpu")
+    tracer = inputs[0].tracer
 
     def run(values: list[torch.Tensor]) -> list[Any]:
         rest = iter(values)
         real = [next(rest) if isinstance(x, Traced) else x for x in leaves]
-        real = [cpu if isinstance(x, torch.device) and x == meta else x for x in real]
+        real = [_CPU if isinstance(x, torch.device) and x == _META else x for x in real]
         real_args, real_kwargs = tree_unflatten(real, structure)
         return tree_leaves(operation(*real_args, **real_kwargs))
 

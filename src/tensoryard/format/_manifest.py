@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tensoryard.errors import CorruptError, Error, MismatchError
 from tensoryard.format._markers import last_parts, lost_manifest, unaccounted
-from tensoryard.format._part import PartEntry, sets_markers, writer_of
+from tensoryard.format._part import PartEntry, is_part_name, sets_markers, writer_of
 from tensoryard.storage import Range, Storage
 
 FORMAT_VERSION = 1
@@ -172,7 +172,7 @@ def _unseal(storage: Storage, number: int, data: bytes) -> dict[str, Any]:
             raise ValueError(f"its content is in {document['content_in']}")
         for part in document["parts"]:
             sizes_fit = part["header_size"] > 0 and part["data_size"] >= 0 and part["block_size"] > 0
-            if writer_of(part["name"]) is None or not sizes_fit:
+            if not (sizes_fit and is_part_name(part["name"])):
                 raise ValueError(f"bad part {part}")
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise _damaged(storage, number, f"is malformed ({error!r})") from None
@@ -268,7 +268,7 @@ def newest_state(storage: Storage, names: list[str] | None = None) -> Manifest:
     """What the newest manifest says, whatever lies beside it. `names` is a listing that the caller has."""
     if names is None:
         return _read_from(storage, newest_listed(storage), Manifest())
-    numbers = manifest_numbers([name for name in names if name.startswith(_PREFIX)])
+    numbers = manifest_numbers([name for name in names if name[0] == _PREFIX[0]])
     return _read_from(storage, max(numbers, default=0), Manifest())
 
 

@@ -52,7 +52,9 @@ def unaccounted(names: Iterable[str], parts: Sequence[PartEntry], ended: Collect
     `ended` are the writers that the manifest lists as fenced or replaced.
     """
     listed = {part["name"] for part in parts}
-    others = [name for name in set(names) - listed if name[:9] != "manifest-"]
+    others = [name for name in names if name not in listed and name[0] != "m"]  # "m": the manifests.
+    if not others:
+        return set()
     known = {*ended, *map(marked_writer, others), None}
     found = {name for name in others if writer_of(name) not in known}
     last = last_parts(parts) if found else {}

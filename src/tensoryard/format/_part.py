@@ -24,7 +24,8 @@ CHECKSUM_BYTES = 8
 PART_BYTES = 64 << 20
 BLOCK_BYTES = 8 << 10  # A random read checks whole blocks, so they are small.
 _VERIFY_BYTES = 8 << 20
-_PART_NAME = re.compile(r"([0-9a-f]{32})(-[0-9]+)+\.safetensors")
+_PART_NAME = re.compile(r"([0-9a-f]{32})(?:-[0-9]+)+\.safetensors")
+is_part_name = _PART_NAME.fullmatch
 
 # A part as a manifest lists it: name, header_size, data_size, block_size, checksum, and its owner's keys.
 PartEntry = dict[str, Any]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
@@ -52,7 +51,7 @@ def write_behind(file: BinaryIO, chunks: Iterable[Buffer]) -> None:
 
 
 def _draft_name(path: str) -> str:
-    return f"{path}.{uuid.uuid4().hex[:8]}.tmp"
+    return f"{path}.{os.urandom(4).hex()}.tmp"
 
 
 def link(draft: str, path: str) -> None:
@@ -72,7 +71,7 @@ def link(draft: str, path: str) -> None:
 @contextmanager
 def draft_of(path: str, give_name: Callable[[str, str], None]) -> Iterator[str]:
     """The path for a file that then becomes `path`, atomically and durably, by `give_name(draft, path)`."""
-    _make_folder(os.path.dirname(path))
+    _make_folder(folder := os.path.dirname(path))
     draft = _draft_name(path)
     try:
         yield draft
@@ -80,7 +79,7 @@ def draft_of(path: str, give_name: Callable[[str, str], None]) -> Iterator[str]:
             give_name(draft, path)
         except FileNotFoundError:
             raise FencedError(
-                f"{os.path.dirname(path)} was cleaned or removed while {os.path.basename(path)} was written "
+                f"{folder} was cleaned or removed while {os.path.basename(path)} was written "
                 "there; write what came after the last commit again, with a new writer"
             ) from None
     except OSError as error:
@@ -89,7 +88,7 @@ def draft_of(path: str, give_name: Callable[[str, str], None]) -> Iterator[str]:
     finally:
         with suppress(FileNotFoundError):
             os.unlink(draft)
-    _sync_folder(os.path.dirname(path))
+    _sync_folder(folder)
 
 
 @contextmanager

@@ -83,9 +83,10 @@ class LocalFolder(Storage):
     @_again_if_stale
     def names(self, prefix: str = "") -> list[str]:
         try:
-            return [name for name in os.listdir(self.path) if name.startswith(prefix)]
+            names = os.listdir(self.path)
         except FileNotFoundError:
             return []
+        return [name for name in names if name.startswith(prefix)] if prefix else names
 
     @_again_if_stale
     def stat(self, name: str) -> FileInfo:

@@ -78,7 +78,7 @@ class PartBuffer:
 
     def extended(self, columns: Sequence[Cells], first: int, stop: int, size: int) -> PartBuffer:
         """These records, and rows `first` to `stop` of `columns`."""
-        rows = self.settled().count
+        rows = self.settled()._rows
         for strip, (data, offsets), cells in zip(self.strips, self._columns, columns):
             start = self._start(strip, offsets, rows)
             if offsets is not None:
@@ -117,7 +117,7 @@ class PartBuffer:
         ]
 
     def write(self, storage: Storage, name: str) -> PartEntry:
-        count = self.settled().count
+        count = self.settled()._rows
         tensors, digest, content_bytes = [], 0, 0
         for strip, (column, offsets) in zip(self.strips, self._columns):
             data = memoryview(column)[: self._start(strip, offsets, count)]

@@ -7,7 +7,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from tensoryard.table._stored import Stored
 Record = Mapping[str, Any] | Sequence[Any]
 _OFFSET_BYTES = 8
 _READERS_KEPT = 64
+_NO_COLUMNS = (str, bytes, Mapping)
 
 
 @dataclass(slots=True)
@@ -110,15 +111,17 @@ class PartWriter:
         def with_batch(state: _State) -> _State:
             nonlocal first_id
             first, first_id = 0, state.first_ids[-1] + state.buffer.count
+            done, total = 0, bytes_before(count)
             while first < count:
-                limit = bytes_before(first) + PART_BYTES - state.buffer.size
-                stop = count
-                if bytes_before(count) > limit:
+                limit = done + PART_BYTES - state.buffer.size
+                stop, end = count, total
+                if total > limit:
                     stop = bisect_right(range(count), limit, first, key=bytes_before) - 1
-                stop = max(stop, first + (state.buffer.count == 0))
-                buffer = state.buffer.extended(columns, first, stop, bytes_before(stop) - bytes_before(first))
-                state = _State(state.parts, state.first_ids, buffer)
-                if (first := stop) < count:
+                    stop = max(stop, first + (state.buffer.count == 0))
+                    end = bytes_before(stop)
+                buffer = state.buffer.extended(columns, first, stop, end - done)
+                state, first, done = _State(state.parts, state.first_ids, buffer), stop, end
+                if first < count:
                     state = self._spilled(state)
             return state
 
@@ -171,7 +174,7 @@ class PartWriter:
             try:
                 if state is self._state:
                     new = change(state)
-                    if self._replace(state, _State(new.parts, new.first_ids, new.buffer)):
+                    if self._replace(state, replace(state, in_use=False) if new is state else new):
                         return
             except BaseException:
                 self._delete_strays()
@@ -219,7 +222,7 @@ class PartWriter:
 
     def by_name(self, record: Record, place: str | None) -> Mapping[str, Any]:
         """A record or batch as a mapping with exactly the schema's fields."""
-        if isinstance(record, tuple | list):
+        if isinstance(record, (tuple, list)):
             if len(record) == len(self.schema):
                 return dict(zip(self.schema, record))
             fault = f"got {len(record)} values for the fields {list(self.schema)}"
@@ -256,7 +259,9 @@ def _offsets_of(cells: Cells) -> np.ndarray:
 
 
 def _column_length(name: str, column: Any) -> int:
-    if not isinstance(column, str | bytes | Mapping):
-        with suppress(TypeError):
+    if not isinstance(column, _NO_COLUMNS):
+        try:
             return len(column)
+        except TypeError:
+            pass
     raise SchemaError(f"the batch, field {name!r}: expected a value for each record, got {column!r:.60}")

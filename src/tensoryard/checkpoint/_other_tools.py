@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 from contextlib import suppress
 
-from tensoryard.checkpoint.load._foreign import MODEL_FILES
+from tensoryard.checkpoint.load import MODEL_FILES
 from tensoryard.errors import MismatchError
 from tensoryard.format import read_manifest, writer_of
 from tensoryard.storage import Storage, is_hidden
@@ -22,7 +23,7 @@ def check_unused(folder: Storage) -> None:
             "or use tensoryard.load"
         )
     likely = [name for name in folder.names() if re.search("[0-9]|last|checkpoint|ckpt", name)]
-    likely.sort(key=lambda name: [*map(int, re.findall("[0-9]+", name))] or [float("inf")], reverse=True)
+    likely.sort(key=lambda name: [*map(float, re.findall("[0-9]+", name))] or [math.inf], reverse=True)
     for storage in folder, *map(folder.subfolder, likely[:_MOST_FOLDERS_SEARCHED]):
         with suppress(NotADirectoryError):
             if found := _weights_among(storage.names()):

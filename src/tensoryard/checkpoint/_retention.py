@@ -50,7 +50,7 @@ class Rules(NamedTuple):
 
 def given_rules(keep: Any, keep_every: Any, keep_best: Any) -> dict[str, Any]:
     """Those that are not left to the run, checked."""
-    given = {}
+    given: dict[str, Any] = {}
     for name, count in ("keep", keep), ("keep_every", keep_every):
         if count != STORED:
             given[name] = None if count is None else operator.index(count)

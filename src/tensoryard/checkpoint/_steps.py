@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
 
 from tensoryard.checkpoint._background import Saving, wait_for_background
@@ -167,6 +168,8 @@ class Checkpoints:
         key: str | None = None,
         cast: bool = False,
         rename: Rename | None = None,
+        device: torch.device | str | int | None = None,
+        rank: int | None = None,
     ) -> int | None:
         """Load a step, by default the latest, into `state`, and return it; None if nothing was ever saved.
 
@@ -175,7 +178,7 @@ class Checkpoints:
 
         After an earlier step is restored, without `key`, the next save sets the later ones aside.
         """
-        options = LoadOptions(strict, per_rank, key, cast, rename)
+        options = LoadOptions(strict, per_rank, key, cast, rename, device, rank)
         step = None if step is None else _as_step(step)
         with self._agreement("restore" if step is None else f"restore of step {step}") as agreement:
             while (chosen := agreement.together(lambda: None, lambda _: self._choose(step))) is not None:

@@ -10,6 +10,7 @@ from typing import Any
 import click
 import numpy as np
 
+from tensoryard.checkpoint import remove_unfinished, set_aside_names
 from tensoryard.cli import _checkpoints
 from tensoryard.cli._terminal import json_option, printable, progress_bar, report
 from tensoryard.errors import CorruptError, Error
@@ -64,9 +65,12 @@ def describe_table(storage: Storage, *, with_index: bool = True) -> dict[str, An
 
 @click.command()
 @click.argument("path")
+@click.option("--tensors", is_flag=True, help="List the names, shapes and dtypes of saved weights.")
 @json_option
-def info(path: str, as_json: bool) -> None:
+def info(path: str, tensors: bool, as_json: bool) -> None:
     """Describe a table or a checkpoint."""
+    if tensors:
+        return _checkpoints.report_tensors(path, as_json)
     storage = open_storage(path)
     facts = _checkpoints.describe(storage)
     if facts is None:
@@ -182,6 +186,8 @@ def clean(path: str, dry_run: bool, force: bool, as_json: bool) -> None:
         files = [storage.where(name) for name in sizes if not manifest_number(name)]
         deleted += files
         emptied, freed = emptied + len(sizes) - len(files), freed + sum(sizes.values())
+    for name in () if dry_run else set_aside_names(root):
+        remove_unfinished(root, name)
     for file in () if as_json else deleted:
         click.echo(printable(file))
     facts = {

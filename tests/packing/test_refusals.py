@@ -426,11 +426,16 @@ def test_folders_of_other_tools_are_passed_over_or_refused(tmp_path, parquet):
     assert len(quietly(write(tmp_path / "pets", in_folders("_background_", "cat")))) == 4
 
 
-@pytest.mark.parametrize("name", ["", "metadata.csv"])
-def test_rows_that_name_other_files(tmp_path, name):
+def test_rows_that_describe_other_files(tmp_path):
     write(tmp_path, {"clips/0.xyz": b"1", "metadata.csv": "file_name,transcription\nclips/0.xyz,hello\n"})
-    refused("names files such as 'clips/0.xyz'.*fields=", tmp_path / name)
+    refused("names files such as 'clips/0.xyz'.*fields=", tmp_path / "metadata.csv")
     assert len(pack(tmp_path / "metadata.csv", fields=["file_name", "transcription"])) == 1
+    write(tmp_path, {"metadata.csv": "0|what is said in it\n"})
+    refused("without the files that it describes, such as clips/0.xyz", tmp_path)
+
+
+def test_a_misspelt_optional_field(parquet):
+    refused("no field 'y'", parquet("a.parquet", x=[[1]]), {"y": ty.Optional(ty.Text())})
 
 
 @pytest.mark.parametrize("odd", ["n/a", "twelve"])

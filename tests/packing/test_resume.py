@@ -369,3 +369,9 @@ def test_all_ranks_may_resume_at_once(tmp_path):
     root = image_folder(tmp_path / "photos", [f"{i % 2}/{i}.jpg" for i in range(50)])
     assert run_ranks(pack_after_a_barrier, 2, root, tmp_path / "table") == [50, 50]
     assert_tidy(tmp_path / "table")
+
+
+def test_a_request_has_the_digest_that_released_tables_store(tmp_path):
+    ty.pack(ty.pack([{"x": 1}], None, workers=0), tmp_path, workers=0)
+    (part,) = read_manifest(open_storage(tmp_path)).parts
+    assert part["pack"]["request"] == "c900ba80359ab6a996cc9ef81fa66706"

@@ -75,7 +75,12 @@ _SOURCE_FLAGS = {List: ("image", "label", "root"), Coco: ("images", "crowds"), T
     "--workers", type=click.IntRange(0), show_default="one for each core", help="Processes, or Ray tasks."
 )
 @click.option("--max-side", type=click.IntRange(1), help="Shrink images that are larger.")
-@click.option("--encode", type=click.Choice(["jpeg", "png", "raw"]), help="Re-encode every image.")
+@click.option(
+    "--encode",
+    type=click.Choice(["jpeg", "png", "raw", "pcm"]),
+    help="Re-encode every image, or audio to pcm.",
+)
+@click.option("--rate", type=click.IntRange(1), metavar="HZ", help="The sample rate of every audio field.")
 @click.option(
     "--quality", type=click.IntRange(1, 100), show_default="90", help="For JPEGs that are re-encoded."
 )
@@ -142,7 +147,7 @@ def _source(path: str, flags: dict[str, Any]) -> Any:
 def _options(flags: dict[str, Any]) -> PackOptions:
     return PackOptions(
         **_given(flags, "workers", "mode", "on_error", "engine", "encoding"),
-        image_options=_given(flags, "max_side", "encode", "quality", "pixels"),
+        field_options=_given(flags, "max_side", "encode", "quality", "pixels", "rate"),
         fields=None if flags["fields"] is None else _names(flags["fields"].split(",")),
         masks=_names((flags["mask"] or "").split(",")),
         classes=None if flags["classes"] is None else _classes(flags["classes"], flags["encoding"]),

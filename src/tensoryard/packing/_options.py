@@ -36,7 +36,7 @@ class PackOptions:
     metadata: Mapping[str, Any] | None = None
     encoding: str | None = None
     version: str | int | None = None
-    image_options: Mapping[str, Any] = field(default_factory=dict)  # For every image field.
+    field_options: Mapping[str, Any] = field(default_factory=dict)  # For every field that has such options.
     masks: Sequence[str] = ()  # The fields that are masks, whatever was inferred.
 
     def __post_init__(self) -> None:
@@ -63,7 +63,7 @@ class PackOptions:
             self.encoding = _checked_encoding(self.encoding)
         if self.version is not None and type(self.version) not in (str, int):
             raise TypeError(f"version is a string or an integer; got {self.version!r:.60}")
-        Image(**self.image_options)  # It checks them.
+        Image(pixels=self.field_options.get("pixels"))  # It checks that before a long listing.
 
     @property
     def has_whole_schema(self) -> bool:
@@ -98,7 +98,7 @@ class PackOptions:
         if self.has_whole_schema:
             return self.final_schema({})
         schema = self.final_schema(self.inferred_schema(source))
-        if "pixels" not in self.image_options:
+        if "pixels" not in self.field_options:
             check_no_masks(source, schema, declared=self.schema or ())
         return schema
 
@@ -110,13 +110,13 @@ class PackOptions:
                 raise SchemaError(f"there is no field {name!r} for --mask; the fields are {list(schema)}")
             if not isinstance(schema[name].leaf, Mask):
                 schema[name] = schema[name].with_leaf(Mask())
-        if "max_side" in self.image_options and not appends:  # A table's images may no longer have its size.
+        if "max_side" in self.field_options and not appends:  # A table's images may no longer have its size.
             schema = {name: field.with_options(size=None) for name, field in schema.items()}
-        return {name: field.with_options(**self.image_options) for name, field in schema.items()}
+        return {name: field.with_options(**self.field_options) for name, field in schema.items()}
 
     def deciding(self) -> dict[str, Any]:
         """Those that decide the records. Listed classes are in the source's metadata."""
-        options = {"on_error": self.on_error, **self.image_options}
+        options = {"on_error": self.on_error, **self.field_options}
         given = {"metadata": self.metadata or None, "encoding": self.encoding, "version": self.version}
         options |= {name: value for name, value in given.items() if value is not None}
         if isinstance(self.classes, str):

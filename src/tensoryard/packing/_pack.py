@@ -82,7 +82,7 @@ def pack(
         encoding: Of the source's text files, if it is not UTF-8.
         version: Needed to resume with `map`, a dataset object or an iterable. Change it whenever they change.
     """
-    image_options = {} if pixels is None else {"pixels": pixels}
+    field_options = {} if pixels is None else {"pixels": pixels}
     with progress_for(progress) as report:
         options = PackOptions(
             schema,
@@ -97,7 +97,7 @@ def pack(
             metadata,
             encoding,
             version,
-            image_options,
+            field_options,
         )
         return pack_with(source, path, options)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tensoryard.packing.sources._datasets import DatasetSource, IterableSource
-from tensoryard.packing.sources._formats import IMAGES, Priority, format_of
+from tensoryard.packing.sources._formats import MEDIA, Priority, format_of
 from tensoryard.packing.sources._mapped import Mapped
 from tensoryard.packing.sources._paths import source_at
 from tensoryard.packing.sources._relabelled import LabelNames, Relabelled
@@ -68,7 +68,7 @@ def _refuse_lookalikes(source: Any, choices: Choices) -> None:
     first = next(iter(source), None) if kind in (list, tuple, set) else None
     name = os.fsdecode(first) if isinstance(first, str | os.PathLike) else ""
     known = format_of(name)
-    if known and known is not IMAGES and known.priority != Priority.TOKENS and not choices.has_map:
+    if known and known not in MEDIA and known.priority != Priority.TOKENS and not choices.has_map:
         raise TypeError(
             f"pack takes one path, not a {kind.__name__} of files like {name!r}; name them with a glob or "
             "braces, as in 's-*.tar' or '{a,b}.tar'. To store the names themselves, put each in a dict"

@@ -10,7 +10,7 @@ from tensoryard.errors import SchemaError
 from tensoryard.fields import Array, Schema, Text, field_for_file
 from tensoryard.packing.sources._classes import check_class_names, numbered
 from tensoryard.packing.sources._folder_checks import check_class_folders, check_no_companions, empty_folders
-from tensoryard.packing.sources._media import media_at_each, usual_name
+from tensoryard.packing.sources._media import files_name, media_at_each, usual_name
 from tensoryard.packing.sources._sidecars import Sidecars
 from tensoryard.packing.sources._sink import Reading, Sink
 from tensoryard.packing.sources._source import About, Choices, Source, ranges_by_size
@@ -32,7 +32,7 @@ class FolderSource(Source):
         extras = set(choices.wanted or ()) - {self._main, "path"}
         if not choices.fields and _class_of(files[-1]):
             extras.discard("label")  # A schema's label is the folder's, if there are folders.
-        self._sidecars = Sidecars(files, extras, choices)
+        self._sidecars = Sidecars(files, extras, choices, taken=(self._main, "path"))
         self._labels = self._class_folders(files, choices)
         self._files = [file for file in files if _class_of(file) or not self._labels]
         strays = [file.name for file in files if not _class_of(file) and self._labels]
@@ -46,7 +46,9 @@ class FolderSource(Source):
         skipped = [f"{name}: it lies beside the class folders, in none" for name in strays]
         if skipped := skipped + self._sidecars.skipped:
             metadata["skipped"] = skipped
-        self.about = About("images", len(self._files), [*self._files, *self._sidecars.files], metadata)
+        self.about = About(
+            files_name(field), len(self._files), [*self._files, *self._sidecars.files], metadata
+        )
 
     def _class_folders(self, files: Sequence[File], choices: Choices) -> dict[str, int]:
         """The folders are classes, unless something else labels the images or no label is asked for."""

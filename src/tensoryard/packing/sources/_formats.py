@@ -8,10 +8,11 @@ from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
-from tensoryard.fields import FILE_ENDINGS
+from tensoryard.fields import FILE_ENDINGS, FileField, field_for_file
 from tensoryard.packing.sources._arrays import NpzShard, npy_source, safetensors_shard
 from tensoryard.packing.sources._beton import BetonShard
 from tensoryard.packing.sources._folder import FolderSource
+from tensoryard.packing.sources._media import files_name
 from tensoryard.packing.sources._rows import ROW_ENDINGS, rows_source
 from tensoryard.packing.sources._shards import ShardSource
 from tensoryard.packing.sources._source import Choices, Source
@@ -48,13 +49,19 @@ def _parquet_source(files: Sequence[File], choices: Choices) -> Source:
     return parquet_source(files, choices)
 
 
-IMAGES = Format("images", FILE_ENDINGS, FolderSource)
+# One for each field that takes whole files.
+MEDIA = tuple(
+    Format(files_name(field), tuple(sorted(field.endings)), FolderSource)
+    for field in dict.fromkeys(map(field_for_file, FILE_ENDINGS))
+    if isinstance(field, FileField)
+)
+IMAGES = next(kind for kind in MEDIA if ".jpg" in kind.endings)
 ROWS = Format("lists of images, or text", ROW_ENDINGS, rows_source, Priority.ROWS)
 FORMATS = (
     Format("WebDataset shards", TAR_ENDINGS, tar_source),
     Format("Parquet files", (".parquet", ".parq", ".pq"), _parquet_source, check=refuse_versioned_tables),
     Format("FFCV files", (".beton", ".ffcv"), partial(ShardSource, "FFCV files", BetonShard)),
-    IMAGES,
+    *MEDIA,
     Format(".npy files", (".npy",), npy_source, Priority.ARRAYS, has_one_stem=False),
     Format(".npz files", (".npz",), partial(ShardSource, ".npz files", NpzShard), Priority.ARRAYS),
     Format(

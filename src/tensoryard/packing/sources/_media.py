@@ -30,6 +30,11 @@ def usual_name(field: Field) -> str:
     return type(field).__name__.lower()
 
 
+def files_name(field: Field) -> str:
+    """What messages call the files that it takes."""
+    return "images" if usual_name(field) == "image" else f"{usual_name(field)} files"
+
+
 def media_at(location: str) -> str | bytes:
     """What a field takes for the file."""
     if is_url(location):

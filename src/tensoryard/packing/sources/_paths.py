@@ -14,7 +14,7 @@ from itertools import chain, islice
 
 from tensoryard.format import manifest_number, read_manifest
 from tensoryard.packing.sources._coco_file import is_coco
-from tensoryard.packing.sources._formats import FORMATS, IMAGES, ROWS, Format, format_of
+from tensoryard.packing.sources._formats import FORMATS, IMAGES, MEDIA, ROWS, Format, format_of
 from tensoryard.packing.sources._left_out import LeftOut, Unused, is_not_data
 from tensoryard.packing.sources._shards import SHARDS_TO_SAMPLE
 from tensoryard.packing.sources._sidecars import METADATA_NAMES, caption_name
@@ -45,7 +45,7 @@ def source_at(path: str, choices: Choices) -> Source:
     if folder:  # The table that this folder is being packed into is none of its inputs.
         files = [file for file in files if not _is_of_a_table(file.name)]
     # A class may well be called _background_.
-    files = [f for f in files if not _PRIVATE_FOLDER.search(f.name) or format_of(f.name) is IMAGES]
+    files = [f for f in files if not _PRIVATE_FOLDER.search(f.name) or format_of(f.name) in MEDIA]
     found = _by_format(files, is_named=not folder)
     if not found and folder and any(map(manifest_number, tops)):
         return TableSource(table_of(folder, read_manifest(folder)))
@@ -53,29 +53,47 @@ def source_at(path: str, choices: Choices) -> Source:
         raise ValueError(_why_not(path, files, tops))
     has_readme = "readme.md" in map(str.lower, tops)
     kind = _chosen(path, found, has_readme)
-    inputs, is_whole_folder = found[kind], bool(folder) and not is_partial
-    if folder and kind is not IMAGES:
+    inputs, is_media = found[kind], kind in MEDIA
+    choices = dataclasses.replace(choices, is_whole_folder=bool(folder) and not is_partial)
+    if folder and not is_media:
         inputs.sort(key=in_natural_order)
     if kind.check and (folder or files[0].name != posixpath.basename(path)):
         kind.check(inputs)
-    if folder and kind is IMAGES and not choices.wanted:
-        _refuse_coco(files)
-    if is_whole_folder and kind is not IMAGES:
-        check_one_set(path, inputs, kind.has_one_stem)
-    if most and kind is not IMAGES and kind.has_one_stem and len(inputs) > SHARDS_TO_SAMPLE:
+    if choices.is_whole_folder:
+        _check_folder(path, kind, inputs, files, choices)
+    if most and not is_media and kind.has_one_stem and len(inputs) > SHARDS_TO_SAMPLE:
         inputs, is_partial = [inputs[number] for number in spread(len(inputs), SHARDS_TO_SAMPLE)], True
-    if is_partial and choices.infers_classes and not (folder and kind is IMAGES):
+    if is_partial and choices.infers_classes and not (folder and is_media):
         choices = dataclasses.replace(choices, classes="sorted")  # Whole classes may be missing from it.
-    source = kind.source(inputs, dataclasses.replace(choices, is_whole_folder=is_whole_folder))
+    source = kind.source(inputs, choices)
+
     used = {file.name for file in chain(found[kind], source.about.files, found[IMAGES] if has_readme else ())}
-    unused = [file for file in files if file.name not in used]
+    unused, media = [file for file in files if file.name not in used], inputs if is_media else found[IMAGES]
     if choices.fields:
-        unused = _without_columns(unused, found[IMAGES])
+        unused = _without_columns(unused, media)
     return Wrapped(
         source,
-        unused=[*source.about.unused, *_counted(unused, found[IMAGES])],
+        unused=[*source.about.unused, *_counted(unused, media)],
         is_partial=source.about.is_partial or is_partial,
     )
+
+
+def _check_folder(path: str, kind: Format, inputs: list[File], files: list[File], choices: Choices) -> None:
+    """Refuse a folder of which `inputs` are not one whole dataset."""
+    if kind not in MEDIA:
+        check_one_set(path, inputs, kind.has_one_stem)
+    if choices.wanted:
+        return
+    if kind is IMAGES:
+        _refuse_coco(files)
+    if posixpath.basename(inputs[0].name) in METADATA_NAMES:
+        for file in files:
+            if file.size and format_of(file.name) is not kind and not is_not_data(file.name):
+                raise ValueError(
+                    f"{inputs[0].name} would be packed without the files that it describes, such as "
+                    f"{file.name}, which pack cannot read; pass an iterable of records with their bytes, or, "
+                    "to pack the rows alone, name their columns with fields="
+                )
 
 
 def _by_format(files: list[File], is_named: bool) -> dict[Format, list[File]]:
@@ -139,13 +157,12 @@ def _next_step(name: str) -> str | None:
 
 
 def _chosen(path: str, found: Mapping[Format, list[File]], has_readme: bool) -> Format:
-    """Many images win over whatever lies beside them, and a README's pictures over nothing."""
-    images = found.get(IMAGES, [])
-    if len(images) > _MOST_ILLUSTRATIONS:
-        return IMAGES
+    """Many images or other media win over any shards beside them, and a README's pictures over nothing."""
     first = min(kind.priority for kind in found)
     kinds = [kind for kind in FORMATS if kind in found and kind.priority == first]
-    if images and has_readme and len(kinds) > 1:
+    if any(len(found[kind]) > _MOST_ILLUSTRATIONS for kind in kinds if kind in MEDIA):
+        kinds = [kind for kind in kinds if kind in MEDIA]
+    if has_readme and len(kinds) > 1 and 0 < len(found.get(IMAGES, ())) <= _MOST_ILLUSTRATIONS:
         kinds.remove(IMAGES)
     if len(kinds) > 1:
         examples = " and ".join(f"{kind.name} ({found[kind][0].name})" for kind in kinds)

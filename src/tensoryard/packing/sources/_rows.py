@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensoryard.errors import SchemaError
+from tensoryard.fields import FILE_ENDINGS, field_for_file
 from tensoryard.packing.sources._coco import CocoSource
 from tensoryard.packing.sources._coco_file import is_coco
 from tensoryard.packing.sources._list_images import NoImageColumn
 from tensoryard.packing.sources._list_layout import ListLayout, open_image_list
 from tensoryard.packing.sources._lists import ListSource
-from tensoryard.packing.sources._media import Finder
+from tensoryard.packing.sources._media import Finder, usual_name
 from tensoryard.packing.sources._shards import ShardSource
 from tensoryard.packing.sources._source import WANTED_PIECES, Choices, Described, Source
 from tensoryard.packing.sources._text import TextShard
@@ -23,6 +24,7 @@ ROW_ENDINGS = (
     *(ending + more for ending in (".csv", ".tsv", ".jsonl", ".ndjson") for more in ("", *COMPRESSIONS)),
     *(".json" + more for more in COMPRESSIONS),
 )
+_MEDIA_FIELDS = {usual_name(field) for field in map(field_for_file, FILE_ENDINGS) if field}
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def rows_source(files: Sequence[File], choices: Choices) -> Source:
 
 def _is_text(file: File, choices: Choices) -> bool:
     """It raises for what may be a list whose files were not found, or cannot be packed."""
-    if "image" in (choices.wanted or ()):
+    if not _MEDIA_FIELDS.isdisjoint(choices.wanted or ()):
         return False
     text, is_txt = TextShard(file, choices.encoding), file.name.lower().endswith(".txt")
     if (choices.has_map or choices.fields) and not is_txt and text.holds_text() and not text.names_media():

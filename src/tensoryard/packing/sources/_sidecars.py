@@ -38,14 +38,17 @@ def caption_name(image_name: str) -> str:
 class Sidecars:
     """Gives those of the fields `wanted` that it can. A column of the metadata comes before a .txt file."""
 
-    def __init__(self, images: Sequence[File], wanted: Collection[str], choices: Choices) -> None:
+    def __init__(
+        self, images: Sequence[File], wanted: Collection[str], choices: Choices, taken: Collection[str]
+    ) -> None:
+        """`taken` are the fields that the folder itself gives."""
         self._storage, self._encoding = images[0].storage, choices.encoding
         self._rows: dict[str, list[_Row]] = {}
         self.files = self._metadata_files(images) if wanted else []
         self.schema: Schema = {}
         self.classes: dict[str, int] = {}
         for name, column in self._read_metadata(choices).items():
-            if name not in ("image", "path") and (name != "label" or name in wanted):
+            if name not in taken and (name != "label" or name in wanted):
                 self.schema[name] = column.field(len(self._rows))
             if name == "label" and self.schema.get(name) == Text():
                 self.classes, self.schema[name] = numbered(column.names), Array("int64")

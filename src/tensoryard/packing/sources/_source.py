@@ -147,10 +147,15 @@ class Described(ABC):
     def open(self, choices: Choices) -> Source: ...
 
 
+def check_wanted(present: Iterable[str], wanted: Sequence[str]) -> None:
+    names = dict.fromkeys(present)
+    if missing := [name for name in wanted if name not in names]:
+        raise SchemaError(f"the source has no field {missing[0]!r}; its fields are {list(names)}")
+
+
 def chosen(schema: Schema, wanted: Sequence[str] | None) -> Schema:
     """The wanted fields of a source's schema, in the order in which they are wanted."""
-    if missing := [name for name in wanted or () if name not in schema]:
-        raise SchemaError(f"the source has no field {missing[0]!r}; its fields are {list(schema)}")
+    check_wanted(schema, wanted or ())
     return renamed(schema, {name: name for name in wanted or schema})
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tensoryard.errors import *  # noqa: F403
     from tensoryard.fields import (
         Array,
+        Audio,
         Boxes,
         Bytes,
         Image,
@@ -53,7 +54,7 @@ _NAMES = {
     "checkpoint": "Checkpoints RandomState export load save save_async",
     "errors": "CorruptError DecodeError Error KeyExistsError MismatchError PeerError SchemaError "
     "StoreTimeout",
-    "fields": "Array Boxes Bytes Image InstanceMasks Json Keypoints ListOf Mask Optional Text",
+    "fields": "Array Audio Boxes Bytes Image InstanceMasks Json Keypoints ListOf Mask Optional Text",
     "loader": "Batch Loader",
     "mixture": "mix",
     "packing": "pack",

@@ -20,7 +20,7 @@ from tensoryard.format import INT64, UINT8, dtype_of
 
 @dataclass(frozen=True)
 class Sound(FileField):
-    endings, feature = frozenset([".wav"]), "Audio"
+    endings, feature = frozenset([".snd"]), "Sound"
     decoded_shape, decoded_dtype = (None,), dtype_of("int16")
 
     def strips(self, name):
@@ -54,9 +54,9 @@ def wav(length):
 def use_it(folder):
     # What a name in _KINDS does. Packing reads the endings as it is imported, so this needs a new process.
     _schema._KINDS += (Sound,)
-    _schema._TYPES["sound"] = _schema._BY_ENDING[".wav"] = Sound
+    _schema._TYPES["sound"] = _schema._BY_ENDING[".snd"] = Sound
     _schema._FILE_KINDS.append(Sound)
-    fields.FILE_ENDINGS += (".wav",)
+    fields.FILE_ENDINGS += (".snd",)
     import pyarrow.parquet as pq
     from click.testing import CliRunner
 
@@ -65,8 +65,8 @@ def use_it(folder):
     lengths = [2, 90, 3, 91]
     with tarfile.open(folder / "shard.tar", "w") as tar:
         for number, length in enumerate(lengths):
-            (folder / f"{number}.wav").write_bytes(wav(length))
-            tar.add(folder / f"{number}.wav", f"{number}.wav")
+            (folder / f"{number}.snd").write_bytes(wav(length))
+            tar.add(folder / f"{number}.snd", f"{number}.snd")
     assert "90 samples" in CliRunner().invoke(main, ["pack", str(folder / "shard.tar"), "--dry-run"]).output
     table = ty.pack(folder / "shard.tar", folder / "table", workers=0)
     ((name, field),) = table.schema.items()

@@ -3,6 +3,7 @@
 from tensoryard.fields._annotation import Annotation, ObjectAnnotation
 from tensoryard.fields._array import Array, VaryingColumn
 from tensoryard.fields._arrow import import_pyarrow, in_numpy
+from tensoryard.fields._audio import Audio, AudioColumn, checked_rate
 from tensoryard.fields._boxes import Boxes, Keypoints
 from tensoryard.fields._field import Cells, Field, FileField, LazyColumn, Outline, Strip, in_context, naming
 from tensoryard.fields._image import Image
@@ -30,3 +31,4 @@ from tensoryard.fields._schema import (
     schema_to_json,
     strips_of,
 )
+from tensoryard.fields._sound import Sound

@@ -79,8 +79,6 @@ class Field(ABC):
     Only the first three methods must be written.
     """
 
-    is_picture: ClassVar[bool] = False
-
     @abstractmethod
     def strips(self, name: str) -> list[Strip]:
         """The tensors that hold the field in a part. The first holds the values themselves."""
@@ -112,6 +110,11 @@ class Field(ABC):
         if shape is None:
             return 0
         return None if dtype is None or None in shape else math.prod(shape) * dtype.itemsize  # type: ignore[arg-type]
+
+    @property
+    def holds_gil(self) -> bool:
+        """Whether decoding is slow and keeps taking the GIL, so that loaders should use processes."""
+        return False
 
     @property
     def leaf(self) -> Field:
@@ -157,8 +160,8 @@ class Field(ABC):
         """The constructor's arguments, as JSON values."""
         return dataclasses.asdict(self)  # type: ignore[call-overload]
 
-    def with_options(self, **image_options: Any) -> Field:
-        """This field with other options for storing images, if it has such options."""
+    def with_options(self, **options: Any) -> Field:
+        """This field with those of a pack's options for storing media that are meant for its kind."""
         return self
 
     def accepts(self, other: Field) -> bool:
@@ -244,6 +247,9 @@ class LazyColumn:
 
     def decode(self, output: Output) -> Column:
         return [self.field.from_cells(cells) for cells in self.cells()]
+
+    def check_alike(self) -> None:
+        """Raise if these values, once decoded, would mislead a model that gets them in one batch."""
 
     def stored(self, output: Output) -> Column:
         """As `decode`, except that files stay the bytes that they were stored as."""

@@ -75,7 +75,6 @@ class Image(Rendered, FileField):
     pixels: Literal["native", "rgb8"] | None = None
     size_inferred: bool = dataclasses.field(default=False, compare=False, kw_only=True)
 
-    is_picture = True
     endings = EXTENSIONS
     feature = "Image"
 
@@ -153,7 +152,11 @@ class Image(Rendered, FileField):
             return file
         return file_of(self.from_cells(cells).numpy())
 
-    def with_options(self, **image_options: Any) -> Image:
+    def with_options(self, **options: Any) -> Image:
+        own = {option.name for option in fields(self)} - (
+            {"encode"} if options.get("encode") == "pcm" else set()
+        )
+        image_options = {name: value for name, value in options.items() if name in own}
         changes_layout = self.size_inferred and image_options.get("encode") == "raw"
         return replace(self.with_inferred_size(None) if changes_layout else self, **image_options)
 

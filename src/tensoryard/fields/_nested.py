@@ -59,8 +59,8 @@ class Nested(Field):
     def with_leaf(self, leaf: Field) -> Field:
         return replace(self, field=self.field.with_leaf(leaf))
 
-    def with_options(self, **image_options: Any) -> Field:
-        return replace(self, field=self.field.with_options(**image_options))
+    def with_options(self, **options: Any) -> Field:
+        return replace(self, field=self.field.with_options(**options))
 
     def accepts(self, other: Field) -> bool:
         return type(other) is type(self) and self.field.accepts(other.field)
@@ -98,6 +98,9 @@ class NestedColumn(LazyColumn):
             return self.regrouped(self.values.decode(output))
         except UnreadableSample as error:
             raise UnreadableSample(int(self.rows[error.row]), str(error)) from None
+
+    def check_alike(self) -> None:
+        self.values.check_alike()
 
     def stored(self, output: Output) -> list[Any]:
         return self.regrouped(self.values.stored(output))

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensoryard.errors import Error, SchemaError
 from tensoryard.fields._array import Array
+from tensoryard.fields._audio import Audio
 from tensoryard.fields._boxes import Boxes, Keypoints
 from tensoryard.fields._field import Field, FileField, Strip
 from tensoryard.fields._image import Image
@@ -25,6 +26,7 @@ SAMPLE_IDS = Strip(RESERVED_PREFIX + "ids", INT64, ())
 # A class's name, in lower case, is its stored type for ever.
 _KINDS: tuple[Any, ...] = (
     Array,
+    Audio,
     Image,
     Mask,
     Boxes,

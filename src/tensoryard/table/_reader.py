@@ -117,8 +117,6 @@ class Reader:
                 break
         return shapes
 
-    image_sizes = image_shapes
-
 
 @dataclass(frozen=True)
 class _Outline:

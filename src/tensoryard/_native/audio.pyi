@@ -1,0 +1,6 @@
+import numpy as np
+
+def log_mel(
+    samples: np.ndarray, length: int, window: np.ndarray, hop: int, filters: np.ndarray, out: np.ndarray, /
+) -> None:
+    """Fill `out`, (mels, frames), from samples that zeros extend to `length`. `filters` is (mels, bins)."""

@@ -46,13 +46,13 @@ def check_class_folders(files: Sequence[File], classes: Mapping[str, int], is_wh
     elif len(classes) == 1:
         cause = f"give only one class; pack {storage.where(min(classes))!r} if the dataset starts there"
     else:
+        check_class_names(storage.where(), classes)
         cause = _not_classes(paths)
     if cause:
         raise SchemaError(
             f"the folders {list(classes)[:5]} in {storage.where()} {cause}; to pack no label, pass "
             f"fields=['image', 'path']; {IF_MEANT}"
         )
-    check_class_names(storage.where(), classes)
     if is_whole_folder:
         _check_none_is_missing(storage, classes)
 

@@ -1,11 +1,12 @@
 """CSV and JSON Lines lists of images."""
 
 import json
+import wave
 
 import pytest
 
 import tensoryard as ty
-from tests.packing.support import JPEGS, columns, pack, refused, skipping
+from tests.packing.support import JPEGS, columns, pack, quietly, refused, skipping
 from tests.samples import same
 
 CLEAN = "file,label\nimg/0.jpg,dog\nimg/1.jpg,café\nimg/2.jpg,dog\n"
@@ -240,3 +241,18 @@ def test_the_folder_of_a_list_points_to_the_list(listed, tmp_path):
 def test_a_json_key_that_cannot_name_a_field_is_placed(listed):
     with pytest.raises(ty.SchemaError, match="^a.jsonl: "):
         pack(listed(json_lines([{"image": "0.jpg", "label": 1, "": 2}]), "a.jsonl"))
+
+
+def test_sounds_with_their_transcripts(tmp_path):
+    pytest.importorskip("av")
+    for name in "a1", "a2":
+        (tmp_path / "wavs").mkdir(exist_ok=True)
+        with wave.open(str(tmp_path / f"wavs/{name}.wav"), "wb") as file:
+            file.setparams((1, 2, 8000, 0, "NONE", ""))
+            file.writeframes(bytes(200))
+    said = ['"Printing," he said in the only sense', "and then he was quiet again"]
+    (tmp_path / "metadata.csv").write_text(f"a1|{said[0]}|{said[0]}\na2|{said[1]}|{said[1]}\n")
+    table = quietly(tmp_path / "metadata.csv")
+    assert [(len(record["audio"]), record["column2"]) for record in table] == [(100, text) for text in said]
+    (tmp_path / "wavs/metadata.csv").write_text("file_name,text\na2.wav,two\na1.wav,one\n")
+    assert [record["text"] for record in quietly(tmp_path / "wavs")] == ["one", "two"]

@@ -119,9 +119,10 @@ class CsvFile(RowFile):
         yield from enumerate((line.rstrip("\r\n").split(self.delimiter) for line in lines), number)
 
     def _split_quoted(self, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
-        """Many files with tabs never escape a quote. One that CSV's rules cannot explain shows that."""
+        """Many files with tabs or bars never escape a quote. One that CSV's rules cannot explain shows "
+        "that."""
         csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_CHARACTERS))
-        may_be_text, taken, number, tabs = self.delimiter == "\t", list[str](), 1, None
+        may_be_text, taken, number, tabs = self.delimiter in "\t|", list[str](), 1, None
 
         def noted() -> Iterator[str]:
             for line in lines:
@@ -134,7 +135,9 @@ class CsvFile(RowFile):
         )
         try:
             for cells in reader:
-                if len(taken) > 1 and {line.count("\t") for line in taken} == {tabs or len(cells) - 1} != {0}:
+                if len(taken) > 1 and {line.count(self.delimiter) for line in taken} == {
+                    tabs or len(cells) - 1
+                } != {0}:
                     raise csv.Error(f"it joins {len(taken)} lines that look like rows")
                 if len(taken) > 1:
                     may_be_text = False  # A cell with a line break was quoted properly.

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields import Array, Schema, Text, field_for_file
+from tensoryard.fields import Array, Image, Schema, Text, field_for_file
 from tensoryard.packing.sources._classes import check_class_names, numbered
 from tensoryard.packing.sources._folder_checks import check_class_folders, check_no_companions, empty_folders
 from tensoryard.packing.sources._media import files_name, media_at_each, usual_name
@@ -32,7 +32,9 @@ class FolderSource(Source):
         extras = set(choices.wanted or ()) - {self._main, "path"}
         if not choices.fields and _class_of(files[-1]):
             extras.discard("label")  # A schema's label is the folder's, if there are folders.
-        self._sidecars = Sidecars(files, extras, choices, taken=(self._main, "path"))
+        # A sound's transcript is the point of its folder, while images often have metadata to spare.
+        takes_all = choices.wanted is None and not isinstance(field, Image)
+        self._sidecars = Sidecars(files, None if takes_all else extras, choices, self._main)
         self._labels = self._class_folders(files, choices)
         self._files = [file for file in files if _class_of(file) or not self._labels]
         strays = [file.name for file in files if not _class_of(file) and self._labels]
@@ -63,14 +65,14 @@ class FolderSource(Source):
         root = self._storage.where()
         if strays and (not choices.skips or len(strays) > len(self._files)):
             raise SchemaError(
-                f"{root} holds {len(strays)} image(s) itself, such as {strays[0]!r}, and {len(self._files)} "
+                f"{root} holds {len(strays)} file(s) itself, such as {strays[0]!r}, and {len(self._files)} "
                 f"in the folders {list(self._labels)[:3]}; put them all into class folders, or choose with a "
                 f"glob, such as {self._storage.where('*/*')!r} for those in the folders"
             )
         if choices.is_whole_folder:
             check_no_companions(self._files)
         if choices.infers_classes and self._labels:
-            check_class_folders(self._files, self._labels, choices.is_whole_folder)
+            check_class_folders(self._files, self._labels, self._main, choices.is_whole_folder)
         elif choices.infers_classes:
             check_class_names(root, self._sidecars.classes)
 
@@ -81,7 +83,7 @@ class FolderSource(Source):
         if not schema.keys() <= self._schema.keys():
             raise SchemaError(
                 f"{self._storage.where()} gives the fields {list(self._schema)}, not {list(schema)}; files "
-                "beside the images are read only if fields= or schema= asks for them"
+                "beside them are read only if fields= or schema= asks for them"
             )
         return ranges_by_size([file.size for file in self._files])
 

@@ -34,7 +34,9 @@ _MOST_ROLES = 8
 _AS_A_LIST = "pack a list with a column for each file of a sample, such as image and mask"
 
 
-def check_class_folders(files: Sequence[File], classes: Mapping[str, int], is_whole_folder: bool) -> None:
+def check_class_folders(
+    files: Sequence[File], classes: Mapping[str, int], main: str, is_whole_folder: bool
+) -> None:
     storage = files[0].storage
     paths: dict[str, list[str]] = defaultdict(list)
     for file in files:
@@ -51,7 +53,7 @@ def check_class_folders(files: Sequence[File], classes: Mapping[str, int], is_wh
     if cause:
         raise SchemaError(
             f"the folders {list(classes)[:5]} in {storage.where()} {cause}; to pack no label, pass "
-            f"fields=['image', 'path']; {IF_MEANT}"
+            f"fields=[{main!r}, 'path']; {IF_MEANT}"
         )
     if is_whole_folder:
         _check_none_is_missing(storage, classes)

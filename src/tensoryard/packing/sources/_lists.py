@@ -16,7 +16,7 @@ from tensoryard.packing.sources._list_columns import cell_reader
 from tensoryard.packing.sources._list_images import as_path
 from tensoryard.packing.sources._list_layout import ImageList, ListLayout, open_image_list
 from tensoryard.packing.sources._list_survey import rows_of, survey
-from tensoryard.packing.sources._media import Finder, media_at_each
+from tensoryard.packing.sources._media import Finder, files_name, media_at_each
 from tensoryard.packing.sources._sink import Reading, Sink
 from tensoryard.packing.sources._source import About, Choices, Source, fingerprint_of, ranges_by_count
 from tensoryard.packing.sources._values import check_fields, is_other_split, split_of, takes_files
@@ -47,7 +47,7 @@ class ListSource(Source):
         self._has_map = choices.has_map
         self._list_fields = {n for n, field in found.schema.items() if isinstance(required(field), ListOf)}
         self.about = About(
-            "a list of images",
+            f"a list of {files_name(first.fields[found.image])}",
             found.count,
             files,
             metadata={"classes": list(found.classes)} if found.classes else {},

@@ -12,10 +12,12 @@ from contextlib import suppress
 from heapq import nlargest
 from itertools import chain, islice
 
+from tensoryard.fields import field_for_file
 from tensoryard.format import manifest_number, read_manifest
 from tensoryard.packing.sources._coco_file import is_coco
 from tensoryard.packing.sources._formats import FORMATS, IMAGES, MEDIA, ROWS, Format, format_of
 from tensoryard.packing.sources._left_out import LeftOut, Unused, is_not_data
+from tensoryard.packing.sources._media import usual_name
 from tensoryard.packing.sources._shards import SHARDS_TO_SAMPLE
 from tensoryard.packing.sources._sidecars import METADATA_NAMES, caption_name
 from tensoryard.packing.sources._source import Choices, Source, Wrapped, spread
@@ -187,15 +189,17 @@ def _without_columns(files: list[File], images: Sequence[File]) -> list[File]:
 
 def _counted(files: Sequence[File], images: Sequence[File]) -> list[Unused]:
     left_out = LeftOut()
+    field = field_for_file(images[0].name) if images else None
+    main = usual_name(field) if field else "image"
     captions = {caption_name(image.name) for image in images} if files else set()
     for file in sorted(files, key=lambda file: file.name):
         name, kind = posixpath.basename(file.name), format_of(file.name)
         ending = posixpath.splitext(name)[1].lower() or "other"
         if file.name in captions:
-            advice = f"such as {file.name}; fields=['image', 'caption'] packs them"
+            advice = f"such as {file.name}; fields=[{main!r}, 'caption'] packs them"
             left_out.add(".txt caption(s)", advice)
         elif name in METADATA_NAMES:
-            advice = f"name its columns in fields=, as in ['image', 'text'], or pack {file.where}"
+            advice = f"name its columns in fields=, as in [{main!r}, 'text'], or pack {file.where}"
             left_out.add(f"{name} file(s)", advice)
         elif file.size and not is_not_data(name):
             if kind is ROWS or ending == ".txt":

@@ -39,23 +39,26 @@ class Sidecars:
     """Gives those of the fields `wanted` that it can. A column of the metadata comes before a .txt file."""
 
     def __init__(
-        self, images: Sequence[File], wanted: Collection[str], choices: Choices, taken: Collection[str]
+        self, images: Sequence[File], wanted: Collection[str] | None, choices: Choices, main: str
     ) -> None:
-        """`taken` are the fields that the folder itself gives."""
+        """For `wanted=None`, all columns of the metadata. `main` is the field of the files themselves."""
+        self._main = main
         self._storage, self._encoding = images[0].storage, choices.encoding
         self._rows: dict[str, list[_Row]] = {}
-        self.files = self._metadata_files(images) if wanted else []
+        self.files = self._metadata_files(images) if wanted or wanted is None else []
         self.schema: Schema = {}
         self.classes: dict[str, int] = {}
         for name, column in self._read_metadata(choices).items():
-            if name not in taken and (name != "label" or name in wanted):
+            if name not in (main, "path") and (name != "label" or wanted is None or name in wanted):
                 self.schema[name] = column.field(len(self._rows))
             if name == "label" and self.schema.get(name) == Text():
                 self.classes, self.schema[name] = numbered(column.names), Array("int64")
         self.skipped = self._rows_without_images(images) if choices.is_whole_folder else []
         if self.skipped and not choices.skips:
             raise FileNotFoundError(f"{self.skipped[0]}; to leave such rows out, pass on_error='skip'")
-        self._captions = [name for name in CAPTION_FIELDS if name in wanted and name not in self.schema]
+        self._captions = [
+            name for name in CAPTION_FIELDS if name in (wanted or ()) and name not in self.schema
+        ]
         if self._captions:
             names = [caption_name(image.name) for image in images]
             found = files_at(map(self._storage.where, names))
@@ -96,7 +99,9 @@ class Sidecars:
     def _rows_without_images(self, images: Sequence[File]) -> list[str]:
         names = {image.name for image in images} if self._rows else ()
         absent = {name: rows for name, rows in self._rows.items() if name not in names}
-        return [f"{row.place}: there is no image {name!r}" for name, rows in absent.items() for row in rows]
+        return [
+            f"{row.place}: there is no {self._main} {name!r}" for name, rows in absent.items() for row in rows
+        ]
 
     def value(self, image: File, name: str, field: Field, as_is: bool) -> Any:
         may_lack = as_is or isinstance(field, Optional)

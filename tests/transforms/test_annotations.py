@@ -231,6 +231,19 @@ def test_pad_gives_images_a_mask_of_their_pixels(table, before):
         assert real.sum() == expected[0].numel() and not image[:, real == 0].any()
 
 
+def test_steps_after_pad_see_the_padding(table):
+    table = table.drop([name for name in SCHEMA if name != "image"])
+    padded, later = (
+        load(table, [T.Pad(value=51), *steps])["image"] for steps in ([], [FLIP, T.Normalize(0, 1)])
+    )
+    assert (padded == 51).any() and same(later, padded.flip(3) / 255)
+
+
+def test_the_stored_size_is_known_whatever_python_does(table):
+    batch = load(table, {"image": [lambda image: image[:, :9]], "size": T.SizeOf("image")}, fields=["image"])
+    assert batch["size"].tolist() == table.sizes("image").tolist()
+
+
 def test_a_mosaic_joins_four_records_around_a_point_in_the_middle_half():
     levels = [10 + 10 * number for number in range(10)]
     images = [np.full((20, 20, 3), level, np.uint8) for level in levels]
@@ -271,6 +284,16 @@ def test_results_are_the_same_on_any_number_of_ranks(table, first):
 
     alone = by_position(1, 12, workers=0)
     assert len(alone) == 12 and same(alone, by_position(3, 2)) and same(alone, by_position(2, 1, processes=1))
+
+
+def test_what_has_no_image_stays_and_what_has_no_boxes_keeps_its_rows():
+    schema = SCHEMA | {name: ty.Optional(SCHEMA[name]) for name in ("image", "boxes")}
+    table = written(schema, [scene(0, 2) | {"image": None}, scene(1, 4) | {"boxes": None}, scene(2, 4)])
+    imageless, boxless, whole = samples_of(load(table, [FLIP, T.CenterCrop((60, 10))]))
+    assert same(imageless, table[0])
+    assert same(boxless["labels"], table[1]["labels"]) and boxless["instances"].shape == (4, 60, 10)
+    assert len(whole["labels"]) < 4
+    check_sample(whole, upright=True)
 
 
 def test_optional_annotations_follow_where_they_are():

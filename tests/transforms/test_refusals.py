@@ -10,7 +10,7 @@ from tests.samples import picture, same, table_of
 from tests.transforms.scenes import scene, written
 from tests.transforms.support import load
 
-FLIP, CROP = T.RandomHorizontalFlip(1), T.RandomResizedCrop(16)
+FLIP, CROP, SANITIZE = T.RandomHorizontalFlip(1), T.RandomResizedCrop(16), T.SanitizeBoundingBoxes()
 FIELDS = {
     "mask": ("mask", ty.Mask()),
     "boxes": ("boxes", ty.Boxes()),
@@ -47,6 +47,24 @@ CASES = [
     ),
     ("corners", {"image": [T.Resize(8)]}, r"give it the entry \[\]", {"corners": []}),
     ("corners", {"image": [torch.fliplr]}, "would stay behind", {"image": [T.PixelsOnly(torch.clone)]}),
+    (
+        "corners",
+        {"image": [FLIP], "corners": [T.Pad()]},
+        "stay behind",
+        {"corners": [T.BoxesOf("image"), T.Pad()]},
+    ),
+    (
+        "corners",
+        {"corners": [SANITIZE]},
+        "right after T.BoxesOf",
+        {"corners": [T.BoxesOf("image"), SANITIZE]},
+    ),
+    (
+        "depth",
+        {"image": [FLIP], "depth": [T.Pad()]},
+        "stay behind",
+        {"depth": [T.GeometryOf("image"), T.Pad()]},
+    ),
     ("joints", {"image": [FLIP]}, "ty.Keypoints", {"joints": []}),
     ("classes", {"image": [FLIP]}, "height and width of 'image'", {"classes": [T.GeometryOf("image")]}),
     ("depth", {"image": [CROP]}, "height and width of 'image'", {"depth": []}),

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensoryard.fields import Field, LazyColumn, ListOf, Rendered, required
+from tensoryard.fields import Field, FileField, LazyColumn, ListOf, Rendered, required
 from tensoryard.image import Column, UnreadableSample
 from tensoryard.runtime import while_wanted
 from tensoryard.transforms._boxes import stored_boxes
 from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._fields import sizes_of
-from tensoryard.transforms._follow import GeometryOf, grid_of
+from tensoryard.transforms._follow import GeometryFollower, GeometryOf, grid_of
 from tensoryard.transforms._measures import Measure
 from tensoryard.transforms._mosaic import TILES, Combination
 from tensoryard.transforms._nesting import Nesting, grouped
@@ -90,9 +90,14 @@ class Chain:
         whole = required(self.stored)
         return whole if self.steps and isinstance(self.steps[0], RowsOf) else whole.leaf
 
-    @property
+    @cached_property
     def is_nested(self) -> bool:
-        return self.field is not self.stored
+        """Whether a record may have no value or several, of its own or of a column that it follows."""
+        return self.field is not self.stored or any(leader.is_nested for leader in self.leaders.values())
+
+    @property
+    def decodes_files(self) -> bool:
+        return isinstance(self.field, FileField | Rendered)
 
     @property
     def is_followed(self) -> bool:
@@ -136,13 +141,14 @@ class Chain:
 
     @cached_property
     def _stages(self) -> list[_Stage]:
-        """Those that are not planned. The first decodes, and a Python step is one by itself."""
+        """Those that are not planned. The first decodes, a Python step is one, and `Pad` ends one."""
 
-        def kind(at: int) -> tuple[bool, int | None]:
-            return self.is_native[at], at if self.steps[at].runs_python else None
+        def kind(at: int) -> tuple[bool, int, int | None]:
+            pads = sum(isinstance(step, Pad) for step in self.steps[:at])
+            return self.is_native[at], pads, at if self.steps[at].runs_python else None
 
         runs = groupby(range(self.planned_steps or 0, len(self.steps)), kind)
-        stages = [_Stage(list(positions), is_native) for (is_native, _), positions in runs]
+        stages = [_Stage(list(positions), is_native) for (is_native, *_), positions in runs]
         return stages if stages and stages[0].is_native else [_Stage([], True), *stages]
 
     @cached_property
@@ -159,8 +165,8 @@ class Chain:
         """About what a finished sample takes beyond its stored bytes, or None if nobody can tell."""
         recordings = [step for step in leaves_of(self.steps) if isinstance(step, Recording)]
         largest = max((step.sample_bytes for step in recordings), default=0)
-        shape = self.field.decoded_shape if isinstance(self.field, Rendered) else (0,)
-        if isinstance(self.field, Rendered) and isinstance(required(self.stored), ListOf):
+        shape = self.field.decoded_shape if self.decodes_files else (0,)
+        if self.decodes_files and isinstance(required(self.stored), ListOf):
             return None
         if shape is None or None in shape:
             if not any(step.moves and getattr(step, "size", None) for step in self.steps):
@@ -170,7 +176,7 @@ class Chain:
 
     def is_light(self, sources: Sources) -> bool:
         """Whether the column is small values as they are stored, such as labels and names."""
-        if self.steps or self.count or self.is_followed or self.is_nested or isinstance(self.field, Rendered):
+        if self.steps or self.count or self.is_followed or self.is_nested or self.decodes_files:
             return False
         return bool(np.mean(sources.columns[self.source].spans[0].sizes) <= _LIGHT_BYTES)
 
@@ -205,27 +211,64 @@ class Chain:
             watch.lap(self.name, None)
             return columns
 
-        nesting, rows = None, sources
         if self.is_nested:
-            nesting, values = Nesting.of(sources.read(self.source), self.field)
-            context, rows = nesting.for_values(context), Sources({self.source: values})
-        if len(context.ids):
-            ids = context.ids if draft else rows.read(self.source, self.tiles, self.count or 1).ids
-            context = self._for_rows(context)
-            draft = draft or self._draft(rows, context)
-            draft.leaders = {name: self._aligned(name, leads, nesting) for name in self.leaders}
-            with naming_records(self.source, ids):
-                columns = self._take_steps(draft, context, ids, watch)
+            columns = self._finish_nested(sources.read(self.source), context, leads, watch)
         else:
-            added = [name for step in self.steps for name in step.added_columns]
-            columns = {name: [] for name in (self.name, *added, *self.measures)}
-        if self.followers:
-            leads[self.name] = Lead(draft.track if draft else Track(), nesting)
-        columns = {name: grouped(column, self.count) for name, column in columns.items()}
-        if nesting is not None:
-            columns = {name: nesting.around(column) for name, column in columns.items()}
+            tracks = {name: leads[name].track for name in self.leaders}
+            columns, track = self._finish_rows(draft, sources, context, tracks, watch)
+            leads[self.name] = Lead(track)
         watch.lap(self.name, None)
         return columns
+
+    def _finish_rows(
+        self,
+        draft: Draft | None,
+        sources: Sources,
+        context: Context,
+        tracks: Mapping[str, Track],
+        watch: Stopwatch,
+    ) -> tuple[dict[str, Column], Track]:
+        ids = context.ids if draft else sources.read(self.source, self.tiles, self.count or 1).ids
+        context = self._for_rows(context)
+        draft = draft or self._draft(sources, context)
+        draft.leaders = tracks
+        with naming_records(self.source, ids):
+            columns = {self.name: self._take_steps(draft, context, ids, watch), **draft.added}
+        track = draft.track if self.is_followed else Track()
+        for name, measure in self.measures.items():
+            assert track.geometry is not None
+            columns[name] = measure.of(track.geometry)
+        return {name: grouped(column, self.count) for name, column in columns.items()}, track
+
+    def _finish_nested(
+        self, column: LazyColumn, context: Context, leads: dict[str, Lead], watch: Stopwatch
+    ) -> dict[str, Column]:
+        """Take the steps on the values. One whose image is None has nothing to follow, and stays as it is."""
+        nesting, values = Nesting.of(column, self.field)
+        partners = {name: nesting.following(leads[name].nesting, self.name, name) for name in self.leaders}
+        is_led = np.ones(len(values), np.bool_)
+        for step in self.steps:
+            if isinstance(step, GeometryFollower):
+                is_led &= partners[step.column] >= 0
+        led, unled = np.flatnonzero(is_led), np.flatnonzero(~is_led)
+        added = [name for step in self.steps for name in step.added_columns]
+        columns: dict[str, list[Any]] = {
+            name: [None] * len(values) for name in (self.name, *added, *self.measures)
+        }
+        for row, value in zip(unled, values[unled].decode(context.output) if len(unled) else ()):
+            columns[self.name][row] = value if self.count is None else [value] * self.count
+        track = Track()
+        if len(led):
+            tracks = {
+                name: leads[name].track.at(rows[led], self.count or 1) for name, rows in partners.items()
+            }
+            sources, context = Sources({self.source: values[led]}), nesting.for_values(context).at(led)
+            made, track = self._finish_rows(None, sources, context, tracks, watch)
+            for name, results in made.items():
+                for row, result in zip(led.tolist(), results):
+                    columns[name][row] = result
+        leads[self.name] = Lead(track, nesting.only(led))
+        return {name: nesting.around(each) for name, each in columns.items()}
 
     def _for_rows(self, context: Context) -> Context:
         context = context.of(self.name)
@@ -262,17 +305,7 @@ class Chain:
         if grids and np.max(grids) > 1:
             draft.grid = np.lcm.reduce(grids)
 
-    def _aligned(self, name: str, leads: Mapping[str, Lead], nesting: Nesting | None) -> Track:
-        """A leader's track, with a row for each of this column's."""
-        track, theirs = leads[name]
-        if nesting is None and theirs is None:
-            return track
-        rows, views = Nesting.partners(nesting, theirs, self.name, name), self.count or 1
-        return track[(rows[:, None] * views + np.arange(views)).ravel()]
-
-    def _take_steps(
-        self, draft: Draft, context: Context, ids: np.ndarray, watch: Stopwatch
-    ) -> dict[str, Column]:
+    def _take_steps(self, draft: Draft, context: Context, ids: np.ndarray, watch: Stopwatch) -> Column:
         """`ids` are those of all tiles."""
         tiled = _repeated(context, self.tiles)._replace(ids=ids) if self._tiled_steps else context
         for stage in self._stages:
@@ -285,9 +318,7 @@ class Chain:
             watch.lap(self.name, None if stage.is_native else stage.positions[-1])
         if draft.stacked and type(column) is list:  # Not `Batches`.
             column = collated(column, self.name, self.field, context.ids)
-        geometry = draft.track.geometry if self.measures else None
-        measured = {name: measure.of(geometry) for name, measure in self.measures.items() if geometry}
-        return {self.name: column, **draft.added, **measured}
+        return column
 
 
 @contextmanager

@@ -92,6 +92,10 @@ class Columns:
         """Whether its entry is a `Views`, which says that its draws are meant to be its own."""
         return isinstance(self.entries.get(chain.name), Views)
 
+    def is_unexplained(self, chain: Chain) -> bool:
+        """Whether nothing says if it moves: it has no entry, or only steps such as `Pad`."""
+        return not (chain.moves or self.stays(chain) or self.is_views(chain))
+
     def _check_added_columns(self) -> None:
         names = set(self.chains)
         for chain in self.chains.values():

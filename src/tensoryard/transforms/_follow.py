@@ -94,7 +94,7 @@ class GeometryOf(GeometryFollower):
 
     def _check_sizes(self, canvas: Canvas, geometry: Geometry, name: str) -> None:
         for row in np.flatnonzero(~geometry.fits(canvas.sizes)):
-            advice = "store them at one size, or one at a whole multiple of the other"
+            advice = "store them at one size or at whole multiples, or say that it stays with the entry []"
             raise ValueError(
                 f"record {canvas.ids[row]}: {name!r} is {_pixels(canvas.sizes[row])} pixels, but "
                 f"{self.column!r} is {_pixels(geometry.before[row])} when upright; "

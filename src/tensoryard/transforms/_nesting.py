@@ -38,34 +38,37 @@ class Nesting:
         """How many values each record has."""
         return np.bincount(self.owners, minlength=len(self.ids))
 
+    @property
+    def positions(self) -> np.ndarray:
+        """Each value's, among those of its record."""
+        return np.arange(len(self.owners)) - (self.counts.cumsum() - self.counts)[self.owners]
+
     def for_values(self, context: Context) -> Context:
         context = context.at(self.owners)
-        if not self.has_lists:
-            return context
-        firsts = self.counts.cumsum() - self.counts
-        return context._replace(draws=context.draws.within(np.arange(len(self.owners)) - firsts[self.owners]))
+        return context._replace(draws=context.draws.within(self.positions)) if self.has_lists else context
 
     def around(self, values: Column) -> Column:
         for level in reversed(self.levels):
             values = level.regrouped(values)
-        return values
+        return list(values)
 
-    @staticmethod
-    def partners(ours: Nesting | None, theirs: Nesting | None, follower: str, leader: str) -> np.ndarray:
-        """For each of a follower's values, which of its leader's it follows. One of the two is nested."""
-        either = ours or theirs
-        assert either is not None
-        plain = Nesting(either.ids, [], np.arange(len(either.ids)))
-        ours, theirs = ours or plain, theirs or plain
-        fits = ours.counts == theirs.counts if theirs.has_lists else theirs.counts > 0
-        for row in np.flatnonzero(~fits & (ours.counts > 0)):
+    def following(self, theirs: Nesting | None, follower: str, leader: str) -> np.ndarray:
+        """For each value, which of a leader's it follows, or -1 where the leader is None."""
+        if theirs is None:
+            return self.owners
+        firsts = np.where(theirs.counts > 0, theirs.counts.cumsum() - theirs.counts, -1)
+        if not theirs.has_lists:
+            return firsts[self.owners]
+        for row in np.flatnonzero((self.counts != theirs.counts) & (self.counts > 0)):
             raise ValueError(
-                f"record {ours.ids[row]} has {ours.counts[row]} of {follower!r} and {theirs.counts[row]} of "
-                f"{leader!r}, so the one cannot follow the other; store None where there is nothing to follow"
+                f"record {self.ids[row]} has {self.counts[row]} of {follower!r} and {theirs.counts[row]} of "
+                f"{leader!r}, so the one cannot follow the other value by value"
             )
-        if theirs.has_lists:
-            return np.flatnonzero(ours.counts[theirs.owners])
-        return np.searchsorted(theirs.owners, ours.owners)
+        return firsts[self.owners] + self.positions
+
+    def only(self, chosen: np.ndarray) -> Nesting:
+        """Of these values. `around` still takes them all."""
+        return Nesting(self.ids, self.levels, self.owners[chosen])
 
 
 def grouped(column: Column, count: int | None) -> Column:

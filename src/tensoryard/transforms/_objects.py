@@ -54,29 +54,37 @@ class RowsOf(Follower):
         return has_rows(field) or isinstance(field, InstanceMasks | Keypoints)
 
     def follow(self, draft: Draft, track: Track, context: Context) -> None:
-        assert track.kept is not None
-        kept, counts, tiles = track.kept.values.numpy(), track.kept.counts, track.tiles if self.merges else 1
+        tiles = track.tiles if self.merges else 1
         if isinstance(draft.field, InstanceMasks):
             canvas = draft.canvas(context.ids)
-            self._check_counts(canvas.channels, counts, draft, context)
-            canvas.keep(kept)
+            canvas.keep(self._kept(canvas.channels, track, draft.name, context.ids))
         elif (rows := draft.rows(context.output)) is not None:
-            self._check_counts(rows.counts, counts, draft, context)
-            draft.values = rows.where(kept).merged(tiles)
+            draft.values = rows.where(self._kept(rows.counts, track, draft.name, context.ids)).merged(tiles)
         else:
-            samples = draft.decoded(context.output)
-            lengths = [len(each) if isinstance(each, torch.Tensor | list) else -1 for each in samples]
-            self._check_counts(np.array(lengths), counts, draft, context)
+            samples = [[] if each is None else each for each in draft.decoded(context.output)]
+            counts = np.array(
+                [len(each) if isinstance(each, torch.Tensor | list) else -1 for each in samples]
+            )
+            kept = self._kept(counts, track, draft.name, context.ids)
             left = list(map(_kept_of_one, samples, np.split(kept, counts.cumsum()[:-1])))
             draft.values = [_merged(left[first : first + tiles]) for first in range(0, len(left), tiles)]
         draft.stacked = False
 
-    def _check_counts(self, ours: np.ndarray, theirs: np.ndarray, draft: Draft, context: Context) -> None:
-        for row in np.flatnonzero(ours != theirs):
+    def _kept(self, counts: np.ndarray, track: Track, name: str, ids: np.ndarray) -> np.ndarray:
+        """A bool for each row of all samples. A sample whose boxes are None keeps its rows."""
+        has_boxes = np.ones(len(counts), np.bool_) if track.has_boxes is None else track.has_boxes
+        expected = counts.clip(0)
+        if track.kept is not None:
+            expected[has_boxes] = track.kept.counts
+        for row in np.flatnonzero(counts != expected):
             raise ValueError(
-                f"record {context.ids[row]} has {theirs[row]} rows in {self.column!r}, so {draft.name!r} "
-                f"must be an array or a list of as many; got {ours[row] if ours[row] >= 0 else 'neither'}"
+                f"record {ids[row]} has {expected[row]} rows in {self.column!r}, so {name!r} must be an "
+                f"array or a list of as many; got {counts[row] if counts[row] >= 0 else 'neither'}"
             )
+        kept = np.ones(counts.sum(), np.bool_)
+        if track.kept is not None:
+            kept[has_boxes.repeat(counts)] = track.kept.values.numpy()
+        return kept
 
 
 def _kept_of_one(rows: Any, kept: np.ndarray) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tensoryard.fields import LazyColumn, Rendered, Schema, chosen_fields
+from tensoryard.fields import LazyColumn, Schema, chosen_fields
 from tensoryard.format import Output, dtype_of, host_array
 from tensoryard.image import Canvas, Column, finish_together
 from tensoryard.transforms._chain import Chain, Lead, Sources, naming_records
@@ -62,7 +62,7 @@ class Pipeline:
 
         all_steps = [*(step for chain in self.chains for step in chain.steps), *self.batch_steps]
         self.runs_python = self.map is not None or any(step.runs_python for step in all_steps)
-        self.decodes_files = any(isinstance(chain.field, Rendered) for chain in self.chains)
+        self.decodes_files = any(chain.decodes_files for chain in self.chains)
         self.batchwise = self.map is not None or any(chain.batchwise for chain in self.chains)
         self.partners = max((chain.tiles for chain in self.chains), default=1) - 1
         steps = self._described_steps()

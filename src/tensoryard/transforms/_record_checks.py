@@ -38,7 +38,7 @@ def refuse_planes_left_behind(columns: Columns, batch_steps: Sequence[Transform]
     mixed = {step.image for step in leaves_of(batch_steps) if isinstance(step, PairTransform)}
     chains = columns.chains.values()
     images = [c for c in chains if isinstance(c.stored, Image) and (c.moves or c.name in mixed)]
-    unsaid = [chain for chain in chains if type(chain.stored) is Array and chain.name not in columns.entries]
+    unsaid = [chain for chain in chains if type(chain.stored) is Array and columns.is_unexplained(chain)]
     planes = [chain for chain in unsaid if len(chain.field.decoded_shape or ()) >= 2]
     if not images or not planes:
         return

@@ -21,6 +21,7 @@ from tensoryard.transforms._columns import Columns
 from tensoryard.transforms._fields import integer_dtype
 from tensoryard.transforms._follow import is_stack_of_objects
 from tensoryard.transforms._following import Images, follower_in, moves_by_itself
+from tensoryard.transforms._measures import SizeOf
 from tensoryard.transforms._mix import PairTransform
 from tensoryard.transforms._mosaic import Combination
 from tensoryard.transforms._pad import Pad
@@ -36,6 +37,7 @@ def refuse_misfits(columns: Columns, batch_steps: Sequence[Transform]) -> None:
         for at, step in enumerate(chain.steps):
             step.check(chain.field, chain.steps[:at])
         _blended_classes(chain)
+        _rule_without_boxes(chain)
         if chain.is_followed:
             _hidden_geometry(chain)
         if follower_in(chain):
@@ -70,12 +72,22 @@ def _blended_classes(chain: Chain) -> None:
             )
 
 
+def _rule_without_boxes(chain: Chain) -> None:
+    for step in () if isinstance(chain.field, Image) else leaves_of(chain.steps):
+        if isinstance(step, BoxRule) and (follower_in(chain) or not chain.followers):
+            raise ValueError(
+                f"{step.name} in transforms[{chain.name!r}] belongs in the chain of an image, or right after "
+                "T.BoxesOf"
+            )
+
+
 def _hidden_geometry(chain: Chain) -> None:
     """Followers repeat only what the canvas saw."""
     others = [
         each.name for each in chain.followers if (its := follower_in(each)) and its.column == chain.name
     ]
-    others += chain.measures
+    knows_size = isinstance(chain.field, Rendered)
+    others += [name for name, each in chain.measures.items() if not (knows_size and isinstance(each, SizeOf))]
     if not others:
         return
     for step in leaves_of(chain.steps):
@@ -131,7 +143,7 @@ def _cannot_combine(chain: Chain) -> None:
 
 def _way_to_follow(chain: Chain, columns: Columns, image: str) -> str | None:
     """For an `Array` with the shape of an annotation, of which nothing was said."""
-    if type(chain.field) is not Array or chain.name in columns.entries:
+    if type(chain.field) is not Array or not columns.is_unexplained(chain):
         return None
     match chain.field.shape:
         case (None, 4):

@@ -61,6 +61,7 @@ class Track:
     sieves: tuple[Sieve, ...] = ()
     box_format: Boxes | None = None  # If boxes are to come out in another than they were stored in.
     kept: Rows | None = None  # Of a column of boxes: a bool for each stored box.
+    has_boxes: np.ndarray | None = None  # Which rows `kept` is of, if not of all.
     tiles: int = 1  # How many stored records make one sample.
 
     def __getitem__(self, rows: slice | np.ndarray) -> Track:
@@ -70,6 +71,11 @@ class Track:
             sieves=tuple(sieve[rows] for sieve in self.sieves),
             kept=None if self.kept is None else self.kept[rows],
         )
+
+    def at(self, values: np.ndarray, views: int) -> Track:
+        """Of these values, with `views` rows each. -1 is for a record whose boxes are None."""
+        rows = (values[values >= 0, None] * views + np.arange(views)).ravel()
+        return replace(self[rows], has_boxes=(values >= 0).repeat(views))
 
     def boxes(self, stored: StoredBoxes) -> tuple[np.ndarray, np.ndarray]:
         """The corners of all boxes, clipped, and whether each is still there."""

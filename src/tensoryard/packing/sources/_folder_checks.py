@@ -48,13 +48,13 @@ def check_class_folders(
     elif len(classes) == 1:
         cause = f"give only one class; pack {storage.where(min(classes))!r} if the dataset starts there"
     else:
-        check_class_names(storage.where(), classes)
         cause = _not_classes(paths)
     if cause:
         raise SchemaError(
             f"the folders {list(classes)[:5]} in {storage.where()} {cause}; to pack no label, pass "
             f"fields=[{main!r}, 'path']; {IF_MEANT}"
         )
+    check_class_names(storage.where(), classes)
     if is_whole_folder:
         _check_none_is_missing(storage, classes)
 
@@ -70,7 +70,12 @@ def _not_classes(paths: Mapping[str, Sequence[str]]) -> str:
             return (
                 f"hold several folders, as {name!r} does {sorted(inner)[:5]}; pack the one above the classes"
             )
-    if len(paths) >= FEWEST_ROWS_TO_JUDGE and all(len(within) == 1 for within in paths.values()):
+    are_numerals = all(map(str.isdigit, paths))  # Those are asked about as numbers.
+    if (
+        len(paths) >= FEWEST_ROWS_TO_JUDGE
+        and not are_numerals
+        and {len(some) for some in paths.values()} == {1}
+    ):
         stems = [_stem(within[0]) for within in paths.values()]
         if stems == list(paths) or len(set(stems)) == 1:
             return "each hold one sample"

@@ -326,7 +326,8 @@ class Loader:
             memory = self._memory // 8 // local_ranks()
             workers = default_workers(pipeline, self._record_bytes, self.batch_size, rank_cores(), memory)
         if processes is None:
-            processes = workers if pipeline.runs_python else 0
+            holds_gil = pipeline.runs_python or any(f.leaf.holds_gil for f in pipeline.fields.values())
+            processes = workers if holds_gil else 0
         if processes and sys.platform != "linux":
             raise ValueError("worker processes need Linux; pass processes=0, and threads make the batches")
         return workers, processes

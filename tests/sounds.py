@@ -29,7 +29,7 @@ def voice(samples, seed=0):
     return (np.rint(9000 * sound + rng.normal(0, 8, samples)).astype(np.int16) / 2**15).astype(np.float32)
 
 
-def audio_file(samples, kind="wav", rate=16000, **options):
+def audio_file(samples, kind="wav", rate=16000, codec_options=None, **options):
     """From floats of (samples,) or (channels, samples)."""
     channels = np.ascontiguousarray(np.atleast_2d(samples), np.float32)
     if kind == "ogg":  # PyAV has only FFmpeg's experimental Vorbis encoder.
@@ -38,7 +38,7 @@ def audio_file(samples, kind="wav", rate=16000, **options):
     layout = {1: "mono", 2: "stereo"}[len(channels)]
     container, codec = KINDS[kind]
     with av.open(data := io.BytesIO(), "w", format=container, options=options) as file:
-        stream = file.add_stream(codec, rate, layout=layout)
+        stream = file.add_stream(codec, rate, codec_options, layout=layout)
         frame = av.AudioFrame.from_ndarray(channels, "fltp", layout)
         frame.rate, frame.pts = rate, 0
         file.mux([*stream.encode(frame), *stream.encode(None)])

@@ -1,10 +1,7 @@
-// Log-mel spectrograms, scaled as Whisper's are. transforms/_log_mel.py makes the window and the filters.
-#include <algorithm>
-#include <cstring>
-#include <span>
-#include <stdexcept>
+#include "log_mel.h"
 
-#include "binding.h"
+#include <cstring>
+
 #include "fft.h"
 #include "image/kernels.h"
 
@@ -13,27 +10,6 @@ namespace {
 
 constexpr float kLeastPower = 1e-10f, kLeastLog = -10, kRange = 8;
 constexpr size_t kBlock = 2 * kLanes;  // Frames in a transform: half as its real part, half as its imaginary.
-
-struct Job {
-  std::span<const float> samples;  // Zeros follow them, up to `length`.
-  int64_t length;
-  std::span<const float> window;
-  int64_t hop;
-  const float* filters;  // (mels, bins)
-  size_t mels, frames;
-  float* out;  // (mels, frames)
-
-  size_t bins() const { return window.size() / 2 + 1; }
-  int64_t start_of(size_t frame) const { return frame * hop - window.size() / 2; }
-
-  // The sound is mirrored at both of its ends.
-  float sample(int64_t at) const {
-    const int64_t period = std::max<int64_t>(2 * (length - 1), 1);
-    at = std::abs(at) % period;
-    at = at < length ? at : period - at;
-    return at < std::ssize(samples) ? samples[at] : 0;
-  }
-};
 
 // The bins where a filter is not 0.
 struct Band {
@@ -135,26 +111,10 @@ void run(const Job& job) {
   }
 }
 
-template <typename T>
-using Matrix = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+}  // namespace
 
-void log_mel(const Vector<const float>& samples, int64_t length, const Vector<const float>& window,
-             int64_t hop, const Matrix<const float>& filters, const Matrix<float>& out) {
-  const Job job{{samples.data(), samples.size()}, length, {window.data(), window.size()}, hop,
-                filters.data(), out.shape(0), out.shape(1), out.data()};
-  if (length < std::ssize(job.samples) || hop < 1 || job.window.empty() || filters.shape(0) != job.mels ||
-      filters.shape(1) != job.bins()) {
-    throw std::invalid_argument("the arguments of log_mel do not fit together");
-  }
+void log_mel(const Job& job) {
   image::run_vectorised([&] { run(job); });
 }
 
-void bind(nb::module_ module) {
-  module.def("log_mel", &log_mel, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().noconvert(), WithoutGil());
-}
-
-const Submodule submodule("audio", bind);
-
-}  // namespace
 }  // namespace tensoryard::audio

@@ -1,12 +1,12 @@
-"""The records of fields-v1, and how it was written. Never write that folder again."""
+"""The records of fields-v1 and audio-v1, and how they were written. Never write those folders again."""
 
 import io
-import sys
 
 import numpy as np
 import PIL.Image
 
 import tensoryard as ty
+from tests.sounds import audio_file
 
 SCHEMA = {
     "image": ty.Image(pixels="native"),
@@ -18,6 +18,8 @@ SCHEMA = {
     "score": ty.Optional(ty.Array("float32")),
     "pages": ty.Optional(ty.ListOf(ty.Optional(ty.Image(pixels="rgb8")))),
 }
+# As a FLAC file, as 16-bit PCM and as floats.
+SOUNDS = [np.arange(-200, 200, dtype=np.float32) / scale for scale in (256, 512, 777)]
 
 
 def values(number):
@@ -52,5 +54,6 @@ def write(path):
             writer.put(record)
 
 
-if __name__ == "__main__":
-    write(sys.argv[1])
+def write_sounds(path):
+    with ty.TableWriter(path, {"audio": ty.Audio(8000)}) as writer:
+        writer.put_batch({"audio": [audio_file(SOUNDS[0], "flac", 8000), *SOUNDS[1:]]})

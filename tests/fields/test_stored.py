@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import tensoryard as ty
-from tests.fields.make_fixture import SCHEMA, values
+from tests.fields.make_fixture import SCHEMA, SOUNDS, values
 
 
 def plain(value):
@@ -29,3 +29,10 @@ def test_nulls_lists_native_pixels_and_annotations_open_for_ever():
     for number, record in enumerate(table):
         for name, expected in values(number).items():
             assert plain(record[name]) == plain(columns[name][number]) == plain(expected), (number, name)
+
+
+def test_sounds_open_for_ever():
+    table = ty.open(Path(__file__).parent / "audio-v1")
+    table.verify()
+    assert table.schema == {"audio": ty.Audio(8000)} and table.lengths("audio").tolist() == [400] * 3
+    assert [record["audio"].tolist() for record in table] == [samples.tolist() for samples in SOUNDS]

@@ -24,9 +24,9 @@ from tensoryard.fields._sound import (
     Sound,
     as_wav,
     decode,
+    decode_stored,
     mono,
     resampled_length,
-    with_length,
 )
 from tensoryard.format import INT64, RESERVED_PREFIX, UINT8, DType, Output, Spans, dtype_of
 from tensoryard.image import UnreadableSample
@@ -133,8 +133,8 @@ class Audio(FileField):
             raise CorruptError(
                 f"a stored sound of {len(cells[0])} bytes claims {length} samples at {rate} Hz"
             )
-        if encoding == _FILE:  # Another FFmpeg may trim a lossy file otherwise, and the length was promised.
-            return Sound(with_length(decode(cells[0]).samples, length), rate)
+        if encoding == _FILE:
+            return Sound(decode_stored(cells[0], length), rate)
         return Sound(mono(np.frombuffer(cells[0], _PCM[encoding])[None]), rate)
 
     def from_cells(self, cells: Sequence[memoryview]) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensoryard._native import audio
 from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.fields._audio_containers import (
     check_last_mp3_frame,
@@ -34,7 +35,7 @@ class Sound(NamedTuple):
         frame.rate, resampler = self.rate, av.AudioResampler("flt", "mono", rate)
         pieces = [piece.to_ndarray()[0] for piece in (*resampler.resample(frame), *resampler.resample(None))]
         samples = np.concatenate([np.empty(0, np.float32), *pieces])
-        return Sound(with_length(samples, resampled_length(len(self.samples), self.rate, rate)), rate)
+        return Sound(_with_length(samples, resampled_length(len(self.samples), self.rate, rate)), rate)
 
 
 def import_av() -> Any:
@@ -49,7 +50,7 @@ def resampled_length(samples: Any, rate: Any, new_rate: Any) -> Any:
     return -(-samples * new_rate // rate)
 
 
-def with_length(samples: np.ndarray, length: int) -> np.ndarray:
+def _with_length(samples: np.ndarray, length: int) -> np.ndarray:
     return samples[:length] if len(samples) >= length else np.pad(samples, (0, length - len(samples)))
 
 
@@ -82,6 +83,15 @@ def decode(data: bytes | memoryview, checks: bool = False) -> Sound:
     numbers = whole.to_ndarray()
     channels = numbers if whole.format.is_planar else numbers.reshape(whole.samples, -1).T
     return Sound(mono(channels), whole.rate)
+
+
+def decode_stored(data: memoryview, length: int) -> np.ndarray:
+    """A file that had `length` samples when it was checked. Another FFmpeg may trim a lossy one otherwise."""
+    if data[:4] == b"fLaC":  # The usual format for speech, which the kernel decodes several times as fast.
+        samples = np.empty(length, np.float32)
+        if audio.decode_flac(np.frombuffer(data, np.uint8), samples):
+            return samples
+    return _with_length(decode(data).samples, length)
 
 
 def _all_frames(av: Any, file: Any, stream: Any) -> tuple[Any, Any]:

@@ -22,6 +22,7 @@ def dataset_of(folder):
 
 def under_lightning(folder, kind, checkpoint=None, **options):
     import lightning
+    from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
     seen = []
 
@@ -41,7 +42,7 @@ def under_lightning(folder, kind, checkpoint=None, **options):
         accelerator="cpu",
         devices=2,
         strategy="ddp",
-        plugins=[lightning.pytorch.plugins.environments.TorchElasticEnvironment()],
+        plugins=[TorchElasticEnvironment()],
         max_epochs=3,
         logger=False,
         enable_progress_bar=False,

@@ -1,7 +1,9 @@
 """Fine-tuning: loading a Hugging Face folder beside torch's reader, and saving when little has changed."""
 
+import re
 import shutil
 import statistics
+import time
 import warnings
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard, empty
 import tensoryard as ty
 from benchmarks.bench_checkpoints import LARGE, together
 from benchmarks.harness import Figure
-from tests.launch import run_ranks
+from tests.launch import run_alone, run_ranks
 
 ROUNDS = 5
 
@@ -81,7 +83,41 @@ def saving(rank, folder):
     return {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}, written
 
 
+def resident_bytes(kind):
+    """Now, "VmRSS", or at most since the last reset, "VmHWM"."""
+    return 1024 * int(re.search(rf"{kind}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measured(work):
+    """Seconds, and the most memory that it held beyond what it leaves."""
+    Path("/proc/self/clear_refs").write_text("5")
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start, resident_bytes("VmHWM") - resident_bytes("VmRSS")
+
+
+def fused_experts(folder):
+    """A Mixtral of 0.8 GB, whose largest fused tensor has 512 MB."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    config = MixtralConfig(vocab_size=1000, hidden_size=1024, intermediate_size=8192, num_hidden_layers=1)
+    with torch.device("meta"):
+        source, model = MixtralForCausalLM(config), MixtralForCausalLM(config)
+    ty.save(source.to_empty(device="cpu"), folder / "run")
+    del source
+    ty.export(folder / "run", folder / "first")  # Which also imports what it needs.
+    _, exporting = measured(lambda: ty.export(folder / "run", folder / "hub"))
+    seconds, loading = measured(lambda: ty.load(folder / "hub", into=model))
+    theirs, _ = measured(lambda: MixtralForCausalLM.from_pretrained(folder / "hub"))
+    return theirs / seconds, loading / 1e6, exporting / 1e6
+
+
 def run(scratch):
+    ratio, loading_mb, exporting_mb = run_alone(fused_experts, scratch / "experts", timeout=600)
+    shutil.rmtree(scratch / "experts")
+    yield Figure("Mixtral of 0.8 GB into the meta device, against from_pretrained", ratio, "x")
+    yield Figure("  memory beyond the model", loading_mb, "MB", at_most=256)
+    yield Figure("  memory of its export", exporting_mb, "MB", at_most=256)
     ty.save({f"t{n}": torch.full(shape, float(n)) for n, shape in enumerate(LARGE)}, scratch / "source")
     ty.export(scratch / "source", scratch / "hub", max_shard_size="500MB")
     shutil.rmtree(scratch / "source")

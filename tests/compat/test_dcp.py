@@ -157,7 +157,8 @@ def on_ranks(rank, path):
             assert_holds(value)
     assert leftovers(path) == []
     torch.distributed.barrier()
-    ty.save({"n": rank}, path)
+    ty.save({"n": rank, "shared": torch.ones(1)}, path)
+    dcp.load({"shared": torch.zeros(1)}, storage_reader=StorageReader(path))
     with pytest.raises(dcp.CheckpointException, match="different values under 'n'"):
         dcp.load({"n": 0}, storage_reader=StorageReader(path))
 

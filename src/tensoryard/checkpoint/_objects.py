@@ -55,11 +55,15 @@ def _without_attributes(name: str) -> str:
     return name[1:]
 
 
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Faster than named_children, and with those that occur twice."""
+    return vars(module)["_modules"]
+
+
 def inner_module(module: nn.Module) -> nn.Module:
     """The module inside DDP, torch.compile and activation checkpointing."""
-    attributes = ("module.",) if isinstance(module, _PARALLEL) else _WRAPPER_ATTRIBUTES
-    for name, inner in module.named_children():
-        if f"{name}." in attributes:
+    for name in ("module.",) if isinstance(module, _PARALLEL) else _WRAPPER_ATTRIBUTES:
+        if (inner := children_of(module).get(name[:-1])) is not None:
             return inner_module(inner)
     return module
 

@@ -101,9 +101,11 @@ def is_dtensor(value: Any) -> bool:
 def local_of(tensor: Any) -> torch.Tensor:
     """The tensor that has this rank's values, inside a DTensor and any subclass that only wraps it."""
     local = tensor._local_tensor if is_dtensor(tensor) else tensor
+    if type(local) in PLAIN_TENSORS:
+        return local
     if type(local).__name__ == "AsyncCollectiveTensor":
         local = local.wait()
-    if type(local) not in PLAIN_TENSORS and hasattr(local, "__tensor_flatten__"):
+    if hasattr(local, "__tensor_flatten__"):
         # torchao's float8 training computes that scale anew from the weight after each step.
         names = [name for name in local.__tensor_flatten__()[0] if name != "_precomputed_scale"]
         inner = getattr(local, names[0]) if len(names) == 1 else None

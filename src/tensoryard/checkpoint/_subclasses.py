@@ -18,7 +18,9 @@ _MUST_FIT = ("class", "shape", "regions", "settings")
 
 
 def is_subclass(tensor: Any) -> bool:
-    return type(tensor) not in PLAIN_TENSORS and hasattr(local_of(tensor), "__tensor_flatten__")
+    if type(tensor) in PLAIN_TENSORS or type(local := local_of(tensor)) in PLAIN_TENSORS:
+        return False
+    return hasattr(local, "__tensor_flatten__")
 
 
 def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from tensoryard.checkpoint._objects import inner_module
+from tensoryard.checkpoint._objects import children_of, inner_module
 
 
 def own_class(module: nn.Module) -> type:
@@ -32,7 +32,7 @@ def twin_of(module: nn.Module, stand_in: Callable[[torch.Tensor], torch.Tensor] 
 
     def twin_module(original: nn.Module) -> nn.Module:
         original = inner_module(original)
-        children = vars(original)["_modules"]  # Unlike named_children, with those that occur twice.
+        children = children_of(original)
         twin: nn.Module = object.__new__(own_class(original))
         vars(twin).update(
             vars(original),

@@ -87,6 +87,17 @@ def test_a_model_inside_another_module(tmp_path):
     assert_same_folder(tmp_path / "out", tmp_path / "expected")
 
 
+def test_generation_settings_are_loaded_again_and_again_unless_the_user_has_set_some(tmp_path):
+    random_model(LLAMA).save_pretrained(tmp_path)
+    model = blank_model(LLAMA, tmp_path)
+    for _ in range(2):
+        ty.load(tmp_path, into=model)
+        assert model.generation_config.max_length == 7
+    model.generation_config.max_length = 9
+    ty.load(tmp_path, into=model)
+    assert model.generation_config.max_length == 9
+
+
 def test_an_export_renames_and_keeps_dtypes_by_either_name(tmp_path):
     ty.save(model := random_model(MIXTRAL), tmp_path / "run")
     keep = ["*.mlp.gate.*", "*.0.w2.*"]

@@ -41,6 +41,17 @@ def test_ties_and_optimizers_keep_their_tensors(tmp_path):
     assert state["model"][2].bias is state["model"][0].bias and state["model"][4].bias.no_decay
 
 
+def test_an_lstm_and_a_parameters_hooks_work_afterwards(tmp_path):
+    ty.save(saved := nn.LSTM(2, 3), tmp_path)
+    model, calls, inputs = nn.LSTM(2, 3, device="meta"), [], torch.ones(4, 2)
+    model.bias_ih_l0.register_hook(lambda _: calls.append("gradient"))
+    model.bias_ih_l0.register_post_accumulate_grad_hook(lambda _: calls.append("sum"))
+    ty.load(tmp_path, into=model)
+    assert torch.equal(model(inputs)[0], saved(inputs)[0])
+    model(inputs)[0].sum().backward()
+    assert calls == ["gradient", "sum"]
+
+
 def test_buffers_that_no_file_holds_are_computed_without_touching_what_is_loaded(tmp_path):
     ty.save(saved := Resettable(), tmp_path)
     with torch.device("meta"):

@@ -156,7 +156,7 @@ class _ModelTranslation:
                 self._result.spare.add(self._prefix + name)
         self._result.optional |= at(missing - report.missing_keys - base.all_tied_weights_keys.keys())
         self._result.heads |= at([name for name in missing if _is_head(base, name) or "pooler." in name])
-        self._result.tied |= at(base.all_tied_weights_keys)
+        self._result.tied |= at([name for name, to in base.all_tied_weights_keys.items() if to in found])
 
     def _convert(
         self, base: Any, wanted: dict[str, bool], put: Callable[[str, Traced], None]

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from tensoryard.checkpoint._objects import inner_module
+from tensoryard.checkpoint._objects import children_of, inner_module
 
 
 def is_transformer(module: Any) -> bool:
@@ -34,8 +34,9 @@ def models_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     if is_transformer(module) or is_peft_model(module):
         yield prefix, module
         return
-    for name, child in module.named_children():
-        yield from models_in(child, f"{prefix}{name}.")
+    for name, child in children_of(module).items():
+        if child is not None and children_of(child):  # Most are single layers.
+            yield from models_in(child, f"{prefix}{name}.")
 
 
 def base_of(model: Any) -> tuple[str, Any]:

@@ -71,9 +71,11 @@ def restore_settings(module: nn.Module, description: str) -> None:
             restored_conversions[model] = about["conversions"]
         saved = about.get("files", {}).get(GENERATION_CONFIG)
         if saved and is_transformer(base) and base.can_generate() and _is_default(base.generation_config):
-            base.generation_config = type(base.generation_config).from_dict(saved)
+            generation = base.generation_config = type(base.generation_config).from_dict(saved)
+            generation._original_object_hash = hash(generation)  # Or saving it would count as an edit.
 
 
 def _is_default(generation: Any) -> bool:
     """Whether it was made from the model's configuration, and the user has not changed it since."""
-    return bool(generation._from_model_config) and generation._original_object_hash == hash(generation)
+    original = getattr(generation, "_original_object_hash", None)
+    return bool(generation._from_model_config) and original == hash(generation)

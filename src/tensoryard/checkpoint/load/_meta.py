@@ -49,10 +49,11 @@ class MetaTensors:
                 new = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
                 if isinstance(tensor, nn.Parameter):
                     new = nn.Parameter(new, tensor.requires_grad)
-            if not hasattr(tensor, "__tensor_flatten__"):  # A subclass keeps its inner tensors there.
-                vars(new).update(vars(tensor))
-            torch.utils.swap_tensors(tensor, new)
-            self._undo.callback(torch.utils.swap_tensors, tensor, new)
+            _swap(tensor, new)
+            self._undo.callback(_swap, tensor, new)
+        for inner in module.modules():
+            if isinstance(inner, nn.RNNBase):
+                inner.flatten_parameters()  # As moving it does, for cuDNN.
         return True
 
     def _is_elsewhere(self, tensor: torch.Tensor) -> bool:
@@ -77,6 +78,18 @@ class MetaTensors:
                 for offsets, sizes, _ in shard.regions:
                     box = tuple(slice(at, at + size) for at, size in zip(offsets, sizes))
                     shard.view(offsets, sizes).copy_(values[name][box])
+
+
+def _swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange their memory. `tensor` keeps its attributes and its hooks."""
+    if hasattr(tensor, "__tensor_flatten__"):  # Its inner tensors are among its attributes.
+        vars(other).update(vars(tensor) | vars(other))
+        torch.utils.swap_tensors(tensor, other)
+    else:  # swap_tensors refuses the tensors of an LSTM, which has weak references to them.
+        torch._C._swap_tensor_impl(tensor, other)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)  # Which hands them to autograd again.
 
 
 def _device_for(tensors: list[torch.Tensor]) -> torch.device:

@@ -53,8 +53,8 @@ def judge(
     def full(names: set[str]) -> set[str]:
         return {match.name(match.index.root, name) for name in names}
 
-    if missing and full(translation.tied).issuperset(missing):
-        faults += [f"{key}: the model should tie it, but has not; call its tie_weights()" for key in missing]
+    for key in full(translation.tied).intersection(missing):
+        faults.append(f"{key}: the model should tie it, but has not; call its tie_weights()")
     only_heads = full(translation.heads).issuperset(missing)
     spare = full(translation.spare) if only_heads else set()
     strangers = [key for key in unexpected if key not in spare]

@@ -39,6 +39,9 @@ class _Skeleton(WholeState):
         super().__init__(index)
         self.stored: dict[int, tuple[str, int]] = {}  # By the stand-in's id: the kind, the tensor's number.
 
+    def variant(self, number: int) -> Variant:
+        return self.layout.variants(number)[0]  # Ranks' values may differ where torch asks for none.
+
     def leaf(self, number: int, variant: Variant) -> Any:
         kind, detail = variant.kind, variant.detail
         if kind not in ("tensor", "buffer", "moment", "opaque", "ndarray"):

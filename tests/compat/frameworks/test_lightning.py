@@ -319,7 +319,8 @@ def test_prediction_gives_each_sample_once(runs):
 def test_tensor_parallel_ranks_get_a_dataloaders_batches(runs):
     for own in runs[0]:
         (ours, error), (theirs, _) = own["tensor parallel"].values()
-        assert ours == theirs == [list(range(n, min(n + 2, COUNT))) for n in range(0, COUNT, 2)]
+        assert ours == [list(range(n, min(n + 2, COUNT))) for n in range(0, COUNT, 2)]
+        assert list(map(len, theirs)) == list(map(len, ours))  # Lightning's sampler shuffles them.
         assert error < 1e-5
 
 

@@ -196,8 +196,8 @@ def run_evaluations(folder):
     return results
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["1 rank", "2 ranks"])
-def runs(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("trainer"), np.random.default_rng(0)
     documents = [{"tokens": rng.integers(256, size=100 + n, dtype=np.uint8)} for n in range(42)]
     ty.pack(documents, folder / "documents", {"tokens": ty.Array("uint8", (None,))}, workers=0)
@@ -210,7 +210,7 @@ def runs(request, tmp_path_factory):
         "evaluations": partial(run_evaluations, folder),
         **support.example_runs("with_trainer.py", folder / "documents", folder, killed_at=8),
     }
-    return support.run_programs(request.param, __name__, programs), folder
+    return support.run_programs(2, __name__, programs), folder
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import Any
+
+import torch
 
 from tensoryard.compat._wrapping import WrappedLoader, begin_epoch, evaluation, is_mixture
 from tensoryard.compat.lightning._hooks import Hooks
@@ -24,6 +26,9 @@ class LightningLoader(WrappedLoader):
         vars(self).update(_trainer=trainer, _loader=loader, _hooks=hooks, _step=None)
         if ranks := trainer.distributed_sampler_kwargs:
             assign_ranks(loader, ranks["rank"], ranks["num_replicas"])
+        strategy = trainer.strategy
+        if loader.world_size > 1 and not loader.pad and not isinstance(strategy.reduce, _ExactReduce):
+            strategy.reduce = _ExactReduce(strategy.reduce)
 
     def __iter__(self) -> Iterator[Batch]:
         loader, place = self._loader, self._place()
@@ -78,6 +83,21 @@ class LightningLoader(WrappedLoader):
 
     def _is_within_step(self) -> bool:
         return self._step is not None and self._step[0] == self._batches().total.processed
+
+
+class _ExactReduce:
+    """`self.log` divides by the ranks' mean number of samples, which Lightning would round down.
+
+    It is no `partial`, since Lightning would merge that into one of its own, and then deep-copy the strategy.
+    """
+
+    def __init__(self, reduce: Callable[..., Any]) -> None:
+        self._reduce = reduce
+
+    def __call__(self, value: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if reduce_op in ("mean", "avg") and isinstance(value, torch.Tensor) and value.dtype == torch.int64:
+            value = value.float()
+        return self._reduce(value, group, reduce_op)
 
 
 def resume_epoch(trainer: Any, states: Mapping[int, Mapping[str, Any]]) -> None:

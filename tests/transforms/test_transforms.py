@@ -190,7 +190,7 @@ def test_map_sees_the_whole_record_after_the_transforms():
 
     schema = {"image": ty.Image(), "mask": ty.Array("uint8", (48, 64))}
     table = table_of(schema, [[picture()], [picture()[:, :, 0]]])
-    batch = load(table, ty.Stack(), map=flip_both, copies=40)
+    batch = load(table, ty.transforms.Stack(), map=flip_both, copies=40)
     assert same(batch["image"][:, 0], batch["mask"]) and 8 < batch["flip"].sum() < 32
     with pytest.raises(TypeError, match="return the record"):
         load(table, map=lambda record, rng: None)

@@ -42,6 +42,7 @@ from tensoryard.transforms._flatten import Flatten
 from tensoryard.transforms._follow import GeometryOf
 from tensoryard.transforms._held_generators import HeldGenerators
 from tensoryard.transforms._iou_crop import RandomIoUCrop
+from tensoryard.transforms._log_mel import LogMel
 from tensoryard.transforms._measures import MatrixOf, Measure, SizeOf
 from tensoryard.transforms._mix import CutMix, MixUp
 from tensoryard.transforms._mosaic import Mosaic
@@ -59,6 +60,7 @@ from tensoryard.transforms._policies import (
 from tensoryard.transforms._python import PerSample, PixelsOnly, RecordMap, Stack, Step
 from tensoryard.transforms._random import Draws, anywhere, between, integers, key_of, normal, permuted
 from tensoryard.transforms._resize import Letterbox, RandomResize, RandomShortestSize, Resize, ScaleJitter
+from tensoryard.transforms._spec_augment import SpecAugment
 from tensoryard.transforms._transform import (
     BatchTransform,
     ColumnTransform,
@@ -82,6 +84,7 @@ __all__ = [
     "GaussianBlur",
     "GeometryOf",
     "Letterbox",
+    "LogMel",
     "MatrixOf",
     "MixUp",
     "Mosaic",
@@ -112,6 +115,7 @@ __all__ = [
     "SanitizeBoundingBoxes",
     "ScaleJitter",
     "SizeOf",
+    "SpecAugment",
     "Stack",
     "TrivialAugmentWide",
     "Views",

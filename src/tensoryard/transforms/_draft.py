@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import PIL.Image
@@ -18,8 +18,15 @@ from tensoryard.transforms._fields import refuse_channels_last
 from tensoryard.transforms._rows import Rows
 from tensoryard.transforms._track import StoredBoxes, Track
 
+
+class Pending(Protocol):
+    """Values that a step has left in a form of its own, for a later step that knows it."""
+
+    def decode(self, output: Output) -> Column: ...
+
+
 # Values stay stored bytes, or notes on a canvas, until a step needs them as tensors.
-Values = LazyColumn | Canvas | Rows | Column
+Values = LazyColumn | Canvas | Pending | Column
 
 
 class Batches(list[Any]):
@@ -49,7 +56,8 @@ class Draft:
         """An independent draft of some samples, with `views` rows each. Only a canvas can be cut."""
         assert isinstance(self.values, Canvas)
         canvas, rows = self.values[samples], slice(samples.start * views, samples.stop * views)
-        part = Draft(self.name, self.field, canvas, self.stacked, notes=self.notes[rows], canvases=[canvas])
+        notes = self.notes[rows] if self.notes.sieves else self.notes
+        part = Draft(self.name, self.field, canvas, self.stacked, notes=notes, canvases=[canvas])
         part.boxes = None if self.boxes is None else self.boxes[rows]
         part.grid = None if self.grid is None else self.grid[rows]
         part.added = {name: column[rows].clone() for name, column in self.added.items()}  # type: ignore[union-attr]
@@ -66,6 +74,8 @@ class Draft:
     def decoded(self, output: Output) -> Column:
         """Make the values a tensor or a list."""
         values = self.values
+        if isinstance(values, LazyColumn):
+            values.check_alike()
         if not isinstance(values, torch.Tensor | list):
             values = values.finish(output.allocate) if isinstance(values, Canvas) else values.decode(output)
         self.values = values

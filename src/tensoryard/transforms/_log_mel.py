@@ -116,7 +116,7 @@ class LogMel(ColumnTransform):
         if self.mask is not None and stack is not None:
             draft.added[self.mask] = torch.from_numpy(np.arange(stack.shape[2]) < real[:, None]).int()
         # The field tells a later Pad that it is the frames that vary.
-        draft.values, draft.field = Spectrograms(column, real), Array("float32", (self.mels, None))  # type: ignore[assignment]
+        draft.values, draft.field = Spectrograms(column, real), Array("float32", (self.mels, None))
 
     def _frames(self, samples: int) -> int:
         return max(samples // self.hop, 1)

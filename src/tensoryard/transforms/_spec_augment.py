@@ -56,7 +56,7 @@ class SpecAugment(ColumnTransform):
             raise ValueError(f"SpecAugment takes (mels, frames), and not {field}; put T.LogMel() before it")
 
     def apply(self, draft: Draft, context: Context) -> None:
-        values: object = draft.values
+        values = draft.values
         if not isinstance(values, Spectrograms):
             values = _copied(draft, context)
         frames, mels = values.frames, np.array([len(each) for each in values.column])
@@ -73,7 +73,7 @@ class SpecAugment(ColumnTransform):
                 sound[start:stop] = self.value
             for start, stop in its_times:
                 sound[:, start:stop] = self.value
-        draft.values = values  # type: ignore[assignment]
+        draft.values = values
 
 
 def _copied(draft: Draft, context: Context) -> Spectrograms:

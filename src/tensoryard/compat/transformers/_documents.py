@@ -22,7 +22,7 @@ def check_documents_stay_apart(
     """The logits of a row's second document must not depend on its first. All ranks call this together."""
     if trainer.get_cp_size() > 1:
         raise ValueError(f"under context parallelism the documents of a sequence see each other; {_WAY_OUT}")
-    config = getattr(trainer.accelerator.unwrap_model(trainer.model), "config", None)
+    config: Any = getattr(trainer.accelerator.unwrap_model(trainer.model), "config", None)
     if not hasattr(config, "get_text_config"):  # The user's own model, whose outputs may be anything.
         return
     generator = torch.Generator().manual_seed(0)

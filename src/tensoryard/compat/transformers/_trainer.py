@@ -39,6 +39,7 @@ class Trainer(TakesLoadersForTrl, transformers.Trainer):
     """
 
     gather_function: Callable[..., Any]
+    prediction_step: Callable[..., Any]
 
     def __init__(self, *args: Any, **options: Any) -> None:
         given = [*args, *options.values()]
@@ -100,14 +101,14 @@ class Trainer(TakesLoadersForTrl, transformers.Trainer):
         # attribute wraps the step of a subclass too.
         given, self.args.per_device_eval_batch_size = self.args.per_device_eval_batch_size, 1
         own_step = vars(self).get("prediction_step")
-        vars(self)["prediction_step"] = partial(self._step_with_losses, self.prediction_step, dataloader)
+        self.prediction_step = partial(self._step_with_losses, self.prediction_step, dataloader)
         try:
             return super().evaluation_loop(dataloader, *args, **options)
         finally:
             self.args.per_device_eval_batch_size = given
-            del vars(self)["prediction_step"]
+            del self.prediction_step
             if own_step is not None:
-                vars(self)["prediction_step"] = own_step
+                self.prediction_step = own_step
 
     def _step_with_losses(
         self,

@@ -87,7 +87,7 @@ class Job:
 
 CALLS = {
     "put": lambda job: (job.put(), job.put()),  # One that settles the loose cells, and one that spills.
-    "put_batch": lambda job: job.put(5),
+    "put_batch": lambda job: job.put(2),  # One record fills a part, and one begins the next.
     "flush": Job.flush,
     "close": Job.close,
 }

@@ -112,8 +112,8 @@ class LocalFolder(Storage):
 
     @_again_if_stale
     def read(self, name: str) -> bytes:
-        with open(self.where(name), "rb") as file:
-            return file.read()
+        with open(self.where(name), "rb", buffering=0) as file:
+            return file.readall()
 
     @_again_if_stale
     def read_ranges(self, ranges: Sequence[Range]) -> None:
@@ -171,12 +171,12 @@ class LocalFolder(Storage):
 
     @_again_if_stale
     def delete(self, name: str) -> None:
-        if os.path.isdir(self.where(name)):
+        if os.path.isdir(path := self.where(name)):
             with suppress(OSError):  # Only if it is empty, as a prefix on S3 would vanish by itself.
-                os.rmdir(self.where(name))
+                os.rmdir(path)
             return
         with suppress(FileNotFoundError):
-            os.unlink(self.where(name))
+            os.unlink(path)
 
 
 class _UncachedFolder(LocalFolder):

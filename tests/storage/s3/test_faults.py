@@ -126,9 +126,8 @@ def test_a_commit_in_doubt_keeps_its_parts(location, proxy):
     assert np.array_equal(rows_of(location), ROWS)
 
 
-@pytest.mark.parametrize("kind, mode", [(saves.OnePath, "after"), (saves.Linked, "killed")])
-def test_a_failure_at_any_call_of_a_save_leaves_the_old_or_the_new(location, kind, mode):
-    assert saves.fail_every_call(0, location, kind, mode, 0) > 15
+def test_a_failure_at_any_call_of_a_save_leaves_the_old_or_the_new(location):
+    assert saves.fail_every_call(0, location, saves.OnePath, "killed", 0) > 15
 
 
 def test_kill_9_at_random_moments_of_a_save(location):

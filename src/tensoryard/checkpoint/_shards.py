@@ -124,10 +124,13 @@ def shard_of(tensor: Any) -> Shard:
         raise SchemaError("it is on the meta device; only loading into its module gives it values")
     if local.layout != torch.strided or local.is_nested:
         raise SchemaError("it is sparse or nested; use a dense tensor")
-    dtype, shape, whole = _described(tensor.dtype, tensor.shape)
-    if local.data_ptr() == local.storage_offset() * dtype.itemsize and local.numel():
+    if local is tensor:
+        shard = Shard(local, *_described(tensor.dtype, tensor.shape))
+    else:
+        shard = shard_of_local(tensor, local)
+    if local.data_ptr() == local.storage_offset() * shard.dtype.itemsize and local.numel():
         raise SchemaError("its memory has been freed, as FSDP does with gathered weights; use the module")
-    return Shard(local, dtype, shape, whole) if local is tensor else shard_of_local(tensor, local)
+    return shard
 
 
 def shard_of_local(tensor: Any, local: torch.Tensor) -> Shard:

@@ -29,13 +29,13 @@ class TensorMatch:
         """`target`, a tensor or an array; or, in an object's state, a new one if it cannot be filled."""
         findings = self._findings
         tensor = target if isinstance(target, torch.Tensor) else array_as_tensor(target)
-        if is_subclass(tensor):
-            return self._subclass(saved, tensor)
         shard = None
         try:
             shard = self._fitting_shard(saved, tensor, findings.options.cast and fit is not Fit.FREE)
             self._fill(saved, shard)
         except Misfit:
+            if is_subclass(tensor):
+                return self._subclass(saved, tensor)
             if fit is Fit.EXACT or type(tensor) is not torch.Tensor or saved.variant.kind == SUBCLASS:
                 raise
             if shard is None and fit is Fit.TENSORS and tensor.numel() and findings.options.strict:

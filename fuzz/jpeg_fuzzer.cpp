@@ -1,6 +1,6 @@
 // A libFuzzer target for scan_jpeg() and render(). Besides what the sanitizers catch, it checks that
 //  - a file that scan_jpeg() accepts can be rendered, with its index and without;
-//  - both ways give the same pixels;
+//  - both ways give the same pixels, and every CPU the same index;
 //  - the AVX2 and portable kernels give the same bytes;
 //  - a damaged index, or a file that was damaged after indexing, is at worst refused.
 //
@@ -75,12 +75,25 @@ Buffer invented_index(const jpeg::Frame& frame, Choices& choose) {
   return index;
 }
 
+std::optional<Buffer> scanned(const Buffer& file, bool portable) {
+  Scratch scratch(0);
+  force_portable(portable);
+  try {
+    return scan_jpeg(file, scratch);
+  } catch (const std::invalid_argument&) {
+    return std::nullopt;
+  }
+}
+
 void check_accepted(const Buffer& file, const Buffer& index, Size size, Choices& choose) {
   const Work crop = choose_job(choose, size, false), resize = choose_job(choose, size, true);
-  const auto pixels = run(crop, file, {});
+  const auto pixels = run(crop, file, {}, true);
   check(pixels.has_value(), "libjpeg decodes what was accepted");
+  check(run(crop, file, {}) == pixels || may_overflow(file), "an index that is made in passing agrees");
   if (index.empty()) {
-    check(run(resize, file, {}) == run(resize, file, {}, true), "the portable kernels agree");
+    // A file without a frame goes to libjpeg on every CPU.
+    check(run(resize, file, {}) == run(resize, file, {}, true) || jpeg::read_frame(file),
+          "the portable kernels agree");
     return;
   }
   check(index.size() * 25 <= file.size(), "the index adds at most 4%");
@@ -105,12 +118,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
 
   const Size stored = size_of(file);
   if (too_large(stored)) return 0;
-  std::optional<Buffer> index;
-  try {
-    Scratch scratch(0);
-    index = scan_jpeg(file, scratch);
-  } catch (const std::invalid_argument&) {
-  }
+  const std::optional<Buffer> index = scanned(file, false);
+  check(index == scanned(file, true), "the scouts find the same index");
+  check(size_of_file(file) == stored || !index || !frame, "the header is read as libjpeg reads it");
   if (index) {
     check_accepted(file, *index, stored, choose);
   } else if (stored.width > 0) {

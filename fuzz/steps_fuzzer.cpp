@@ -101,7 +101,7 @@ Program choose_program(Choices& choose, Size size, Content content, bool floats)
 Buffer as_png(Size size, png_uint_32 format, Choices& choose) {
   png_image image{};
   image.version = PNG_IMAGE_VERSION, image.width = size.width, image.height = size.height;
-  image.format = format, image.flags = PNG_IMAGE_FLAG_FAST,
+  image.format = format, image.flags = choose.between(0, 1) * PNG_IMAGE_FLAG_FAST,
   image.colormap_entries = choose.one_of({2, 16, 256});
   const Buffer pixels = choose_bytes(choose, PNG_IMAGE_SIZE(image)), palette = choose_bytes(choose, 4 * 256);
   png_alloc_size_t length = PNG_IMAGE_PNG_SIZE_MAX(image);
@@ -125,10 +125,11 @@ Kind choose_kind(Choices& choose) {
   if (content == Content::kInstances) return {content, NumberType::kBool};
   const NumberType type{choose.between(content == Content::kClasses ? 6 : 1, 13)};
   if (choose.between(0, 1)) return {content, type, content == Content::kSamples ? choose.between(0, 4) : 1};
-  const auto format = choose.one_of<png_uint_32>(
-      {PNG_FORMAT_GRAY, PNG_FORMAT_LINEAR_Y, PNG_FORMAT_RGBA, PNG_FORMAT_RGB_COLORMAP});
+  const auto format = choose.one_of<png_uint_32>({PNG_FORMAT_GRAY, PNG_FORMAT_LINEAR_Y, PNG_FORMAT_LINEAR_RGB,
+                                                  PNG_FORMAT_RGBA, PNG_FORMAT_RGB_COLORMAP});
+  if (content == Content::kClasses && format == PNG_FORMAT_LINEAR_RGB) return {content, type};
   if (content != Content::kSamples) return {content, type, 1, format};
-  return {content, format == PNG_FORMAT_LINEAR_Y ? NumberType::kUint16 : NumberType::kUint8,
+  return {content, format & PNG_FORMAT_FLAG_LINEAR ? NumberType::kUint16 : NumberType::kUint8,
           PNG_IMAGE_SAMPLE_CHANNELS(format), format};
 }
 
@@ -255,7 +256,7 @@ void fuzz_steps(Choices& choose) {
   const Statistics::OfPlane of_planes[] = {{0.5, 0.25}, {-3, 2}};
   if (kind.content == Content::kRgb && type != NumberType::kUint8) {
     const bool computed = type == NumberType::kFloat32 && choose.between(0, 1);
-    work.lookup = {table.data(), item_size, type, computed ? statistics : nullptr};
+    work.lookup = {table.data(), item_size, type, computed ? statistics : nullptr, choose.between(0, 1) == 1};
   } else if (floats) {
     work.statistics = {of_planes, type};
   }

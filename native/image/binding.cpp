@@ -90,7 +90,8 @@ class Column {
  public:
   Column(nb::handle parts, size_t images, bool rgb) {
     if (!parts[3].is_none()) rgb ? read_lookup(parts[3]) : read_statistics(parts[3]);
-    for (nb::handle array : parts[2]) add_targets(buffers_.emplace_back(array, PyBUF_CONTIG), rgb);
+    for (nb::handle array : parts[2])
+      add_targets(buffers_.emplace_back(array, PyBUF_CONTIG), rgb && !lookup_.planar);
     views_ = targets_.size() / images;
     image::require(views_ * images == targets_.size(), "each source must have as many targets");
     steps_.emplace(parts[0], nb::cast<size_t>(parts[1]), targets_.size());
@@ -102,7 +103,7 @@ class Column {
   }
 
  private:
-  // The table, its NumberType, and its statistics or an empty array.
+  // The table, its NumberType, its statistics or an empty array, and whether it writes planes.
   void read_lookup(nb::handle parts) {
     const auto table = buffers_.emplace_back(parts[0]).records<uint8_t>();
     const auto statistics = buffers_.emplace_back(parts[2]).records<float>();
@@ -110,7 +111,7 @@ class Column {
     image::require(std::has_single_bit(item_size) && item_size <= 8,
                    "lookup items must have 1, 2, 4 or 8 bytes");
     lookup_ = {table.data(), static_cast<int64_t>(item_size), image::NumberType{nb::cast<int64_t>(parts[1])},
-               statistics.size() == 2 * image::kRgb ? statistics.data() : nullptr};
+               statistics.size() == 2 * image::kRgb ? statistics.data() : nullptr, nb::cast<bool>(parts[3])};
   }
 
   void read_statistics(nb::handle parts) {
@@ -119,9 +120,9 @@ class Column {
   }
 
   // From an array of (N, H, W, 3), or of (N, ..., H, W) for planes.
-  void add_targets(const Buffer& array, bool rgb) {
+  void add_targets(const Buffer& array, bool channels_last) {
     image::require(array->ndim >= 3, "an output must be an array of images");
-    const Py_ssize_t* const sides = array->shape + (rgb ? 1 : array->ndim - 2);
+    const Py_ssize_t* const sides = array->shape + (channels_last ? 1 : array->ndim - 2);
     for (int64_t i = 0, count = array->shape[0]; i < count; ++i) {
       const int64_t bytes = array->len / count;
       targets_.push_back({reinterpret_cast<int64_t>(array->buf) + i * bytes, bytes, {sides[1], sides[0]}});
@@ -200,6 +201,16 @@ void mix_pairs(const nb::ndarray<uint8_t, nb::ndim<5>, nb::c_contig, nb::device:
   }
 }
 
+void read_sizes(const Vector<const int64_t>& addresses, const Vector<const int64_t>& lengths,
+                const nb::ndarray<int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>& shapes) {
+  image::require(addresses.size() == lengths.size() && shapes.shape(0) == lengths.size(),
+                 "each file needs one row");
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    const image::Size size = image::size_of_file(image::bytes_at(addresses(i), lengths(i)));
+    shapes(i, 0) = size.height, shapes(i, 1) = size.width;
+  }
+}
+
 std::optional<nb::bytes> scan_jpeg(const Vector<const uint8_t>& file) {
   const auto index = [&] {
     const GilReleased released;
@@ -240,6 +251,7 @@ static void bind_images(nb::module_ module) {
   module.def("render", &render);
   module.def("mix_pairs", &mix_pairs, nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
   module.def("encode_instances", &encode_instances);
+  module.def("read_sizes", &read_sizes, nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
   module.def("scan_jpeg", &scan_jpeg);
   module.def("kernel_counts", &image::kernel_counts);
   module.def("force_portable", &image::force_portable);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <string>
 
+#include "jpeg/markers.h"
 #include "numbers.h"
 #include "png_file.h"
 
@@ -146,7 +147,9 @@ void check_source(const Source& source) {
   } else if (source.encoding == Encoding::kJpeg) {
     require(std::max(source.width, source.height) <= UINT16_MAX, "no JPEG has a side that long");
   } else if (source.encoding != Encoding::kRaw) {
-    require(source.encoding == Encoding::kOther && is_png(bytes_at(source.data, source.data_size)),
+    const Bytes file = bytes_at(source.data, source.data_size);
+    require(source.encoding == Encoding::kOther &&
+                (is_png(file) || (source.content == Content::kRgb && jpeg::is_jpeg(file))),
             "the encoding is neither raw nor JPEG nor PNG");
   } else {
     require(holds(source.data_size, source.stored(), pixel_bytes_of(source)),

@@ -2,7 +2,7 @@
 //
 // Pillow clips as it converts to RGB, and again between the two passes of a resize. The fast resize converts
 // last and may filter the other axis first. On photos that is all the same. In text and charts of pure
-// colours it is not, so those are told apart by a few thousand of their pixels.
+// colours it is not, so those are told apart by two thousand of their pixels.
 #pragma once
 
 #include "picture.h"

@@ -39,7 +39,8 @@ enum class NumberType : int64_t {
   kInt64,
 };
 
-// kRaw is rows of pixels without padding. Of the other files, the kernels read PNGs and instance masks.
+// kRaw is rows of pixels without padding. kJpeg has been checked. Of other files, the kernels know JPEGs and
+// PNGs by their first bytes.
 enum class Encoding : int64_t { kRaw = 0, kJpeg = 1, kOther = 2 };
 
 enum class Content : int64_t {
@@ -125,6 +126,7 @@ struct Lookup {
   // Three means and three deviations, if the table is (level / 255 - mean) / deviation in float32. Vectors
   // compute that faster than they could look it up.
   const float* statistics = nullptr;
+  bool planar = false;  // Whether the channels are written one after the other.
 };
 
 // What kNormalise makes of planes.

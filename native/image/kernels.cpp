@@ -17,7 +17,8 @@ constexpr const char* kNames[] = {"seek-index decode (AVX2)",
                                   "planes of samples",
                                   "instance masks",
                                   "mosaic",
-                                  "resize of text or line art"};
+                                  "resize of text or line art",
+                                  "decode without a stored index (AVX2)"};
 
 std::atomic<int64_t> runs[std::size(kNames)];
 std::atomic<bool> portable_only;

@@ -23,6 +23,7 @@ enum class Kernel {
   kInstances,
   kMosaic,
   kClipFirst,
+  kScoutedDecode,
 };
 
 void count_run(Kernel kernel);

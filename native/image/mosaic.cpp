@@ -146,7 +146,7 @@ void render_mosaic(std::span<const Tile> tiles, const Job& job, Scratch& scratch
   const Rect region = steps.empty() ? Rect{0, 0, size.width, size.height} : narrow(steps[0], size);
   check_pixel_count(region.size());
   const int64_t bytes = region.width * region.height * pixel_bytes_of(first);
-  uint8_t* const canvas = scratch.take<uint8_t>(bytes);
+  uint8_t* const canvas = scratch.take<uint8_t>(bytes + kPlaneSlack);
   for_each_tile(tiles, [&](const Tile& tile) {
     const Scratch::Loan for_tile(scratch);
     // The first tile's padding fills the canvas.
@@ -163,8 +163,7 @@ void render_mosaic(std::span<const Tile> tiles, const Job& job, Scratch& scratch
                       first.content,
                       first.planes,
                       first.type};
-  const Job narrowed{steps, job.target, job.lookup, job.statistics};
-  render(joined, {&narrowed, 1}, scratch);
+  render_spare(joined, {steps, job.target, job.lookup, job.statistics}, scratch);
 }
 
 }  // namespace tensoryard::image

@@ -26,7 +26,7 @@ void look_up_items(const uint8_t* pixels, int64_t count, const uint8_t* table, u
   // Stores are the limit, so small items are joined into little-endian words first.
   constexpr int kPerWord = sizeof(uint64_t) / sizeof(Item);
   int64_t i = 0;
-  for (; i + kPerWord * kRgb <= count * kRgb; i += kPerWord * kRgb) {
+  for (; i + kPerWord * kRgb <= count; i += kPerWord * kRgb) {
     for (int start = 0; start < kPerWord * kRgb; start += kPerWord) {
       uint64_t word = 0;
       for (int k = 0; k < kPerWord; ++k) {
@@ -35,7 +35,7 @@ void look_up_items(const uint8_t* pixels, int64_t count, const uint8_t* table, u
       std::memcpy(out + (i + start) * sizeof(Item), &word, sizeof word);
     }
   }
-  for (; i < count * kRgb; ++i) {
+  for (; i < count; ++i) {
     const Item last = item(i % kRgb, pixels[i]);
     std::memcpy(out + i * sizeof last, &last, sizeof last);
   }
@@ -88,6 +88,7 @@ TENSORYARD_AVX2 void normalise_avx2(const uint8_t* levels, int64_t count, const 
 }
 #endif
 
+// `count` is of levels, which are red, green and blue in turn.
 void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t* out) {
   if (!lookup.statistics) {
     return with_item_type(lookup.item_size,
@@ -98,26 +99,61 @@ void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t
   const RowStatistics statistics(lookup.statistics);
   float* const numbers = reinterpret_cast<float*>(out);
 #ifdef TENSORYARD_AVX2
-  if (use_avx2()) return normalise_avx2(pixels, count * kRgb, statistics, numbers);
+  if (use_avx2()) return normalise_avx2(pixels, count, statistics, numbers);
 #endif
-  normalise(pixels, 0, count * kRgb, statistics, numbers);
+  normalise(pixels, 0, count, statistics, numbers);
 }
 
-void erase(const Step& step, const Rect& rect, const Job& job) {
+// Rows of `width` levels without padding, to rows of `out_width` items.
+void look_up_rows(const uint8_t* levels, int64_t width, int64_t height, const Lookup& lookup, uint8_t* out,
+                  int64_t out_width) {
+  if (width == out_width) return look_up(levels, width * height, lookup, out);
+  for (int64_t y = 0; y < height; ++y)
+    look_up(levels + y * width, width, lookup, out + y * out_width * lookup.item_size);
+}
+
+// Each plane goes through a lookup whose three channels are all its own.
+void look_up_planes(const Surface& canvas, const Job& job, Scratch& scratch) {
+  const int64_t count = canvas.width * canvas.height, table_bytes = 256 * job.lookup.item_size;
+  uint8_t* const planes = scratch.take<uint8_t>(kRgb * count);
+  run_vectorised([=] {
+    const uint8_t* __restrict const pixels = canvas.data;
+    uint8_t* __restrict const red = planes, * __restrict const green = red + count, * __restrict const blue = green + count;
+    for (int64_t i = 0, n = count; i < n; ++i)
+      red[i] = pixels[i * kRgb], green[i] = pixels[i * kRgb + 1], blue[i] = pixels[i * kRgb + 2];
+  });
+  uint8_t* const table = scratch.take<uint8_t>(kRgb * table_bytes);
+  float statistics[2 * kRgb];
+  const Lookup of_plane{table, job.lookup.item_size, job.lookup.type,
+                        job.lookup.statistics ? statistics : nullptr};
+  for (int c = 0; c < kRgb; ++c) {
+    for (int k = 0; k < kRgb; ++k) {
+      std::memcpy(table + k * table_bytes, job.lookup.table + c * table_bytes, table_bytes);
+      if (job.lookup.statistics)
+        statistics[k] = job.lookup.statistics[c], statistics[kRgb + k] = job.lookup.statistics[kRgb + c];
+    }
+    uint8_t* const out = reinterpret_cast<uint8_t*>(job.target.address) + c * (job.target.bytes / kRgb);
+    look_up_rows(planes + c * count, canvas.width, canvas.height, of_plane, out, job.target.size.width);
+  }
+}
+
+void erase(const Step& step, const Rect& rect, const Job& job, Scratch& scratch) {
   with_float_type(job.lookup.type, [&]<typename Number>() {
     require(job.lookup.item_size == sizeof(Number), "the lookup's items are not of its type");
-    const auto [left, top, width, height] = rect;
-    const Number colour[] = {Number(step.fill[0]), Number(step.fill[1]), Number(step.fill[2])};
+    Number *const out = reinterpret_cast<Number*>(job.target.address), *const row = scratch.take<Number>(
+                                                                           rect.width * kRgb);
+    for (int64_t i = 0; i < rect.width * kRgb; ++i) row[i] = Number(step.fill[i % kRgb]);
+    const Size size = job.target.size;
     auto state = std::bit_cast<uint64_t>(step.values[0]);
-    for (int64_t y = top; y < top + height; ++y) {
-      Number* const row =
-          reinterpret_cast<Number*>(job.target.address) + (y * job.target.size.width + left) * kRgb;
-      if (step.kind == StepKind::kNoise) {
-        write_noise(row, width * kRgb, state);
-      } else if (y > top) {
-        std::copy_n(row - job.target.size.width * kRgb, width * kRgb, row);
-      } else {
-        for (int64_t x = 0; x < width; ++x) std::copy_n(colour, kRgb, row + x * kRgb);
+    for (int64_t y = rect.top; y < rect.top + rect.height; ++y) {
+      if (step.kind == StepKind::kNoise) write_noise(row, rect.width * kRgb, state);
+      if (!job.lookup.planar) {
+        std::copy_n(row, rect.width * kRgb, out + (y * size.width + rect.left) * kRgb);
+        continue;
+      }
+      for (int c = 0; c < kRgb; ++c) {
+        Number* const of_plane = out + (c * size.height + y) * size.width + rect.left;
+        for (int64_t x = 0; x < rect.width; ++x) of_plane[x] = row[x * kRgb + c];
       }
     }
   });
@@ -125,21 +161,20 @@ void erase(const Step& step, const Rect& rect, const Job& job) {
 
 }  // namespace
 
-void write_output(const Surface& canvas, const Job& job, Steps after_lookup) {
-  uint8_t* const out = reinterpret_cast<uint8_t*>(job.target.address);
+void write_output(const Surface& canvas, const Job& job, Steps after_lookup, Scratch& scratch) {
   const auto [width, height] = job.target.size;
-  if (width == canvas.width) {
-    look_up(canvas.data, width * canvas.height, job.lookup, out);
+  if (job.lookup.planar) {
+    look_up_planes(canvas, job, scratch);
   } else {
-    for (int64_t y = 0; y < canvas.height; ++y)
-      look_up(canvas.row(y), canvas.width, job.lookup, out + y * width * kRgb * job.lookup.item_size);
+    look_up_rows(canvas.data, canvas.width * kRgb, canvas.height, job.lookup,
+                 reinterpret_cast<uint8_t*>(job.target.address), width * kRgb);
   }
   for (const Step& step : after_lookup) {
     if (step.kind == StepKind::kPadOutput) {
-      erase(step, {canvas.width, 0, width - canvas.width, canvas.height}, job);
-      erase(step, {0, canvas.height, width, height - canvas.height}, job);
+      erase(step, {canvas.width, 0, width - canvas.width, canvas.height}, job, scratch);
+      erase(step, {0, canvas.height, width, height - canvas.height}, job, scratch);
     } else {
-      erase(step, step.rect, job);
+      erase(step, step.rect, job, scratch);
     }
   }
 }

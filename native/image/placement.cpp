@@ -125,16 +125,15 @@ Filters Placement::make_filters(Scratch& scratch) const {
   return {resize_filter(x_, interpolation_, scratch), resize_filter(y_, interpolation_, scratch)};
 }
 
-void Placement::draw(Picture picture, const Surface& canvas, Scratch& scratch) const {
+void Placement::draw(const Picture& picture, const Surface& canvas, Scratch& scratch) const {
   if (pasted_.size() != canvas_) fill(canvas, fill_);
   if (pasted_.empty()) return;
   const Scratch::Loan loan(scratch);
   const Surface out = canvas.part(pasted_);
   if (scaled()) return draw_scaled(picture, out, scratch);
-  if (picture.layout == Layout::kInterleavedRgb) return draw_copied(picture.planes[0], out);
-  // These filters pass samples through, which leaves the resize kernel to convert and interleave them.
-  if (picture.half_width) picture = jpeg::upsample_chroma(picture, stored_, region_, scratch);
-  draw_filtered(picture, make_filters(scratch), out, scratch);
+  const bool turned = x_.reversed || y_.reversed || transposed_;
+  if (picture.layout != Layout::kInterleavedRgb && !turned) return convert(picture, out, scratch);
+  draw_copied(in_rgb(picture, scratch).planes[0], out);
 }
 
 void Placement::draw_scaled(const Picture& picture, const Surface& out, Scratch& scratch) const {
@@ -158,15 +157,23 @@ void Placement::draw_scaled(const Picture& picture, const Surface& out, Scratch&
   draw_filtered(placed(between, 0, region_.top), down, out, scratch);
 }
 
-// The region, with the pixels that libjpeg gives.
-Picture Placement::in_rgb(Picture picture, Scratch& scratch) const {
+Picture Placement::in_rgb(const Picture& picture, Scratch& scratch) const {
   if (picture.layout == Layout::kInterleavedRgb) return picture;
-  if (picture.half_width) picture = jpeg::upsample_chroma(picture, stored_, region_, scratch);
-  const auto [left, top, width, height] = region_;
-  const Filters same{unchanged(left, width, scratch), unchanged(top, height, scratch)};
   const Surface rgb = new_surface(region_.size(), scratch);
-  resize(picture, same, same, rgb, scratch);
-  return placed(rgb, left, top);
+  convert(picture, rgb, scratch);
+  return placed(rgb, region_.left, region_.top);
+}
+
+// The region, with the very pixels that libjpeg gives.
+void Placement::convert(Picture picture, const Surface& out, Scratch& scratch) const {
+  if (picture.half_width) picture = jpeg::upsample_chroma(picture, stored_, region_, scratch);
+#ifdef TENSORYARD_AVX2
+  if (use_avx2() && picture.layout == Layout::kYCbCr && region_.width >= kLeastWidthToConvert)
+    return convert_avx2(picture, region_, out);
+#endif
+  const Filters same{unchanged(region_.left, region_.width, scratch),
+                     unchanged(region_.top, region_.height, scratch)};
+  resize(picture, same, same, out, scratch);
 }
 
 void Placement::draw_copied(const Plane& plane, const Surface& out) const {

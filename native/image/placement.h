@@ -17,9 +17,13 @@ class Placement {
   Size size() const { return canvas_; }
   const Rect& region() const { return region_; }  // The stored pixels that draw() reads. May be empty.
   bool scaled() const { return x_.scaled() || y_.scaled(); }
+  bool changes_nothing() const {
+    return !scaled() && !x_.reversed && !y_.reversed && !transposed_ && region_.size() == stored_ &&
+           canvas_ == stored_;
+  }
 
   // If scaled(), the planes of `picture` must have kPlaneSlack.
-  void draw(Picture picture, const Surface& canvas, Scratch& scratch) const;
+  void draw(const Picture& picture, const Surface& canvas, Scratch& scratch) const;
 
  private:
   bool fold(const Step& step);
@@ -28,7 +32,8 @@ class Placement {
   Filters make_filters(Scratch& scratch) const;
   void draw_copied(const Plane& plane, const Surface& out) const;
   void draw_scaled(const Picture& picture, const Surface& out, Scratch& scratch) const;
-  Picture in_rgb(Picture picture, Scratch& scratch) const;
+  Picture in_rgb(const Picture& picture, Scratch& scratch) const;
+  void convert(Picture picture, const Surface& out, Scratch& scratch) const;
   void draw_filtered(const Picture& picture, const Filters& full, const Surface& out, Scratch& scratch) const;
 
   Size stored_, canvas_;

@@ -11,6 +11,7 @@
 #include "checks.h"
 #include "kernels.h"
 #include "numbers.h"
+#include "png_samples.h"
 
 namespace tensoryard::image {
 namespace {
@@ -39,6 +40,8 @@ class Reader {
   }
 
   int colour_type() const { return png_get_color_type(png(), info()); }
+  int channels() const { return png_get_channels(png(), info()); }
+  bool is_interlaced() const { return png_get_interlace_type(png(), info()) != PNG_INTERLACE_NONE; }
   NumberType type() const {
     return png_get_bit_depth(png(), info()) == 16 ? NumberType::kUint16 : NumberType::kUint8;
   }
@@ -103,6 +106,11 @@ class Reader {
 
 bool is_png(Bytes file) { return file.size() >= 8 && png_sig_cmp(file.data(), 0, 8) == 0; }
 
+Size png_size(Bytes file) {
+  if (file.size() < 24 || std::memcmp(&file[12], "IHDR", 4) != 0) return {};
+  return {png_get_uint_32(&file[16]), png_get_uint_32(&file[20])};
+}
+
 Picture decode_png(Bytes file, Size size, int64_t rows, Scratch& scratch) {
   const auto to_rgb = [](png_structp png) {
     png_set_expand(png);
@@ -129,6 +137,8 @@ Numbers decode_png_samples(Bytes file, Size size, int64_t rows, int64_t channels
   Reader reader(file, size);
   require(type == reader.type() && channels >= 1 && channels <= 4,
           "the PNG has pixels of an unexpected kind");
+  if (type == NumberType::kUint16 && channels == reader.channels() && !reader.is_interlaced())
+    return {read_16_bit_rows(file, size.width, channels, rows, scratch), type};
   const auto to_samples = [=](png_structp png) {
     png_set_expand(png);
     if (channels % 2 == 1) png_set_strip_alpha(png);  // Which a transparent colour has just become.

@@ -6,6 +6,7 @@
 namespace tensoryard::image {
 
 bool is_png(Bytes file);
+Size png_size(Bytes file);  // 0 x 0 if it does not start with a header.
 
 // At least the first `rows` rows, as Pillow turns them into RGB: without alpha, and with no colour
 // correction.

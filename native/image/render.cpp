@@ -27,19 +27,30 @@ Rect enclosing(const Rect& a, const Rect& b) {
   return {left, top, right - left, bottom - top};
 }
 
-Picture decode(const Source& source, const Rect& region, bool needs_slack, Scratch& scratch) {
+Picture decode_jpeg(const Source& source, const Rect& region, Scratch& scratch) {
   const Bytes data = bytes_at(source.data, source.data_size);
-  if (source.encoding == Encoding::kJpeg) {
 #ifdef TENSORYARD_AVX2
-    if (const Bytes index = bytes_at(source.index, source.index_size);
-        jpeg::SeekIndex::is_readable(index) && use_avx2()) {
+  if (use_avx2()) {
+    if (const Bytes index = bytes_at(source.index, source.index_size); jpeg::SeekIndex::is_readable(index)) {
       count_run(Kernel::kIndexedDecode);
       return jpeg::decode_with_index(data, index, source.stored(), region, scratch);
     }
-#endif
-    count_run(Kernel::kLibjpegDecode);
-    return jpeg::decode_with_libjpeg(data, source.stored(), region, scratch);
+    if (const auto frame = jpeg::read_frame(data)) {
+      if (const std::vector<uint8_t> index = jpeg::build_passing_index(*frame, scratch); !index.empty()) {
+        count_run(Kernel::kScoutedDecode);
+        return jpeg::decode_with_index(data, index, source.stored(), region, scratch);
+      }
+    }
   }
+#endif
+  count_run(Kernel::kLibjpegDecode);
+  return jpeg::decode_with_libjpeg(data, source.stored(), region, scratch);
+}
+
+Picture decode(const Source& source, const Rect& region, bool needs_slack, Scratch& scratch) {
+  const Bytes data = bytes_at(source.data, source.data_size);
+  if (source.encoding == Encoding::kJpeg || (source.encoding == Encoding::kOther && jpeg::is_jpeg(data)))
+    return decode_jpeg(source, region, scratch);
   if (source.encoding == Encoding::kOther)
     return decode_png(data, source.stored(), region.top + region.height, scratch);
   const Plane raw{data.data(), 0, 0, source.width * kRgb, kRgb};
@@ -90,11 +101,23 @@ class Run {
     const Scratch::Loan loan(scratch);
     canvas_ = new_canvas(first_.size(), scratch);
     first_.draw(picture, canvas_, scratch);
-    while (!steps_.empty()) advance(scratch);
-    if (job_.lookup.table) write_output(canvas_, job_, after_lookup_);
+    take_other_steps(scratch);
+  }
+
+  // From an image that nobody else needs, which can then serve as the first canvas.
+  void finish(const Surface& spare, Scratch& scratch) {
+    if (!first_.changes_nothing() || std::ranges::none_of(steps_, makes_canvas))
+      return finish(spare.picture(), scratch);
+    canvas_ = spare;
+    take_other_steps(scratch);
   }
 
  private:
+  void take_other_steps(Scratch& scratch) {
+    while (!steps_.empty()) advance(scratch);
+    if (job_.lookup.table) write_output(canvas_, job_, after_lookup_, scratch);
+  }
+
   uint8_t* out() const { return reinterpret_cast<uint8_t*>(job_.target.address); }
 
   void advance(Scratch& scratch) {
@@ -152,6 +175,16 @@ std::optional<std::vector<uint8_t>> scan_jpeg(Bytes file, Scratch& scratch) {
   }
   if (!jpeg::check_with_libjpeg(file)) return std::nullopt;
   return std::vector<uint8_t>();
+}
+
+Size size_of_file(Bytes file) { return is_png(file) ? png_size(file) : jpeg::frame_size(file); }
+
+void render_spare(const Source& source, const Job& job, Scratch& scratch) {
+  if (source.content != Content::kRgb) return render(source, {&job, 1}, scratch);
+  check_job(job, source);
+  const Surface spare{reinterpret_cast<uint8_t*>(source.data), source.width, source.height,
+                      source.width * kRgb};
+  Run(source, job, scratch).finish(spare, scratch);
 }
 
 void render(const Source& source, std::span<const Job> jobs, Scratch& scratch) {

@@ -19,6 +19,10 @@ constexpr int kCrToRed = 91881, kCbToGreen = -22554, kCrToGreen = -46802, kCbToB
 void resize(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
             Scratch& scratch);
 
+// The same without any filter, for `region` of a YCbCr picture whose planes are of one size.
+constexpr int64_t kLeastWidthToConvert = 32;
+void convert_avx2(const Picture& picture, const Rect& region, const Surface& out);
+
 // The same bytes as the portable code gives.
 void resize_avx2(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
                  Scratch& scratch);

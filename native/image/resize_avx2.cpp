@@ -10,6 +10,7 @@
 #ifdef TENSORYARD_AVX2
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "avx2.h"
@@ -227,6 +228,34 @@ TENSORYARD_AVX2 void convert_to_rgb(Layout layout, Vec* pixels, int64_t count) {
   }
 }
 
+// Byte i of 48 interleaved ones is sample i / 3 of plane i % 3. For each 16 of them, a shuffle for each
+// plane.
+constexpr auto kInterleavings = [] {
+  std::array<std::array<std::array<int8_t, sizeof(Vec)>, kRgb>, kRgb> shuffles{};
+  for (int i = 0; i < kTile * kRgb; ++i) {
+    for (int c = 0; c < kRgb; ++c) {
+      auto& shuffle = shuffles[i / kTile][c];
+      shuffle[i % kTile] = shuffle[i % kTile + kTile] = i % kRgb == c ? i / kRgb : -1;
+    }
+  }
+  return shuffles;
+}();
+
+// Converts 32 pixels of a row.
+TENSORYARD_AVX2_INLINE void convert_run(const Picture& picture, int64_t x, int64_t y, uint8_t* out) {
+  Vec samples[kRgb], low[kRgb], high[kRgb];
+  for (int c = 0; c < kRgb; ++c) samples[c] = flip_sign(load(picture.planes[c].at(x, y)));
+  convert_half<0>(samples, low);
+  convert_half<1>(samples, high);
+  for (int c = 0; c < kRgb; ++c) samples[c] = flip_sign(_mm256_packs_epi16(low[c], high[c]));
+  for (int part = 0; part < kRgb; ++part) {
+    Vec bytes = _mm256_setzero_si256();
+    for (int c = 0; c < kRgb; ++c)
+      bytes = _mm256_or_si256(bytes, _mm256_shuffle_epi8(samples[c], load(&kInterleavings[part][c])));
+    store_halves(out + part * kTile, out + (kRgb + part) * kTile, bytes);
+  }
+}
+
 // How one plane is resized.
 struct Plan {
   int64_t width;  // Bytes of a source row to filter.
@@ -239,6 +268,19 @@ struct Plan {
 };
 
 }  // namespace
+
+TENSORYARD_AVX2 static void convert_rows(const Picture picture, const Rect region, const Surface out) {
+  for (int64_t y = 0; y < region.height; ++y) {
+    for (int64_t next = 0; next < region.width; next += kStrip) {
+      const int64_t x = std::min(next, region.width - kStrip);  // The last run overlaps the one before.
+      convert_run(picture, region.left + x, region.top + y, out.row(y) + x * kRgb);
+    }
+  }
+}
+
+void convert_avx2(const Picture& picture, const Rect& region, const Surface& out) {
+  convert_rows(picture, region, out);
+}
 
 void resize_avx2(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
                  Scratch& scratch) {

@@ -108,7 +108,7 @@ def record_of(source, orientation=1, stored=None, encoding=None, **fields):
 
 def render(records, steps, outs, table=None):
     """Runs the steps into the (H, W, 3) arrays `outs`, and returns the failures."""
-    lookup = None if table is None else (table, 0, b"")
+    lookup = None if table is None else (table, 0, b"", False)
     column = [Step(StepKind.SKIP, rows) for rows in steps], 0, [out[None] for out in outs], lookup
     return images.render(records, [column], 1, [])
 

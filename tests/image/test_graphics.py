@@ -23,7 +23,7 @@ def test_any_graphic_reaches_35_decibels(rng, interpolation):
         scales = np.exp(rng.uniform(-2, 1)) * rng.uniform(0.7, 1.4, 2)
         resized = tuple(np.maximum(box[2:] * scales, 8).astype(int).tolist())
         crop = Crop(box, resized, (0, 0, *resized), orientation, rng.random() < 0.5, interpolation)
-        for each in source, source.without_index():
+        for each in source, Source.raw(np.asarray(source.image)):
             assert psnr(by_kernels(each, crop), by_pillow(source, crop)) >= 35
 
 

@@ -29,6 +29,7 @@ from tests.support import sample_data
 
 SAMPLINGS = ["4:4:4", "4:2:2", "4:2:0", "grey"]
 INDEXED, LIBJPEG = "seek-index decode (AVX2)", "libjpeg-turbo cropped decode"
+SCOUTED = "decode without a stored index (AVX2)"
 PLAIN = encoded(picture(90, 120), quality=90)
 PROGRESSIVE = encoded(picture(90, 120), progressive=True)
 START_OF_SCAN, END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
@@ -99,7 +100,7 @@ def test_crops_are_bit_equal_to_pillows_in_every_orientation(kernels, rng, sampl
         before = kernel_counts()
         assert_crops_are_exact(source, rng, 7)
         ran = kernel_counts() - before
-        assert (ran[INDEXED], ran[LIBJPEG]) == ((8, 8) if kernels == "AVX2" else (0, 16))
+        assert (ran[INDEXED], ran[LIBJPEG] + ran[SCOUTED]) == ((8, 8) if kernels == "AVX2" else (0, 16))
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS[:3])

@@ -134,7 +134,7 @@ def test_an_index_of_a_later_version_is_passed_over(source):
     crop, before = Crop.whole((200, 100)), kernel_counts()
     later = replace(source, index=b"\2\0" + bytes(50))
     assert np.array_equal(by_kernels(later, crop), by_pillow(source, crop))
-    assert (kernel_counts() - before)["libjpeg-turbo cropped decode"] == 1
+    assert (kernel_counts() - before)["seek-index decode (AVX2)"] == 0
 
 
 @needs_avx2

@@ -24,6 +24,17 @@ from tests.image.support import Source, canvas_of, noise
 from tests.samples import encoded, picture
 
 
+def filtered(pixels):
+    """The rows of (H, W, bytes), with PNG's five filters in turn."""
+    around = np.pad(pixels.astype(int), [(1, 0), (1, 0), (0, 0)])
+    neighbours = left, above, corner = np.array([around[1:, :-1], around[:-1, 1:], around[:-1, :-1]])
+    paeth = np.choose(abs(left + above - corner - neighbours).argmin(0), neighbours)
+    guesses = [0 * left, left, above, (left + above) // 2, paeth]
+    return b"".join(
+        bytes([y % 5]) + (row - guesses[y % 5][y]).astype(np.uint8).tobytes() for y, row in enumerate(pixels)
+    )
+
+
 def png_of(pixels):
     """From (H, W, C) of uint8 or uint16, of which Pillow cannot write all."""
 
@@ -32,8 +43,11 @@ def png_of(pixels):
 
     height, width, channels = pixels.shape
     header = struct.pack(">2I5B", width, height, 8 * pixels.itemsize, [0, 4, 2, 6][channels - 1], 0, 0, 0)
-    rows = b"".join(b"\0" + row.astype(pixels.dtype.newbyteorder(">")).tobytes() for row in pixels)
-    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    rows = filtered(pixels.astype(pixels.dtype.newbyteorder(">")).view(np.uint8))
+    data = zlib.compress(rows)
+    chunks = (
+        chunk(b"IHDR", header) + chunk(b"IDAT", data[:40]) + chunk(b"IDAT", data[40:]) + chunk(b"IEND", b"")
+    )
     return b"\x89PNG\r\n\x1a\n" + chunks
 
 

@@ -235,7 +235,8 @@ def test_threads_do_not_share_scratch(rng):
     assert all(np.array_equal(result, by_kernels(*job)) for result, job in zip(together, work))
 
 
-def test_scratch_for_a_huge_image_is_given_back():
+@pytest.mark.parametrize("kernels", ["portable"], indirect=True)  # Its RGB is far over the 48 MiB.
+def test_scratch_for_a_huge_image_is_given_back(kernels):
     source = Source.jpeg(encoded(np.tile(picture(100, 100), (60, 60, 1)))).without_index()
     crop = Crop.whole((6000, 6000), (32, 32))
     before = memory_mb("RssAnon")

@@ -6,6 +6,7 @@
 #include "../kernels.h"
 #include "bits.h"
 #include "huffman.h"
+#include "scouts.h"
 
 namespace tensoryard::image::jpeg {
 namespace {
@@ -67,13 +68,19 @@ class ScanWalker {
         huffman_(huffman),
         data_(scratch.take<uint8_t>(frame.scan.size() + kUnstuffedPadding)) {
     start_interval(0);
+    if (Scouts::pay_for(frame)) scouts_ = Scouts(frame, huffman, data_, end_);
   }
 
   bool skip_mcu() {
-    for (int block = 0; block < frame_.blocks_per_mcu(); ++block) {
-      if (!skip_block(frame_.component_of(block))) return false;
+    bool sound = true;
+    if (!scouts_.skip_mcu(position_, predictors_)) {
+      run_vectorised([&] {  // For the shifts that came with AVX2.
+        for (int block = 0; sound && block < frame_.blocks_per_mcu(); ++block)
+          sound = skip_block(frame_.component_of(block));
+      });
     }
-    return true;
+    const auto fits = [](int dc) { return dc >= -kPredictorLimit && dc < kPredictorLimit; };
+    return sound && std::ranges::all_of(predictors_, fits);
   }
 
   // Passes the n-th restart marker, which must come right after the byte that holds the last bit read.
@@ -87,7 +94,10 @@ class ScanWalker {
 
   SeekPoint here() {
     const size_t byte = position_ / 8;
-    dropped_ += std::count(data_ + counted_, data_ + byte, kMarkerPrefix);
+    while (const void* prefix = std::memchr(data_ + counted_, kMarkerPrefix, byte - counted_)) {
+      counted_ = static_cast<const uint8_t*>(prefix) + 1 - data_;
+      ++dropped_;
+    }
     counted_ = byte;
     return {static_cast<int64_t>(dropped_ * 8 + position_), predictors_};
   }
@@ -116,9 +126,7 @@ class ScanWalker {
     uint64_t position = position_, window = peek(data_, position);
     Step step = look_up(huffman_.steps + huffman_.dc[component], window, position);
     if (step.length == 0) return false;
-    const int dc = predictors_[component] + step.value(window);
-    if (dc < -kPredictorLimit || dc >= kPredictorLimit) return false;
-    predictors_[component] = dc;
+    predictors_[component] += step.value(window);
     position += step.length;
 
     const Step* const root = huffman_.steps + huffman_.ac[component];
@@ -144,12 +152,12 @@ class ScanWalker {
   size_t interval_end_;       // In bytes of the scan.
   size_t counted_, dropped_;  // data_[counted_] is byte counted_ + dropped_ of the scan.
   Predictors predictors_;
+  Scouts scouts_;
 };
 
-}  // namespace
-
-std::vector<uint8_t> build_index(const Frame& frame, size_t file_size, Scratch& scratch) {
-  const int64_t stride = choose_stride(frame, file_size), interval = frame.restart_interval;
+std::vector<uint8_t> index_with_stride(const Frame& frame, int64_t stride, Scratch& scratch) {
+  const Scratch::Loan loan(scratch);
+  const int64_t interval = frame.restart_interval;
   if (stride == 0 || frame.scan.size() * 8 >= size_t{1} << kPositionBits) return {};
   HuffmanTables& huffman = *scratch.take<HuffmanTables>(1);
   if (!huffman.build(frame)) return {};
@@ -164,12 +172,21 @@ std::vector<uint8_t> build_index(const Frame& frame, size_t file_size, Scratch& 
   for (int64_t mcu = 0, count = frame.mcu_count(); mcu < count; ++mcu) {
     if (interval != 0 && mcu != 0 && mcu % interval == 0 && !walker.restart(mcu / interval - 1)) return {};
     if (mcu % stride == 0) append(pack(walker.here()));
-    bool sound;
-    run_vectorised([&] { sound = walker.skip_mcu(); });  // For the shifts that came with AVX2.
-    if (!sound) return {};
+    if (!walker.skip_mcu()) return {};
   }
   append(pack(walker.here()));
   return index;
+}
+
+}  // namespace
+
+std::vector<uint8_t> build_index(const Frame& frame, size_t file_size, Scratch& scratch) {
+  return index_with_stride(frame, choose_stride(frame, file_size), scratch);
+}
+
+std::vector<uint8_t> build_passing_index(const Frame& frame, Scratch& scratch) {
+  return index_with_stride(frame, Scouts::pay_for(frame) ? std::min(kMinStride, frame.mcus_per_row()) : 0,
+                           scratch);
 }
 
 bool SeekIndex::is_readable(Bytes bytes) {

@@ -22,6 +22,9 @@ struct SeekPoint {
 // Walks the whole scan. Empty if no index fits the file's size, or if anything in the scan is out of order.
 std::vector<uint8_t> build_index(const Frame& frame, size_t file_size, Scratch& scratch);
 
+// The same for one decode, so of any size. Empty too where libjpeg would be faster without it.
+std::vector<uint8_t> build_passing_index(const Frame& frame, Scratch& scratch);
+
 // A view of stored bytes. They are not trusted: what does not fit the frame is an std::invalid_argument.
 class SeekIndex {
  public:

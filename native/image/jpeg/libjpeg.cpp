@@ -165,6 +165,7 @@ Picture decode_with_libjpeg(Bytes file, Size size, const Rect& region, Scratch& 
   JDIMENSION left = std::max<int64_t>(region.left - margin, 0);
   JDIMENSION width = std::min(region.left + region.width + margin, size.width) - left;
   jpeg.start(region.top, left, width);
+  if (lacks_low_frequencies(jpeg.info)) throw std::invalid_argument("the JPEG lacks some low frequencies");
   const int64_t stride = round_up(width * kRgb, 32);  // Its colour conversion is fastest on aligned rows.
   uint8_t* pixels = scratch.take<uint8_t>(stride * region.height + kPlaneSlack);
   jpeg.read_rows(pixels, stride, region.height);

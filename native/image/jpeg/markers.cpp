@@ -10,6 +10,8 @@ enum Marker : uint8_t {
   kBaselineFrame = 0xC0,
   kExtendedFrame = 0xC1,  // The same, with more tables and larger quantisers allowed.
   kHuffmanCodes = 0xC4,
+  kArithmeticCodes = 0xCC,
+  kLastFrame = 0xCF,
   kStartOfImage = 0xD8,
   kStartOfScan = 0xDA,
   kQuantisers = 0xDB,
@@ -31,27 +33,34 @@ bool starts_with(Bytes bytes, std::string_view text) {
   return bytes.size() >= text.size() && std::equal(text.begin(), text.end(), bytes.begin());
 }
 
+// Calls visit(marker, body) for each segment while that is true. Returns the scan, if they get that far.
+template <typename Visit>
+std::optional<Bytes> visit_segments(Bytes rest, Visit visit) {
+  if (!is_jpeg(rest)) return std::nullopt;
+  rest = rest.subspan(2);
+  while (rest.size() >= 4) {
+    if (rest[0] != kMarkerPrefix || rest[1] == kMarkerPrefix || rest[1] == 0) {
+      rest = rest.subspan(1);  // Padding or litter between segments.
+      continue;
+    }
+    const uint8_t marker = rest[1];
+    const size_t length = big_endian(rest, 2);  // Counts itself, but not the marker.
+    if (length < 2 || length > rest.size() - 2 || !visit(marker, rest.subspan(4, length - 2))) break;
+    rest = rest.subspan(2 + length);
+    if (marker == kStartOfScan) return rest;
+  }
+  return std::nullopt;
+}
+
 // Each read_ method takes the body of a segment, and is false if that rules out an index.
 class Parser {
  public:
-  std::optional<Frame> parse(Bytes rest) {
-    if (rest.size() < 2 || rest[0] != kMarkerPrefix || rest[1] != kStartOfImage) return std::nullopt;
-    rest = rest.subspan(2);
-    while (rest.size() >= 4) {
-      if (rest[0] != kMarkerPrefix || rest[1] == kMarkerPrefix || rest[1] == 0) {
-        rest = rest.subspan(1);  // Padding or litter between segments.
-        continue;
-      }
-      const uint8_t marker = rest[1];
-      const size_t length = big_endian(rest, 2);  // Counts itself, but not the marker.
-      if (length < 2 || length > rest.size() - 2 || !read_segment(marker, rest.subspan(4, length - 2))) break;
-      rest = rest.subspan(2 + length);
-      if (marker == kStartOfScan) {
-        frame_.scan = rest;
-        return frame_;
-      }
-    }
-    return std::nullopt;
+  std::optional<Frame> parse(Bytes file) {
+    const auto scan =
+        visit_segments(file, [&](uint8_t marker, Bytes body) { return read_segment(marker, body); });
+    if (!scan) return std::nullopt;
+    frame_.scan = *scan;
+    return frame_;
   }
 
  private:
@@ -171,6 +180,19 @@ class Parser {
 };
 
 }  // namespace
+
+bool is_jpeg(Bytes file) { return file.size() >= 2 && file[0] == kMarkerPrefix && file[1] == kStartOfImage; }
+
+Size frame_size(Bytes file) {
+  Size size{};
+  visit_segments(file, [&](uint8_t marker, Bytes body) {
+    const bool is_frame = marker >= kBaselineFrame && marker <= kLastFrame && marker != kHuffmanCodes &&
+                          marker != kArithmeticCodes;
+    if (is_frame && body.size() >= 5) size = {big_endian(body, 3), big_endian(body, 1)};
+    return !is_frame;
+  });
+  return size.width > 0 && size.height > 0 ? size : Size{};
+}
 
 std::optional<Frame> read_frame(Bytes file) { return Parser().parse(file); }
 

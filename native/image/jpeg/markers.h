@@ -56,6 +56,10 @@ struct Frame {
   int component_of(int block) const { return block < luma_blocks() ? 0 : block - luma_blocks() + 1; }
 };
 
+bool is_jpeg(Bytes file);
+
+Size frame_size(Bytes file);  // Of any kind of JPEG. 0 x 0 for another file.
+
 // Nothing unless the file is a sequential 8-bit Huffman JPEG, in grey or YCbCr 4:4:4, 4:2:2 or 4:2:0, with
 // one scan. Whether any other file is sound is for libjpeg to say.
 std::optional<Frame> read_frame(Bytes file);

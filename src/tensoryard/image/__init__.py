@@ -3,7 +3,7 @@
 A `Canvas` records steps for an `ImageBatch`. Its `Geometry` is a value that other columns can follow.
 """
 
-from tensoryard.image._batch import INSTANCES_HEADER, ImageBatch
+from tensoryard.image._batch import INSTANCES_HEADER, ImageBatch, shapes_of_files
 from tensoryard.image._canvas import Canvas, finish_together
 from tensoryard.image._files import (
     EXTENSIONS,

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensoryard._native import images
 from tensoryard.errors import CorruptError
 from tensoryard.format import DType, Spans, address_of
 from tensoryard.image._files import MAX_PIXELS, identify, rgb_of
@@ -21,6 +22,13 @@ INSTANCES_HEADER = struct.Struct("<4I")  # Version, objects, height and width.
 
 def _read_rgb(file: bytes) -> np.ndarray:
     return rgb_of(identify(io.BytesIO(file)))
+
+
+def shapes_of_files(files: Spans) -> np.ndarray:
+    """Rows of (height, width), as stored, from the headers of JPEGs and PNGs. Other files get (0, 0)."""
+    shapes = np.empty((len(files), 2), np.int64)
+    images.read_sizes(np.array(files.addresses, np.int64), np.full(len(files), files.sizes, np.int64), shapes)
+    return shapes
 
 
 class ImageBatch:

@@ -51,6 +51,7 @@ class Canvas:
         if source.content == Content.INSTANCES:  # Each view keeps its own objects, so it is its own source.
             source = source.take(np.arange(len(source)).repeat(views))
         self.ragged = len(set(self._forms)) > 1  # Set it to get a list even of images of one size.
+        self.planar = False  # Set it to get RGB contiguous, and not channels last.
         self.grid: int | np.ndarray | None = None  # Set it to round crops down to multiples of it.
         self._source, self._views, self._first_sizes = source, views, self.sizes
         self._active: np.ndarray | None = None
@@ -354,10 +355,10 @@ class Canvas:
             _check_pixel_counts(self.sizes, self.ids)
         if not self._later_steps:
             size = None if self.ragged else self.size
-            return Program(self._steps, self.sizes, size, self._numbers, self._first_row or 0)
+            return Program(self._steps, self.sizes, size, self._numbers, self._first_row or 0, self.planar)
         steps = self._own_steps()
         sizes = [self._first_sizes] + [step.rows["size"] for step in steps if step.moves_pixels]
-        return Program(steps, sizes[-1], None, self._numbers)
+        return Program(steps, sizes[-1], None, self._numbers, planar=True)
 
     def _after_first_pass(self, column: Column, allocate: Allocate | None) -> Column:
         if self._forms:

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import repeat
 from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from tensoryard.image._steps import DTYPES, NUMBER_TYPES, Content, Encoding, Ste
 Column = torch.Tensor | list[Any]
 Allocate = Callable[[int], np.ndarray]  # From a number of bytes to a uint8 array.
 Read = Callable[[bytes], np.ndarray]  # From a file to its raw pixels.
+
+_ALIGNMENT = 64
 
 _pillow_counts: Counter[str] = Counter()
 
@@ -58,6 +61,9 @@ class Lookup:
         self.arguments = items, number_type, statistics if exact else statistics[:0]
 
 
+_LEVELS = Lookup(torch.arange(256, dtype=torch.uint8, device="cpu").expand(3, 256))
+
+
 class Statistics(NamedTuple):
     """What a NORMALIZE step makes of planes."""
 
@@ -77,6 +83,7 @@ class Program(NamedTuple):
     size: tuple[int, int] | None  # (height, width), if the results are to be stacked.
     numbers: Lookup | Statistics | None = None
     first_row: int = 0  # Of the steps, which may have been recorded for a larger batch.
+    planar: bool = False  # Whether RGB is written plane by plane, and not channels last.
 
 
 class Tiles(NamedTuple):
@@ -100,15 +107,17 @@ def render(
 ) -> list[Column]:
     """Make the columns on this thread, without the GIL, decoding each image once."""
     columns, jobs = [], []
+    numbers: tuple[Any, ...] | None
     for program in programs:
-        if not len(sources) or sources["content"][0] == Content.RGB:
-            column, arrays = _new_rgb(program, allocate)
-        else:
+        if len(sources) and sources["content"][0] != Content.RGB:
             column, arrays = _new_planes(sources, tiles.each, program, allocate)
+            numbers = program.numbers.arguments if program.numbers else None
+        else:
+            column, arrays = _new_rgb(program, allocate)
+            lookup = program.numbers or (_LEVELS if program.planar else None)
+            numbers = (*lookup.arguments, program.planar) if lookup else None
         columns.append(column)
-        jobs.append(
-            _Jobs(program.steps, program.first_row, arrays, program.numbers and program.numbers.arguments)
-        )
+        jobs.append(_Jobs(program.steps, program.first_row, arrays, numbers))
     failures = images.render(sources, jobs, tiles.each, list(tiles.steps))
     if failures:
         _check_promised_sizes(programs)
@@ -168,13 +177,15 @@ class _Jobs(NamedTuple):
 def _new_rgb(program: Program, allocate: Allocate | None) -> tuple[Column, list[np.ndarray]]:
     """Tensors that are still to be filled, and the arrays behind them."""
     dtype = program.numbers.dtype if program.numbers else UINT8
+    stored, shown = ((0, 3, 1, 2), (0, 1, 2, 3)) if program.planar else ((0, 1, 2, 3), (0, 3, 1, 2))
     if program.size:
-        stack = _new_stack((len(program.sizes), *program.size, 3), dtype, allocate)
-        return dtype.tensor(stack.transpose(0, 3, 1, 2)), [stack]
+        shape = len(program.sizes), *program.size, 3
+        stack = _new_stack(tuple(shape[axis] for axis in stored), dtype, allocate)
+        return dtype.tensor(stack.transpose(shown)), [stack]
     shapes = np.tile([1, 0, 0, 3], (len(program.sizes), 1))
     shapes[:, 1:3] = program.sizes[:, ::-1]
-    arrays = list(map(partial(np.empty, dtype=dtype.carrier), shapes.tolist()))
-    return _tensors(map(methodcaller("transpose", 2, 0, 1), map(itemgetter(0), arrays)), dtype), arrays
+    arrays = _new_arrays(shapes[:, stored], dtype, allocate)
+    return _tensors(map(itemgetter(0), map(methodcaller("transpose", shown), arrays)), dtype), arrays
 
 
 def _new_planes(
@@ -197,10 +208,11 @@ def _new_planes(
             )
         stack = _new_stack((len(shapes), *shapes[0, 1:-2].tolist(), *program.size), dtype, allocate)
         return dtype.tensor(stack), [stack]
-    # The kernels write only the rows that an instance covers, so most of its pages are never touched.
-    new = np.zeros if content == Content.INSTANCES else np.empty
+    if content == Content.INSTANCES:  # Only the rows that an object covers are written, so few pages are.
+        arrays = list(map(partial(np.zeros, dtype=np.bool_), shapes.tolist()))
+        return _tensors(map(itemgetter(0), arrays), dtype), arrays
     if (types == types[0]).all():
-        arrays = list(map(partial(new, dtype=dtype.carrier), shapes.tolist()))
+        arrays = _new_arrays(shapes, dtype, allocate)
         return _tensors(map(itemgetter(0), arrays), dtype), arrays
     dtypes = [DTYPES[number] for number in types.repeat(views)]
     arrays = [np.empty(shape, each.carrier) for shape, each in zip(shapes, dtypes)]
@@ -209,6 +221,15 @@ def _new_planes(
 
 def _new_stack(shape: tuple[int, ...], dtype: DType, allocate: Allocate | None) -> np.ndarray:
     return np.ndarray(shape, dtype.carrier, allocate(math.prod(shape) * dtype.itemsize) if allocate else None)
+
+
+def _new_arrays(shapes: np.ndarray, dtype: DType, allocate: Allocate | None) -> list[np.ndarray]:
+    """In one block, which `allocate` recycles: fresh pages would cost more than filling them."""
+    if allocate is None:
+        return list(map(partial(np.empty, dtype=dtype.carrier), shapes.tolist()))
+    sizes = -(-shapes.prod(1) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    block, starts = allocate(int(sizes.sum())), sizes.cumsum() - sizes
+    return list(map(np.ndarray, shapes.tolist(), repeat(dtype.carrier), repeat(block), starts.tolist()))
 
 
 def _tensors(arrays: Iterable[np.ndarray], dtype: DType) -> list[torch.Tensor]:

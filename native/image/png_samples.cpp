@@ -1,0 +1,105 @@
+// libpng undoes a row's filter byte by byte, which for 16-bit pixels takes as long as inflating them. Here a
+// whole pixel is one vector.
+#include "png_samples.h"
+
+#include <zlib.h>
+
+#include <cstring>
+#include <memory>
+
+#include "checks.h"
+#include "kernels.h"
+
+namespace tensoryard::image {
+namespace {
+
+constexpr char kDamaged[] = "the PNG is damaged";
+constexpr size_t kSignature = 8, kChunkHead = 8, kChecksum = 4;
+
+// Fills `out` from the IDAT chunks. Checksums are left to the table's own.
+void inflate_chunks(Bytes file, uint8_t* out, size_t size) {
+  z_stream stream{};
+  if (inflateInit(&stream) != Z_OK) throw std::bad_alloc();
+  const std::unique_ptr<z_stream, decltype(&inflateEnd)> ending(&stream, inflateEnd);
+  inflateValidate(&stream, false);
+  stream.next_out = out, stream.avail_out = size;
+  for (Bytes rest = file.subspan(kSignature); stream.avail_out > 0;) {
+    require(rest.size() >= kChunkHead + kChecksum, "the PNG is cut short");
+    const size_t length = uint32_t{rest[0]} << 24 | rest[1] << 16 | rest[2] << 8 | rest[3];
+    require(length <= rest.size() - kChunkHead - kChecksum, "the PNG is cut short");
+    if (length > 0 && std::memcmp(&rest[4], "IDAT", 4) == 0) {
+      stream.next_in = const_cast<uint8_t*>(&rest[kChunkHead]), stream.avail_in = length;
+      require(inflate(&stream, Z_NO_FLUSH) == Z_OK || stream.avail_out == 0, kDamaged);
+    }
+    rest = rest.subspan(kChunkHead + length + kChecksum);
+  }
+}
+
+constexpr int kMostPixelBytes = 8;
+using Pixel = int16_t __attribute__((vector_size(kMostPixelBytes * sizeof(int16_t))));
+using PixelBytes = uint8_t __attribute__((vector_size(kMostPixelBytes)));
+
+// The lanes beyond the pixel's own bytes hold whatever follows, which the next pixel writes over.
+Pixel pixel_at(const uint8_t* first) {
+  PixelBytes bytes;
+  std::memcpy(&bytes, first, sizeof bytes);
+  return __builtin_convertvector(bytes, Pixel);
+}
+
+Pixel magnitude(Pixel value) { return value < 0 ? -value : value; }
+
+Pixel paeth(Pixel left, Pixel above, Pixel corner) {
+  const Pixel to_left = magnitude(above - corner), to_above = magnitude(left - corner);
+  const Pixel to_corner = magnitude(above - corner + left - corner);
+  const Pixel other = to_above <= to_corner ? above : corner,
+              to_other = to_above < to_corner ? to_above : to_corner;
+  return to_left <= to_other ? left : other;
+}
+
+// `out` is written a whole vector at a time, and has room for that.
+template <typename Predict>
+void add_predictions(const uint8_t* row, const uint8_t* row_above, int64_t size, int64_t step, uint8_t* out,
+                     Predict predict) {
+  Pixel left{}, corner{};
+  for (int64_t i = 0; i < size; i += step) {
+    const Pixel above = pixel_at(row_above + i);
+    left = (pixel_at(row + i) + predict(left, above, corner)) & 0xFF;
+    corner = above;
+    const auto bytes = __builtin_convertvector(left, PixelBytes);
+    std::memcpy(out + i, &bytes, sizeof bytes);
+  }
+}
+
+void undo_filter(int filter, const uint8_t* row, const uint8_t* above, int64_t size, int64_t step,
+                 uint8_t* __restrict out) {
+  enum Filter { kNone, kSub, kUp, kAverage, kPaeth };
+  const auto add = [&](auto predict) { add_predictions(row, above, size, step, out, predict); };
+  if (filter == kNone) std::memcpy(out, row, size);
+  if (filter == kSub) add([](Pixel left, Pixel, Pixel) { return left; });
+  if (filter == kAverage) add([](Pixel left, Pixel up, Pixel) { return (left + up) >> 1; });
+  if (filter == kPaeth) add([](Pixel left, Pixel up, Pixel corner) { return paeth(left, up, corner); });
+  for (int64_t i = 0; filter == kUp && i < size; ++i) out[i] = row[i] + above[i];
+  require(filter <= kPaeth, kDamaged);
+}
+
+}  // namespace
+
+const uint8_t* read_16_bit_rows(Bytes file, int64_t width, int64_t channels, int64_t rows, Scratch& scratch) {
+  const int64_t step = 2 * channels, size = width * step, room = size + kMostPixelBytes;
+  // Each row starts with the number of its filter. The finished rows take the same memory, without those.
+  uint8_t* const data = scratch.take<uint8_t>(rows * (size + 1) + kMostPixelBytes);
+  inflate_chunks(file, data, rows * (size + 1));
+  uint8_t *above = scratch.take<uint8_t>(room), *current = scratch.take<uint8_t>(room);
+  std::memset(above, 0, room);
+  for (int64_t y = 0; y < rows; ++y, std::swap(above, current)) {
+    run_vectorised([=] {
+      const uint8_t* const row = data + y * (size + 1);
+      undo_filter(row[0], row + 1, above, size, step, current);
+      uint8_t* __restrict const out = data + y * size;
+      for (int64_t i = 0, end = size; i < end; i += 2) out[i] = current[i + 1], out[i + 1] = current[i];
+    });
+  }
+  return data;
+}
+
+}  // namespace tensoryard::image

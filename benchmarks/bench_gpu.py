@@ -12,6 +12,7 @@ from benchmarks.harness import Figure, median_seconds, timed
 from benchmarks.photos import photo_folder
 from tensoryard.runtime import usable_cores
 
+NEEDS_PEERS = True
 PHOTOS, BATCH = 12_288, 128
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

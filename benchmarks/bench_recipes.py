@@ -13,15 +13,15 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import tensoryard as ty
-from benchmarks import recipes
+from benchmarks import bench_detection, recipes
 from benchmarks.chart import grouped_chart
-from benchmarks.harness import Figure, median_seconds
-from benchmarks.peers import WORKERS, drain
+from benchmarks.peers import WORKERS, compared
 from benchmarks.photos import photo_folder
 from benchmarks.recipes import BATCH, STATISTICS
 from tensoryard import transforms as T
 from tensoryard.compat.torchvision import convert
 
+NEEDS_PEERS = True
 COUNT, PEER_COUNT = 2048, 1024
 TO_FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*STATISTICS)]
 
@@ -153,6 +153,10 @@ def segmentation(_, paths):
     }
 
 
+def detection(_, paths):
+    return bench_detection.rt_detr(bench_detection.Coco(paths[0].parents[2]))
+
+
 # Each recipe's loaders, and the least ratios to its peers.
 RECIPES = {
     "Crop and flip": (crop_and_flip, {}),
@@ -160,6 +164,7 @@ RECIPES = {
     "SimCLR, 2 views": (simclr, {"DataLoader": 10, "Albumentations": 3}),
     "DINO, 10 views": (dino, {"DataLoader": 10}),
     "Segmentation, 320 pixels": (segmentation, {"DataLoader": 8}),
+    "Detection: RT-DETR, 640 pixels": (detection, {"DataLoader": 10}),
 }
 
 
@@ -168,13 +173,6 @@ def run(scratch):
     table, paths = ty.pack(root, scratch / "table", workers=WORKERS), sorted(root.glob("*/*"))
     rates = {}
     for recipe, (make_loaders, targets) in RECIPES.items():
-        loaders = make_loaders(table, paths)
-        seconds = median_seconds({name: drain(loader) for name, loader in loaders.items()}, rounds=3)
-        rate = rates[recipe] = {name: len(loader) * BATCH / seconds[name] for name, loader in loaders.items()}
-        yield from (Figure(f"{recipe}: {name}", value, "samples/s") for name, value in rate.items())
-        for peer in list(rate)[1:]:
-            yield Figure(
-                f"{recipe}: to {peer}", rate["tensoryard"] / rate[peer], "x", at_least=targets.get(peer)
-            )
+        rates[recipe] = yield from compared(recipe, make_loaders(table, paths), targets)
     title = f"Samples a second, from JPEGs to float32 batches, on {WORKERS} cores"
     (scratch.parent / "recipes.svg").write_text(grouped_chart(title, rates))

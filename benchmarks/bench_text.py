@@ -13,6 +13,7 @@ from benchmarks.peers import WORKERS, drain
 from tests.samples import table_of
 from tests.text.support import documents, lognormal
 
+NEEDS_PEERS = True
 DOCUMENTS, EOS = 300_000, 50256
 
 

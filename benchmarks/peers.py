@@ -6,12 +6,26 @@ import io
 import numpy as np
 import PIL.Image
 
+from benchmarks.harness import Figure, median_seconds
+
 WORKERS = 2
 
 
 def drain(loader):
     """A callable that runs one epoch of `loader`."""
     return lambda: sum(1 for _ in loader)
+
+
+def compared(recipe, loaders, targets, rounds=3):
+    """Yields each loader's rate and our ratio to each peer, and returns the rates. Batches must be full."""
+    seconds = median_seconds({name: drain(loader) for name, loader in loaders.items()}, rounds)
+    rates = {name: len(loader) * loader.batch_size / seconds[name] for name, loader in loaders.items()}
+    yield from (Figure(f"{recipe}: {name}", rate, "samples/s") for name, rate in rates.items())
+    for peer in list(rates)[1:]:
+        yield Figure(
+            f"{recipe}: to {peer}", rates["tensoryard"] / rates[peer], "x", at_least=targets.get(peer)
+        )
+    return rates
 
 
 class DecodedFolder:

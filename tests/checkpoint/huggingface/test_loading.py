@@ -179,3 +179,23 @@ def test_ranks_read_their_share_of_fused_experts_and_agree_on_stages_and_heads(t
     random_model(MIXTRAL, intermediate_size=256, num_local_experts=4).save_pretrained(tmp_path)
     first, second = run_ranks(shares_and_stages, 2, tmp_path)
     assert first == second
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_weights_that_the_file_holds_apart_are_untied(tmp_path, device):
+    name, folder = "T5ForConditionalGeneration", tmp_path / "flan"
+    saved = random_model(name)
+    saved.lm_head.weight = nn.Parameter(torch.randn_like(saved.shared.weight))
+    saved.save_pretrained(folder)
+    model, expected = blank_model(name, folder, device), class_of(name).from_pretrained(folder)
+    assert model.lm_head.weight is model.shared.weight
+    ty.load(folder, into=model)
+    assert_same_model(model, expected)
+    ty.save(model, tmp_path / "step")
+    ty.export(tmp_path / "step", tmp_path / "ours")
+    expected.save_pretrained(tmp_path / "theirs")
+    assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
+
+    model = blank_model(name, folder, device)
+    optimizer = torch.optim.SGD(model.parameters())
+    assert "before you shard the model or make its optimizer" in refusal(folder, model) and optimizer

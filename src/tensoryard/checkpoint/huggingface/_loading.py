@@ -35,7 +35,7 @@ class Translation:
     spare: set[str] = field(default_factory=set)  # Stored names of whole parts that the model does not have.
     optional: set[str] = field(default_factory=set)  # The model's names that such a file need not have.
     heads: set[str] = field(default_factory=set)  # The model's names that a new task starts afresh.
-    tied: set[str] = field(default_factory=set)  # The model's names that its configuration ties to others.
+    tied: dict[str, str] = field(default_factory=dict)  # The model's names, and what it ties each to.
     changes: list[Callable[[], None]] = field(default_factory=list)  # For after the load.
 
 
@@ -156,7 +156,9 @@ class _ModelTranslation:
                 self._result.spare.add(self._prefix + name)
         self._result.optional |= at(missing - report.missing_keys - base.all_tied_weights_keys.keys())
         self._result.heads |= at([name for name in missing if _is_head(base, name) or "pooler." in name])
-        self._result.tied |= at([name for name, to in base.all_tied_weights_keys.items() if to in found])
+        for name, source in base.all_tied_weights_keys.items():
+            if source in found:
+                self._result.tied |= dict.fromkeys(at([name]), min(at([source]), default=source))
 
     def _convert(
         self, base: Any, wanted: dict[str, bool], put: Callable[[str, Traced], None]

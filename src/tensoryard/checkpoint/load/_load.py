@@ -21,6 +21,7 @@ from tensoryard.checkpoint.load._meta import MetaTensors
 from tensoryard.checkpoint.load._open import read_newest
 from tensoryard.checkpoint.load._options import LoadOptions, Rename
 from tensoryard.checkpoint.load._rebuild import WholeState
+from tensoryard.checkpoint.load._untie import untie
 from tensoryard.checkpoint.load._verdict import Report, Verdict, judge, some
 from tensoryard.ranks import Agreement
 from tensoryard.runtime import warn_caller
@@ -108,6 +109,8 @@ def _fill(index: Index, state: Any, options: LoadOptions, agreement: Agreement) 
     def prepare() -> tuple[Any, ...]:
         nonlocal translation, match
         translation = translate(index, state)
+        if translation.tied:
+            untie(state, translation, undo)
         match = Match(translation, options, agreement.rank, agreement.size, meta)
         match.state(state)
         for optimizer in match.optimizers:

@@ -92,7 +92,7 @@ class TensorMatch:
         elif not same_values(findings.index, first.variant.detail, stored, shard):
             raise Misfit(
                 f"it is tied to {findings.name(first.number)}, but their saved values differ; give it a "
-                "tensor of its own"
+                "tensor of its own, before you shard the model or make its optimizer"
             )
 
     def is_filled(self, tensor: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ def judge(
     faults = _each_once([report.faults for report in reports])
     missing = _each_once([report.missing for report in reports])
 
-    def full(names: set[str]) -> set[str]:
+    def full(names: Iterable[str]) -> set[str]:
         return {match.name(match.index.root, name) for name in names}
 
     for key in full(translation.tied).intersection(missing):

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 import tensoryard as ty
 from tensoryard.cli import main
-from tensoryard.packing.sources._coco import Coco
 from tensoryard.packing.sources._coco_masks import mask_of
-from tests.samples import encoded, picture
+from tensoryard.sources import Coco
+from tests.samples import encoded, picture, same
 
 POINTS = ["nose", "left_eye", "right_eye"]
 
@@ -99,6 +99,15 @@ def test_fields_and_a_schema_choose_what_is_stored(tmp_path, save):
     schema = {"image": ty.Image(exif=False), "boxes": ty.Boxes("cxcywh", normalized=True)}
     boxes = ty.pack(source, tmp_path / "b", schema, workers=0)[0]["boxes"]
     torch.testing.assert_close(boxes, torch.tensor([[0.5, 0.5, 0.5, 0.6]]))
+
+
+def test_whole_numbers_may_be_written_with_a_point(tmp_path, save):
+    floats = json.loads(json.dumps(dataset()), parse_int=float)
+    clean, other = (
+        ty.pack(Coco(save(content), crowds=True), tmp_path / name, workers=0)
+        for name, content in [("a", dataset()), ("b", floats)]
+    )
+    assert same(list(other), list(clean)) and other.metadata["classes"] == clean.metadata["classes"]
 
 
 def test_map_gets_corners(tmp_path, save):

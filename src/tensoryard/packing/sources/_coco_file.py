@@ -18,6 +18,7 @@ from tensoryard.storage import File
 _MOST_CLASS_ID = 1 << 16  # Beyond it, a list of names by id would be mostly gaps.
 _START_BYTES = 1 << 20
 _IMAGE_LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{')
+_WHOLE_NUMBERS = ("id", "image_id", "category_id", "height", "width")
 _OTHER_SIDE = {"left": "right", "right": "left"}
 
 
@@ -46,7 +47,7 @@ class CocoFile:
 
     def metadata(self) -> dict[str, Any]:
         """`classes` has the name of each id at its place, and "" where no category has that id."""
-        names = {number: str(category.get("name", number)) for number, category in self.categories.items()}
+        names = {number: str(category.get("name") or number) for number, category in self.categories.items()}
         if not names or min(names) < 0 or max(names) > _MOST_CLASS_ID:
             return {"categories": {str(number): name for number, name in names.items()}}
         return {"classes": [names.get(number, "") for number in range(max(names) + 1)]}
@@ -126,6 +127,9 @@ def _entries(whole: Any, name: str, **keys: Any) -> list[dict[str, Any]]:
     if not isinstance(entries, list):
         raise SchemaError(f"it is not in COCO's layout, since it is no JSON object with a list of {name!r}")
     for number, entry in enumerate(entries):
+        for key in _WHOLE_NUMBERS if isinstance(entry, dict) else ():
+            if type(value := entry.get(key)) is float and value.is_integer():  # As pandas writes them.
+                entry[key] = int(value)
         for key, kind in keys.items():
             if not isinstance(entry, dict) or not isinstance(entry.get(key), kind):
                 raise SchemaError(f"entry {number} of {name!r} lacks a valid {key!r}: {entry!r:.80}")

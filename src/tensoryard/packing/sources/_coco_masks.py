@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensoryard.errors import SchemaError
-from tensoryard.fields import as_numpy
+from tensoryard.fields import as_numpy, exactly_as
+from tensoryard.format import INT64
 
 _FINE = 5  # Outlines are traced on a grid that is so many times finer than the pixels.
 
@@ -35,8 +36,8 @@ def _checked_runs(encoded: dict[str, Any], height: int, width: int) -> np.ndarra
             f"its mask's size is {encoded.get('size')!r:.40}, and the image's {[height, width]}"
         )
     counts = encoded.get("counts")
-    runs = as_numpy(_unpacked(counts) if isinstance(counts, str) else counts)
-    is_valid = runs.ndim == 1 and runs.dtype.kind == "i" and (runs >= 0).all()
+    runs = exactly_as(_unpacked(counts) if isinstance(counts, str) else counts, INT64)
+    is_valid = runs.ndim == 1 and (runs >= 0).all()
     if not is_valid or runs.sum(dtype=np.float64) != height * width:
         raise SchemaError(f"its run lengths do not add up to the image's {height * width} pixels")
     return runs

@@ -19,7 +19,7 @@ from tensoryard.format._part import PartEntry, is_part_name, sets_markers, write
 from tensoryard.storage import Range, Storage
 
 FORMAT_VERSION = 1
-KNOWN_FEATURES = frozenset({"content_in"})
+KNOWN_FEATURES = frozenset({"content_in", "in_place"})
 # Content up to this size is repeated in every manifest, so that readers without "content_in" can open it.
 REPEATED_CONTENT_BYTES = 64 << 10
 # A checkpoint that is saved again and again keeps only so many manifests, and fenced ids without files.
@@ -115,9 +115,12 @@ def successor(head: Manifest, change: Change) -> tuple[Manifest, bytes]:
     number, forgotten = head.number + 1, set(change.forget)
     fenced = [writer for writer in dict.fromkeys([*head.fenced, *change.fence]) if writer not in forgotten]
     replaced = _replaced(head, change, fenced)
+    requires = ["content_in"] if content_in else []
+    if any("in_place" in part for part in parts[len(parts) - listed :]):
+        requires.append("in_place")
     document = {
         "version": FORMAT_VERSION,
-        "requires": ["content_in"] if content_in else [],
+        "requires": requires,
         "number": number,
         "commit": uuid.uuid4().hex,
         "extends": chain[-1].number if chain else 0,

@@ -16,6 +16,7 @@
 #include "jpeg/decoder.h"
 #include "kernels.h"
 #include "mix.h"
+#include "patches.h"
 #include "render.h"
 
 namespace tensoryard {
@@ -201,6 +202,23 @@ void mix_pairs(const nb::ndarray<uint8_t, nb::ndim<5>, nb::c_contig, nb::device:
   }
 }
 
+using Pixels = nb::ndarray<const uint8_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>;
+
+void write_patches(const std::vector<Pixels>& images,
+                   const nb::ndarray<const float, nb::shape<3, 256>, nb::c_contig, nb::device::cpu>& table,
+                   const nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>& out,
+                   const Vector<const int64_t>& firsts, int64_t patch, int64_t merge, int64_t frames,
+                   bool channels_first) {
+  image::require(firsts.size() == images.size(), "each image needs a first row");
+  image::require(out.shape(1) == 3.0 * frames * patch * patch, "the rows of the output are not patches");
+  const GilReleased released;
+  for (size_t i = 0; i < images.size(); ++i) {
+    const int64_t* const shape = images[i].shape_ptr();
+    image::write_patches(images[i].data(), {shape[1], shape[0]}, {patch, merge, frames, channels_first},
+                         table.data(), {out.data(), out.size()}, firsts(i));
+  }
+}
+
 void read_sizes(const Vector<const int64_t>& addresses, const Vector<const int64_t>& lengths,
                 const nb::ndarray<int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>& shapes) {
   image::require(addresses.size() == lengths.size() && shapes.shape(0) == lengths.size(),
@@ -252,6 +270,8 @@ static void bind_images(nb::module_ module) {
   module.def("mix_pairs", &mix_pairs, nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
   module.def("encode_instances", &encode_instances);
   module.def("read_sizes", &read_sizes, nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
+  module.def("write_patches", &write_patches, nb::arg().noconvert(), nb::arg(), nb::arg().noconvert(),
+             nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   module.def("scan_jpeg", &scan_jpeg);
   module.def("kernel_counts", &image::kernel_counts);
   module.def("force_portable", &image::force_portable);

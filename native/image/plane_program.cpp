@@ -13,7 +13,8 @@ PlaneProgram::PlaneProgram(const Source& source, const Job& job, Scratch& scratc
       computes_(is_float(job.type_of_planes(source))) {
   with_number_type(source.type, [&]<typename Number>() {
     if (!std::is_integral_v<Number> || source.type == NumberType::kBool) return;
-    lowest_ = std::numeric_limits<Number>::lowest(), highest_ = std::numeric_limits<Number>::max();
+    lowest_ = static_cast<double>(std::numeric_limits<Number>::lowest());
+    highest_ = static_cast<double>(std::numeric_limits<Number>::max());
   });
   bool integers = !is_float(source.type);
   Steps steps = job.steps;

@@ -109,7 +109,7 @@ def render(
     columns, jobs = [], []
     numbers: tuple[Any, ...] | None
     for program in programs:
-        if len(sources) and sources["content"][0] != Content.RGB:
+        if len(sources) and int(sources["content"][0]) != Content.RGB:
             column, arrays = _new_planes(sources, tiles.each, program, allocate)
             numbers = program.numbers.arguments if program.numbers else None
         else:
@@ -179,8 +179,8 @@ def _new_rgb(program: Program, allocate: Allocate | None) -> tuple[Column, list[
     dtype = program.numbers.dtype if program.numbers else UINT8
     stored, shown = ((0, 3, 1, 2), (0, 1, 2, 3)) if program.planar else ((0, 1, 2, 3), (0, 3, 1, 2))
     if program.size:
-        shape = len(program.sizes), *program.size, 3
-        stack = _new_stack(tuple(shape[axis] for axis in stored), dtype, allocate)
+        shape = (3, *program.size) if program.planar else (*program.size, 3)
+        stack = _new_stack((len(program.sizes), *shape), dtype, allocate)
         return dtype.tensor(stack.transpose(shown)), [stack]
     shapes = np.tile([1, 0, 0, 3], (len(program.sizes), 1))
     shapes[:, 1:3] = program.sizes[:, ::-1]
@@ -191,7 +191,7 @@ def _new_rgb(program: Program, allocate: Allocate | None) -> tuple[Column, list[
 def _new_planes(
     sources: np.ndarray, tiles: int, program: Program, allocate: Allocate | None
 ) -> tuple[Column, list[np.ndarray]]:
-    content, firsts = sources["content"][0], sources[::tiles]
+    content, firsts = Content(int(sources["content"][0])), sources[::tiles]
     views = len(program.sizes) // len(firsts)
     planes = sources["planes"].reshape(-1, tiles).sum(1) if content == Content.INSTANCES else firsts["planes"]
     types = np.full(len(firsts), program.numbers.arguments[1]) if program.numbers else firsts["type"]

@@ -25,14 +25,14 @@ _LONGEST_SEARCHED = 10_000  # A longer list or dict is data.
 
 
 class HeldGenerators:
-    """Those of NumPy, torch and `random` that `function` can reach when this is made."""
+    """Those of NumPy, torch and `random` that `holder`, such as a function, can reach at first."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, holder: Any) -> None:
         # Generators that start alike, as one for an image and one for its mask, go on drawing alike.
         streams: dict[bytes, int] = {}
         self._seeders = [
             (streams.setdefault(state, len(streams)), seeder)
-            for state, seeder in filter(None, map(_state_and_seeder, _reachable(function)))
+            for state, seeder in filter(None, map(_state_and_seeder, _reachable(holder)))
         ]
 
     def seed(self, key: int) -> None:

@@ -108,7 +108,9 @@ def _batches(
         batches.skip(skipped)
         for first, batch in zip(range(skipped * size, len(paths), size), _naming_files(batches, paths)):
             made = (
-                [batch["image"], default_collate(labels[first : first + size])] if is_plain else batch["all"]
+                [batch["image"], default_collate([*labels[first : first + size]])]
+                if is_plain
+                else batch["all"]
             )
             yield pin_memory(made) if pins else made
 

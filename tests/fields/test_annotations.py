@@ -99,6 +99,8 @@ def test_boxes_come_out_as_they_went_in(tmp_path, format, normalized):
         ({"points": [[[0.2, 0.3, 2], [0, 0, 0]]]}, "fractions"),
         ({"points": [[[200, 300, 2], [0, 0, 0]]]}, "outside its image"),
         ({"points": [[[20, 8, 2]]]}, "flip_pairs names point 1"),
+        ({"points": [[[20, 8, -1], [0, 0, 0]]]}, "visibility"),
+        ({"classes": np.ones((80, 40), np.uint8)}, r"'classes'.*\(80, 40\).*exif="),
         ({"masks": np.ones((2, 40, 80), np.uint8)}, "'masks'.*2 rows"),
         ({"masks": np.ones((1, 80, 40), np.uint8)}, r"\(1, 80, 40\).*\(40, 80\)"),
         ({"masks": np.full((1, 40, 80), 0.3)}, "only 0 and 1"),
@@ -107,6 +109,11 @@ def test_boxes_come_out_as_they_went_in(tmp_path, format, normalized):
 def test_bad_annotations_name_their_record(tmp_path, write, changes, cause):
     with pytest.raises(ty.SchemaError, match=f"(record|row|item) 0.*{cause}"):
         write(schema_of(), record_of(**changes), tmp_path / "t")
+
+
+def test_all_objects_have_as_many_keypoints():
+    with pytest.raises(ty.SchemaError, match="row 3.*2 points, and earlier ones 1"):
+        table_of({"x": ty.Keypoints()}, [[[], [[[5, 5, 2]]], [], [[[5, 5, 2]] * 2]]])
 
 
 def test_pixels_are_refused_as_fractions():
@@ -148,7 +155,7 @@ def test_with_several_images_an_annotation_says_which():
 def test_max_side_leaves_nothing_behind():
     for field, value, cause in [
         (ty.Array("float32", (None, 4)), [BOX["xyxy"]], "ty.Boxes"),
-        (ty.Mask(), np.zeros((7, 7), np.uint8), "cannot shrink"),
+        (ty.Mask(), np.zeros((20, 40), np.uint8), "cannot follow"),
     ]:
         columns = {"image": [picture(40, 80)], "x": [value]}
         assert len(table_of({"image": ty.Image(max_side=80), "x": field}, columns)) == 1

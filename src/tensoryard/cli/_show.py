@@ -148,7 +148,7 @@ def _pixels(image: Any, field: Any, steps: list[Any], name: str) -> np.ndarray:
     """uint8 (H, W, 3), with any Normalize undone."""
     if isinstance(image, PIL.Image.Image):
         return np.array(image.convert("RGB"))
-    if isinstance(image, torch.Tensor) and image.ndim == 3 and field.is_native:
+    if isinstance(image, torch.Tensor) and image.ndim == 3 and field.keeps_bands:
         return field.picture_of(image if image.dtype == torch.uint8 else image.float())
     if not isinstance(image, torch.Tensor) or image.shape[:-2] not in ((1,), (3,)):
         raise ValueError(

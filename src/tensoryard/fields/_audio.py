@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -60,11 +60,12 @@ class Audio(FileField):
 
     endings = frozenset([".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a"])
     feature = "Audio"
+    encodings = ("pcm",)
 
     def __post_init__(self) -> None:
         if self.rate is not None:
             object.__setattr__(self, "rate", checked_rate(self.rate))
-        if self.encode not in (None, "pcm"):
+        if self.encode not in (None, *self.encodings):
             raise SchemaError(f"encode must be 'pcm' or None; got {self.encode!r}")
 
     def __repr__(self) -> str:
@@ -156,10 +157,6 @@ class Audio(FileField):
 
     def to_arrow(self, column: LazyColumn) -> Any:
         return arrow_files([self.stored_file(cells) for cells in column.cells()])
-
-    def with_options(self, **options: Any) -> Audio:
-        encode = "pcm" if options.get("encode") == "pcm" else self.encode
-        return replace(self, rate=options.get("rate", self.rate), encode=encode)  # type: ignore[arg-type]
 
     def can_keep(self, other: Field, cells: Sequence[memoryview]) -> bool:
         return self == other or (isinstance(other, Audio) and self.encode is None)

@@ -217,7 +217,9 @@ class Keypoints(_Coordinates):
         if len(points) and highest >= points.shape[1]:
             raise SchemaError(f"flip_pairs names point {highest}, and an object has {points.shape[1]} points")
         points = points.astype(np.float64)
-        placed = points[points[..., 2] != 0]
+        if not (points[..., 2] >= 0).all():
+            raise SchemaError("a visibility is 0 for a point with no place, and above 0 for the others")
+        placed = points[points[..., 2] > 0]
         if not np.isfinite(placed).all():
             raise SchemaError("a keypoint is not finite; give a point with no place the visibility 0")
         if _are_fractions(placed[:, :2]):
@@ -226,6 +228,11 @@ class Keypoints(_Coordinates):
                 "multiply them by its width and height"
             )
         return points
+
+    def points_each(self, cells: Sequence[Buffer]) -> int:
+        """How many points an object has in these cells; 0 if there is no object."""
+        objects, points, _ = struct.unpack("<3q", cells[1])
+        return points if objects else 0
 
     def cells_on(self, value: Any, given: Size, stored: Size) -> Sequence[Buffer]:
         points, (height, width) = self._checked(value), given

@@ -216,6 +216,13 @@ class FileField(Field):
 
     endings: ClassVar[frozenset[str]] = frozenset()  # Of the files for which sources infer this field.
     feature: ClassVar[str | None] = None  # The `_type` of Hugging Face's feature that it stands for.
+    encodings: ClassVar[tuple[str, ...]] = ()  # The values of its option `encode`, if it has one.
+
+    def with_options(self, **options: Any) -> Field:
+        if options.get("encode") not in self.encodings:
+            options.pop("encode", None)
+        own = {option.name for option in dataclasses.fields(self)}  # type: ignore[arg-type]
+        return dataclasses.replace(self, **{name: options[name] for name in own & options.keys()})  # type: ignore[type-var]
 
     @classmethod
     def recognises(cls, data: bytes) -> bool:

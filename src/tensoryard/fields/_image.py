@@ -77,15 +77,16 @@ class Image(Rendered, FileField):
 
     endings = EXTENSIONS
     feature = "Image"
+    encodings = ("jpeg", "png", "raw")
 
     def __post_init__(self) -> None:
         if self.size is not None:
             object.__setattr__(self, "size", checked_size(self.size))
-        if self.encode not in (None, "jpeg", "png", "raw"):
+        if self.encode not in (None, *self.encodings):
             raise SchemaError(f"encode must be 'jpeg', 'png', 'raw' or None; got {self.encode!r}")
         if self.pixels not in (None, "native", "rgb8"):
             raise SchemaError(f"pixels must be 'native', 'rgb8' or None; got {self.pixels!r}")
-        if self.is_native and self.encode not in (None, "raw"):
+        if self.keeps_bands and self.encode not in (None, "raw"):
             raise SchemaError(f"{self.encode} cannot hold all native pixels; leave encode out, or use 'raw'")
         if not isinstance(self.quality, int) or not 1 <= self.quality <= 100:
             raise SchemaError(f"quality must be an integer from 1 to 100; got {self.quality!r}")
@@ -104,16 +105,17 @@ class Image(Rendered, FileField):
         }
 
     @property
-    def is_native(self) -> bool:
+    def keeps_bands(self) -> bool:
+        """Whether its pixels are native."""
         return self.pixels == "native"
 
     @property
     def decoded_shape(self) -> tuple[int | None, ...]:
-        return (None if self.is_native else 3, *(self.size or (None, None)))
+        return (None if self.keeps_bands else 3, *(self.size or (None, None)))
 
     @property
     def decoded_dtype(self) -> DType | None:
-        return None if self.is_native else UINT8
+        return None if self.keeps_bands else UINT8
 
     @classmethod
     def recognises(cls, data: bytes) -> bool:
@@ -129,14 +131,14 @@ class Image(Rendered, FileField):
 
     def shapes(self, outline: Outline) -> np.ndarray:
         """Rows that start with the size, and are equal for images that can be stacked."""
-        return np.hstack([self.sizes(outline), outline.rows(3)]) if self.is_native else self.sizes(outline)
+        return np.hstack([self.sizes(outline), outline.rows(3)]) if self.keeps_bands else self.sizes(outline)
 
     def describe(self, value: torch.Tensor) -> str:
-        channels = f", {len(value)} channel(s) of {dtype_of(value.dtype).name}" if self.is_native else ""
+        channels = f", {len(value)} channel(s) of {dtype_of(value.dtype).name}" if self.keeps_bands else ""
         return super().describe(value) + channels
 
     def value_bytes(self, outline: Outline) -> np.ndarray:
-        if self._pixel_shape or self.is_native:
+        if self._pixel_shape or self.keeps_bands:
             return outline.cell_sizes(0)
         height, width, _, encoding = outline.rows(1).astype(np.int64).T
         return np.where(encoding == Encoding.JPEG, outline.cell_sizes(0), 3 * height * width)
@@ -147,18 +149,14 @@ class Image(Rendered, FileField):
     def _exported(self, cells: Sequence[memoryview]) -> bytes:
         """The stored file if any reader will see in it what the table gives; else a lossless file of that."""
         file = self.stored_file(cells)
-        is_plain = file is not None and (self.is_native or file.startswith(b"\xff\xd8"))
+        is_plain = file is not None and (self.keeps_bands or file.startswith(b"\xff\xd8"))
         if file and is_plain and (self.exif or orientation_of(identify(io.BytesIO(file))) == 1):
             return file
         return file_of(self.from_cells(cells).numpy())
 
-    def with_options(self, **options: Any) -> Image:
-        own = {option.name for option in fields(self)} - (
-            {"encode"} if options.get("encode") == "pcm" else set()
-        )
-        image_options = {name: value for name, value in options.items() if name in own}
-        changes_layout = self.size_inferred and image_options.get("encode") == "raw"
-        return replace(self.with_inferred_size(None) if changes_layout else self, **image_options)
+    def with_options(self, **options: Any) -> Field:
+        changes_layout = self.size_inferred and options.get("encode") == "raw"
+        return FileField.with_options(self.with_inferred_size(None) if changes_layout else self, **options)
 
     def with_inferred_size(self, size: tuple[int, int] | None) -> Image:
         """This field with the (height, width) that all of its images happen to have."""
@@ -188,7 +186,7 @@ class Image(Rendered, FileField):
         return None if is_raw else bytes(cells[0])
 
     def common_with(self, other: Field) -> Field | None:
-        if not isinstance(other, Image) or self.is_native != other.is_native:
+        if not isinstance(other, Image) or self.keeps_bands != other.keeps_bands:
             return None
         sides = [side for side in (self.max_side, other.max_side) if side]
         return replace(
@@ -212,7 +210,7 @@ class Image(Rendered, FileField):
     @property
     def _pixel_shape(self) -> tuple[int, ...] | None:
         """The shape of a cell, if the field is stored as one plain tensor."""
-        return (*self.size, 3) if self.size and self.encode == "raw" and not self.is_native else None
+        return (*self.size, 3) if self.size and self.encode == "raw" and not self.keeps_bands else None
 
     def strips(self, name: str) -> list[Strip]:
         data = Strip(name, UINT8, self._pixel_shape)
@@ -220,14 +218,14 @@ class Image(Rendered, FileField):
             return [data]
         info = Strip(f"{RESERVED_PREFIX}image/{name}", _INT32, (4,))
         seek_index = Strip(f"{RESERVED_PREFIX}seek/{name}", UINT8, None, derived=True)
-        bands = [Strip(f"{RESERVED_PREFIX}bands/{name}", _INT32, (2,))] if self.is_native else []
+        bands = [Strip(f"{RESERVED_PREFIX}bands/{name}", _INT32, (2,))] if self.keeps_bands else []
         return [data, info, seek_index, *bands]
 
     def to_cells(self, value: Any) -> Sequence[Buffer]:
         return self.encoded(value).cells
 
     def encoded(self, value: Any) -> EncodedImage:
-        pictures = NativePictures(self) if self.is_native else RgbPictures(self)
+        pictures = NativePictures(self) if self.keeps_bands else RgbPictures(self)
         if isinstance(value, str | os.PathLike):
             with open(value, "rb") as file, naming(os.fsdecode(value)):
                 return self._encoded(pictures.of_file(_contents(file)))
@@ -251,7 +249,7 @@ class Image(Rendered, FileField):
         info = INFO.pack(picture.height, picture.width, picture.orientation, picture.encoding)
         cells = [picture.data] if self._pixel_shape else [picture.data, info, picture.seek_index]
         return EncodedImage(
-            [*cells, picture.bands] if self.is_native else cells, picture.shrunk_from or size, size
+            [*cells, picture.bands] if self.keeps_bands else cells, picture.shrunk_from or size, size
         )
 
     def info(self, spans: Sequence[Spans], count: int) -> np.ndarray:
@@ -261,7 +259,7 @@ class Image(Rendered, FileField):
         return spans[0].gather(np.empty((count, 4), np.int32))
 
     def batch_of(self, spans: Sequence[Spans]) -> ImageBatch:
-        if self.is_native:
+        if self.keeps_bands:
             return native_batch(spans)
         data = spans[0]
         index = (0, 0) if self._pixel_shape else (spans[2].addresses, spans[2].sizes)

@@ -82,12 +82,12 @@ class Mask(Rendered, FileField, Annotation):
     def cells_on(self, value: Any, given: Size, stored: Size) -> Sequence[Buffer]:
         cells = self.to_cells(value)
         size = struct.unpack("<2q", cells[1])
-        if stored in (given, size):
+        if size == stored or (given == stored and _is_whole_multiple(*sorted([size, given]))):
             return cells
         if size != given:
             raise SchemaError(
-                f"the mask's (height, width) is {size} and its image's is {given}, so it cannot shrink with "
-                "the image; give both one size, or leave max_side out"
+                f"the mask's (height, width) is {size} and its image's is {given}, so it cannot follow the "
+                "image; give both one size, check the exif= of Image, or make it a ty.Array"
             )
         return self.to_cells(nearest(self.from_cells([memoryview(cell) for cell in cells]).numpy(), stored))
 
@@ -97,6 +97,11 @@ class Mask(Rendered, FileField, Annotation):
 
     def picture_of(self, value: torch.Tensor) -> np.ndarray:
         return colours_of(value.numpy())
+
+
+def _is_whole_multiple(small: Size, large: Size) -> bool:
+    factor = large[0] // small[0]
+    return (factor * small[0], factor * small[1]) == large
 
 
 def colours_of(numbers: np.ndarray) -> np.ndarray:

@@ -53,6 +53,10 @@ class Nested(Field):
         return None if self.leaf.decoded_bytes != 0 else 0
 
     @property
+    def holds_gil(self) -> bool:
+        return self.field.holds_gil
+
+    @property
     def leaf(self) -> Field:
         return self.field.leaf
 
@@ -126,12 +130,12 @@ class Optional(Nested):
     def _cells_of_none(self) -> list[bytes]:
         return [*(bytes(strip.cell_bytes or 0) for strip in self.inner_strips), b"\0"]
 
-    def cells_around(self, cells: Sequence[Buffer] | None) -> Sequence[Buffer]:
+    def cells_from_inner(self, cells: Sequence[Buffer] | None) -> Sequence[Buffer]:
         """Our cells, from the inner field's, or from None."""
         return self._cells_of_none if cells is None else (*cells, _PRESENT)
 
     def to_cells(self, value: Any) -> Sequence[Buffer]:
-        return self.cells_around(None if value is None else self.field.to_cells(value))
+        return self.cells_from_inner(None if value is None else self.field.to_cells(value))
 
     def encoder(self) -> Callable[[Any], Sequence[Buffer]]:
         encode, of_none = self.field.encoder(), self._cells_of_none

@@ -9,7 +9,7 @@ from typing import Any, cast
 from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.fields._annotation import Annotation, ObjectAnnotation
 from tensoryard.fields._array import Array
-from tensoryard.fields._boxes import Boxes
+from tensoryard.fields._boxes import Boxes, Keypoints
 from tensoryard.fields._field import Cells, Field, about_value, naming
 from tensoryard.fields._image import EncodedImage, Image
 from tensoryard.fields._links import images_followed, required, rows_with_boxes
@@ -31,13 +31,15 @@ class RecordEncoder:
         self._encoders = [(name, field.encoder()) for name, field in schema.items()]
         self._image_of = _checked_images(schema)
         self._rows_with = _checked_rows(schema)
-        self._plain_boxes = _plain_boxes(schema)
+        self._arrays_like_boxes = _arrays_like_boxes(schema)
         self._images = list(dict.fromkeys(self._image_of.values()))
-        if self._plain_boxes:
+        if self._arrays_like_boxes:
             self._images = list(dict.fromkeys(self._images + _shrinking(schema)))
         rows = [name for boxes, names in self._rows_with.items() if names for name in (boxes, *names)]
+        # For each field of keypoints, how many an object has had so far.
+        self._points = {name: 0 for name, field in schema.items() if isinstance(field.leaf, Keypoints)}
         # The fields that cannot be encoded, or copied from another table, one by one.
-        self.linked = frozenset([*self._images, *self._image_of, *rows])
+        self.linked = frozenset([*self._images, *self._image_of, *rows, *self._points])
 
     def encode(self, record: Mapping[str, Any]) -> list[Buffer]:
         """The cells of all fields, in the schema's order."""
@@ -74,29 +76,40 @@ class RecordEncoder:
             field, value = self._schema[name], record[name]
             try:
                 if value is None and isinstance(field, Optional):
-                    cells[name] = field.cells_around(None)
+                    cells[name] = field.cells_from_inner(None)
                     continue
                 if name in self._images:
                     images[name] = cast(Image, field.leaf).encoded(value)
                     own = images[name].cells
-                    self._check_nothing_stays(images[name])
+                    self._refuse_shrinking_beside_arrays(images[name])
                 elif image := images.get(self._image_of.get(name, "")):
                     own = cast(Annotation, field.leaf).cells_on(value, image.given, image.stored)
                 else:
                     own = required(field).to_cells(value)
             except (SchemaError, DecodeError) as error:
                 raise about_value(error, value, f"field {name!r}") from None
-            cells[name] = field.cells_around(own) if isinstance(field, Optional) else own
+            cells[name] = field.cells_from_inner(own) if isinstance(field, Optional) else own
         self._check_counts(record, cells)
+        self._check_points(cells)
         return cells
 
-    def _check_nothing_stays(self, image: EncodedImage) -> None:
-        if self._plain_boxes and image.given != image.stored:
-            name = self._plain_boxes[0]
+    def _refuse_shrinking_beside_arrays(self, image: EncodedImage) -> None:
+        if self._arrays_like_boxes and image.given != image.stored:
+            name = self._arrays_like_boxes[0]
             raise SchemaError(
                 f"max_side shrinks the image, and would leave {name!r}, which is {self._schema[name]}, as it "
                 "is; make that ty.Boxes(), or give it the shape (None, None) if it holds no boxes"
             )
+
+    def _check_points(self, cells: Mapping[str, Sequence[Buffer]]) -> None:
+        for name, before in self._points.items():
+            points = cast(Keypoints, self._schema[name].leaf).points_each(cells[name])
+            if points and before not in (0, points):
+                raise SchemaError(
+                    f"field {name!r}: its objects have {points} points, and earlier ones {before}; give all "
+                    "as many, with the visibility 0 for those that an object lacks"
+                )
+            self._points[name] = points or before
 
     def _check_counts(self, record: Mapping[str, Any], cells: Mapping[str, Sequence[Buffer]]) -> None:
         def count(name: str) -> int | None:
@@ -123,7 +136,7 @@ def _shrinking(schema: Schema) -> list[str]:
     return [name for name, field in fields.items() if isinstance(field, Image) and field.max_side]
 
 
-def _plain_boxes(schema: Schema) -> list[str]:
+def _arrays_like_boxes(schema: Schema) -> list[str]:
     """The plain arrays that have the shape of boxes."""
     arrays = {name: field.leaf for name, field in schema.items() if type(field.leaf) is Array}
     return [name for name, array in arrays.items() if array.decoded_shape == (None, 4)]

@@ -224,7 +224,7 @@ def field_like(field: ours.Field) -> BuiltInField:
     if isinstance(field, Array) and None not in field.shape:
         dtype = dtype_of(field.dtype)
         return NDArrayField(dtype.carrier if dtype.in_numpy else field.dtype, field.shape)  # type: ignore[arg-type]
-    return RGBImageField() if isinstance(field, Image) and not field.is_native else BytesField()
+    return RGBImageField() if isinstance(field, Image) and not field.keeps_bands else BytesField()
 
 
 def built_in_behind(field: Field) -> BuiltInField | None:

@@ -3,6 +3,8 @@
 from tensoryard.table._catalog import MODES, Destination, checked_metadata, stored_schema
 from tensoryard.table._chained import Chained
 from tensoryard.table._ids import Ids, checked_ids
+from tensoryard.table._in_place import damaged_files
+from tensoryard.table._index_writer import IndexWriter, Located, may_stay_in_place
 from tensoryard.table._locations import Locations
 from tensoryard.table._part_writer import PartWriter, Record
 from tensoryard.table._ranges import ids_of, in_chunks, ranges_of

@@ -42,6 +42,8 @@ class _Place(NamedTuple):
 class Stored(Records):
     """The records of a list of parts, in that order. `storage` may be a list with one for each."""
 
+    reads_files = False  # Whether `find` copies its cells out of other files, where a mapping costs nothing.
+
     def __init__(
         self, storage: Storage | list[Storage], schema: Schema, entries: Sequence[PartEntry]
     ) -> None:

@@ -31,6 +31,7 @@ from tensoryard.table._by_rank import ByRank, by_rank_of, check_lined_up
 from tensoryard.table._catalog import stored_schema
 from tensoryard.table._chained import Chained
 from tensoryard.table._ids import Ids, checked_id, checked_ids
+from tensoryard.table._in_place import records_of
 from tensoryard.table._notebook import RECORDS_SHOWN, as_html
 from tensoryard.table._ranges import in_chunks
 from tensoryard.table._reader import Reader
@@ -280,8 +281,17 @@ def with_inferred_sizes(table: Table) -> Schema:
     return schema
 
 
-def table_of(storage: Storage, manifest: Manifest) -> Table:
+def table_of(
+    storage: Storage,
+    manifest: Manifest,
+    source: Location | None = None,
+    open_source: Callable[[str], Storage] = open_storage,
+) -> Table:
+    """Files that were left in place are read through `open_source`, from `source` if they have moved."""
     schema, content = stored_schema(storage, manifest), manifest.content
+    if source is not None or any("in_place" in part for part in manifest.parts):
+        records = records_of(storage, schema, manifest.parts, source, open_source)
+        return Table(records, schema, copy.deepcopy(content["metadata"]), by_rank=by_rank_of(manifest.parts))
     stored, metadata = Stored(storage, schema, manifest.parts), copy.deepcopy(content["metadata"])
     gathered = (stored, content["ranks"]) if "ranks" in content else None
     if not content.get("ids"):
@@ -290,17 +300,18 @@ def table_of(storage: Storage, manifest: Manifest) -> Table:
     return Table(in_order, schema, metadata, in_order.sample_ids, gathered)
 
 
-def open(path: Location) -> Table:
+def open(path: Location, *, source: Location | None = None) -> Table:
     """The table at `path` as of its newest commit. Later commits do not change the result.
 
     `path` is a folder or an s3:// URL. Only the manifest is read now: `table = ty.open("s3://bucket/train")`.
+    For a table that was packed with `copy=False`, `source` is where the folder of its files has moved to.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f"expected a table's path, got {type(path).__name__}; ty.pack makes a table of a dataset"
         )
     storage = open_storage(path)
-    return table_of(storage, read_manifest(storage))
+    return table_of(storage, read_manifest(storage), source)
 
 
 def concat(tables: Iterable[Table]) -> Table:

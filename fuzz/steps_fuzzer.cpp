@@ -1,5 +1,5 @@
-// A libFuzzer target for programs of steps, on every kind of content, alone or in mosaics, and for
-// mix_pair(). Besides what the sanitizers catch, it checks that
+// A libFuzzer target for programs of steps on every kind of content, alone or in mosaics, and for mixing and
+// patches. Besides what the sanitizers catch, it checks that
 //  - sound steps on a sound image are not refused, and any others are at worst refused;
 //  - the AVX2 and portable kernels give the same bytes, and write all of them;
 //  - a job gives the same bytes alone as beside another view;
@@ -18,6 +18,7 @@
 #include "image/kernels.h"
 #include "image/mix.h"
 #include "image/numbers.h"
+#include "image/patches.h"
 #include "image/render.h"
 
 using namespace tensoryard::image;
@@ -285,11 +286,25 @@ void fuzz_mixing(Choices& choose) {
   }
 }
 
+void fuzz_patches(Choices& choose) {
+  const PatchLayout layout{choose.between(-1, 4), choose.between(0, 2), choose.between(0, 2),
+                           choose.between(0, 1) == 1};
+  const Size size{choose.between(0, 12), choose.between(0, 12)};
+  const Buffer pixels = choose_bytes(choose, size.width * size.height * kRgb);
+  std::vector<float> table(kRgb * 256), out(choose.between(0, 1000));
+  try {
+    write_patches(pixels.data(), size, layout, table.data(), out,
+                  choose.one_of<int64_t>({0, 1, -1, INT64_MAX}));
+  } catch (const std::invalid_argument&) {
+  }
+}
+
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (size == 0) return 0;
   Choices choose({data, size});
-  choose.between(0, 15) == 15 ? fuzz_mixing(choose) : fuzz_steps(choose);
+  const int64_t which = choose.between(0, 15);
+  which == 15 ? fuzz_mixing(choose) : which == 14 ? fuzz_patches(choose) : fuzz_steps(choose);
   return 0;
 }

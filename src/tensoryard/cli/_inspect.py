@@ -30,7 +30,7 @@ from tensoryard.format import (
 )
 from tensoryard.format import clean as clean_storage
 from tensoryard.storage import Storage, open_storage
-from tensoryard.table import Reader, reader_of, table_of
+from tensoryard.table import Reader, damaged_files, reader_of, table_of
 
 _MOST_RECORDS_SAMPLED = 10_000
 _MOST_PASSES = 50
@@ -50,6 +50,7 @@ def describe_table(storage: Storage, *, with_index: bool = True) -> dict[str, An
     table = table_of(storage, manifest)
     pictures = [name for name, kind in table.schema.items() if isinstance(kind, Image) and with_index]
     shares = {name: _indexed_share(reader_of(table), name) for name in pictures}
+    roots = list(dict.fromkeys(part["in_place"]["root"] for part in manifest.parts if "in_place" in part))
     return {
         "path": storage.where(),
         "kind": manifest.kind,
@@ -57,6 +58,7 @@ def describe_table(storage: Storage, *, with_index: bool = True) -> dict[str, An
         **({"sample_ids": True} if manifest.content.get("ids") else {}),
         "parts": len(manifest.parts),
         "bytes": sum(map(file_size, manifest.parts)),
+        **({"indexes": roots} if roots else {}),
         "schema": {name: repr(kind) for name, kind in table.schema.items()},
         **({"indexed_share": shares} if shares else {}),
         "metadata": table.metadata,
@@ -93,7 +95,7 @@ class _Findings:
     changed: bool = False  # A job replaced or retired a folder while it was read.
 
 
-def _verify_once(root: Storage, progress: Callable[[int, int], None]) -> _Findings:
+def _verify_once(root: Storage, progress: Callable[[int, int], None], source: str | None) -> _Findings:
     findings, states = _Findings(), list[tuple[Storage, Manifest]]()
     for storage in _checkpoints.storages(root):
         try:
@@ -114,6 +116,8 @@ def _verify_once(root: Storage, progress: Callable[[int, int], None]) -> _Findin
                 findings.damaged.append(str(error))
             progress(done := done + file_size(entry), total)
         else:
+            if not findings.damaged and any("in_place" in part for part in manifest.parts):
+                findings.damaged += damaged_files(reader_of(table_of(storage, manifest, source)).sources())
             findings.folders += manifest.kind is not None
             findings.parts += len(manifest.parts)
             findings.bytes += sum(map(file_size, manifest.parts))
@@ -123,8 +127,9 @@ def _verify_once(root: Storage, progress: Callable[[int, int], None]) -> _Findin
 @click.command()
 @click.argument("path")
 @click.option("--strict", is_flag=True, help="Also fail on the parts of a writer that has not committed.")
+@click.option("--source", metavar="FOLDER", help="Where the files of a table without a copy have moved to.")
 @json_option
-def verify(path: str, strict: bool, as_json: bool) -> None:
+def verify(path: str, strict: bool, source: str | None, as_json: bool) -> None:
     """Read every byte of a table or a checkpoint, and name each damaged file.
 
     A missing manifest is damage. What a running job writes, replaces or retires meanwhile is not.
@@ -132,7 +137,7 @@ def verify(path: str, strict: bool, as_json: bool) -> None:
     root = open_storage(path)
     with progress_bar("Verifying", in_bytes=True) as progress:
         for _ in range(_MOST_PASSES):
-            listed, found = sorted(root.names()), _verify_once(root, progress)
+            listed, found = sorted(root.names()), _verify_once(root, progress, source)
             if found.folders or found.damaged:
                 break
             if not found.changed and sorted(root.names()) == listed:

@@ -103,6 +103,24 @@ def test_labels_may_be_lists_of_any_field():
         check_sample(sample, upright=True)
 
 
+def test_a_mosaic_joins_labels_also_if_their_boxes_are_not_loaded(table):
+    batch = load(table, [T.Mosaic(60)], fields=["image", "mask", "instances", "labels", "names"])
+    for sample in samples_of(batch):
+        assert len(sample["names"]) == len(sample["labels"])
+        for instance, label in zip(sample["instances"], sample["labels"], strict=True):
+            assert (sample["mask"][instance] == label).all()
+
+
+def test_an_iou_crop_looks_at_all_columns_of_boxes():
+    schema, box = {"image": ty.Image(), "faces": ty.Boxes(), "bodies": ty.Boxes()}, [[5, 5, 30, 30]]
+    steps = [T.RandomIoUCrop(sampler_options=[0.3])]
+    first, second = (
+        load(table_of(schema, [[picture()], *boxes]), steps, 9) for boxes in ([[box], [[]]], [[[]], [box]])
+    )
+    assert same(first["image"], second["image"]) and same(first["faces"], second["bodies"])
+    assert all(image.shape != (3, 48, 64) for image in first["image"])
+
+
 def test_annotations_follow_through_max_side():
     batch = load(scenes(image=ty.Image(max_side=60)), [FLIP, T.Resize(80)])
     assert sum(map(len, batch["boxes"])) == 10

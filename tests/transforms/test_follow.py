@@ -167,10 +167,9 @@ def test_what_cannot_be_followed_is_refused(table, transforms, message):
 
 
 def test_a_mask_of_another_size_names_the_record_and_boxes_refuse_shrunk_images():
-    schema = {"image": ty.Image(max_side=64), "mask": ty.Mask(), "boxes": ty.Array("float32", (None, 4))}
-    table = table_of(
-        schema, [[picture()] * 2, [np.zeros((48, 64), int), np.zeros((64, 48), int)], [BOXES] * 2]
-    )
+    schema = {"image": ty.Image(max_side=64), "boxes": ty.Array("float32", (None, 4))}
+    masks = table_of({"mask": ty.Mask()}, [[np.zeros((48, 64), int), np.zeros((64, 48), int)]])
+    table = table_of(schema, [[picture()] * 2, [BOXES] * 2]).with_columns(masks)
     with pytest.raises(ValueError, match="record 1: 'mask' is 48 x 64 pixels, but 'image' is 64 x 48"):
         load(table, {"mask": [T.GeometryOf("image")]})
     with pytest.raises(ValueError, match="without max_side"):

@@ -6,8 +6,6 @@ import torch
 
 import tensoryard as ty
 from tensoryard import transforms as T
-from tensoryard.format import Output
-from tensoryard.table import reader_of
 from tests.samples import images, picture, same, table_of
 from tests.transforms.support import lines_for_each_sample, lines_run, load
 
@@ -102,16 +100,3 @@ def test_the_work_grows_no_faster_than_the_number_of_fields():
 
     _, few, many = map(work, (1, 50, 200))  # The first fills caches.
     assert many < 4.2 * few
-
-
-def test_a_step_gets_each_samples_group_from_the_order():
-    class ResizeToGroup(T.Recording):
-        def record(self, draft, context):
-            draft.canvas(context.ids).resize(np.array([(4, 6), (8, 2)])[context.groups])
-
-    field, ids = ty.Image(), np.arange(3)
-    pipeline = T.Pipeline({"image": field}, None, {"views": T.Views("image", [ResizeToGroup()], count=2)})
-    sources = reader_of(images(PICTURES)).lazy_columns(pipeline.fields, ids, None)
-    plan = pipeline.plan(sources, ids, T.Draws((0,), ids), 2, Output(), groups=np.array([0, 0, 1]))
-    shapes = [batch["views"][-1][1].shape for batch in plan.batches(slice(0, 3))]
-    assert shapes == [(3, 6, 4), (3, 2, 8)]

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 import tensoryard as ty
+from tensoryard import transforms as T
 from tests.samples import images, picture, same, table_of
 from tests.text.support import documents, lognormal
 
@@ -79,3 +80,23 @@ def test_each_batch_is_padded_to_its_own_longest(after):
 def test_a_missing_pad_token_is_refused_at_once():
     with pytest.raises(ValueError, match="pad with the eos token"):
         ty.Pad(value=None)
+
+
+@pytest.mark.parametrize(("other", "labels"), [("input_ids", [5]), ("tokens", [5]), ("prompt", [-100])])
+def test_the_labels_of_tokens_are_not_padded_with_zero_by_default(other, labels):
+    table = table_of(
+        dict.fromkeys([other, "labels"], ty.Array("int64", (None,))), [[[1], [2, 3]], [labels, [6, 7]]]
+    )
+    with pytest.raises(ValueError, match=r"Pad\(value=-100\)"):
+        ty.Loader(table, 2, transforms={other: [T.Pad()], "labels": [T.Pad()]})
+    for value in (-100, 0):
+        (batch,) = ty.Loader(table, 2, transforms={other: [T.Pad()], "labels": [T.Pad(value=value)]})
+        assert batch["labels"].tolist() == [[*labels, value], [6, 7]]
+
+
+def test_other_labels_are_padded_with_zero():
+    table = table_of({"labels": ty.Array("int64", (None,))}, [[[1], [2, 3]]])
+    assert next(iter(ty.Loader(table, 2, transforms={"labels": [T.Pad()]})))["labels"].tolist() == [
+        [1, 0],
+        [2, 3],
+    ]

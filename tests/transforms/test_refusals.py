@@ -75,6 +75,12 @@ CASES = [
         "'labels' has a row for each box",
         {"boxes": [T.BoxesOf("image", "labels")]},
     ),
+    (
+        "keypoints labels",
+        {"image": [T.Mosaic(8)]},
+        "'labels' has a row for each box or object",
+        {"labels": []},
+    ),
     ("boxes names", {"image": [CROP]}, "'names' has a row for each box", {"names": []}),
     ("boxes words", {"image": [CROP]}, "'words' has a row", {"boxes": [T.BoxesOf("image", "words")]}),
     (

@@ -16,6 +16,7 @@ from tensoryard.transforms._affine import (
 from tensoryard.transforms._arguments import checked_fill, drawn_interpolation
 from tensoryard.transforms._auto_augment import Operation, RandAugment, TrivialAugmentWide, Warp, record_layer
 from tensoryard.transforms._boxes import BoxesOf, ConvertBoundingBoxFormat, SanitizeBoundingBoxes
+from tensoryard.transforms._buckets import ResizeToBucket
 from tensoryard.transforms._colour import (
     ColorJitter,
     GaussianBlur,
@@ -40,6 +41,7 @@ from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._erase import Cutout, RandomErasing
 from tensoryard.transforms._flatten import Flatten
 from tensoryard.transforms._follow import GeometryOf
+from tensoryard.transforms._handover import Handover
 from tensoryard.transforms._held_generators import HeldGenerators
 from tensoryard.transforms._iou_crop import RandomIoUCrop
 from tensoryard.transforms._log_mel import LogMel
@@ -112,6 +114,7 @@ __all__ = [
     "RandomVerticalFlip",
     "RandomZoomOut",
     "Resize",
+    "ResizeToBucket",
     "SanitizeBoundingBoxes",
     "ScaleJitter",
     "SizeOf",

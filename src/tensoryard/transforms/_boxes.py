@@ -17,7 +17,7 @@ from tensoryard.transforms._arguments import finite_numbers
 from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._follow import GeometryFollower
 from tensoryard.transforms._rows import Rows, has_rows
-from tensoryard.transforms._track import Sieve, StoredBoxes, Track
+from tensoryard.transforms._track import BoxFilter, KeptRows, StoredBoxes, Track
 from tensoryard.transforms._transform import ColumnTransform, Context, Recording
 
 
@@ -30,7 +30,8 @@ class BoxRule(Recording):
 
     def record(self, draft: Draft, context: Context) -> None:
         active = draft.canvas(context.ids).active
-        draft.notes = replace(self.added_to(draft.track, active), geometry=None)
+        track = self.added_to(draft.track, active)
+        draft.filters, draft.box_format = track.filters, track.box_format
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,8 @@ class SanitizeBoundingBoxes(BoxRule):
                 raise ValueError(f"{name} must be from 0 to {most}; got {getattr(self, name)!r}")
 
     def added_to(self, track: Track, active: np.ndarray) -> Track:
-        assert track.geometry is not None
-        sieve = Sieve(track.geometry, active, None, self.min_size, self.min_area, self.min_visibility)
-        return replace(track, sieves=(*track.sieves, sieve))
+        added = BoxFilter(track.geometry, active, None, self.min_size, self.min_area, self.min_visibility)
+        return replace(track, filters=(*track.filters, added))
 
 
 @dataclass(frozen=True)
@@ -121,20 +121,24 @@ class BoxesOf(GeometryFollower):
         return has_rows(field) and not earlier
 
     def follow(self, draft: Draft, track: Track, context: Context) -> None:
-        assert track.geometry is not None
         stored, sizes = stored_boxes(draft, context), track.geometry.after
         for rule in self.rules:
             track = rule.added_to(track, np.ones(len(sizes), np.bool_))
         corners, kept = track.boxes(stored)
         rows = stored.rows
-        boxes = (track.box_format or stored.format).from_corners(corners, sizes[rows.owners // track.tiles])
+        boxes = (track.box_format or stored.format).from_corners(
+            corners, sizes[rows.owners // track.geometry.tiles]
+        )
         dtype = rows.values.dtype if rows.values.is_floating_point() else torch.float32
         # A narrow dtype may round a small box's area away.
         rounded = torch.from_numpy(corners).to(dtype)
         kept &= (rounded[:, 2:] > rounded[:, :2]).all(1).numpy()
-        draft.values = Rows(torch.from_numpy(boxes).to(dtype), rows.counts).where(kept).merged(track.tiles)
+        draft.values = (
+            Rows(torch.from_numpy(boxes).to(dtype), rows.counts).where(kept).merged(track.geometry.tiles)
+        )
         draft.stacked = False
-        draft.notes = Track(kept=Rows(torch.from_numpy(kept), rows.counts), tiles=track.tiles)
+        has_boxes = np.ones(len(rows.counts), np.bool_)
+        draft.kept = KeptRows(Rows(torch.from_numpy(kept), rows.counts), has_boxes, track.geometry.tiles)
 
 
 @dataclass(frozen=True)

@@ -12,25 +12,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensoryard.fields import Field, FileField, LazyColumn, ListOf, Rendered, required
+from tensoryard.fields import Field, FileField, Image, LazyColumn, ListOf, Rendered, required
 from tensoryard.image import Column, UnreadableSample
 from tensoryard.runtime import while_wanted
 from tensoryard.transforms._boxes import stored_boxes
+from tensoryard.transforms._buckets import GroupedRecording
 from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._fields import sizes_of
 from tensoryard.transforms._follow import GeometryFollower, GeometryOf, grid_of
 from tensoryard.transforms._measures import Measure
-from tensoryard.transforms._mosaic import TILES, Combination
 from tensoryard.transforms._nesting import Nesting, grouped
 from tensoryard.transforms._objects import RowsOf
-from tensoryard.transforms._pad import Pad
 from tensoryard.transforms._policies import leaves_of
 from tensoryard.transforms._python import collated
 from tensoryard.transforms._stopwatch import Stopwatch
-from tensoryard.transforms._track import Track
+from tensoryard.transforms._track import KeptRows, Lead
 from tensoryard.transforms._transform import Collation, ColumnTransform, Context, Follower, Moves, Recording
 
 _LIGHT_BYTES = 256
+_NO_LEAD: Lead = KeptRows.without_boxes(0)  # Of a column that has no value, or no follower.
 
 
 class Sources(NamedTuple):
@@ -51,10 +51,10 @@ class Sources(NamedTuple):
         return column[(firsts[:, None] + np.arange(tiles)).ravel()]
 
 
-class Lead(NamedTuple):
-    """What a finished column leaves for those that follow it."""
+class Leader(NamedTuple):
+    """A finished column that others follow."""
 
-    track: Track
+    lead: Lead
     nesting: Nesting | None = None
 
 
@@ -82,7 +82,7 @@ class Chain:
     leaders: dict[str, Chain] = dataclasses.field(default_factory=dict)
     followers: list[Chain] = dataclasses.field(default_factory=list)
     measures: dict[str, Measure] = dataclasses.field(default_factory=dict)
-    boxes: Chain | None = None  # Those that its steps read.
+    boxes: list[Chain] = dataclasses.field(default_factory=list)  # The columns that its steps read.
 
     @property
     def field(self) -> Field:
@@ -114,20 +114,23 @@ class Chain:
     @cached_property
     def tiles(self) -> int:
         """How many stored records make one sample."""
-        own = TILES if any(isinstance(step, Combination) for step in self.steps) else 1
-        return max([own, *(leader.tiles for leader in self.leaders.values())])
+        return max((each.tiles for each in (*self.steps, *self.leaders.values())), default=1)
+
+    @cached_property
+    def grouping(self) -> GroupedRecording | None:
+        return next((step for step in self.steps if isinstance(step, GroupedRecording)), None)
 
     @cached_property
     def _tiled_steps(self) -> int:
         """How many of the first steps see a row for each tile."""
-        ends = [at for at, step in enumerate(self.steps) if isinstance(step, Combination)]
+        ends = [at for at, step in enumerate(self.steps) if step.tiles > 1]
         ends += [at + 1 for at, step in enumerate(self.steps) if isinstance(step, Follower)]
         return max(ends) if self.tiles > 1 else 0
 
     @cached_property
     def planned_steps(self) -> int | None:
         """How many of the first steps can be taken for many batches ahead; None if not even a canvas can."""
-        if not isinstance(self.field, Rendered) or self.is_nested or self.tiles > 1:
+        if not isinstance(self.field, Rendered) or self.is_nested or self.tiles > 1 or self.grouping:
             return None
         for at, step in enumerate(self.steps):
             follows_a_plan = isinstance(step, GeometryOf) and self.leaders[step.column].is_wholly_planned
@@ -141,10 +144,13 @@ class Chain:
 
     @cached_property
     def _stages(self) -> list[_Stage]:
-        """Those that are not planned. The first decodes, a Python step is one, and `Pad` ends one."""
+        """The steps that are not planned, in stages. The first stage decodes the column.
+
+        A new one begins where steps turn native or stop being so, around a Python step, and after padding.
+        """
 
         def kind(at: int) -> tuple[bool, int, int | None]:
-            pads = sum(isinstance(step, Pad) for step in self.steps[:at])
+            pads = sum(_pads(step) for step in self.steps[:at])
             return self.is_native[at], pads, at if self.steps[at].runs_python else None
 
         runs = groupby(range(self.planned_steps or 0, len(self.steps)), kind)
@@ -155,9 +161,10 @@ class Chain:
     def batchwise(self) -> bool:
         """Whether the chain must get one batch at a time. A last `Pad` of arrays cuts batches itself."""
         is_plain = self.count is None and not self.is_nested and not isinstance(self.field, Rendered)
-        cuts = is_plain and self.steps and isinstance(self.steps[-1], Pad)
+        cuts = is_plain and self.steps and _pads(self.steps[-1])
         return any(
-            s.runs_python or isinstance(s, Collation) for s in (self.steps[:-1] if cuts else self.steps)
+            s.runs_python or isinstance(s, Collation | GroupedRecording)
+            for s in (self.steps[:-1] if cuts else self.steps)
         )
 
     @property
@@ -169,7 +176,10 @@ class Chain:
         if self.decodes_files and isinstance(required(self.stored), ListOf):
             return None
         if shape is None or None in shape:
-            if not any(step.moves and getattr(step, "size", None) for step in self.steps):
+            is_sized = any(isinstance(step, Recording) and step.output_size for step in self.steps)
+            if not is_sized or (
+                isinstance(self.field, Image) and self.field.keeps_bands
+            ):  # Of unknown channels.
                 return None
             shape = (0,)  # A crop or resize decides the size.
         return max(largest, 4 * math.prod(shape)) * (self.count or 1)  # type: ignore[arg-type]
@@ -186,7 +196,7 @@ class Chain:
         """Take the `planned_steps`. The drafts of the leaders are among `planned`."""
         canvas = sources.read(self.source).canvas(self.count or 1)
         context, draft = self._for_rows(context), Draft(self.name, self.field, canvas)
-        self._look_around(draft, canvas.sizes, sources, context)
+        self._read_followers(draft, canvas.sizes, sources, context)
         draft.begin(canvas)
         draft.leaders = {name: planned[name].track for name in self.leaders if name in planned}
         watch.lap(self.name, None)
@@ -200,10 +210,10 @@ class Chain:
         draft: Draft | None,
         sources: Sources,
         context: Context,
-        leads: dict[str, Lead],
+        leaders: dict[str, Leader],
         watch: Stopwatch,
     ) -> dict[str, Column]:
-        """Take the other steps, and return this column and those that they add. Leave its lead in `leads`."""
+        """Take the other steps, and return this column and those that they add. Add it to `leaders`."""
         if not (self._stages[-1].positions or self.count or self.is_followed):  # The usual case costs little.
             draft = draft or Draft(self.name, self.field, sources.read(self.source))
             with naming_records(self.source, context.ids):
@@ -212,11 +222,11 @@ class Chain:
             return columns
 
         if self.is_nested:
-            columns = self._finish_nested(sources.read(self.source), context, leads, watch)
+            columns = self._finish_nested(sources.read(self.source), context, leaders, watch)
         else:
-            tracks = {name: leads[name].track for name in self.leaders}
-            columns, track = self._finish_rows(draft, sources, context, tracks, watch)
-            leads[self.name] = Lead(track)
+            leads = {name: leaders[name].lead for name in self.leaders}
+            columns, lead = self._finish_rows(draft, sources, context, leads, watch)
+            leaders[self.name] = Leader(lead)
         watch.lap(self.name, None)
         return columns
 
@@ -225,27 +235,26 @@ class Chain:
         draft: Draft | None,
         sources: Sources,
         context: Context,
-        tracks: Mapping[str, Track],
+        leads: Mapping[str, Lead],
         watch: Stopwatch,
-    ) -> tuple[dict[str, Column], Track]:
+    ) -> tuple[dict[str, Column], Lead]:
         ids = context.ids if draft else sources.read(self.source, self.tiles, self.count or 1).ids
         context = self._for_rows(context)
         draft = draft or self._draft(sources, context)
-        draft.leaders = tracks
+        draft.leaders = leads
         with naming_records(self.source, ids):
             columns = {self.name: self._take_steps(draft, context, ids, watch), **draft.added}
-        track = draft.track if self.is_followed else Track()
         for name, measure in self.measures.items():
-            assert track.geometry is not None
-            columns[name] = measure.of(track.geometry)
-        return {name: grouped(column, self.count) for name, column in columns.items()}, track
+            columns[name] = measure.of(draft.track.geometry)
+        lead = draft.kept or (draft.track if self.followers else _NO_LEAD)
+        return {name: grouped(column, self.count) for name, column in columns.items()}, lead
 
     def _finish_nested(
-        self, column: LazyColumn, context: Context, leads: dict[str, Lead], watch: Stopwatch
+        self, column: LazyColumn, context: Context, leaders: dict[str, Leader], watch: Stopwatch
     ) -> dict[str, Column]:
         """Take the steps on the values. One whose image is None has nothing to follow, and stays as it is."""
         nesting, values = Nesting.of(column, self.field)
-        partners = {name: nesting.following(leads[name].nesting, self.name, name) for name in self.leaders}
+        partners = {name: nesting.following(leaders[name].nesting, self.name, name) for name in self.leaders}
         is_led = np.ones(len(values), np.bool_)
         for step in self.steps:
             if isinstance(step, GeometryFollower):
@@ -257,17 +266,17 @@ class Chain:
         }
         for row, value in zip(unled, values[unled].decode(context.output) if len(unled) else ()):
             columns[self.name][row] = value if self.count is None else [value] * self.count
-        track = Track()
+        lead = _NO_LEAD
         if len(led):
-            tracks = {
-                name: leads[name].track.at(rows[led], self.count or 1) for name, rows in partners.items()
+            leads = {
+                name: leaders[name].lead.at(rows[led], self.count or 1) for name, rows in partners.items()
             }
             sources, context = Sources({self.source: values[led]}), nesting.for_values(context).at(led)
-            made, track = self._finish_rows(None, sources, context, tracks, watch)
+            made, lead = self._finish_rows(None, sources, context, leads, watch)
             for name, results in made.items():
                 for row, result in zip(led.tolist(), results):
                     columns[name][row] = result
-        leads[self.name] = Lead(track, nesting.only(led))
+        leaders[self.name] = Leader(lead, nesting.only(led))
         return {name: nesting.around(each) for name, each in columns.items()}
 
     def _for_rows(self, context: Context) -> Context:
@@ -279,10 +288,10 @@ class Chain:
         draft = Draft(self.name, self.field, source)
         if isinstance(self.field, Rendered):
             canvas = source.canvas()
-            self._look_around(draft, canvas.sizes, sources, context._replace(ids=source.ids))
+            self._read_followers(draft, canvas.sizes, sources, context._replace(ids=source.ids))
             draft.begin(canvas)
         elif self.boxes or self._pixel_followers:
-            self._look_around(draft, sizes_of(source), sources, context)
+            self._read_followers(draft, sizes_of(source), sources, context)
         return draft
 
     @cached_property
@@ -293,12 +302,12 @@ class Chain:
         with_pixels = [each for each in self.followers if len(each.field.decoded_shape or ()) >= 2]
         return [each for each in with_pixels if isinstance(each.steps[0], GeometryOf) and not each.is_nested]
 
-    def _look_around(self, draft: Draft, sizes: np.ndarray, sources: Sources, context: Context) -> None:
+    def _read_followers(self, draft: Draft, sizes: np.ndarray, sources: Sources, context: Context) -> None:
         """Read what the steps need of the columns that follow."""
         views = self.count or 1
-        if self.boxes is not None:
-            source = sources.read(self.boxes.source, self.tiles, views)
-            draft.boxes = stored_boxes(Draft(self.boxes.name, self.boxes.field, source), context)
+        for each in self.boxes:
+            source = sources.read(each.source, self.tiles, views)
+            draft.boxes += (stored_boxes(Draft(each.name, each.field, source), context),)
         grids = [
             grid_of(sizes, sizes_of(sources.read(each.source, 1, views))) for each in self._pixel_followers
         ]
@@ -319,6 +328,10 @@ class Chain:
         if draft.stacked and type(column) is list:  # Not `Batches`.
             column = collated(column, self.name, self.field, context.ids)
         return column
+
+
+def _pads(step: ColumnTransform) -> bool:
+    return isinstance(step, Collation) and step.pads
 
 
 @contextmanager

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from tensoryard.fields import Schema
 from tensoryard.transforms._arguments import checked_integer
+from tensoryard.transforms._buckets import GroupedRecording, Grouping
 from tensoryard.transforms._chain import Chain
+from tensoryard.transforms._handover import HandingOver, Handover
 from tensoryard.transforms._measures import Measure
 from tensoryard.transforms._policies import column_steps
 from tensoryard.transforms._python import Step
@@ -95,6 +97,33 @@ class Columns:
     def is_unexplained(self, chain: Chain) -> bool:
         """Whether nothing says if it moves: it has no entry, or only steps such as `Pad`."""
         return not (chain.moves or self.stays(chain) or self.is_views(chain))
+
+    def grouping(self) -> Grouping | None:
+        """What a step asks of the order, if one does."""
+        steps = [
+            (chain, s)
+            for chain in self.chains.values()
+            for s in chain.steps
+            if isinstance(s, GroupedRecording)
+        ]
+        for chain, step in steps:
+            if len(steps) > 1 or chain.is_nested:
+                raise ValueError(
+                    f"{step.name} groups batches by one image in each record, so it comes once, and not on "
+                    "an Optional or a ListOf; give other images T.GeometryOf"
+                )
+            return Grouping(chain.source, step.groups_of)
+        return None
+
+    def handovers(self) -> list[HandingOver]:
+        steps = []
+        for chain in self.chains.values():
+            added = frozenset(name for step in chain.steps for name in step.added_columns)
+            for step in chain.steps:
+                if isinstance(step, Handover):
+                    key = step.key if chain.name == chain.source else chain.name
+                    steps.append(HandingOver(step, chain.name, key, added))
+        return steps
 
     def _check_added_columns(self) -> None:
         names = set(self.chains)

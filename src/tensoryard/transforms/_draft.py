@@ -11,12 +11,12 @@ import numpy as np
 import PIL.Image
 import torch
 
-from tensoryard.fields import Array, Field, LazyColumn, Rendered
+from tensoryard.fields import Array, Boxes, Field, LazyColumn, Rendered
 from tensoryard.format import Output
 from tensoryard.image import Canvas, Column, Geometry, rgb_of
 from tensoryard.transforms._fields import refuse_channels_last
 from tensoryard.transforms._rows import Rows
-from tensoryard.transforms._track import StoredBoxes, Track
+from tensoryard.transforms._track import BoxFilter, KeptRows, Lead, StoredBoxes, Track
 
 
 class Pending(Protocol):
@@ -43,33 +43,35 @@ class Draft:
     stacked: bool = False  # The samples must end up in one tensor, whatever Python steps make of them.
 
     # What the steps may read of other columns.
-    leaders: Mapping[str, Track] = dataclasses.field(default_factory=dict)
-    boxes: StoredBoxes | None = None
+    leaders: Mapping[str, Lead] = dataclasses.field(default_factory=dict)
+    boxes: tuple[StoredBoxes, ...] = ()
     grid: np.ndarray | None = None  # Crops keep to it, so that a smaller follower loses no sharpness.
 
     # What they leave.
     added: dict[str, Column] = dataclasses.field(default_factory=dict)
-    notes: Track = dataclasses.field(default_factory=Track)  # All but the geometry, which the canvases hold.
+    filters: tuple[BoxFilter, ...] = ()
+    box_format: Boxes | None = None
+    kept: KeptRows | None = None  # If the values are boxes.
     canvases: list[Canvas] = dataclasses.field(default_factory=list)  # One more after each decoding.
 
     def part(self, samples: slice, views: int) -> Draft:
         """An independent draft of some samples, with `views` rows each. Only a canvas can be cut."""
         assert isinstance(self.values, Canvas)
         canvas, rows = self.values[samples], slice(samples.start * views, samples.stop * views)
-        notes = self.notes[rows] if self.notes.sieves else self.notes
-        part = Draft(self.name, self.field, canvas, self.stacked, notes=notes, canvases=[canvas])
-        part.boxes = None if self.boxes is None else self.boxes[rows]
+        part = Draft(
+            self.name, self.field, canvas, self.stacked, box_format=self.box_format, canvases=[canvas]
+        )
+        part.filters = tuple(each[rows] for each in self.filters)
+        part.boxes = tuple(each[rows] for each in self.boxes)
         part.grid = None if self.grid is None else self.grid[rows]
         part.added = {name: column[rows].clone() for name, column in self.added.items()}  # type: ignore[union-attr]
         return part
 
     @property
     def track(self) -> Track:
-        """All that has happened so far."""
-        if not self.canvases:
-            return self.notes
+        """All that has happened so far to values that have been a canvas."""
         geometry = reduce(Geometry.then, [canvas.geometry for canvas in self.canvases])
-        return dataclasses.replace(self.notes, geometry=geometry)
+        return Track(geometry, self.filters, self.box_format)
 
     def decoded(self, output: Output) -> Column:
         """Make the values a tensor or a list."""

@@ -12,6 +12,16 @@ from tensoryard.fields import Field, Image, LazyColumn, Rendered, VaryingColumn
 _CHANNELS = (1, 3, 4)
 
 
+def is_rgb(field: Field | None) -> bool:
+    """Whether the values are uint8 (3, H, W) images."""
+    return isinstance(field, Image) and not field.keeps_bands
+
+
+def is_mask(field: Field) -> bool:
+    """Whether the kernels decode the values as class numbers, or as objects."""
+    return isinstance(field, Rendered) and not isinstance(field, Image)
+
+
 def integer_dtype(field: Field | None) -> torch.dtype | None:
     """The dtype of a mask or an array, unless it holds fractions."""
     if field is None or isinstance(field, Image) or field.decoded_dtype is None:

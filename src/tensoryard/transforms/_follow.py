@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from tensoryard.fields import Field, Image, Rendered
+from tensoryard.fields import Field, Rendered
 from tensoryard.image import Canvas, Geometry, Interpolation
 from tensoryard.transforms._arguments import Interpolations, finite_numbers, one_interpolation
 from tensoryard.transforms._draft import Draft
-from tensoryard.transforms._fields import integer_dtype, refuse_channels_last
+from tensoryard.transforms._fields import integer_dtype, is_mask, is_rgb, refuse_channels_last
 from tensoryard.transforms._track import Track
 from tensoryard.transforms._transform import ColumnTransform, Context, Follower, Moves
 
@@ -21,6 +22,14 @@ class GeometryFollower(Follower):
     """Moves as `column` was moved."""
 
     moves = Moves.PREDICTABLY
+
+    @abstractmethod
+    def follow(self, draft: Draft, track: Track, context: Context) -> None: ...
+
+    def apply(self, draft: Draft, context: Context) -> None:
+        track = draft.leaders[self.column]
+        assert isinstance(track, Track)
+        self.follow(draft, track, context)
 
     def check(self, field: Field, earlier: Sequence[ColumnTransform]) -> None:
         for step in earlier:
@@ -59,8 +68,7 @@ class GeometryOf(GeometryFollower):
         super().check(field, earlier)
         if any(step.runs_python or step.makes_floats for step in earlier):
             return
-        is_rgb = isinstance(field, Image) and field.pixels != "native"
-        if (dtype := torch.uint8 if is_rgb else integer_dtype(field)) is not None:
+        if (dtype := torch.uint8 if is_rgb(field) else integer_dtype(field)) is not None:
             fill = np.asarray(self.fill, np.float64)
             low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
             if not ((low <= fill) & (fill <= high) & (fill == np.rint(fill))).all():
@@ -68,11 +76,7 @@ class GeometryOf(GeometryFollower):
                     f"{field} cannot hold fill={self.fill!r}; use an integer from {low} to {high}"
                 )
         refuse_channels_last(field.decoded_shape or (), self.name)
-        if (
-            isinstance(field, Rendered)
-            and not isinstance(field, Image)
-            and self._filter(field) != Interpolation.NEAREST
-        ):
+        if is_mask(field) and self._filter(field) != Interpolation.NEAREST:
             raise ValueError(f"{self} would blend the numbers of {field}; leave interpolation out")
 
     def is_native(self, field: Field, earlier: Sequence[ColumnTransform]) -> bool:
@@ -84,13 +88,13 @@ class GeometryOf(GeometryFollower):
         return None if integer_dtype(field) is None else Interpolation.NEAREST
 
     def follow(self, draft: Draft, track: Track, context: Context) -> None:
-        assert track.geometry is not None and draft.field is not None
+        assert draft.field is not None
         canvas = draft.canvas(context.ids)
         self._check_sizes(canvas, track.geometry, draft.name)
         if is_stack_of_objects(draft.field):
             canvas.ragged = True
         canvas.follow(track.geometry, self.fill, self._filter(draft.field))
-        draft.stacked, draft.notes = False, replace(draft.notes, tiles=track.tiles)
+        draft.stacked = False
 
     def _check_sizes(self, canvas: Canvas, geometry: Geometry, name: str) -> None:
         for row in np.flatnonzero(~geometry.fits(canvas.sizes)):

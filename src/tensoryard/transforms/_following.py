@@ -12,6 +12,7 @@ from tensoryard.fields import (
     Keypoints,
     images_followed,
     required,
+    rows_with_boxes,
 )
 from tensoryard.transforms._boxes import BoxesOf, BoxRule
 from tensoryard.transforms._chain import Chain
@@ -26,13 +27,14 @@ from tensoryard.transforms._transform import ColumnTransform, Follower, Moves
 def tie_together(columns: Columns) -> list[Chain]:
     """Add the steps by which annotations follow. Return the chains, each after those that it follows."""
     chains = list(columns.chains.values())
-    images = Images(columns)
+    images = ImageFinder(columns)
     for chain in chains:
         is_told = follower_in(chain) or moves_by_itself(chain) or columns.stays(chain)
         if isinstance(chain.field, Annotation) and not is_told and (leader := images.to_follow(chain)):
             chain.steps.insert(0, GeometryOf(leader.name))
         chain.steps = _for_its_field(chain)
     _drop_rows_with_boxes(columns)
+    _merge_labels_without_boxes(columns)
     for chain in chains:
         for step in chain.steps:
             if isinstance(step, Follower):
@@ -59,7 +61,7 @@ def moves_by_itself(chain: Chain) -> bool:
     return not follower_in(chain) and any(step.moves in geometric for step in leaves_of(chain.steps))
 
 
-class Images:
+class ImageFinder:
     """Finds the image that an annotation belongs to."""
 
     def __init__(self, columns: Columns) -> None:
@@ -150,6 +152,19 @@ def _drop_rows_with_boxes(columns: Columns) -> None:
             chain.steps.insert(0, RowsOf(boxes[0], merges=step is None))
 
 
+def _merge_labels_without_boxes(columns: Columns) -> None:
+    """Labels are those of all of a mosaic's objects, also if the boxes that name them are not loaded."""
+    images = images_followed(columns.schema)
+    for boxes, names in rows_with_boxes(columns.schema).items():
+        made = [chain for image in images[boxes] for chain in columns.made_of.get(image, ())]
+        mosaics = [chain for chain in made if any(step.tiles > 1 for step in chain.steps)]
+        if boxes in columns.made_of or not mosaics:
+            continue
+        for chain in filter(None, map(columns.chains.get, names)):
+            if not columns.stays(chain) and not any(isinstance(step, Follower) for step in chain.steps):
+                chain.steps.insert(0, RowsOf(mosaics[0].name))
+
+
 def _take_count(chain: Chain, columns: Columns) -> None:
     """A follower has as many views as its leader."""
     for leader in chain.leaders.values():
@@ -171,4 +186,4 @@ def _find_boxes(chain: Chain) -> None:
                     f"{step.name} needs one image in each record, and boxes that follow {chain.name!r}: load "
                     f"a ty.Boxes, or an Array whose first step is T.BoxesOf({chain.name!r})"
                 )
-            chain.boxes = found[0]
+            chain.boxes = found

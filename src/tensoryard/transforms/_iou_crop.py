@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from tensoryard.transforms._arguments import checked_integer, checked_range, fin
 from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._random import Draws, between, integers
 from tensoryard.transforms._rows import Rows
-from tensoryard.transforms._track import Sieve, areas, centred_within
+from tensoryard.transforms._track import BoxFilter, areas, centred_within
 from tensoryard.transforms._transform import Context, Moves, Recording
 
 _OVERLAPS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
@@ -60,15 +60,17 @@ class RandomIoUCrop(BoxReader):
         return np.ravel(_OVERLAPS if self.sampler_options is None else self.sampler_options)
 
     def record(self, draft: Draft, context: Context) -> None:
-        if draft.boxes is None:
+        if not draft.boxes:
             raise ValueError("RandomIoUCrop needs boxes, so it runs only in a loader")
         canvas, track = draft.canvas(context.ids), draft.track
-        assert track.geometry is not None
-        boxes, kept = track.boxes(draft.boxes)
-        rows = Rows(torch.from_numpy(boxes), draft.boxes.rows.counts).where(kept).merged(track.tiles)
-        crops = self._search(canvas.sizes, rows.where(canvas.active[rows.owners]), context.draws)
+        boxes, kept = map(np.concatenate, zip(*map(track.boxes, draft.boxes)))
+        images = np.concatenate([each.rows.owners for each in draft.boxes]) // track.geometry.tiles
+        seen = np.flatnonzero(kept & canvas.active[images])
+        seen = seen[images[seen].argsort(kind="stable")]
+        rows = Rows(torch.from_numpy(boxes[seen]), np.bincount(images[seen], minlength=len(canvas.ids)))
+        crops = self._search(canvas.sizes, rows, context.draws)
         cropped = crops[:, 2] > 0
-        draft.notes = replace(draft.notes, sieves=(*track.sieves, Sieve(track.geometry, cropped, crops)))
+        draft.filters += (BoxFilter(track.geometry, cropped, crops),)
         canvas.crop(crops[:, :2], np.where(cropped[:, None], crops[:, 2:] - crops[:, :2], canvas.sizes))
 
     def _search(self, sizes: np.ndarray, boxes: Rows, draws: Draws) -> np.ndarray:

@@ -10,10 +10,11 @@ from typing import Any
 import PIL.Image
 import torch
 
-from tensoryard.fields import Array, Field, Image, Rendered
+from tensoryard.fields import Array, Field, Image
 from tensoryard.format import dtype_of
 from tensoryard.image import Canvas, Lookup
 from tensoryard.transforms._draft import Draft
+from tensoryard.transforms._fields import is_mask, is_rgb
 from tensoryard.transforms._transform import ColumnTransform, Context, Recording
 
 _FULL_RANGE = {torch.uint8: 255, torch.uint16: 65535, torch.int16: 32767}
@@ -101,9 +102,9 @@ class Normalize(Recording):
             return
         if isinstance(field, Array):
             self._divisor(field.dtype, field)
-        elif isinstance(field, Image) and field.pixels != "native":
+        elif is_rgb(field):
             self._divisor(torch.uint8, field)
-        elif isinstance(field, Rendered) and not isinstance(field, Image):
+        elif is_mask(field):
             raise ValueError(f"Normalize would turn the class numbers of {field} into fractions")
 
     def is_native(self, field: Field, earlier: Sequence[ColumnTransform]) -> bool:
@@ -113,7 +114,9 @@ class Normalize(Recording):
 
     def apply(self, draft: Draft, context: Context) -> None:
         values, is_image = draft.values, draft.field is None or isinstance(draft.field, Image)
-        is_left_rgb = is_image and isinstance(values, list) and all(map(_is_rgb, values))  # By a Python step.
+        is_left_rgb = (
+            is_image and isinstance(values, list) and all(map(_is_rgb_value, values))
+        )  # By a Python step.
         if is_left_rgb or (isinstance(values, Canvas) and (values.is_rgb or values.can_normalize)):
             self.record(draft, context)
             return
@@ -137,7 +140,7 @@ class Normalize(Recording):
         canvas.normalize(mean, std, self.dtype, full_range=isinstance(draft.field, Image))
 
 
-def _is_rgb(image: Any) -> bool:
+def _is_rgb_value(image: Any) -> bool:
     if isinstance(image, torch.Tensor):
         return image.dtype == torch.uint8 and image.shape[:-2] == (3,) and image.numel() > 0
     return isinstance(image, PIL.Image.Image)

@@ -14,7 +14,7 @@ from tensoryard.fields import Field, InstanceMasks, Keypoints
 from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._follow import GeometryFollower
 from tensoryard.transforms._rows import Rows, has_rows
-from tensoryard.transforms._track import Track
+from tensoryard.transforms._track import KeptRows, Track
 from tensoryard.transforms._transform import ColumnTransform, Context, Follower
 
 
@@ -24,7 +24,7 @@ class KeypointsOf(GeometryFollower):
     name = "GeometryOf"
 
     def follow(self, draft: Draft, track: Track, context: Context) -> None:
-        assert track.geometry is not None and isinstance(draft.field, Keypoints)
+        assert isinstance(draft.field, Keypoints)
         rows = draft.rows(context.output)
         if rows is None or rows.values.shape[2:] != (3,):
             raise ValueError(
@@ -40,12 +40,14 @@ class KeypointsOf(GeometryFollower):
             order[first], order[second] = second, first
             mirrored = track.geometry.mirrored[owners]
             points[mirrored] = points[mirrored][:, order]
-        draft.values = Rows(torch.from_numpy(points).to(rows.values.dtype), rows.counts).merged(track.tiles)
+        draft.values = Rows(torch.from_numpy(points).to(rows.values.dtype), rows.counts).merged(
+            track.geometry.tiles
+        )
 
 
 @dataclass(frozen=True)
 class RowsOf(Follower):
-    """Drops the rows whose boxes, in `column`, were dropped."""
+    """Drops the rows whose boxes, in `column`, were dropped. If that is an image, it only merges."""
 
     merges: bool = True  # The rows of a mosaic's tiles. Otherwise a later step does, which also moves them.
     name = "BoxesOf"
@@ -53,37 +55,37 @@ class RowsOf(Follower):
     def is_native(self, field: Field, earlier: Sequence[ColumnTransform]) -> bool:
         return has_rows(field) or isinstance(field, InstanceMasks | Keypoints)
 
-    def follow(self, draft: Draft, track: Track, context: Context) -> None:
-        tiles = track.tiles if self.merges else 1
+    def apply(self, draft: Draft, context: Context) -> None:
+        lead = draft.leaders[self.column]
+        if isinstance(lead, Track):
+            lead = KeptRows.without_boxes(len(context.ids), lead.geometry.tiles)
+        tiles = lead.tiles if self.merges else 1
         if isinstance(draft.field, InstanceMasks):
             canvas = draft.canvas(context.ids)
-            canvas.keep(self._kept(canvas.channels, track, draft.name, context.ids))
+            canvas.keep(self._kept(canvas.channels, lead, draft.name, context.ids))
         elif (rows := draft.rows(context.output)) is not None:
-            draft.values = rows.where(self._kept(rows.counts, track, draft.name, context.ids)).merged(tiles)
+            draft.values = rows.where(self._kept(rows.counts, lead, draft.name, context.ids)).merged(tiles)
         else:
             samples = [[] if each is None else each for each in draft.decoded(context.output)]
             counts = np.array(
                 [len(each) if isinstance(each, torch.Tensor | list) else -1 for each in samples]
             )
-            kept = self._kept(counts, track, draft.name, context.ids)
+            kept = self._kept(counts, lead, draft.name, context.ids)
             left = list(map(_kept_of_one, samples, np.split(kept, counts.cumsum()[:-1])))
             draft.values = [_merged(left[first : first + tiles]) for first in range(0, len(left), tiles)]
         draft.stacked = False
 
-    def _kept(self, counts: np.ndarray, track: Track, name: str, ids: np.ndarray) -> np.ndarray:
+    def _kept(self, counts: np.ndarray, lead: KeptRows, name: str, ids: np.ndarray) -> np.ndarray:
         """A bool for each row of all samples. A sample whose boxes are None keeps its rows."""
-        has_boxes = np.ones(len(counts), np.bool_) if track.has_boxes is None else track.has_boxes
         expected = counts.clip(0)
-        if track.kept is not None:
-            expected[has_boxes] = track.kept.counts
+        expected[lead.has_boxes] = lead.kept.counts
         for row in np.flatnonzero(counts != expected):
             raise ValueError(
                 f"record {ids[row]} has {expected[row]} rows in {self.column!r}, so {name!r} must be an "
                 f"array or a list of as many; got {counts[row] if counts[row] >= 0 else 'neither'}"
             )
         kept = np.ones(counts.sum(), np.bool_)
-        if track.kept is not None:
-            kept[has_boxes.repeat(counts)] = track.kept.values.numpy()
+        kept[lead.has_boxes.repeat(counts)] = lead.kept.values.numpy()
         return kept
 
 

@@ -20,6 +20,13 @@ from tensoryard.transforms._rows import Rows
 from tensoryard.transforms._transform import Collation, ColumnTransform, Context, Recording
 
 
+class NotGiven(int):
+    """The default of 0, which can be told from a 0 that was asked for."""
+
+
+_NOT_GIVEN = NotGiven()
+
+
 class _Arrays(NamedTuple):
     """Contiguous arrays of one dtype in memory."""
 
@@ -43,7 +50,7 @@ class Pad(Collation):
 
     Args:
         length: Pad it to this length. A longer sample is an error, unless `truncate` is set.
-        value: What to fill with.
+        value: What to fill with. The labels of tokens must say it, since 0 would be trained on.
         mask: The name of an int64 column to add, (batch, length): 1 where a sample is real, 0 on padding.
         side: "right" pads at the end, and "left" at the start, as generation needs.
         truncate: Keep only the first `length` entries of a longer sample.
@@ -54,12 +61,13 @@ class Pad(Collation):
     """
 
     length: int | None = None
-    value: float = 0
+    value: float = _NOT_GIVEN
     _: dataclasses.KW_ONLY
     mask: str | None = None
     side: Literal["right", "left"] = "right"
     truncate: bool = False
     dtype: Any = None
+    pads = True
 
     def __post_init__(self) -> None:
         if self.length is not None and (not isinstance(self.length, int | np.integer) or self.length < 0):

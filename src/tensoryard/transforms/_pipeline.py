@@ -11,14 +11,19 @@ import numpy as np
 from tensoryard.fields import LazyColumn, Schema, chosen_fields
 from tensoryard.format import Output, dtype_of, host_array
 from tensoryard.image import Canvas, Column, finish_together
-from tensoryard.transforms._chain import Chain, Lead, Sources, naming_records
+from tensoryard.transforms._chain import Chain, Leader, Sources, naming_records
 from tensoryard.transforms._columns import Columns, ColumnTransforms
 from tensoryard.transforms._draft import Batches, Draft
 from tensoryard.transforms._following import tie_together
 from tensoryard.transforms._policies import batch_steps
 from tensoryard.transforms._python import PerRecord, RecordMap, Step
 from tensoryard.transforms._random import Draws
-from tensoryard.transforms._record_checks import Read, refuse_planes_left_behind, refuse_unnamed_labels
+from tensoryard.transforms._record_checks import (
+    Read,
+    refuse_planes_left_behind,
+    refuse_trained_padding,
+    refuse_unnamed_labels,
+)
 from tensoryard.transforms._refusals import refuse_misfits
 from tensoryard.transforms._stopwatch import Place, Seconds, Stopwatch
 from tensoryard.transforms._transform import Context
@@ -52,6 +57,8 @@ class Pipeline:
         self.batch_steps = batch_steps(
             () if batch_transforms is None else batch_transforms, "batch_transforms"
         )
+        self.batch_steps[:0] = columns.handovers()
+        self.grouping = columns.grouping()
         refuse_misfits(columns, self.batch_steps)
         self.fields = {name: schema[name] for name in columns.made_of}
         planned = ([c for c in group if c.planned_steps is not None] for group in columns.made_of.values())
@@ -84,6 +91,7 @@ class Pipeline:
         """Refuse what only the data shows. `read` gives fields of a few records, and is seldom called."""
         refuse_planes_left_behind(self._columns, self.batch_steps, read)
         refuse_unnamed_labels(self._columns, read)
+        refuse_trained_padding(self._columns, read)
 
     def stopwatch(self, seconds: Seconds) -> Stopwatch:
         return Stopwatch(seconds, self._numbers)
@@ -103,14 +111,13 @@ class Pipeline:
         batch_size: int,
         output: Output,
         seconds: Seconds = None,
-        groups: np.ndarray | None = None,
     ) -> Plan:
         """Make the draws of any number of batches in one pass, without touching a pixel.
 
-        `sources` have a row for each sample, followed by those of its `partners`. `groups` is the order's.
+        `sources` have a row for each sample, followed by those of its `partners`.
         """
         watch, stored = self.stopwatch(seconds), Sources(sources, 1 + self.partners)
-        context = Context(ids, draws, output, self.seed_globals, None, groups)
+        context = Context(ids, draws, output, self.seed_globals)
         drafts: dict[str, Draft] = {}
         ready = {}
         for chain in self.chains:
@@ -167,7 +174,7 @@ class Plan:
         return batches
 
     def _columns(self, rows: slice, watch: Stopwatch, batch_size: int | None = None) -> dict[str, Column]:
-        """All columns in the batch's order. Those that are `ready` are None, for the caller to fill in."""
+        """The columns of these rows, in order. The `ready` columns are None, for `batches` to fill in."""
         pipeline, sources = self.pipeline, self.sources._replace(samples=rows)
         context = self.context.at(rows)._replace(batch_size=batch_size)
         chains = [chain for chain in pipeline.chains if chain.name not in self.ready]
@@ -175,12 +182,12 @@ class Plan:
             c.name: self.drafts[c.name].part(rows, c.count or 1) for c in chains if c.name in self.drafts
         }
         columns: dict[str, Any] = dict.fromkeys(pipeline.names)
-        leads: dict[str, Lead] = {}
+        leaders: dict[str, Leader] = {}
         for group in pipeline.shared_decodes:
             self._decode_together(group, drafts, context)
             watch.lap(group[0].name, None)  # One pass makes them all, so the first pays for it.
         for chain in chains:
-            columns.update(chain.finish(drafts.get(chain.name), sources, context, leads, watch))
+            columns.update(chain.finish(drafts.get(chain.name), sources, context, leaders, watch))
         if pipeline.map is not None:
             columns = pipeline.map.apply(columns, context.of("map"))
             watch.lap(None, None)

@@ -15,9 +15,10 @@ import torch
 from tensoryard.fields import Field
 from tensoryard.transforms._arguments import checked_probability, finite_numbers
 from tensoryard.transforms._boxes import ConvertBoundingBoxFormat
+from tensoryard.transforms._buckets import GroupedRecording
 from tensoryard.transforms._draft import Draft
+from tensoryard.transforms._handover import Handover
 from tensoryard.transforms._mix import Pairs, PairTransform, mixed
-from tensoryard.transforms._mosaic import Combination
 from tensoryard.transforms._python import PerBatch, PerSample, Step, as_transform
 from tensoryard.transforms._random import Draws
 from tensoryard.transforms._transform import (
@@ -32,7 +33,7 @@ from tensoryard.transforms._transform import (
     applied_to_one,
 )
 
-_FOR_ALL_SAMPLES = Follower | Collation | Combination | ConvertBoundingBoxFormat
+_FOR_ALL_SAMPLES = Follower | Collation | GroupedRecording | Handover | ConvertBoundingBoxFormat
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class _Policy(Transform, ABC):
             raise ValueError(f"{self.name} needs at least one transform")
         self.choose(np.zeros(0))
         for step in self.leaves:
-            is_for_some = isinstance(step, ColumnTransform) and not step.added_columns
+            is_for_some = isinstance(step, ColumnTransform) and not step.added_columns and step.tiles == 1
             if isinstance(step, _FOR_ALL_SAMPLES) or not (is_for_some or isinstance(step, PairTransform)):
                 raise ValueError(f"{step} has to run on every sample, so it cannot be inside {self.name}")
         columns = {step.columns if isinstance(step, PairTransform) else None for step in self.leaves}

@@ -11,10 +11,11 @@ import numpy as np
 import PIL.Image
 import torch
 
-from tensoryard.fields import Field, Image, Schema
+from tensoryard.fields import Field, Schema
 from tensoryard.image import Canvas, Column
 from tensoryard.runtime import while_wanted
 from tensoryard.transforms._draft import Draft, as_tensor, stack_if_alike
+from tensoryard.transforms._fields import is_rgb
 from tensoryard.transforms._held_generators import HeldGenerators
 from tensoryard.transforms._transform import (
     BatchTransform,
@@ -169,6 +170,6 @@ def collated(values: list[Any], name: str, field: Field | None, ids: np.ndarray)
                 f"column {name!r} is stacked, but record {ids[0]} became {tuple(tensors[0].shape)} and "
                 f"record {ids[row]} {tuple(tensor.shape)}; give them one shape, or wrap each in a list"
             )
-    if isinstance(field, Image) and field.pixels != "native" and tensors[0].ndim == 3:
+    if is_rgb(field) and tensors[0].ndim == 3:
         return torch.stack([tensor.permute(1, 2, 0) for tensor in tensors]).contiguous().permute(0, 3, 1, 2)
     return torch.stack(tensors)

@@ -1,4 +1,4 @@
-"""Columns that look like any other in the schema, and that a few records show to belong to an image."""
+"""Columns that look like any other in the schema, and that a few records show to be annotations or labels."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tensoryard.fields import (
     Json,
     LazyColumn,
     ListOf,
+    ObjectAnnotation,
     Rendered,
     Schema,
 )
@@ -24,12 +25,14 @@ from tensoryard.format import Output
 from tensoryard.transforms._boxes import BoxesOf
 from tensoryard.transforms._chain import Chain
 from tensoryard.transforms._columns import Columns
-from tensoryard.transforms._fields import sizes_of
+from tensoryard.transforms._fields import integer_dtype, sizes_of
 from tensoryard.transforms._mix import PairTransform
 from tensoryard.transforms._objects import RowsOf
+from tensoryard.transforms._pad import NotGiven, Pad
 from tensoryard.transforms._policies import leaves_of
 from tensoryard.transforms._transform import Transform
 
+_IGNORED = -100
 Read = Callable[[Schema], Mapping[str, LazyColumn]]  # Gives these fields of some records.
 
 
@@ -54,17 +57,36 @@ def refuse_planes_left_behind(columns: Columns, batch_steps: Sequence[Transform]
                 )
 
 
+def refuse_trained_padding(columns: Columns, read: Read) -> None:
+    """Labels beside tokens, or that hold the number which losses ignore, must not get Pad's default of 0."""
+    has_tokens = not {"input_ids", "tokens"}.isdisjoint(columns.chains)
+    for chain in columns.chains.values():
+        is_unsaid = any(isinstance(step, Pad) and isinstance(step.value, NotGiven) for step in chain.steps)
+        if not (is_unsaid and "label" in chain.name and integer_dtype(chain.field)) or chain.leaders:
+            continue
+        values = [] if has_tokens else read({chain.source: chain.stored})[chain.source].decode(Output())
+        if has_tokens or any(
+            isinstance(each, torch.Tensor) and (each.long() == _IGNORED).any() for each in values
+        ):
+            raise ValueError(
+                f"Pad would fill {chain.name!r} with 0, which a loss takes for a real label; pass "
+                f"Pad(value={_IGNORED}), which losses ignore, or Pad(value=0) if that is meant"
+            )
+
+
 def refuse_unnamed_labels(columns: Columns, read: Read) -> None:
     """A column that has a row for each box in all of some records must lose rows with them."""
     chains = columns.chains.values()
     boxes = [chain for chain in chains if chain.steps and isinstance(chain.steps[0], BoxesOf)]
+    # Without boxes no row is dropped, but a mosaic still joins the objects of several records.
+    boxes = boxes or [c for c in chains if c.tiles > 1 and isinstance(c.field, ObjectAnnotation)]
     if not boxes:
         return
     unexplained = [chain for chain in chains if not columns.stays(chain) and not columns.is_views(chain)]
     loose = [
         c
         for c in unexplained
-        if _may_have_rows(c) and not any(isinstance(s, RowsOf | BoxesOf) for s in c.steps)
+        if _may_have_rows(c) and c not in boxes and not any(isinstance(s, RowsOf | BoxesOf) for s in c.steps)
     ]
     if not loose:
         return
@@ -73,11 +95,12 @@ def refuse_unnamed_labels(columns: Columns, read: Read) -> None:
     for chain in loose:
         for each in boxes:
             if lengths[chain.source] and lengths[chain.source] == lengths[each.source]:
+                image = next(iter(each.leaders))
                 raise ValueError(
-                    f"{chain.name!r} has a row for each box of {each.name!r}, and would keep those of boxes "
-                    f"that are dropped; give {each.name!r} [T.BoxesOf({next(iter(each.leaders))!r}, "
-                    f"labels=[{chain.name!r}])], or pack it as ty.Boxes(labels=). If the two are unrelated, "
-                    f"give {chain.name!r} the entry []"
+                    f"{chain.name!r} has a row for each box or object of {each.name!r}, and would not keep "
+                    "in step as those are dropped or joined; pack it among the labels= of a ty.Boxes, or "
+                    f"give the boxes [T.BoxesOf({image!r}, labels=[{chain.name!r}])]. If the two are "
+                    f"unrelated, give {chain.name!r} the entry []"
                 )
 
 

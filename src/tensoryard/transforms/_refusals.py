@@ -13,25 +13,22 @@ from tensoryard.fields import (
     Image,
     Rendered,
 )
-from tensoryard.image import Interpolation
-from tensoryard.transforms._arguments import interpolations
 from tensoryard.transforms._boxes import BoxesOf, BoxRule
 from tensoryard.transforms._chain import Chain
 from tensoryard.transforms._columns import Columns
 from tensoryard.transforms._fields import integer_dtype
 from tensoryard.transforms._follow import is_stack_of_objects
-from tensoryard.transforms._following import Images, follower_in, moves_by_itself
+from tensoryard.transforms._following import ImageFinder, follower_in, moves_by_itself
 from tensoryard.transforms._measures import SizeOf
 from tensoryard.transforms._mix import PairTransform
-from tensoryard.transforms._mosaic import Combination
 from tensoryard.transforms._pad import Pad
 from tensoryard.transforms._policies import PolicyInTurn, leaves_of
 from tensoryard.transforms._resize import Resize
-from tensoryard.transforms._transform import Follower, Moves, Transform
+from tensoryard.transforms._transform import Moves, Recording, Transform
 
 
 def refuse_misfits(columns: Columns, batch_steps: Sequence[Transform]) -> None:
-    images = Images(columns)
+    images = ImageFinder(columns)
     moving = next((chain for chain in images.moving if isinstance(chain.field, Image)), None)
     for chain in columns.chains.values():
         for at, step in enumerate(chain.steps):
@@ -63,8 +60,7 @@ def _blended_classes(chain: Chain) -> None:
     for step in leaves_of(chain.steps) if is_plane and integer_dtype(chain.field) else ():
         if step.runs_python or step.makes_floats:
             return
-        filters = interpolations(getattr(step, "interpolation", None) or "nearest")
-        if not isinstance(step, Follower) and set(filters) != {Interpolation.NEAREST}:
+        if isinstance(step, Recording) and step.blends:
             raise ValueError(
                 f"{step.name} would blend the integers of {chain.name!r}, which makes up classes; pass "
                 "interpolation='nearest', or store classes as ty.Mask(). For grey levels, put T.Normalize "
@@ -132,7 +128,7 @@ def _cannot_follow(chain: Chain) -> None:
 
 
 def _cannot_combine(chain: Chain) -> None:
-    if sum(isinstance(step, Combination) for step in chain.steps) + bool(chain.leaders) > 1:
+    if sum(step.tiles > 1 for step in chain.steps) + bool(chain.leaders) > 1:
         raise ValueError(f"{chain.name!r} can get only one Mosaic, and none if it follows another column")
     if chain.is_nested or (isinstance(chain.field, Array) and is_stack_of_objects(chain.field)):
         raise ValueError(
@@ -190,7 +186,7 @@ def _moves_otherwise(chain: Chain, images: Sequence[Chain]) -> None:
             )
 
 
-def _mixed_alone(image: Chain, step: PairTransform, columns: Columns, images: Images) -> None:
+def _mixed_alone(image: Chain, step: PairTransform, columns: Columns, images: ImageFinder) -> None:
     for chain in columns.chains.values():
         is_typed = isinstance(chain.field, Annotation) and images.field_of(chain) in (None, image.source)
         belongs = is_typed or image.name in chain.leaders or _way_to_follow(chain, columns, image.name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from tensoryard.fields import Boxes
 from tensoryard.image import Geometry
@@ -27,7 +28,7 @@ class StoredBoxes:
 
 
 @dataclass(frozen=True)
-class Sieve:
+class BoxFilter:
     """Which boxes stay, judged where `geometry` has taken them."""
 
     geometry: Geometry
@@ -37,7 +38,7 @@ class Sieve:
     min_area: float = 0
     min_visibility: float = 0
 
-    def __getitem__(self, images: slice | np.ndarray) -> Sieve:
+    def __getitem__(self, images: slice | np.ndarray) -> BoxFilter:
         windows = None if self.windows is None else self.windows[images]
         return replace(self, geometry=self.geometry[images], active=self.active[images], windows=windows)
 
@@ -55,37 +56,50 @@ class Sieve:
 
 @dataclass(frozen=True)
 class Track:
-    """Where a column's pixels went, and which of its objects are left."""
+    """Where a column's pixels went, and the rules for the boxes that follow them."""
 
-    geometry: Geometry | None = None
-    sieves: tuple[Sieve, ...] = ()
+    geometry: Geometry
+    filters: tuple[BoxFilter, ...] = ()
     box_format: Boxes | None = None  # If boxes are to come out in another than they were stored in.
-    kept: Rows | None = None  # Of a column of boxes: a bool for each stored box.
-    has_boxes: np.ndarray | None = None  # Which rows `kept` is of, if not of all.
-    tiles: int = 1  # How many stored records make one sample.
-
-    def __getitem__(self, rows: slice | np.ndarray) -> Track:
-        return replace(
-            self,
-            geometry=None if self.geometry is None else self.geometry[rows],
-            sieves=tuple(sieve[rows] for sieve in self.sieves),
-            kept=None if self.kept is None else self.kept[rows],
-        )
 
     def at(self, values: np.ndarray, views: int) -> Track:
-        """Of these values, with `views` rows each. -1 is for a record whose boxes are None."""
-        rows = (values[values >= 0, None] * views + np.arange(views)).ravel()
-        return replace(self[rows], has_boxes=(values >= 0).repeat(views))
+        """Of these values, which have `views` rows each."""
+        rows = _rows_of(values, views)
+        return Track(self.geometry[rows], tuple(each[rows] for each in self.filters), self.box_format)
 
     def boxes(self, stored: StoredBoxes) -> tuple[np.ndarray, np.ndarray]:
         """The corners of all boxes, clipped, and whether each is still there."""
-        assert self.geometry is not None
         corners, owners = stored.corners(self.geometry.before), stored.rows.owners
         moved = self.geometry.boxes(corners, owners)
         kept = _shorter_sides(moved.T) > _SLIVER
-        for sieve in self.sieves:
-            kept &= sieve.keeps(corners, owners)
+        for each in self.filters:
+            kept &= each.keeps(corners, owners)
         return moved, kept
+
+
+@dataclass(frozen=True)
+class KeptRows:
+    """Which of a column's boxes are left."""
+
+    kept: Rows  # A bool for each stored box of the records that have boxes.
+    has_boxes: np.ndarray  # For each record, whether its boxes are not None.
+    tiles: int = 1  # How many records make one sample.
+
+    @staticmethod
+    def without_boxes(records: int, tiles: int = 1) -> KeptRows:
+        nothing = Rows(torch.zeros(0, dtype=torch.bool, device="cpu"), np.zeros(0, np.int64))
+        return KeptRows(nothing, np.zeros(records, np.bool_), tiles)
+
+    def at(self, values: np.ndarray, views: int) -> KeptRows:
+        """Of these values, which have `views` rows each. -1 is for a record whose boxes are None."""
+        return KeptRows(self.kept[_rows_of(values[values >= 0], views)], (values >= 0).repeat(views))
+
+
+Lead = Track | KeptRows  # What a column leaves for those that follow it.
+
+
+def _rows_of(values: np.ndarray, views: int) -> np.ndarray:
+    return (values[:, None] * views + np.arange(views)).ravel()
 
 
 # These take left, top, right and bottom along the first dimension.

@@ -20,11 +20,11 @@ import torch
 
 from tensoryard.fields import Boxes, Field, Keypoints, Rendered
 from tensoryard.format import Output
-from tensoryard.image import Canvas, Column, checked_size
+from tensoryard.image import Canvas, Column, Interpolation, checked_size
+from tensoryard.transforms._arguments import interpolations
 from tensoryard.transforms._draft import Draft, as_tensor
 from tensoryard.transforms._fields import refuse_channels_last
 from tensoryard.transforms._random import Draws
-from tensoryard.transforms._track import Track
 
 
 class Moves(IntEnum):
@@ -44,15 +44,13 @@ class Context(NamedTuple):
     output: Output
     seed_globals: bool = False
     batch_size: int | None = None  # Set if the samples are those of several batches.
-    groups: np.ndarray | None = None  # Where the order groups samples, such as by shape: each one's group.
 
     def of(self, *purpose: int | str) -> Context:
         """The same samples, with other draws."""
         return self._replace(draws=self.draws.of(*purpose))
 
     def at(self, rows: slice | np.ndarray) -> Context:
-        groups = None if self.groups is None else self.groups[rows]
-        return self._replace(ids=self.ids[rows], draws=self.draws[rows], groups=groups)
+        return self._replace(ids=self.ids[rows], draws=self.draws[rows])
 
 
 class Transform:
@@ -100,12 +98,22 @@ class ColumnTransform(Transform, ABC):
         return False
 
     @property
+    def tiles(self) -> int:
+        """How many records it makes one sample of: the sample's own, and partners that the loader chose.
+
+        The steps before it see a row for each of those. Its own context has one for each sample.
+        """
+        return 1
+
+    @property
     def added_columns(self) -> Sequence[str]:
         return ()
 
 
 class Collation(ColumnTransform):
     """Stacks the samples of each batch."""
+
+    pads = False  # If so, it takes several batches at once, and later steps must see what it has added.
 
 
 class Recording(ColumnTransform):
@@ -136,10 +144,20 @@ class Recording(ColumnTransform):
         return isinstance(field, Rendered) and only_erases
 
     @property
-    def sample_bytes(self) -> int:
-        """About what a sample takes after this step, or 0 if the step does not decide that."""
+    def output_size(self) -> tuple[int, int] | None:
+        """The (height, width) that it makes, or about that, if it decides it. By default, its `size`."""
         size = getattr(self, "size", None)
-        return 0 if size is None else 3 * 4 * math.prod(checked_size(size))
+        return None if size is None or not self.moves else checked_size(size)
+
+    @property
+    def sample_bytes(self) -> int:
+        """About what an RGB sample takes after this step, or 0 if the step does not decide that."""
+        return 3 * 4 * math.prod(self.output_size or (0,))
+
+    @property
+    def blends(self) -> bool:
+        """Whether it may make numbers between those of its input. By default, its `interpolation` says."""
+        return set(interpolations(getattr(self, "interpolation", "nearest"))) != {Interpolation.NEAREST}
 
     def __call__(self, image: torch.Tensor | PIL.Image.Image) -> Any:
         return applied_to_one(self.apply, image)
@@ -170,12 +188,6 @@ class Follower(ColumnTransform):
     def __post_init__(self) -> None:
         if not isinstance(self.column, str):
             raise ValueError(f"{self.name} takes the name of the column to follow; got {self.column!r}")
-
-    @abstractmethod
-    def follow(self, draft: Draft, track: Track, context: Context) -> None: ...
-
-    def apply(self, draft: Draft, context: Context) -> None:
-        self.follow(draft, draft.leaders[self.column], context)
 
 
 def applied_to_one(apply: Callable[[Draft, Context], None], image: torch.Tensor | PIL.Image.Image) -> Any:

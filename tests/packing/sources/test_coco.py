@@ -110,6 +110,25 @@ def test_whole_numbers_may_be_written_with_a_point(tmp_path, save):
     assert same(list(other), list(clean)) and other.metadata["classes"] == clean.metadata["classes"]
 
 
+@pytest.mark.parametrize(
+    ("names", "pairs"),
+    [
+        (["l_eye", "nose", "r_eye"], ((0, 2),)),
+        (["REar", "LEar", "lip"], ((0, 1),)),
+        (["rear", "wheel_L", "wheel_R"], ((1, 2),)),
+        (["head", "rump", "tail"], ()),
+        (["nose", "left_eye", "other_eye"], None),
+    ],
+)
+def test_sides_are_paired_by_their_names_or_refused(tmp_path, save, names, pairs):
+    (content := dataset())["categories"][0]["keypoints"] = names
+    if pairs is None:
+        with pytest.raises(ty.SchemaError, match="flip_pairs="):
+            ty.pack(Coco(save(content)), tmp_path / "t")
+    else:
+        assert ty.pack(Coco(save(content)), tmp_path / "t", workers=0).schema["keypoints"].flip_pairs == pairs
+
+
 def test_map_gets_corners(tmp_path, save):
     def areas(row):
         return {"area": [(right - left) * (bottom - top) for left, top, right, bottom in row["boxes"]]}

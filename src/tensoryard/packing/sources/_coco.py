@@ -98,11 +98,21 @@ class CocoSource(Source):
         if coco.has_masks:
             schema["masks"] = InstanceMasks()
         if coco.points:
-            schema["keypoints"] = Keypoints(coco.flip_pairs())
+            schema["keypoints"] = self._keypoints()
         schema["iscrowd"] = numbers
         schema["image_id"] = Array("int64") if coco.has_integer_ids else Text()
         # The boxes must not name labels that the user leaves out.
         return schema | renamed(schema, {name: name for name in self._wanted or () if name in schema})
+
+    def _keypoints(self) -> Keypoints:
+        pairs = self._coco.flip_pairs()
+        is_clear = len(pairs) <= 1 and None not in pairs
+        if not is_clear and self._wanted is None:
+            raise SchemaError(
+                "the categories' names for their keypoints do not tell which change places in a mirror; give "
+                "'keypoints' the type ty.Keypoints(flip_pairs=[...]) in schema=, or leave it out with fields="
+            )
+        return Keypoints(next(iter(pairs), None) if is_clear else None)
 
     def pieces(self, schema: Schema) -> Iterable[range]:
         check_fields(self.infer_schema(), schema)
@@ -110,17 +120,16 @@ class CocoSource(Source):
 
     def read(self, piece: range, sink: Sink) -> None:
         images = [self._coco.images[number] for number in piece]
-        found = [self._finder.matches(self._folder, image["file_name"]) for image in images]
-        files = media_at_each([paths[0] for paths in found if len(paths) == 1 and "image" in sink.schema])
-        for image, paths in zip(images, found):
-            if len(paths) == 1 and "image" in sink.schema:
-                get_file = next(files)
-            else:
-                get_file = partial(
-                    self._finder.locate, [self._folder], image["file_name"]
-                )  # Says what is wrong.
+        places, paths = [], []
+        for image in images:
             place = f"image {image['id']} ({image['file_name']})"
-            sink.put(place, partial(self._record, image, get_file, sink.schema), paths[0] if paths else "")
+            try:
+                paths.append(self._finder.locate([self._folder], image["file_name"]))
+                places.append((place, image))
+            except (FileNotFoundError, SchemaError) as error:
+                sink.reject(place, error)
+        for (place, image), path, get_file in zip(places, paths, media_at_each(paths)):
+            sink.put(place, partial(self._record, image, get_file, sink.schema), path)
 
     def _record(
         self, image: Mapping[str, Any], get_file: Callable[[], Any], schema: Schema

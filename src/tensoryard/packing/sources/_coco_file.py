@@ -19,7 +19,10 @@ _MOST_CLASS_ID = 1 << 16  # Beyond it, a list of names by id would be mostly gap
 _START_BYTES = 1 << 20
 _IMAGE_LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{')
 _WHOLE_NUMBERS = ("id", "image_id", "category_id", "height", "width")
-_OTHER_SIDE = {"left": "right", "right": "left"}
+_SIDE = re.compile("left|right|(?<![a-z])[lr]")  # As in left_eye, l_eye, leye and eye_l.
+_OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+
+Pairs = tuple[tuple[int, int], ...]
 
 
 def is_coco(file: File, encoding: str | None = None) -> bool:
@@ -66,20 +69,25 @@ class CocoFile:
         points[: len(numbers)] = numbers
         return points.reshape(-1, 3)
 
-    def flip_pairs(self) -> list[tuple[int, int]] | None:
-        """The points whose names differ by left and right, if all categories name their points alike."""
-        skeletons = {
-            tuple(str(name).lower() for name in category["keypoints"])
-            for category in self.categories.values()
-            if isinstance(category.get("keypoints"), list) and category["keypoints"]
-        }
-        if len(skeletons) != 1 or len(names := skeletons.pop()) != self.points:
+    def flip_pairs(self) -> set[Pairs | None]:
+        """Those of each category that names its points. One field can serve them only if they are equal."""
+        skeletons = (category.get("keypoints") for category in self.categories.values())
+        return {_pairs_among(names) for names in skeletons if isinstance(names, list) and names}
+
+
+def _pairs_among(given: list[Any]) -> Pairs | None:
+    """The points whose names differ only by their side. None if a "left" or a "right" has no twin."""
+    names, pairs = [str(name).lower() for name in given], []
+    for number, name in enumerate(names):
+        twins = [
+            name[: side.start()] + _OTHER_SIDE[side[0]] + name[side.end() :] for side in _SIDE.finditer(name)
+        ]
+        twin = next((names.index(twin) for twin in twins if names.count(twin) == 1), None)
+        if twin is None and ("left" in name or "right" in name):
             return None
-        mirrored = [re.sub("left|right", lambda side: _OTHER_SIDE[side[0]], name) for name in names]
-        if set(mirrored) != set(names) or len(set(names)) < len(names):
-            return None
-        pairs = [(number, names.index(name)) for number, name in enumerate(mirrored)]
-        return [(one, other) for one, other in pairs if one < other] or None
+        if twin is not None and number < twin:
+            pairs.append((number, twin))
+    return tuple(pairs)
 
 
 def read_coco(file: File, encoding: str | None, crowds: bool) -> CocoFile:

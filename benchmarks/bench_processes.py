@@ -12,6 +12,7 @@ from benchmarks.peers import drain
 from benchmarks.photos import photo_folder
 from tests.samples import table_of
 
+NEEDS_PEERS = True
 BATCH, TEXTS, PHOTOS = 64, 4096, 512
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

@@ -107,6 +107,8 @@ def test_the_position_follows_the_model(seed, batch_at):
         action = rng.choice(["peek", "peek", "loop", "idle", "set_epoch", "set_epoch", "skip", "load"])
         if action in ("peek", "loop"):
             calls = 1 if action == "peek" else rng.randint(2, STEPS + 1)
+            if calls > 1 and loader._tracker.upcoming().drops is not None:  # It would be refused.
+                continue
             assert run_loop(loader, calls, rng, kept) == [batch_at[each] for each in model.loop(calls)]
         elif action == "idle":
             kept.append(iter(loader))

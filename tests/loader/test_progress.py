@@ -45,6 +45,18 @@ def test_one_peek_before_the_loop_costs_nothing(steps, is_kept, sets_epoch):
     assert seen == [*chain(*epochs(2))][4 * steps :]
 
 
+@pytest.mark.parametrize("peeks", [2, 3])
+def test_a_loop_refuses_to_lose_a_resumed_epoch_to_further_peeks(peeks):
+    loader = shuffling()
+    loader.load_state_dict(state_after(1))
+    for _ in range(peeks):
+        next(iter(loader))
+    with pytest.raises(RuntimeError, match="resumed in epoch 0, more than one peek.*set_epoch"):
+        list(loader)
+    loader.set_epoch(0)
+    assert ids(loader) == epochs(1)[0][4:]
+
+
 def test_a_loop_of_peeks_gets_new_batches():
     for is_beside_a_loop in False, True:
         loader = shuffling()

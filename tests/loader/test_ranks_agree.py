@@ -37,6 +37,9 @@ def differing_loaders(rank, odd):
         with pytest.raises(ty.MismatchError, match=f"{cause}.*world_size=1"):
             list(make())
         dist.barrier()
+    with pytest.raises(ty.MismatchError, match="seed="):  # A loop that counts its steps.
+        list(islice(ty.Loader(table, 60 // dist.get_world_size(), "random", seed=rank), 2))
+    dist.barrier()
     with pytest.raises(ty.MismatchError, match="seed="):  # An epoch that never ends.
         for _ in ty.Loader(ty.mix({"a": (table, 1)}, size=10**15), 5, "random", seed=rank):
             time.sleep(0.01)
@@ -59,14 +62,14 @@ def right_programs(rank):
     assert len(ids(ty.Loader(table, 4, "random", seed=rank, rank=rank, world_size=2))) == 20
     list(islice(val, 2))  # As Lightning's sanity check does.
 
-    # The second rank begins only when the first has had all its batches, so no step can have waited.
+    # The second rank begins only when the first has had all batches but its last, so those did not wait.
     batches = iter(train)
     if rank == 1:
         dist.barrier()
-    seen = ids(islice(batches, len(train)))
+    seen = ids(islice(batches, len(train) - 1))
     if rank == 0:
         dist.barrier()
-    assert next(batches, None) is None
+    seen += ids(batches)
 
     for _ in range(3):
         for _ in zip(*([train, other] if rank else [other, train]), strict=True):
@@ -103,7 +106,7 @@ def one_rank_evaluates(rank, folder):
                     pytest.warns(UserWarning, match="waits for all 2 ranks"),
                     pytest.raises(ty.PeerError, match="timeout of 0.5 s.*world_size=1"),
                 ):
-                    list(loader)
+                    list(islice(loader, len(loader)) if evaluator else loader)
             dist.barrier()
     dist.destroy_process_group()
     with pytest.raises(ValueError, match="in another process group"):

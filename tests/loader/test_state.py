@@ -99,9 +99,9 @@ def test_a_table_and_a_mixture_refuse_the_state_of_the_other():
             loader.load_state_dict(other.state_dict())
 
 
-@pytest.mark.parametrize("release", ["b3f4abc", "eadea57"])
-def test_states_of_earlier_releases_go_on_as_they_did(release):
-    for case in json.loads((Path(__file__).parent / f"fixtures/states-{release}.json").read_text()):
+@pytest.mark.parametrize("name", ["b3f4abc", "eadea57", "grouped"])
+def test_stored_states_go_on_as_they_did(name):
+    for case in json.loads((Path(__file__).parent / f"fixtures/states-{name}.json").read_text()):
         data = ty.mix({"a": (numbers(23), 2), "b": (numbers(5), 1)}) if case["mixture"] else numbers(23)
         loader = ty.Loader(data, 3, seed=5, **case["options"])
         loader.load_state_dict(case["state"])

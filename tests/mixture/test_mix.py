@@ -242,8 +242,8 @@ def test_what_a_mixture_cannot_resume_is_refused():
         loaders(TABLES["a"])[0].load_state_dict(state)
     with pytest.raises(ty.MismatchError):
         loaders(mixture(a=1))[0].load_state_dict(loaders(TABLES["a"])[0].state_dict())
-    with pytest.raises(ValueError, match="'sequential' or 'random'"):
-        loaders(mixture(a=1), order="quasi_random")
+    with pytest.raises(ValueError, match="order must be one of"):
+        loaders(mixture(a=1), order="shuffled")
 
 
 def test_version_1_of_the_order_and_the_state():

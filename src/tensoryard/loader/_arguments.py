@@ -40,6 +40,14 @@ def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, 
     return rank, world_size
 
 
+def checked_batch_size(batch_size: int | None, budget: float | None, drop_last: bool) -> int | None:
+    if budget is not None and drop_last:
+        raise ValueError("batches that are filled to a budget have no full size; leave drop_last out")
+    if batch_size is None and budget is not None:
+        return None
+    return integer("batch_size", batch_size, least=1)
+
+
 def checked_pad(pad: bool | None, order: str) -> bool:
     if pad is None:
         return order != "sequential"

@@ -84,6 +84,12 @@ class LoaderIterator:
             if progress.phase is Phase.OPEN:
                 if not progress.steps or (progress.beside and self._tracker.is_displaced(progress)):
                     progress = self._take_place()
+                elif progress.drops is not None:
+                    raise RuntimeError(
+                        f"after the loader was resumed in epoch {progress.drops}, more than one peek used up "
+                        "that epoch, and this loop would leave the rest of it out; call "
+                        "loader.set_epoch(epoch) before the loop, with the epoch from before the peeks"
+                    )
                 if progress.steps < progress.share.steps:
                     batch = self._next_batch(progress)
                     before = self._tracker.place, progress.steps
@@ -152,7 +158,10 @@ class LoaderIterator:
     def _next_batch(self, progress: Progress) -> Batch:
         # From the second batch on, so that one rank alone may peek.
         if self._check_ranks is not None and progress.steps and (check := self._rank_check(progress)):
-            check.raise_if_failed()
+            if progress.remaining > 1:
+                check.raise_if_failed()
+            else:  # A loop that counts its steps never asks beyond the last.
+                check.wait()
         if not self._ready:
             self._refill()
         staged = self._ready[0]

@@ -18,7 +18,13 @@ from tensoryard.conversion import converted, converted_for_batches
 from tensoryard.fields import LazyColumn, Schema
 from tensoryard.format import Output
 from tensoryard.loader._adapters import load_adapters
-from tensoryard.loader._arguments import checked_device, checked_pad, integer, rank_and_world_size
+from tensoryard.loader._arguments import (
+    checked_batch_size,
+    checked_device,
+    checked_pad,
+    integer,
+    rank_and_world_size,
+)
 from tensoryard.loader._iterator import LoaderIterator
 from tensoryard.loader._plan import EpochPlan, default_workers
 from tensoryard.loader._prefetch import Prefetcher
@@ -31,12 +37,12 @@ from tensoryard.loader._state import resumed, state_of
 from tensoryard.loader._stats import Stats
 from tensoryard.loader.orders import (
     Dataset,
+    Grouped,
+    Keys,
     Numbers,
     Order,
     OrderName,
-    Random,
     Sampling,
-    Sequential,
     Share,
     order_of,
 )
@@ -68,7 +74,7 @@ class Loader:
 
     Args:
         table_or_path: A table, a view, a `ty.mix`, or a table's path.
-        batch_size: Samples in a batch of this rank.
+        batch_size: Samples in a batch of this rank. With a `budget` it is the most, and may be None.
         order: "sequential", "random", or "quasi_random" for tables on S3 or larger than memory.
         seed: Of the order and of all random transforms. It is the same on all ranks.
         drop_last: Leave out a last global batch that is not full.
@@ -91,8 +97,10 @@ class Loader:
         weights: One for each sample. An epoch then draws as many samples as there are, with replacement.
         repeats: A global batch holds each of its samples this many times. An epoch keeps its length.
         bucket_by: A variable array's name, or a number for each sample. A global batch gets similar ones.
+        budget: A rank's batch holds as many samples as keep count times longest, by `bucket_by`, within it.
+        group_by: A field's name, or a key for each sample. Each global batch has one key.
 
-    The last three need `order="random"`. Of the arguments, only `transforms` may be assigned later.
+    Of the arguments, only `transforms` may be assigned later.
     """
 
     workers: int
@@ -102,7 +110,7 @@ class Loader:
     def __init__(
         self,
         table_or_path: Table | Dataset | Location,
-        batch_size: int,
+        batch_size: int | None,
         order: OrderName = "sequential",
         seed: int = 0,
         drop_last: bool = False,
@@ -123,17 +131,20 @@ class Loader:
         weights: Numbers | None = None,
         repeats: int = 1,
         bucket_by: str | Numbers | None = None,
+        budget: float | None = None,
+        group_by: str | Keys | None = None,
     ) -> None:
         self.seed, self.drop_last, self.id_columns = integer("seed", seed), bool(drop_last), bool(id_columns)
-        self.batch_size, self.device = integer("batch_size", batch_size, least=1), checked_device(device)
+        self.batch_size = checked_batch_size(batch_size, budget, self.drop_last)
+        self.device = checked_device(device)
         self.rank, self.world_size = rank_and_world_size(rank, world_size)
         # The group's ranks as the loader found them, unless it was given its own.
         self._group_ranks = (self.rank, self.world_size) if world_size is None else None
         self._given_processes = None if processes is None else integer("processes", processes, least=0)
         self._given_workers = None if workers is None else integer("workers", workers, least=0)
         self._memory = usable_memory()
-        budget = self._memory // 4 // local_ranks() if read_ahead is None else read_ahead
-        self.read_ahead = integer("read_ahead", budget, least=0)
+        read_ahead = self._memory // 4 // local_ranks() if read_ahead is None else read_ahead
+        self.read_ahead = integer("read_ahead", read_ahead, least=0)
 
         data = table_or_path if isinstance(table_or_path, Table | Dataset) else open_table(table_or_path)
         self.table = data.table if isinstance(data, Dataset) else data
@@ -141,7 +152,13 @@ class Loader:
         self._summary = self._reader.summary()
         self._record_bytes = self._summary.content_bytes // max(self._summary.records, 1)
         self._indices = None if indices is None else checked_ids(indices, len(self.table), from_end=False)
-        sampling = Sampling(weights, integer("repeats", repeats, least=1), bucket_by)
+        self._fields = fields if fields is None or isinstance(fields, str) else list(fields)
+        self._map, self._batch_transforms = map, converted_for_batches(batch_transforms)
+        pipeline, repeats = self._pipeline_of(transforms), integer("repeats", repeats, least=1)
+        self._shapes = self._shapes_of(pipeline)
+        sampling = Sampling(
+            weights, repeats if repeats > 1 else None, bucket_by, budget, group_by, self._shapes
+        )
         self._dataset, self._order_name = data if isinstance(data, Dataset) else None, order
         if not isinstance(data, Dataset):
             chosen = order_of(order, self.seed, data, self._indices, sampling)
@@ -153,8 +170,9 @@ class Loader:
             chosen = self._order_of(data)
         self.pad = checked_pad(pad, order)
         # Any batch size above this gives the same single step, and would only make arrays larger.
-        self._step_size = min(self.batch_size, chosen.size * sampling.repeats + 1)
-        if isinstance(chosen, Random) and any(each.parts.remote for each in self._reader.sources()):
+        self._step_size = min(self.batch_size or sys.maxsize, chosen.size * repeats + 1)
+        self.has_one_batch_size = not isinstance(chosen, Grouped)
+        if order == "random" and repeats == 1 and any(each.parts.remote for each in self._reader.sources()):
             warnings.warn(
                 'order="random" makes S3 requests for every sample; order="quasi_random" mixes nearly as '
                 "well, and reads whole runs of neighbours",
@@ -162,9 +180,7 @@ class Loader:
             )
         self._split(chosen)
 
-        self._fields = fields if fields is None or isinstance(fields, str) else list(fields)
-        self._map, self._batch_transforms = map, converted_for_batches(batch_transforms)
-        self.transforms = transforms
+        self._use(pipeline, transforms)
         self._output = Output(_pools.setdefault(self.device, pool_for(self.device)).take)
         self._made = True
         load_adapters()
@@ -196,18 +212,13 @@ class Loader:
 
     @transforms.setter
     def transforms(self, transforms: ColumnTransforms | None) -> None:
-        # Threads share the global generators, and so cannot seed them.
-        seed_globals = self._given_processes != 0 or self._given_workers == 0
-        steps = converted(transforms, self.table, self._fields)
-        pipeline = Pipeline(
-            self._reader.schema, self._fields, steps, self._map, self._batch_transforms, seed_globals
-        )
-        pipeline.check_records(self._first_records)
-        workers, processes = self._workers_for(pipeline)
-        self._pipeline, self._transforms = pipeline, transforms
-        vars(self).update(workers=workers, processes=processes)
-        self._stats = Stats(pipeline.steps, python_on_threads=pipeline.runs_python and not processes)
-        self._processes: Processes | None = None
+        pipeline = self._pipeline_of(transforms)
+        if not np.array_equal(self._shapes_of(pipeline), self._shapes):  # type: ignore[arg-type]
+            raise ValueError(
+                "these transforms put the records into other buckets, which changes the batches; make a new "
+                "loader, and call its set_epoch"
+            )
+        self._use(pipeline, transforms)
 
     @property
     def num_samples(self) -> int:
@@ -252,12 +263,13 @@ class Loader:
         return self._stats.as_dict()
 
     def _order_of(self, dataset: Dataset) -> Order:
-        multiple = self.batch_size * self.world_size if self.drop_last else 1
+        multiple = (self.batch_size or 1) * self.world_size if self.drop_last else 1
         return dataset.order(self._order_name, self.seed, multiple)
 
     def _split(self, order: Order) -> None:
         """Give this rank its share of `order`, from the beginning."""
         share = Share(order.size, 0, self._step_size, self.rank, self.world_size, self.drop_last, self.pad)
+        share = order.share(share, self.batch_size)
         share.check_steps()
         self._order, self._tracker = order, Tracker(order, share)
         self._settings: Settings | None = None
@@ -284,7 +296,7 @@ class Loader:
     def _check_ranks(self, progress: Progress) -> RankCheck:
         assert self._settings is not None
         start = state_of({}, progress.order, progress.start)
-        if isinstance(progress.order, Sequential):  # All of its epochs are split alike.
+        if self._order_name == "sequential" and self._dataset is None:  # All of its epochs are split alike.
             del start["epoch"]
         return RankCheck(self._settings, start)
 
@@ -315,6 +327,28 @@ class Loader:
             self.device,
         )
 
+    def _pipeline_of(self, transforms: ColumnTransforms | None) -> Pipeline:
+        # Threads share the global generators, and so cannot seed them.
+        seed_globals = self._given_processes != 0 or self._given_workers == 0
+        steps = converted(transforms, self.table, self._fields)
+        pipeline = Pipeline(
+            self._reader.schema, self._fields, steps, self._map, self._batch_transforms, seed_globals
+        )
+        pipeline.check_records(self._first_records)
+        return pipeline
+
+    def _shapes_of(self, pipeline: Pipeline) -> np.ndarray | None:
+        if getattr(pipeline, "grouping", None) is None:
+            return None
+        return pipeline.grouping.groups_of(self._reader.sizes(pipeline.grouping.field))
+
+    def _use(self, pipeline: Pipeline, transforms: ColumnTransforms | None) -> None:
+        workers, processes = self._workers_for(pipeline)
+        self._pipeline, self._transforms = pipeline, transforms
+        vars(self).update(workers=workers, processes=processes)
+        self._stats = Stats(pipeline.steps, python_on_threads=pipeline.runs_python and not processes)
+        self._processes: Processes | None = None
+
     def _first_records(self, fields: Schema) -> dict[str, LazyColumn]:
         ids = np.arange(min(len(self.table), _RECORDS_CHECKED)) if self._indices is None else self._indices
         return self._reader.lazy_columns(fields, ids[:_RECORDS_CHECKED])
@@ -324,7 +358,8 @@ class Loader:
         workers, processes = self._given_workers, self._given_processes
         if workers is None:
             memory = self._memory // 8 // local_ranks()
-            workers = default_workers(pipeline, self._record_bytes, self.batch_size, rank_cores(), memory)
+            batch_size = self.batch_size or self._tracker.whole_share.mean_batch_size
+            workers = default_workers(pipeline, self._record_bytes, batch_size, rank_cores(), memory)
         if processes is None:
             holds_gil = pipeline.runs_python or any(f.leaf.holds_gil for f in pipeline.fields.values())
             processes = workers if holds_gil else 0

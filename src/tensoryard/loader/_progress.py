@@ -54,6 +54,7 @@ class Progress:
     choice: Choice
     has_history: bool  # Whether it goes on from a state, or from batches that were handed out.
     beside: Moment | None = None  # The open loop that it interrupts.
+    drops: int | None = None  # A resumed epoch that only peeks have used up.
     steps: int = 0  # Handed out since `start`.
     phase: Phase = Phase.OPEN
 
@@ -154,10 +155,10 @@ class Tracker:
         place, last = self.place, self.place.last
         if ticket.redirects != self._redirects:
             ticket = self.ticket()
-        choice = self._asked(ticket)
+        choice, drops = self._asked(ticket), None
         if choice is None:
             before = self._aside() or last
-            choice = Choice(Epoch(before.start.number + 1))
+            choice, drops = Choice(Epoch(before.start.number + 1)), self._dropped_after(before)
         elif self._has_only_peeked() and not self._follows_peek(choice.start.number):
             before = place.origin
         else:
@@ -167,7 +168,7 @@ class Tracker:
         interrupts = last.phase is Phase.OPEN and choice is not ticket.choice
         beside = Moment(last, last.steps) if interrupts else None
         start = self._skipped(choice)
-        return Progress(order, start, self._share(start), choice, has_history, beside)
+        return Progress(order, start, self._share(start), choice, has_history, beside, drops)
 
     def is_displaced(self, progress: Progress) -> bool:
         """Whether it began as the repeat of a peek, which has gone on to be a loop after all."""
@@ -228,19 +229,29 @@ class Tracker:
             return None
         return aside if aside.beside == (last, last.steps) else None
 
+    def _dropped_after(self, before: Progress) -> int | None:
+        """The resumed epoch that a loop would lose by following `before`, if that was a further peek."""
+        if before.steps != 1 or before is self.place.first or before.order.is_stream:
+            return None
+        is_resumed = before.start.taken and before.start == self.place.entry
+        return before.start.number if is_resumed and before.remaining else before.drops
+
     def _entry(self) -> Epoch:
         last = self.place.last
         has_ended_an_epoch = last.has_begun and not last.remaining and not self._has_only_peeked()
         return Epoch(0) if has_ended_an_epoch else self.place.entry
 
     def _share(self, start: Epoch) -> Share:
-        return replace(self.whole_share, taken=start.taken)
+        return self.whole_share.starting_at(start)
 
     def _skipped(self, choice: Choice) -> Epoch:
+        if not choice.skip:
+            return choice.start
         start, share, whole = choice.start, self._share(choice.start), self.whole_share
         if choice.skip <= share.steps:
             return share.after(start, choice.skip)
         if not whole.steps:
             raise ValueError(f"cannot skip {choice.skip} steps, since this loader's epochs have none")
         epochs, last_step = divmod(choice.skip - share.steps - 1, whole.steps)
-        return whole.after(Epoch(start.number + 1 + epochs), last_step + 1)
+        later = Epoch(start.number + 1 + epochs)
+        return self._share(later).after(later, last_step + 1)

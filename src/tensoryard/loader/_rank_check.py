@@ -1,7 +1,8 @@
 """The check that all ranks of the process group run the same loop over the same loader.
 
-It goes through the group's store, on a thread, so a step makes no collective call and never waits. Loops are
-matched by what they serve and not by their number, since one rank may run some that the others do not.
+It goes through the group's store, on a thread, so no step makes a collective call, and only the last can
+wait. Loops are matched by what they serve and not by their number, since one rank may run some that the
+others do not.
 
 Each rank adds itself to a count of the ranks that have begun its loop. While that count is short, the rank
 keeps a note of its loop in the store, and reads the note of the next rank. If each of the two runs a loop
@@ -103,7 +104,7 @@ class RankCheck:
         self._note = _Note(uuid.uuid4().hex, loop, turn, settings.digest, values, recent)
         self._count = f"loader/{loop}/{turn}"
         self._other_loaders = {each.digest for each in group.loaders} - {settings.digest}
-        self._is_left = False
+        self._is_left = self._has_ended = False
         self._task = start_thread(self._watch, "ranks")
 
     def raise_if_failed(self) -> None:
@@ -113,8 +114,10 @@ class RankCheck:
     def wait(self) -> None:
         """Return once every rank has begun this loop."""
         group = self._group
+        if self._has_ended:
+            return
         if not self._task.wait(min(_QUIET_SECONDS, group.timeout)):
-            waiting = f"rank {group.rank} has been through its share of a loader's epoch, and "
+            waiting = f"rank {group.rank} is at the end of its share of a loader's epoch, and "
             if group.timeout > _QUIET_SECONDS:
                 warn_caller(f"{waiting}waits for all {group.size} ranks to begin that epoch. {_WAY_OUT}")
             if not self._task.wait(max(group.timeout - _QUIET_SECONDS, 0)):
@@ -124,6 +127,7 @@ class RankCheck:
                 )
         self._result()
         group.ended[self._note.loop] += 1
+        self._has_ended = True
 
     def leave(self) -> None:
         self._is_left = True

@@ -47,7 +47,7 @@ class ReadAhead:
             self._record_bytes = min(self._record_bytes, max(plan.record_bytes, 1))
         self._spare_bytes = (len(strips) + varying) * BLOCK_BYTES  # For each run, as blocks are read whole.
         # Workers can only take steps of the two open reads, and one of those may be nearly used up.
-        for_all_workers = workers * plan.share.batch_size * self._record_bytes
+        for_all_workers = workers * plan.share.mean_batch_size * self._record_bytes
         self._least = min(max(_LEAST_BYTES, for_all_workers), self._room)
 
         part_sets = [source.parts for source in plan.reader.sources()]
@@ -58,7 +58,8 @@ class ReadAhead:
         warm = all(parts.all_checked for parts in part_sets)
         cold = plan.order.reads_runs and not warm
         self._wanted = bool(budget and stored and strips) and (self._remote or self._beyond_memory or cold)
-        on_demand = not self._wanted and (self._remote or self._beyond_memory)
+        reads_files = any(source.reads_files for source in plan.reader.sources())
+        on_demand = not self._wanted and (self._remote or self._beyond_memory or reads_files)
         self._group_bytes = 0 if on_demand else min(_WARM_GROUP_BYTES if warm else _GROUP_BYTES, memory // 32)
         self._buffer_bytes = min(self._room, 2 * stored + _LEAST_BYTES)
         self._buffers = BufferPool()  # Fresh pages would cost more than reading into them does.
@@ -113,7 +114,7 @@ class ReadAhead:
         if not window.holds_partners:
             scattered_bytes = self._record_bytes + self._spare_bytes + _BYTES_FOR_AN_ID
             sample_bytes += self._plan.pipeline.partners * scattered_bytes
-        return len(window.steps) * self._plan.share.batch_size * sample_bytes
+        return len(window.steps) * self._plan.share.mean_batch_size * sample_bytes
 
     def _read_of(self, windows: list[Window]) -> Read:
         steps = range(windows[0].steps.start, windows[-1].steps.stop)
@@ -142,6 +143,6 @@ class ReadAhead:
             return (
                 window.ranges() if plan.indices is None else ranges_of(plan.indices[ids_of(window.ranges())])
             )
-        count = max(1, _IDS_AT_ONCE // plan.share.batch_size)
+        count = max(1, _IDS_AT_ONCE // plan.share.mean_batch_size)
         pieces = (window.steps[start : start + count] for start in range(0, len(window.steps), count))
         return ranges_of(np.concatenate([plan.samples(piece).records.ravel() for piece in pieces]))

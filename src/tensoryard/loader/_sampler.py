@@ -22,9 +22,7 @@ class Sampler:
         self._tracker.redirect(integer("epoch", epoch, least=0))
 
     def __len__(self) -> int:
-        share = self._tracker.upcoming().share
-        last_step, _ = share.positions(range(share.full_steps, share.steps))
-        return share.full_steps * share.batch_size + len(last_step)
+        return self._tracker.upcoming().share.count()
 
     def __iter__(self) -> Iterator[int]:
         plan = self._plan(self._tracker.upcoming())

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoryard.errors import MismatchError
 from tensoryard.loader._arguments import integer
-from tensoryard.loader.orders import Epoch, Order, Segment
+from tensoryard.loader.orders import Epoch, Grouped, Order, Segment, Stint
 
 STATE_VERSION = 1
 
@@ -36,10 +36,18 @@ def resumed(state: Mapping[str, Any], identity: Mapping[str, Any], order: Order)
                     f"the state has {key}={state[key]!r} and the loader has {key}={ours!r}; "
                     f"make the loader with the same {key} to resume"
                 )
-        segments = [Segment(*(integer("segment", n, least=1) for n in pair)) for pair in state["segments"]]
+        segments = [_segment(entry, order) for entry in state["segments"]]
         order, epoch = order.resumed(state, Epoch(integer("epoch", state["epoch"], least=0), tuple(segments)))
     except (LookupError, TypeError) as error:
         raise MismatchError(f"this is not the state of such a loader ({error!r})") from None
     if epoch.segments and epoch.taken >= order.size:
         raise MismatchError(f"the state has taken {epoch.taken} of only {order.size} samples")
     return order, epoch
+
+
+def _segment(entry: Sequence[Any], order: Order) -> Segment | Stint:
+    if not isinstance(order, Grouped):
+        return Segment(*(integer("segment", n, least=1) for n in entry))
+    samples, steps, world_size, batch_size, budget, drop_last = Stint(*entry)
+    counts = [integer("segment", n, least=1) for n in (samples, steps, world_size)]
+    return Stint(counts[0], counts[1], counts[2], integer("segment", batch_size, least=0), budget, drop_last)

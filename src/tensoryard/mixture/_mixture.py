@@ -6,11 +6,12 @@ import math
 import os
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, get_args
 
 from tensoryard.fields import Field
-from tensoryard.loader import Dataset, Order
+from tensoryard.loader import Dataset, Order, OrderName, run_of
 from tensoryard.mixture._order import MixtureOrder, Source
+from tensoryard.mixture._quasi_random import QuasiRandomMixture
 from tensoryard.storage import Location
 from tensoryard.table import Table, concat_named, reader_of
 from tensoryard.table import open as open_table
@@ -39,18 +40,21 @@ class Mixture(Dataset):
         return self.table.schema
 
     def order(self, name: str, seed: int, multiple: int) -> Order:
-        if name not in ("sequential", "random"):
-            raise ValueError(f"a mixture's order is 'sequential' or 'random'; got {name!r}")
+        if name not in get_args(OrderName):
+            raise ValueError(f"order must be one of {get_args(OrderName)}; got {name!r}")
         sources = []
         for source, table in self._tables.items():
             summary = reader_of(table).summary()
             records = f"{summary.records}:{summary.digest:016x}"
             sources.append(Source(source, len(table), self._weights[source], records))
+        if name == "quasi_random":
+            runs = [run_of(table, len(table)) for table in self._tables.values()]
+            return QuasiRandomMixture(sources, runs, self._size, seed, multiple)
         return MixtureOrder(sources, self._size, name == "random", seed, multiple)
 
 
 def mix(sources: Mapping[str, tuple[Table | Location, float]], size: int | None = None) -> Mixture:
-    """A mixture of tables with the same fields, for `ty.Loader` in "sequential" or "random" order.
+    """A mixture of tables with the same fields, for `ty.Loader` in any order.
 
     Each source is an endless stream, shuffled anew for each pass, and every stretch of the mixture has the
     weights' shares, to within the number of sources. The streams run on across epochs. A loader's state holds

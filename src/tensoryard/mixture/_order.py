@@ -98,12 +98,18 @@ class MixtureOrder(Order):
         return self._drawn_before(epoch.number) + epoch.taken
 
     def pick(self, epoch: Epoch, positions: np.ndarray) -> Picks:
-        sources, earlier = self._blend.sources(self._drawn_before(epoch.number) + positions)
-        lengths = self._lengths[sources]
-        passes, ids = np.divmod(earlier + self._leads[sources], lengths)
-        if self._shuffled:
-            ids = permuted(ids, lengths, self._key, self._streams[sources] + passes)
+        sources, passes, in_pass = self._in_streams(epoch, positions)
+        ids = self._shuffled_ids(sources, passes, in_pass) if self._shuffled else in_pass
         return Picks(self._first_ids[sources] + ids, positions)
+
+    def _in_streams(self, epoch: Epoch, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each sample's source, the pass through that source, and its number in the pass."""
+        sources, earlier = self._blend.sources(self._drawn_before(epoch.number) + positions)
+        passes, in_pass = np.divmod(earlier + self._leads[sources], self._lengths[sources])
+        return sources, passes, in_pass
+
+    def _shuffled_ids(self, sources: np.ndarray, passes: np.ndarray, in_pass: np.ndarray) -> np.ndarray:
+        return permuted(in_pass, self._lengths[sources], self._key, self._streams[sources] + passes)
 
     def labels(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         sources = np.searchsorted(self._first_ids, ids, side="right") - 1

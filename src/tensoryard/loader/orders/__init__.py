@@ -1,6 +1,8 @@
 """The orders in which a loader can serve a table."""
 
-from tensoryard.loader.orders._choose import Numbers, OrderName, Sampling, order_of
+from tensoryard.loader.orders._choose import OrderName, Sampling, order_of
+from tensoryard.loader.orders._columns import Keys, Numbers
+from tensoryard.loader.orders._grouped import Grouped
 from tensoryard.loader.orders._order import (
     Dataset,
     Epoch,
@@ -10,6 +12,7 @@ from tensoryard.loader.orders._order import (
     Segment,
     Sequential,
     Share,
+    Stint,
     Window,
 )
-from tensoryard.loader.orders._quasi_random import QuasiRandom, run_length
+from tensoryard.loader.orders._quasi_random import QuasiRandom, run_length, run_of

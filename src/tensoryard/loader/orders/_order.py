@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,20 +23,35 @@ class Segment(NamedTuple):
     global_batch: int
     steps: int
 
+    @property
+    def samples(self) -> int:
+        return self.global_batch * self.steps
+
+
+class Stint(NamedTuple):
+    """A segment of an order whose batches differ in size, with all that decided them. 0 is no limit."""
+
+    samples: int
+    steps: int
+    world_size: int
+    batch_size: int
+    budget: float
+    drop_last: int
+
 
 class Epoch(NamedTuple):
     """An epoch, and the steps taken in it. An iterator's last segment goes on to the epoch's end."""
 
     number: int
-    segments: tuple[Segment, ...] = ()
+    segments: tuple[Any, ...] = ()  # Of `Segment` or, in one order, of `Stint`.
 
     @property
     def taken(self) -> int:
-        return sum(segment.global_batch * segment.steps for segment in self.segments)
+        return sum(segment.samples for segment in self.segments)
 
     def after(self, steps: int, global_batch: int) -> Epoch:
         earlier = self.segments
-        if earlier and earlier[-1].global_batch == global_batch:
+        if earlier and isinstance(earlier[-1], Segment) and earlier[-1].global_batch == global_batch:
             earlier, steps = earlier[:-1], earlier[-1].steps + steps
         return Epoch(self.number, (*earlier, Segment(global_batch, steps)))
 
@@ -90,6 +105,17 @@ class Share:
     @cached_property
     def steps(self) -> int:
         return self.full_steps + len(self.short_steps)
+
+    @property
+    def mean_batch_size(self) -> int:
+        return self.batch_size
+
+    def starting_at(self, start: Epoch) -> Share:
+        return replace(self, taken=start.taken)
+
+    def count(self) -> int:
+        """This rank's samples, with padding."""
+        return self.full_steps * self.batch_size + len(self.positions(range(self.full_steps, self.steps))[0])
 
     def check_steps(self) -> None:
         if not self.pad and any(samples < self.world_size for samples in self.short_steps):
@@ -156,6 +182,10 @@ class Order(ABC):
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """JSON values that go into a state, and must be equal when it is loaded."""
+
+    def share(self, even: Share, batch_size: int | None) -> Share:
+        """A rank's share of a whole epoch, given what it is if all full batches have one size."""
+        return even
 
     def partners(self, epoch: Epoch, positions: np.ndarray, uniform: np.ndarray) -> np.ndarray:
         """The places to combine each position with: one for each number in its row of `uniform`."""

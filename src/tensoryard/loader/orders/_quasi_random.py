@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensoryard.loader.orders._order import Epoch, Order, Picks, Share, Window
-from tensoryard.table import ids_of, ranges_of
+from tensoryard.table import Table, ids_of, ranges_of, reader_of
 from tensoryard.transforms import key_of, permuted
 
 _RUNS_PER_LANE = 4  # How many runs a slot of the batch mixes at a time.
@@ -23,6 +23,13 @@ def run_length(records: int, content_bytes: int) -> int:
     run_bytes = min(max(content_bytes // 1024, 256 << 10), 512 << 10)
     for_large_records = min(8, (4 << 20) // record_bytes)
     return max(1, min(max(run_bytes // record_bytes, for_large_records), records // 32))
+
+
+def run_of(table: Table, samples: int) -> int:
+    """The run for so many samples of a table."""
+    reader = reader_of(table)
+    record_bytes = reader.summary().content_bytes // max(len(reader), 1)
+    return max(run_length(samples, samples * record_bytes), reader.least_run)
 
 
 @dataclass(frozen=True)

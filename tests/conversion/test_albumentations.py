@@ -65,3 +65,10 @@ def test_a_pipeline_for_boxes_is_sent_to_map():
     pipeline = A.Compose([A.HorizontalFlip()], bbox_params=A.BboxParams("pascal_voc"))
     with pytest.raises(ValueError, match="bbox_params.*map"):
         ty.Loader(images([PIXELS]), 1, transforms={"image": pipeline})
+
+
+@pytest.mark.parametrize("step", [A.VerticalFlip(p=1), v1.ToTensor()])
+def test_an_array_with_its_channels_last_is_refused(step):
+    table = table_of({"image": ty.Array("uint8", PIXELS.shape)}, [[PIXELS]])
+    with pytest.raises(ValueError, match="looks like.*ty.Image"):
+        epoch(table, step)

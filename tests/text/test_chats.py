@@ -97,6 +97,15 @@ def test_labels_as_a_mask_are_refused():
         list(ty.Loader(ty.sequences(late, 8, mask="mask"), 4))
 
 
+@pytest.mark.parametrize("name", ["assistant_masks", "completion_mask", "loss_mask"])
+def test_a_mask_of_a_usual_name_must_be_named_or_dropped(name):
+    table = table_of({"tokens": TOKENS, name: TOKENS}, [[[1, 2, 3]], [[0, 0, 1]]])
+    with pytest.raises(ValueError, match=f"mask='{name}'"):
+        ty.sequences(table, 3)
+    assert ty.sequences(table, 3, mask=name)[0]["labels"].tolist() == [-100, -100, 3]
+    assert ty.sequences(table.drop([name]), 3)[0]["labels"].tolist() == [-100, 2, 3]
+
+
 def test_other_things_called_labels():
     def rows(field, value):
         return ty.sequences(table_of({"tokens": TOKENS, "labels": field}, [[[1, 2, 3]], [value]]), 3)

@@ -1,5 +1,6 @@
 """Generators that a Python step holds itself are seeded for each sample, like the global ones."""
 
+import functools
 import random
 
 import numpy as np
@@ -54,3 +55,8 @@ def test_generators_that_were_seeded_alike_stay_alike():
         return {"x": torch.tensor([first.random(), second.random(), third.random()])}
 
     assert all(a == b != c for a, b, c in drawn(4, map=draw))
+
+
+def test_a_generator_that_the_first_sample_makes_is_seeded_from_then_on():
+    made = functools.cache(lambda: np.random.default_rng(0))
+    assert len(set(drawn(4, transforms={"x": lambda _value: made().random()}, processes=2))) >= 23

@@ -15,7 +15,7 @@ from tensoryard import transforms as T
 from tensoryard.conversion._by_type import for_masks
 from tensoryard.conversion._convert import Converted, warn_of_python
 from tensoryard.conversion._images import images_in
-from tensoryard.conversion._names import flat, is_foreign
+from tensoryard.conversion._names import TO_DTYPE, flat, is_foreign, known_name, name_of
 from tensoryard.conversion._python import GivingTensors
 from tensoryard.conversion._stacking import has_one_size
 from tensoryard.conversion._steps import OnTensors
@@ -68,6 +68,9 @@ def _needs_converting(given: Any) -> bool:
 
 def _steps_for(given: Sequence[Any], table: Table, source: str) -> list[T.Step]:
     field = table.schema[source]
+    first = next(flat(given), None)
+    if is_foreign(first) and known_name(first) not in ("Lambda", *TO_DTYPE):
+        T.refuse_channels_last(field.leaf.decoded_shape or (), name_of(first))
     walk = Walk(images_in(field))
     _take(walk, given, are_pictures=isinstance(field.leaf, Image))
     explicit = [step for step in given if isinstance(step, Converted)]

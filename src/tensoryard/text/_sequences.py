@@ -16,6 +16,7 @@ from tensoryard.text._rows import Layout
 MAX_LENGTH = 1 << 24
 _METHODS, _TOO_LONG = ("cut", "best_fit"), ("cut", "truncate", "drop")
 _IGNORED = -100
+_USUAL_MASKS = ("assistant_masks", "completion_mask", "loss_mask")  # Of transformers, TRL and Megatron.
 _DOCUMENTS_AT_A_TIME = 16  # Where whole ones are read.
 
 
@@ -116,6 +117,12 @@ def _field_names(schema: Schema, field: str, mask: str | None) -> dict[str, str]
     names = {"tokens": field} if mask is None else {"tokens": field, "mask": mask}
     if "labels" in schema and "labels" not in names.values() and schema["labels"].decoded_shape != ():
         names["labels"] = "labels"
+    for name in _USUAL_MASKS if len(names) == 1 else ():
+        if name in schema:
+            raise ValueError(
+                f"the documents have {name!r}, without which the prompts would be trained on too; pass "
+                f"mask={name!r}, or documents.drop([{name!r}]) if that is meant"
+            )
     return names
 
 

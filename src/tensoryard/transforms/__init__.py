@@ -39,6 +39,7 @@ from tensoryard.transforms._crop import (
 )
 from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._erase import Cutout, RandomErasing
+from tensoryard.transforms._fields import refuse_channels_last
 from tensoryard.transforms._flatten import Flatten
 from tensoryard.transforms._follow import GeometryOf
 from tensoryard.transforms._handover import Handover

@@ -25,19 +25,25 @@ _LONGEST_SEARCHED = 10_000  # A longer list or dict is data.
 
 
 class HeldGenerators:
-    """Those of NumPy, torch and `random` that `holder`, such as a function, can reach at first."""
+    """Those of NumPy, torch and `random` that `holder`, such as a function, can reach."""
 
     def __init__(self, holder: Any) -> None:
-        # Generators that start alike, as one for an image and one for its mask, go on drawing alike.
-        streams: dict[bytes, int] = {}
-        self._seeders = [
-            (streams.setdefault(state, len(streams)), seeder)
-            for state, seeder in filter(None, map(_state_and_seeder, _reachable(holder)))
-        ]
+        self._holder, self._samples = holder, 0
+        self._seeders: dict[int, tuple[int, Callable[[int], Any]]] = {}  # With their streams, by their ids.
 
     def seed(self, key: int) -> None:
-        for stream, seeder in self._seeders:
+        if self._samples < 2:  # The first sample may have had a generator made.
+            self._search()
+        self._samples += 1
+        for stream, seeder in self._seeders.values():
             seeder(xxh3_128_intdigest(b"%d %d" % (key, stream)))
+
+    def _search(self) -> None:
+        # Generators that start alike, as one for an image and one for its mask, go on drawing alike.
+        streams: dict[bytes, int] = {}
+        for value in _reachable(self._holder):
+            if id(value) not in self._seeders and (found := _state_and_seeder(value)):
+                self._seeders[id(value)] = streams.setdefault(found[0], len(self._seeders)), found[1]
 
 
 def _state_and_seeder(value: Any) -> tuple[bytes, Callable[[int], Any]] | None:

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -196,3 +198,13 @@ def test_mistakes_are_named_and_batches_go_to_the_device(runs):
 
 def test_the_example_is_killed_and_resumed(runs):
     support.check_example(*runs, saved_at=6)
+
+
+def test_accelerate_may_be_imported_after_the_loader_is_made():
+    program = """
+import tensoryard as ty
+loader = ty.Loader(ty.pack([{"x": 1}], None, workers=0), 1)
+from accelerate import Accelerator
+print(type(Accelerator(cpu=True).prepare(loader)).__name__)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "PreparedLoader"

@@ -49,11 +49,12 @@ def test_a_step_that_is_saved_again_has_its_new_metrics(location):
     assert checkpoints.steps() == [1, 3]
 
 
-def test_the_best_step_stays_best_when_it_is_saved_again_without_metrics(location):
+def test_the_best_step_stays_best_when_it_is_saved_again_without_its_metric(location):
     rules = {"keep": 1, "keep_best": ("loss", "min", 1)}
     saved(location, {1: 1}, **rules)
     checkpoints = ty.Checkpoints(location, **rules)
-    checkpoints.save(checkpoints.restore(state_at(0)), state_at(1))
+    for metrics in None, {"bleu": 3}:
+        checkpoints.save(checkpoints.restore(state_at(0)), state_at(1), metrics=metrics)
     checkpoints.save(2, state_at(2), metrics={"loss": 2})
     assert (checkpoints.steps(), checkpoints.best()) == ([1, 2], 1)
 
@@ -167,6 +168,16 @@ def test_a_step_is_replaced_only_by_the_object_that_saved_or_restored_it(locatio
     assert_same(ty.load(f"{location}/step-00000100"), state_at(100))
 
 
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("options", [{"strict": False}, {"rename": dict.fromkeys("abcd")}])
+def test_a_step_that_was_restored_in_part_is_not_replaced(tmp_path, step, options):
+    saved(tmp_path, {1: 1, 2: 1})
+    evaluator, part = ty.Checkpoints(tmp_path), {"step": None}
+    evaluator.restore(part, step, **options)
+    with pytest.raises(ty.MismatchError, match="nor restored whole"):
+        evaluator.save(step, part)
+
+
 def test_going_back_twice_sets_aside_both_steps_of_one_number(location):
     checkpoints = saved(location, dict.fromkeys((1, 2)), keep=None)
     for value in (3, 4):
@@ -237,6 +248,7 @@ def test_a_stale_file_handle_means_look_again(tmp_path, monkeypatch, module, cal
 def test_another_tools_checkpoints_are_not_taken_for_an_empty_folder(location, file, remedy):
     folder, name = file.split("/")
     open_storage(location).write("log-1.txt", [b"x"], 1)
+    open_storage(location).write("tokens.pt", [b"x"], 1)
     assert ty.Checkpoints(location).restore({}) is None
     open_storage(f"{location}/{folder}".removesuffix("/.")).write(name, [b"x"], 1)
     with pytest.raises(ty.MismatchError, match=remedy):

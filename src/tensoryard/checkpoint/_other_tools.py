@@ -12,7 +12,11 @@ from tensoryard.format import read_manifest, writer_of
 from tensoryard.storage import Storage, is_hidden
 
 _MOST_FOLDERS_SEARCHED = 20
-_WEIGHT_FILES = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors")
+# Data is kept in .pt files too, so those count only under a name that checkpoints have.
+_WEIGHT_FILE = re.compile(
+    r"\.ckpt$|([0-9]|last|latest|best|final|model|weights|checkpoint|ckpt).*\.(pt|pth|pth\.tar|safetensors)$",
+    re.IGNORECASE,
+)
 
 
 def check_unused(folder: Storage) -> None:
@@ -39,7 +43,5 @@ def _weights_among(names: list[str]) -> tuple[str, str] | None:
         return "", "convert it with tensoryard.compat.dcp.convert, and load the result"
     if any(name in names for name in MODEL_FILES):
         return "", "use tensoryard.load(path, into=model)"
-    files = [
-        name for name in names if name.endswith(_WEIGHT_FILES) and not (writer_of(name) or is_hidden(name))
-    ]
+    files = [name for name in names if _WEIGHT_FILE.search(name) and not (writer_of(name) or is_hidden(name))]
     return (max(files), "use tensoryard.load(path)") if files else None

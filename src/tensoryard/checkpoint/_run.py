@@ -60,21 +60,22 @@ class Run:
 
     def __init__(self, folder: Storage, given: dict[str, Any]) -> None:
         self._folder, self._given = folder, given
-        self._own: int | None = None  # The step that was last restored, or whose save was last begun.
+        self._own: int | None = None  # The step that was last restored whole, or whose save was last begun.
         self._rewind: _Rewind | None = None  # Until a save has set the later steps aside.
         self._metrics: dict[int, Metrics] = {}  # Those of each step are read only once.
         self._has_tidied = False
 
-    def note_restored(self, step: int, by_number: bool) -> None:
+    def note_restored(self, step: int, by_number: bool, is_whole: bool) -> None:
         latest = newest_step(self._folder) if by_number else None
-        self._own, self._rewind = step, _Rewind(step, latest) if latest and latest > step else None
+        self._own = step if is_whole else None
+        self._rewind = _Rewind(step, latest) if latest and latest > step else None
         self._metrics.clear()
 
     def check_save(self, step: int, metric_names: Collection[str]) -> int | None:
         """Raise if `step` may not be saved, and return the latest step."""
         survey, best = _Survey(self._folder), self._given.get("keep_best")
         self._check_order(survey, step)
-        if best and best.metric not in metric_names and (metric_names or step != self._own):
+        if best and best.metric not in metric_names and step != self._own:
             raise MismatchError(
                 f"cannot save step {step}: keep_best goes by {best.metric!r}, but the metrics are "
                 f"{sorted(metric_names)}; for a step that was not measured, pass "
@@ -103,7 +104,7 @@ class Run:
         metrics = averaged(metrics_of_ranks)
         if survey.holds(step):
             kept = self._make_way_for_replacing(survey, step)
-            metrics = metrics or kept  # Or a last save before a stop would cost the best step its place.
+            metrics = kept | metrics  # Or saving the best step again would cost it its place.
         self._metrics.pop(step, None)
         self._new_metrics = metrics
         return metrics_content(metrics) | self._new_rules.content()
@@ -144,10 +145,10 @@ class Run:
                 f"{cannot} holds step {latest} already; to go back, restore the whole of an earlier step "
                 "first, or use another folder"
             )
-        elif step == latest != self._own:
+        if step == (self._rewind.step if self._rewind else latest) != self._own:
             raise MismatchError(
-                f"{cannot} holds that step already, which this job has neither saved nor restored; call "
-                "restore() first, or use another folder"
+                f"{cannot} holds that step already, which this job has neither saved nor restored whole; "
+                "call restore() first, or use another folder"
             )
 
     def _rules(self, survey: _Survey) -> Rules:

@@ -96,7 +96,7 @@ class Checkpoints:
 
         `metrics` are numbers by name; their means over the ranks are stored with the step. They must hold the
         metric of `keep_best`, or None for it. Only a step that this object saved or restored may be saved
-        again, and without metrics it keeps those it had.
+        again, and it keeps the metrics that are not given anew.
 
         The call first waits for the save before. If that one failed, this one starts and that error is
         raised. A failure that nothing raises makes the process's exit status 1.
@@ -183,9 +183,10 @@ class Checkpoints:
         with self._agreement("restore" if step is None else f"restore of step {step}") as agreement:
             while (chosen := agreement.together(lambda: None, lambda _: self._choose(step))) is not None:
                 try:
-                    load_into(step_storage(self._folder, chosen), state, options, agreement)
+                    result = load_into(step_storage(self._folder, chosen), state, options, agreement)
                     if agreement.rank == 0 and not key:  # A part of a step is no claim to go on from it.
-                        self._run.note_restored(chosen, by_number=step is not None)
+                        is_whole = not result.unexpected and rename is None
+                        self._run.note_restored(chosen, step is not None, is_whole)
                     break
                 except SharedError as shared:
                     if not self._was_retired(chosen, shared, agreement):

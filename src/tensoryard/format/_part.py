@@ -203,7 +203,11 @@ def _check_size(storage: Storage, entry: PartEntry, size: int) -> None:
 def open_parts(storage: Storage, entries: Sequence[PartEntry], *, mapped: bool = True) -> list[Part]:
     """Open parts, mapping those that the storage can and reading the others' ends in one request."""
     ends: list[tuple[memoryview, memoryview, memoryview | None]] = []
-    ranges = []
+    ranges, parts = [], list[Part]()
+
+    def check() -> None:
+        parts[:] = [Part(storage, entry, header, sums) for entry, (header, sums, _) in zip(entries, ends)]
+
     with committed_files():
         for entry in entries:
             name, data_start = entry["name"], entry["header_size"]
@@ -217,11 +221,9 @@ def open_parts(storage: Storage, entries: Sequence[PartEntry], *, mapped: bool =
             else:
                 _check_size(storage, entry, len(file))
                 ends.append((file.data[:data_start], file.data[data_stop:], file.data[data_start:data_stop]))
-        storage.read_ranges(ranges)
-    parts = []
-    for entry, (header, checksums, data) in zip(entries, ends):
-        parts.append(Part(storage, entry, header, checksums))
-        parts[-1].mapped = data
+        storage.read_checked(ranges, check)
+    for part, (_, _, data) in zip(parts, ends):
+        part.mapped = data
     return parts
 
 
@@ -229,7 +231,7 @@ def verify_part(storage: Storage, entry: PartEntry) -> None:
     """Read every byte of a part afresh, in bounded memory."""
     with committed_files():
         _check_size(storage, entry, storage.size(entry["name"]))
-        (part,) = open_parts(storage, [entry], mapped=False)
+        (part,) = open_parts(storage.origin(), [entry], mapped=False)
         _ = part.tensors  # Which checks the header's own sense.
         step = max(1, _VERIFY_BYTES // part.block_size) * part.block_size
         scratch = np.empty(min(step, entry["data_size"]), np.uint8).data

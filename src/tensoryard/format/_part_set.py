@@ -11,6 +11,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -280,8 +281,8 @@ class PartSet:
                     ranges += [part.range(starts[run], buffer.data[firsts[run] : stops[run]]) for run in own]
                     ours += own
                     tables += [address_of(np.frombuffer(part._checksums, np.uint8))] * len(own)
-                storage.read_ranges(ranges)
-                self._check(runs.where(np.array(ours)), addresses[ours], np.array(tables))
+                check = partial(self._check, runs.where(np.array(ours)), addresses[ours], np.array(tables))
+                storage.read_checked(ranges, check)
 
         self._in_each_folder(read_from, list(runs_of), blocks)
         positions = self._layout.positions(runs)

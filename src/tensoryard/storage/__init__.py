@@ -1,8 +1,9 @@
-"""Where bytes live: a disk, S3 or RAM behind one interface, with listing and globs.
+"""Where bytes live: a disk, a bucket or RAM behind one interface, with listing and globs.
 
 Other packages ask a `Storage` for its traits, such as `is_remote`, and never for its class.
 """
 
+from tensoryard.storage._cached import storage_opener
 from tensoryard.storage._drafts import create_zeroed
 from tensoryard.storage._files import File, file_in, is_hidden, walk
 from tensoryard.storage._globs import Found, file_at, files_at, find, in_natural_order

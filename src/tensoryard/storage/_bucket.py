@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from datetime import timedelta
@@ -25,6 +26,20 @@ RETRIES: RetryConfig = {
 SILENCE = timedelta(seconds=60)  # After which a request is made again.
 _LONGEST_REQUEST = timedelta(minutes=10)  # The default of 30 s would fail a slow link that makes progress.
 
+Settings = frozenset[tuple[str, str]]  # A cloud's environment variables.
+
+
+def settings_of(prefix: str) -> Settings:
+    return frozenset(item for item in os.environ.items() if item[0].startswith(prefix))
+
+
+def obstore_stores(scheme: str) -> Any:
+    try:
+        import obstore.store
+    except ImportError as error:
+        raise ImportError(f"{scheme}:// paths need obstore: pip install obstore") from error
+    return obstore.store
+
 
 class Patience(Enum):
     LITTLE = auto()
@@ -35,13 +50,14 @@ class Patience(Enum):
 class Bucket(ABC):
     """Each cloud has a subclass."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.has_answered, self.is_probed = name, False, False
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name, self.settings = name, dict(settings)
+        self.has_answered = self.is_probed = False
         self._clients: tuple[dict[str, str], dict[Patience, ObjectStore]] | None = None
 
-    @abstractmethod
     def config(self) -> dict[str, str]:
         """For the clients, beyond what they read by themselves; with keys that are good for some minutes."""
+        return {}
 
     @abstractmethod
     def connect(self, config: Any, options: Any, retries: RetryConfig) -> ObjectStore: ...

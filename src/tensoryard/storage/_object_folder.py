@@ -160,10 +160,12 @@ class ObjectFolder(Storage):
             unbroken.append(pages)
             return page
 
+        first = after  # Some servers ignore an offset.
         try:
             while page := self._request("", next_page):
                 for about in page:
-                    if key := about["path"][len(self._prefix) :]:  # Consoles mark a folder with a file.
+                    # Consoles mark a folder with a file, whose key is empty here.
+                    if (key := about["path"][len(self._prefix) :]) > first:
                         after = key
                         yield _info(key, about)
         except UnreadableKey as error:

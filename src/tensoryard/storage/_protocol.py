@@ -102,9 +102,21 @@ class Storage(ABC):
     def read_ranges(self, ranges: Sequence[Range]) -> None:
         """Fill every range. A file that ends too soon is an EOFError whose argument is `where(name)`."""
 
+    def read_checked(self, ranges: Sequence[Range], check: Callable[[], None]) -> None:
+        """`read_ranges`, and then `check`, which raises CorruptError unless all those bytes are right.
+
+        Only such reads go through a cache, since nothing else could tell that it is damaged or out of date.
+        """
+        self.read_ranges(ranges)
+        check()
+
     def map(self, name: str) -> np.ndarray | None:
         """The file as read-only uint8 in memory, or None if it has to be read by ranges."""
         return None
+
+    def origin(self) -> Storage:
+        """The files themselves, where this is a cache of them."""
+        return self
 
     def uncached(self) -> Storage:
         """The same files, for bytes that are read once: many ranges at a time, and past the page cache."""

@@ -14,7 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensoryard.storage._bucket import SILENCE, Bucket
+from tensoryard.storage._bucket import SILENCE, Bucket, Settings, obstore_stores, settings_of
 from tensoryard.storage._object_folder import ObjectFolder
 from tensoryard.storage._obstore_errors import Complaint, Failure, Remedy, UnreadableKey, usual_failure
 from tensoryard.storage._protocol import FileInfo
@@ -31,7 +31,7 @@ class S3Folder(ObjectFolder):
     scheme = "s3"
 
     def _find_bucket(self, name: str) -> Bucket:
-        return bucket_for(name, frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
+        return bucket_for(name, settings_of("AWS_"))
 
 
 def has_botocore() -> bool:
@@ -41,21 +41,19 @@ def has_botocore() -> bool:
 class S3Bucket(Bucket):
     """Settings are found as boto3 finds them. Keys in the environment are used as they are."""
 
-    def __init__(self, name: str, settings: frozenset[tuple[str, str]]) -> None:
-        """`settings` are the `AWS_*` variables."""
-        super().__init__(name)
-        self._settings = dict(settings)
-        self._is_public = self._settings.get("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1", "yes", "on")
-        self._needs_keys = not (self._is_public or self._settings.get("AWS_ACCESS_KEY_ID"))
+    def __init__(self, name: str, settings: Settings) -> None:
+        super().__init__(name, settings)
+        self._is_public = self.settings.get("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1", "yes", "on")
+        self._needs_keys = not (self._is_public or self.settings.get("AWS_ACCESS_KEY_ID"))
         self._config = {"disable_bulk_delete": "true"}  # Some servers have none, and we delete one by one.
-        self._ca_bundle = self._settings.get("AWS_CA_BUNDLE")
+        self._ca_bundle = self.settings.get("AWS_CA_BUNDLE")
         self._credentials: Any = None
         self._read_profile()
         self._find_keys()
 
     def _read_profile(self) -> None:
         """Its region, endpoint and certificates count wherever the keys come from."""
-        file = Path(os.path.expanduser(self._settings.get("AWS_CONFIG_FILE", "~/.aws/config")))
+        file = Path(os.path.expanduser(self.settings.get("AWS_CONFIG_FILE", "~/.aws/config")))
         if not (os.path.isfile(file) or self._needs_keys):  # Spare the import, which takes 0.2 s.
             return
         if not has_botocore():
@@ -83,7 +81,7 @@ class S3Bucket(Bucket):
         if not self._needs_keys:
             return
         if not has_botocore():  # obstore then asks for a web identity's or the machine's role by itself.
-            if profile := self._settings.get("AWS_PROFILE"):
+            if profile := self.settings.get("AWS_PROFILE"):
                 raise ImportError(f"AWS_PROFILE is {profile!r}, and profiles need boto3: pip install boto3")
             return
         import botocore.session
@@ -129,17 +127,15 @@ class S3Bucket(Bucket):
         return config
 
     def connect(self, config: Any, options: Any, retries: RetryConfig) -> ObjectStore:
-        try:
-            from obstore.store import S3Store
-        except ImportError as error:
-            raise ImportError("s3:// paths need obstore: pip install obstore") from error
         options = options | {"allow_http": (self._setting("endpoint") or "").lower().startswith("http://")}
         if self._ca_bundle:
             try:
                 options["root_certificate"] = Path(self._ca_bundle).read_bytes()
             except OSError as error:  # Not a FileNotFoundError, which would speak of the object.
                 raise ValueError(f"cannot read AWS_CA_BUNDLE, or the profile's ca_bundle: {error}") from None
-        return S3Store(self.name, config=config, client_options=options, retry_config=retries)
+        return obstore_stores("s3").S3Store(
+            self.name, config=config, client_options=options, retry_config=retries
+        )
 
     def failure_of(self, complaint: Complaint, where: str) -> Failure:
         code = complaint.code
@@ -196,7 +192,7 @@ class S3Bucket(Bucket):
             "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
         }
         return next(
-            filter(None, [self._config.get(option), *map(self._settings.get, variables[option])]), None
+            filter(None, [self._config.get(option), *map(self.settings.get, variables[option])]), None
         )
 
 

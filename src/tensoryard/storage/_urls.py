@@ -5,13 +5,19 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections.abc import Callable
 
+from tensoryard.storage._azure import AzureFolder
+from tensoryard.storage._fsspec import FsspecFolder
+from tensoryard.storage._gcs import GcsFolder
 from tensoryard.storage._local import LocalFolder
 from tensoryard.storage._memory import Memory
 from tensoryard.storage._protocol import Location, Storage
 from tensoryard.storage._s3 import S3Folder
 
-_CLOUDS = {cloud.scheme: cloud for cloud in [S3Folder]}
+_CLOUDS: dict[str, Callable[[str], Storage]] = {
+    cloud.scheme: cloud for cloud in (S3Folder, GcsFolder, AzureFolder)
+}
 
 
 def open_storage(path: Location | None) -> Storage:
@@ -22,9 +28,7 @@ def open_storage(path: Location | None) -> Storage:
     if not text:
         raise ValueError("the path is empty; pass '.' for the current folder")
     if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+)://", text):
-        if cloud := _CLOUDS.get(scheme[1].lower()):
-            return cloud(text)
-        raise ValueError(f"{scheme[1]}:// paths are not supported; pass a local folder or an s3:// URL")
+        return _CLOUDS.get(scheme[1].lower(), FsspecFolder)(text)
     if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+):/", text):
         raise ValueError(
             f"{text!r} looks like a {scheme[1]}:// URL that pathlib has shortened; pass a URL as a str, and "

@@ -23,12 +23,17 @@ from tests.namespace import require_isolation
 from tests.support import require
 
 BUCKET = "bucket"
+OPEN_BUCKET = "open"  # It needs no keys.
 KEY = "test"  # Both the access key and the secret.
 _SERVICES = "s3", "master", "volume", "filer"
 _IDENTITY = {
     "name": KEY,
     "credentials": [{"accessKey": KEY, "secretKey": KEY}],
     "actions": ["Admin", "Read", "Write", "List", "Tagging"],
+}
+_ANYONE = {
+    "name": "anonymous",
+    "actions": [f"{action}:{OPEN_BUCKET}" for action in ("Read", "Write", "List")],
 }
 
 
@@ -96,7 +101,7 @@ def s3_server():
             "master.volumeSizeLimitMB": 4096,
             "volume.max": 100,
         }
-        Path(folder, "s3.json").write_text(json.dumps({"identities": [_IDENTITY]}))
+        Path(folder, "s3.json").write_text(json.dumps({"identities": [_IDENTITY, _ANYONE]}))
         log = Path(folder, "log")
         with log.open("w") as output:
             command = ["weed", "server", *(f"-{name}={value}" for name, value in options.items())]

@@ -31,6 +31,11 @@ def whisper_step(processor: Any) -> T.LogMel:
                 f"convert reproduces Whisper's extractor only with {name}={value!r}, and this one has "
                 f"{getattr(extractor, name)!r}; call it in a Python step instead"
             )
+    if extractor.return_attention_mask:  # Its mask then counts samples or frames, by how it is called.
+        raise ValueError(
+            "convert does not reproduce return_attention_mask=True; for a mask of frames, use "
+            f"T.LogMel({extractor.feature_size}, length={extractor.n_samples}, mask='attention_mask')"
+        )
     fresh = type(extractor)(feature_size=extractor.feature_size, n_fft=extractor.n_fft)
     if not np.array_equal(extractor.mel_filters, fresh.mel_filters):
         raise ValueError("the extractor's mel_filters have been changed; call it in a Python step instead")
@@ -41,5 +46,4 @@ def whisper_step(processor: Any) -> T.LogMel:
         rate=_RATE,
         length=extractor.n_samples,
         truncate=True,
-        mask="attention_mask" if extractor.return_attention_mask else None,
     )

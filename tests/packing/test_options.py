@@ -264,6 +264,8 @@ def test_masks_from_the_command_line(tmp_path):
     write(tmp_path, {"m.png": mask_file(np.full((16, 16), 3))})
     run(tmp_path / "a.csv", tmp_path / "small", "--mask", "seg", "--max-side", 2, "--workers", 0)
     assert ty.open(tmp_path / "small")[0]["seg"].tolist() == [[3, 3], [3, 3]]
+    assert "--picture seg" in run(tmp_path / "a.csv", "--dry-run", code=1).stderr
+    assert "seg: Image()" in run(tmp_path / "a.csv", "--dry-run", "--picture", "seg").stdout
     assert "no field 'mask'" in run(tmp_path / "a.csv", "--dry-run", "--mask", "mask", code=1).stderr
 
 

@@ -61,6 +61,9 @@ def parquet(tmp_path):
         in_folders("n01/images", "n02/images"),
         in_folders(*range(10)),
         in_folders(*"01ABC"),
+        in_folders("Model", "Model 3"),
+        in_folders("red apple", "green apple", "red pear", "green pear", "pear"),
+        in_folders("mask", "no_mask"),
         [f"n{n}/n{n}_name.jpg" for n in range(10, 30)],
         ["a.jpg", "b.jpg"],
         [f"{name}/{n}_{name}.jpg" for name in ("cat", "dog") for n in range(3)],
@@ -198,11 +201,13 @@ def test_masks_keep_their_numbers_from_every_source(tmp_path, parquet, mode):
         [{"image": tmp_path / "a.jpg", "mask": tmp_path / "masks/a.png"}],
         [{"image": tmp_path / "a.jpg", "mask": PIL.Image.open(io.BytesIO(mask))}],
     ]
+    pictures = {"image": ty.Image(), "mask": ty.Image()}
     for source in sources:
         refused("field 'mask' are grey or have a palette.*ty.Mask.*ty.Image", source)
-        assert quietly(source, pixels="rgb8")[0]["mask"].shape == (3, 2, 2)
+        refused("field 'mask' are grey", source, pixels="native")  # Which the other image may need.
+        assert quietly(source, pictures, pixels="rgb8")[0]["mask"].shape == (3, 2, 2)
         assert quietly(source, {"image": ty.Image(), "mask": ty.Mask()})[0]["mask"].tolist() == MASK
-    from_list = quietly(sources[0], pixels="rgb8")
+    from_list = quietly(sources[0], pictures, pixels="rgb8")
     assert quietly(from_list, {"mask": ty.Mask()})[0]["mask"].tolist() == MASK
     shard = tar(tmp_path / "a.tar", {"0.jpg": JPEGS[0], "0.seg.png": mask})
     refused("field 'seg.png' are grey", shard)
@@ -291,6 +296,12 @@ def test_splits_inside_one_tar(tmp_path, monkeypatch, key):
     refused("more than one split", path)
 
 
+def test_a_parquet_file_beside_each_tar_only_describes_it(tmp_path, parquet):
+    tar(tmp_path / "00000.tar", samples([0, 1]))
+    parquet("00000.parquet", url=[["a", "b"]])
+    assert columns(warned("1 .parquet file", tmp_path))["cls"] == [0, 1]
+
+
 def test_splits_by_other_names(tmp_path, parquet):
     for stem in "train", "eval":
         parquet(f"{stem}-00000-of-00001.parquet", x=[[1]])
@@ -339,6 +350,8 @@ def test_a_lone_column_of_free_text_is_text(tmp_path, heading, cells):
         (["16 0", "7", "7 1 2"], "'16 0' holds several labels"),
         (["haze", "road", "haze road"], "several labels"),
         ([f"AB{n}" for n in range(10)], "10 classes for 10 rows"),
+        (["Action|Drama", "Comedy|Drama", "Drama"], "several labels"),
+        (["haze primary", "clear primary", "clear primary water", "cloudy"], "several labels"),
         (["cat", "cat"], "only the class"),
         ([3, 5, "unsure"], "numbers, but for 'unsure'"),
         ([0, 1, "l", "l", 2], "numbers, but for 'l'"),

@@ -37,6 +37,7 @@ _SOURCE_FLAGS = {List: ("image", "label", "root"), Coco: ("images", "crowds"), T
 @click.argument("source", metavar="SRC")
 @click.argument("path", metavar="[DST]", required=False)
 @click.option("--dry-run", is_flag=True, help="Show how SRC is understood, and write nothing.")
+@click.option("--copy/--no-copy", default=True, help="With --no-copy, write only an index into the files.")
 @click.option("--fields", metavar="A,B", help="The columns to pack.")
 @click.option(
     "--classes",
@@ -45,6 +46,7 @@ _SOURCE_FLAGS = {List: ("image", "label", "root"), Coco: ("images", "crowds"), T
 )
 @click.option("--metadata", metavar="JSON", help="An object to store with the table.")
 @click.option("--mask", metavar="A,B", help="The fields that hold masks, whose class numbers are kept.")
+@click.option("--picture", metavar="A,B", help="The fields whose grey or palette images are no masks.")
 @click.option("--image", metavar="COLUMN", help="For a list: the images' column, by name or position from 0.")
 @click.option("--label", metavar="COLUMN", help="For a list: the labels' column.")
 @click.option("--root", metavar="FOLDER", help="For a list: the folder of the images.")
@@ -146,10 +148,11 @@ def _source(path: str, flags: dict[str, Any]) -> Any:
 
 def _options(flags: dict[str, Any]) -> PackOptions:
     return PackOptions(
-        **_given(flags, "workers", "mode", "on_error", "engine", "encoding"),
+        **_given(flags, "workers", "mode", "on_error", "engine", "encoding", "copy"),
         field_options=_given(flags, "max_side", "encode", "quality", "pixels", "rate"),
         fields=None if flags["fields"] is None else _names(flags["fields"].split(",")),
         masks=_names((flags["mask"] or "").split(",")),
+        pictures=_names((flags["picture"] or "").split(",")),
         classes=None if flags["classes"] is None else _classes(flags["classes"], flags["encoding"]),
         metadata=None if flags["metadata"] is None else _json_object(flags["metadata"]),
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 from tensoryard.errors import SchemaError
 from tensoryard.fields import Field, Image, Mask, Schema, Text, checked_schema, required
+from tensoryard.packing._no_copy import check_can_stay
 from tensoryard.packing.engines import ENGINES, engine_named
 from tensoryard.packing.sources import Choices, Source, check_no_masks, chosen, rewritten, source_of
 from tensoryard.table import MODES, Table, checked_metadata
@@ -36,8 +37,10 @@ class PackOptions:
     metadata: Mapping[str, Any] | None = None
     encoding: str | None = None
     version: str | int | None = None
+    copy: bool = True
     field_options: Mapping[str, Any] = field(default_factory=dict)  # For every field that has such options.
     masks: Sequence[str] = ()  # The fields that are masks, whatever was inferred.
+    pictures: Sequence[str] = ()  # The image fields that are no masks, however much they look like them.
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -86,6 +89,7 @@ class PackOptions:
             has_map=self.map is not None,
             skips=self.on_error == "skip",
             most_inputs=most_inputs,
+            in_place=not self.copy,
         )
         return rewritten(source_of(given, choices), choices, self.map)
 
@@ -98,8 +102,7 @@ class PackOptions:
         if self.has_whole_schema:
             return self.final_schema({})
         schema = self.final_schema(self.inferred_schema(source))
-        if "pixels" not in self.field_options:
-            check_no_masks(source, schema, declared=self.schema or ())
+        check_no_masks(source, schema, declared=[*(self.schema or ()), *self.pictures])
         return schema
 
     def final_schema(self, inferred: Schema, appends: bool = False) -> Schema:
@@ -112,13 +115,18 @@ class PackOptions:
                 schema[name] = schema[name].with_leaf(Mask())
         if "max_side" in self.field_options and not appends:  # A table's images may no longer have its size.
             schema = {name: field.with_options(size=None) for name, field in schema.items()}
-        return {name: field.with_options(**self.field_options) for name, field in schema.items()}
+        schema = {name: field.with_options(**self.field_options) for name, field in schema.items()}
+        if not self.copy:
+            check_can_stay(schema)
+        return schema
 
     def deciding(self) -> dict[str, Any]:
         """Those that decide the records. Listed classes are in the source's metadata."""
         options = {"on_error": self.on_error, **self.field_options}
         given = {"metadata": self.metadata or None, "encoding": self.encoding, "version": self.version}
         options |= {name: value for name, value in given.items() if value is not None}
+        if not self.copy:
+            options["copy"] = False
         if isinstance(self.classes, str):
             options["classes"] = self.classes
         if self.fields is not None:

@@ -14,6 +14,7 @@ from tensoryard.errors import Error, MismatchError, SchemaError
 from tensoryard.fields import Field
 from tensoryard.format import Manifest, PartEntry, new_writer_id, read_manifest
 from tensoryard.packing._journal import Journal, PackDestination
+from tensoryard.packing._no_copy import root_of
 from tensoryard.packing._options import PackOptions
 from tensoryard.packing._plan import Plan, Request, request_of
 from tensoryard.packing._progress import Progress, progress_for
@@ -54,6 +55,7 @@ def pack(
     pixels: str | None = None,
     encoding: str | None = None,
     version: str | int | None = None,
+    copy: bool = True,
 ) -> Table:
     """Pack a dataset into a table at `path` (a folder, an s3:// URL, or None for RAM), in one commit.
 
@@ -81,23 +83,25 @@ def pack(
         pixels: "native" or "rgb8", for every image field; see `Image`.
         encoding: Of the source's text files, if it is not UTF-8.
         version: Needed to resume with `map`, a dataset object or an iterable. Change it whenever they change.
+        copy: False writes only an index, and leaves images, sounds and other files where they lie.
     """
     field_options = {} if pixels is None else {"pixels": pixels}
     with progress_for(progress) as report:
         options = PackOptions(
-            schema,
-            workers,
-            mode,
-            on_error,
-            engine,
-            report,
-            fields,
-            classes,
-            map,
-            metadata,
-            encoding,
-            version,
-            field_options,
+            schema=schema,
+            workers=workers,
+            mode=mode,
+            on_error=on_error,
+            engine=engine,
+            progress=report,
+            fields=fields,
+            classes=classes,
+            map=map,
+            metadata=metadata,
+            encoding=encoding,
+            version=version,
+            copy=copy,
+            field_options=field_options,
         )
         return pack_with(source, path, options)
 
@@ -160,7 +164,8 @@ class _Pack(NamedTuple):
         self.destination.journal, plan, options = self.journal, self.plan, self.options
         reading = Reading(plan.written_schema, plan.is_inferred and options.fields is None, seed=plan.seed)
         skips = options.on_error == "skip"
-        work = PackPiece(self.source, reading, self.journal.writer, skips, has_finished_pieces)
+        root = None if options.copy else root_of(self.source)
+        work = PackPiece(self.source, reading, self.journal.writer, skips, has_finished_pieces, root)
         try:
             LeftOut([*self.source.about.unused, *plan.unused]).warn()
             with closing(_run(work, self.journal.storage, options)) as results:

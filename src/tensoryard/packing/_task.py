@@ -14,10 +14,11 @@ from xxhash import xxh3_128_hexdigest
 from tensoryard.errors import CorruptError
 from tensoryard.format import PartEntry, verify_part
 from tensoryard.packing._journal import Journal, Note
+from tensoryard.packing._no_copy import IndexSink
 from tensoryard.packing.engines import WorkerLost
 from tensoryard.packing.sources import LeftOut, PartSink, Reading, Source
 from tensoryard.storage import Storage, open_storage
-from tensoryard.table import PartWriter
+from tensoryard.table import IndexWriter, PartWriter
 
 
 class Task(NamedTuple):
@@ -57,6 +58,7 @@ class PackPiece:
     writer_id: str
     skip: bool
     resumed: bool
+    root: str | None = None  # If files stay in place, the folder that their names start from.
 
     def __call__(self, piece: Task, storage: Storage | None) -> Packed:
         if storage is None:
@@ -81,11 +83,16 @@ class PackPiece:
 
     def _pack(self, piece: Task, storage: Storage) -> Packed:
         attempt = uuid.uuid4().int % 10**15
-        writer = PartWriter(storage, self.reading.schema, self.writer_id, piece.number, attempt)
-        sink = PartSink(writer, self.reading, self.skip)
+        schema, numbers = self.reading.schema, (piece.number, attempt)
+        writer: PartWriter | IndexWriter
+        if self.root is None:
+            writer = PartWriter(storage, schema, self.writer_id, *numbers)
+            sink = PartSink(writer, self.reading, self.skip)
+        else:
+            writer = IndexWriter(storage, schema, self.root, self.writer_id, *numbers)
+            sink = IndexSink(writer, self.reading, self.skip)
         self.source.read(piece.inputs, sink)
-        writer.spill()
-        return Packed(writer.parts, sink.skipped, sink.dropped, sink.left_out)
+        return Packed(writer.spill(), sink.skipped, sink.dropped, sink.left_out)
 
 
 def _unshared(what: str) -> WorkerLost:

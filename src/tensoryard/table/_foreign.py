@@ -54,12 +54,26 @@ class ForeignFiles:
         self.storage = open_folder(root)
         self._folders = {"": self.storage}
 
-    def read(self, stretches: Stretches, addresses: np.ndarray) -> None:
-        """Fill the memory at `addresses`, or raise a CorruptError that names a file."""
+    def read(self, stretches: Stretches, addresses: np.ndarray, *, afresh: bool = False) -> None:
+        """Fill the memory at `addresses`, or raise a CorruptError that names a file.
+
+        With `afresh`, the files themselves are read, and not a cache of them.
+        """
         if self.storage.is_local:
             self._read_from_disk(stretches, addresses)
-        else:
-            self._read_by_ranges(stretches, addresses)
+            self._check(stretches, addresses)
+            return
+        runs_in: dict[Storage, list[_Run]] = defaultdict(list)
+        for run in _runs(stretches):
+            runs_in[self._locate(run.name)[0]].append(run)
+        try:
+            for folder, runs in runs_in.items():
+                self._read_runs(folder, runs, stretches, addresses, afresh)
+        except (OSError, EOFError):  # A range beyond a file's end fails in a way of each cloud's own.
+            self.check_sizes(stretches)
+            raise
+
+    def _check(self, stretches: Stretches, addresses: np.ndarray) -> None:
         expected = address_of(stretches.checksums) + 8 * np.arange(len(addresses))
         damaged = checksums.first_damaged(addresses, stretches.sizes, stretches.sizes, expected)
         if damaged >= 0:
@@ -83,23 +97,25 @@ class ForeignFiles:
                 folder.read_ranges([Range(inner, start, np.empty(stretches.sizes[failed], np.uint8).data)])
             raise self._changed(name, "it could not be read to its end")
 
-    def _read_by_ranges(self, stretches: Stretches, addresses: np.ndarray) -> None:
-        runs = list(_runs(stretches))
+    def _read_runs(
+        self, folder: Storage, runs: list[_Run], stretches: Stretches, addresses: np.ndarray, afresh: bool
+    ) -> None:
         buffers = [np.empty(run.stop - run.start, np.uint8) for run in runs]
-        requests: dict[Storage, list[Range]] = defaultdict(list)
-        for run, buffer in zip(runs, buffers):
-            folder, inner = self._locate(run.name)
-            requests[folder].append(Range(inner, run.start, buffer.data))
-        try:
-            for folder, ranges in requests.items():
-                folder.read_ranges(ranges)
-        except (OSError, EOFError):  # A range beyond a file's end fails in a way of each cloud's own.
-            self.check_sizes(stretches)
-            raise
-        for run, buffer in zip(runs, buffers):
-            for number in run.members:
-                first, size = stretches.starts.item(number) - run.start, stretches.sizes.item(number)
-                ctypes.memmove(addresses.item(number), address_of(buffer) + first, size)
+        ranges = [Range(self._locate(run.name)[1], run.start, into.data) for run, into in zip(runs, buffers)]
+
+        def deliver() -> None:
+            for run, buffer in zip(runs, buffers):
+                for number in run.members:
+                    first, size = stretches.starts.item(number) - run.start, stretches.sizes.item(number)
+                    ctypes.memmove(addresses.item(number), address_of(buffer) + first, size)
+            members = [number for run in runs for number in run.members]
+            self._check(stretches.where(members), addresses[members])
+
+        if afresh:
+            folder.read_ranges(ranges)
+            deliver()
+        else:
+            folder.read_checked(ranges, deliver)
 
     def _locate(self, name: str) -> tuple[Storage, str]:
         """A list may name images above its own folder."""

@@ -244,7 +244,9 @@ class _Cells:
     def _damage_in(self, stretches: Stretches) -> str | None:
         buffer = self._buffers.take(int(stretches.sizes.sum()) + 1)
         try:
-            self._files.read(stretches, address_of(buffer) + np.cumsum(stretches.sizes) - stretches.sizes)
+            self._files.read(
+                stretches, address_of(buffer) + np.cumsum(stretches.sizes) - stretches.sizes, afresh=True
+            )
             if not self.storage.is_local:
                 self._files.check_sizes(stretches)
         except CorruptError as error:
@@ -264,4 +266,5 @@ def _fill_around_files(places: _Places, row: int, address: int) -> None:
 
 def damaged_files(sources: Sequence[Stored]) -> list[str]:
     """What is wrong with each of the files that the records of these sources leave in place."""
-    return [damage for source in sources if isinstance(source, _Cells) for damage in source.damage()]
+    in_place = [source for source in cast("Sequence[object]", sources) if isinstance(source, _Cells)]
+    return [damage for cells in in_place for damage in cells.damage()]

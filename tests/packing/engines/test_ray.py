@@ -18,6 +18,7 @@ from tensoryard.format._manifest import read_manifest
 from tensoryard.format._part import PART_BYTES
 from tensoryard.storage import open_storage
 from tests.namespace import require_isolation
+from tests.packing.support import columns
 from tests.packing.test_pack import contents
 from tests.packing.test_resume import ALL, SCHEMA, Numbers, assert_tidy, interrupted, parts_in, values
 from tests.samples import encoded, image_folder, picture
@@ -84,6 +85,13 @@ def test_map_runs_on_the_cluster(ray, tmp_path):
 def test_the_command_line_uses_the_cluster(ray, photos, tmp_path):
     result = CliRunner().invoke(main, ["pack", str(photos), str(tmp_path / "table"), "--engine", "ray"])
     assert result.exit_code == 0 and len(ty.open(tmp_path / "table")) == 50
+
+
+def test_an_index_is_made_on_ray(ray, tmp_path):
+    photos = image_folder(tmp_path / "photos", [f"{i % 2}/{i}.jpg" for i in range(40)])
+    indexed = on_ray(photos, tmp_path / "index", copy=False)
+    assert all("in_place" in part for part in read_manifest(open_storage(tmp_path / "index")).parts)
+    assert columns(indexed) == columns(ty.pack(photos, None, workers=0))
 
 
 def test_a_local_pack_is_resumed_on_ray(ray, tmp_path):

@@ -61,8 +61,10 @@ def test_one_column_and_no_header(tmp_path):
 
 def test_rows_without_prose_pack_only_when_asked(tmp_path):
     path = write(tmp_path, {"a.csv": "id,kind\n7,cat\n"}) / "a.csv"
-    with pytest.raises(ty.SchemaError, match="no column names images.*fields="):
+    with pytest.raises(ty.SchemaError, match="no column names images.*fields=.*'id': '7'"):
         pack(path)
+    wide = write(tmp_path, {"wide.csv": "label,pixel0,pixel1\n7,0,255\n"}) / "wide.csv"
+    assert columns(quietly(wide)) == {"label": [7], "pixel0": [0], "pixel1": [255]}
     assert columns(pack(path, fields=["id", "kind"])) == {"id": [7], "kind": ["cat"]}
     with pytest.raises(ty.SchemaError, match="no column names images"):
         pack(write(tmp_path, {"b.csv": "image_id,caption\n7,a cat on a mat\n"}) / "b.csv")
@@ -161,3 +163,19 @@ def test_an_array_of_records(tmp_path, monkeypatch, indent, chunk):
             pack(write(tmp_path, {"train.json": damaged}) / "train.json")
     write(tmp_path, {"train.json": json.dumps({"data": ROWS[:3]}, indent=indent)})
     refused("one JSON value", path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["question", "Is it right or not?"],
+        ["Said", "2019"],
+        ["Said", "Orig."],
+        ["What was it that they said?", "Age"],
+    ],
+)
+def test_a_heading_that_is_long_or_a_number(tmp_path, names):
+    others = [31, 47] if names[1] == "Age" else ["yes", "no"]
+    rows = [dict(zip(names, [f"some words of row number {n}", other])) for n, other in enumerate(others)]
+    packed = columns(quietly(write(tmp_path, {"a.csv": as_csv(rows)}) / "a.csv"))
+    assert packed == {name: [row[name] for row in rows] for name in names}

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from tensoryard.errors import SchemaError
@@ -25,7 +27,7 @@ def numbered(names: Iterable[str]) -> dict[str, int]:
 
 
 def check_class_names(place: str, classes: Mapping[str, int]) -> None:
-    if together := _several_in_one(classes):
+    if together := _several_in_one(classes) or _combined(classes):
         cause = (
             f"the label {together!r} holds several labels; to split them, use map= with fields=, or make the "
             "field ty.Text() in schema="
@@ -67,9 +69,20 @@ def _several_in_one(classes: Mapping[str, int]) -> str | None:
     for name in classes:
         words = _SEPARATOR.split(name)
         is_list = name.startswith("[") and name.endswith("]")  # As pandas writes one.
-        if len(words) > 1 and (is_list or all(word in classes or INTEGER.fullmatch(word) for word in words)):
+        if len(words) > 1 and (is_list or set(words) <= classes.keys() or all(map(INTEGER.fullmatch, words))):
             return name
     return None
+
+
+def _combined(classes: Mapping[str, int]) -> str | None:
+    """A label of a set in which many are combinations, as "a|b" beside "b|c", or "a b" beside "a b c"."""
+    parts = {name: {part.strip() for part in re.split("[|;,]", name)} for name in classes}
+    uses = Counter(chain.from_iterable(parts.values()))
+    combined = [name for name, own in parts.items() if len(own) > 1 and any(uses[part] > 1 for part in own)]
+    phrases = {frozenset(name.split()): name for name in classes if " " in name}
+    combined += [name for words, name in phrases.items() if any(words - {word} in phrases for word in words)]
+    # Among a thousand names, "maillot" may well stand beside "maillot, tank suit".
+    return combined[0] if combined and 5 * len(combined) >= len(classes) else None
 
 
 def _renumbered(classes: Mapping[str, int]) -> str | None:

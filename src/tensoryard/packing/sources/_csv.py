@@ -119,8 +119,7 @@ class CsvFile(RowFile):
         yield from enumerate((line.rstrip("\r\n").split(self.delimiter) for line in lines), number)
 
     def _split_quoted(self, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
-        """Many files with tabs or bars never escape a quote. One that CSV's rules cannot explain shows "
-        "that."""
+        """Files with tabs or bars often leave quotes unescaped, as one shows that CSV cannot explain."""
         csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_CHARACTERS))
         may_be_text, taken, number, tabs = self.delimiter in "\t|", list[str](), 1, None
 
@@ -135,11 +134,11 @@ class CsvFile(RowFile):
         )
         try:
             for cells in reader:
-                if len(taken) > 1 and {line.count(self.delimiter) for line in taken} == {
-                    tabs or len(cells) - 1
-                } != {0}:
-                    raise csv.Error(f"it joins {len(taken)} lines that look like rows")
                 if len(taken) > 1:
+                    counts = {line.count(self.delimiter) for line in taken}
+                    are_like_rows = counts == {tabs or len(cells) - 1} and 0 not in counts
+                    if are_like_rows:
+                        raise csv.Error(f"it joins {len(taken)} lines that look like rows")
                     may_be_text = False  # A cell with a line break was quoted properly.
                 tabs = len(cells) - 1 if cells else tabs
                 taken.clear()

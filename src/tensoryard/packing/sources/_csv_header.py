@@ -65,16 +65,22 @@ def _with_text_header(file: CsvFile) -> CsvFile:
 
 
 def _text_header(head: Sequence[Line]) -> Line | None:
+    """The first full row, unless a later one has the usual headings, or it is like the rows below it."""
     width = _usual_width(head) if head else 0
     full = [line for line in head[:_MOST_TITLE_ROWS] if len(line.content) >= width]
     for line in full:
-        if _could_be_header(line) and any(map(_USUAL_HEADING.fullmatch, line.content)):
+        is_short = not any(_is_sentence(cell) or _is_number(cell) for cell in line.content)
+        if (is_short or line is full[0]) and any(map(_USUAL_HEADING.fullmatch, line.content)):
             return line
-    if full and _could_be_header(full[0]):
-        return (
-            None if _is_like_rows(full[0], [one for one in head if one.number > full[0].number]) else full[0]
-        )
-    return None
+    if not full:
+        return None
+    first, below = full[0], [line for line in head if line.number > full[0].number]
+    columns = _columns_below(first, below)
+    if any(not _is_number(cell) and all(map(_is_number, column)) for cell, column in columns):
+        return first
+    has_sentence = any(_is_sentence(cell) and any(map(_is_sentence, column)) for cell, column in columns)
+    is_only_row = not below and any(_is_sentence(cell) or _is_number(cell) for cell in first.content)
+    return None if has_sentence or is_only_row or _is_like_rows(first, below) else first
 
 
 def _usual_width(lines: Sequence[Line]) -> int:
@@ -85,19 +91,22 @@ def _is_number(cell: str) -> bool:
     return cell.lstrip("-").replace(".", "", 1).isdigit()
 
 
-def _could_be_header(line: Line) -> bool:
-    return not any(
-        len(cell.split()) > 4 or cell.endswith((".", "!")) or _is_number(cell) for cell in line.content
-    )
+def _is_sentence(cell: str) -> bool:
+    return len(cell.split()) > 4 or cell.endswith((".", "!"))
+
+
+def _columns_below(line: Line, below: Sequence[Line]) -> list[tuple[str, list[str]]]:
+    """Each cell that is not empty, with the cells under it, if there are some."""
+    columns = ([row.content[n] for row in below if n < len(row.content)] for n in range(len(line.content)))
+    return [(cell, column) for cell, column in zip(line.content, columns) if cell and column]
 
 
 def _is_like_rows(line: Line, below: Sequence[Line]) -> bool:
-    """Whether it has a number, or one of the few values of a column. A heading may recur in free text."""
-    for number, cell in enumerate(line.content):
-        column = [row.content[number] for row in below if number < len(row.content)]
+    """Whether it has a number above numbers, or one of a column's few values. A heading may recur in text."""
+    for cell, column in _columns_below(line, below):
         has_classes = 3 * len(set(column)) <= 2 * (len(column) + 1)
         # A class has at least a quarter of an even share of the rows.
-        is_a_class = has_classes and 4 * column.count(cell) * len(set(column)) >= len(column) > 0
-        if cell and column and (_is_number(cell) or is_a_class):
+        is_a_class = has_classes and 4 * column.count(cell) * len(set(column)) >= len(column)
+        if is_a_class or (_is_number(cell) and any(map(_is_number, column))):
             return True
     return False

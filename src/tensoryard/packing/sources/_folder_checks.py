@@ -30,6 +30,7 @@ _ROLE = re.compile(
 _COMPANION = re.compile(rf"[-_. ]({_ANNOTATION})$", re.IGNORECASE)
 _LAST_WORD = re.compile(r"[-_. ][A-Za-z]+$")
 _CHUNK = re.compile(r"(part|chunk|batch|shard|fold|images?|imgs?)[-_ ]?[0-9]+", re.IGNORECASE)
+_NEGATION = re.compile(r"(no|non|not|un|without)[-_ ]?mask", re.IGNORECASE)  # Then mask/ is a class.
 _MOST_ROLES = 8
 _AS_A_LIST = "pack a list with a column for each file of a sample, such as image and mask"
 
@@ -90,7 +91,8 @@ def _are_roles(paths: Mapping[str, Sequence[str]]) -> bool:
     if not all(10 * len(first & other) >= 9 * max(len(first), len(other)) for other in others):
         return False
     endings = [{posixpath.splitext(path)[1].lower() for path in within} for within in paths.values()]
-    return any(map(_ROLE.fullmatch, paths)) or not set.intersection(*endings)
+    has_role = any(map(_ROLE.fullmatch, paths)) and not any(map(_NEGATION.match, paths))
+    return has_role or not set.intersection(*endings)
 
 
 def check_no_companions(files: Sequence[File]) -> None:

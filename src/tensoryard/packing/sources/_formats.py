@@ -57,9 +57,13 @@ MEDIA = tuple(
 )
 IMAGES = next(kind for kind in MEDIA if ".jpg" in kind.endings)
 ROWS = Format("lists of images, or text", ROW_ENDINGS, rows_source, Priority.ROWS)
+TARS = Format("WebDataset shards", TAR_ENDINGS, tar_source)
+PARQUET = Format(
+    "Parquet files", (".parquet", ".parq", ".pq"), _parquet_source, check=refuse_versioned_tables
+)
 FORMATS = (
-    Format("WebDataset shards", TAR_ENDINGS, tar_source),
-    Format("Parquet files", (".parquet", ".parq", ".pq"), _parquet_source, check=refuse_versioned_tables),
+    TARS,
+    PARQUET,
     Format("FFCV files", (".beton", ".ffcv"), partial(ShardSource, "FFCV files", BetonShard)),
     *MEDIA,
     Format(".npy files", (".npy",), npy_source, Priority.ARRAYS, has_one_stem=False),

@@ -81,9 +81,8 @@ class ImageSearch:
                 f"{self._file.name}: none of its images, such as {example!r}, is {where}; name their folder "
                 f"with {list_option('root')}, or choose other columns with fields="
             )
-        first = {name: as_path(cell) for name, cell in rows[0].items()}
         raise NoImageColumn(
-            f"{self._file.name}: no column names images {where}; a row is {first!r:.200}. Name their folder "
+            f"{self._file.name}: no column names images {where}. Name their folder "
             f"with {list_option('root')}; if it has no images, name its columns with fields="
         )
 

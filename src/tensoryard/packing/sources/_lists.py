@@ -20,7 +20,7 @@ from tensoryard.packing.sources._media import Finder, files_name, media_at_each
 from tensoryard.packing.sources._sink import Reading, Sink
 from tensoryard.packing.sources._source import About, Choices, Source, fingerprint_of, ranges_by_count
 from tensoryard.packing.sources._values import check_fields, is_other_split, split_of, takes_files
-from tensoryard.storage import File, file_at, files_at, joined
+from tensoryard.storage import File, file_at, files_at, is_url, joined
 
 _MOST_OTHER_SPLITS = 4
 
@@ -46,10 +46,12 @@ class ListSource(Source):
         self._survey = found = survey(self._lists, choices)
         self._has_map = choices.has_map
         self._list_fields = {n for n, field in found.schema.items() if isinstance(required(field), ListOf)}
+        images = first.folders[found.image]
         self.about = About(
             f"a list of {files_name(first.fields[found.image])}",
             found.count,
             files,
+            folder=images if is_url(images) or is_url(first.home) else "",
             metadata={"classes": list(found.classes)} if found.classes else {},
             details={"columns": found.columns, "images in": first.folders[found.image]},
             is_partial=found.count == choices.most_inputs,

@@ -33,7 +33,7 @@ from tensoryard.packing.sources._infer import SAMPLE_RECORDS, as_record, infer_s
 from tensoryard.packing.sources._sink import Reading, RewritingSink, Sink, peek
 from tensoryard.packing.sources._source import Choices, Source, Workers, Wrapped, chosen
 from tensoryard.packing.sources._values import SCHEMA_ARGUMENT, each_value, takes_files
-from tensoryard.table import Record
+from tensoryard.table import Located, Record
 
 _MOST_DROPPED_TO_INFER = 10_000
 _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
@@ -47,7 +47,7 @@ class Mapped(Wrapped):
         self._function, self._takes_all = function, choices.fields is None
         self._gets_rows = not inner.about.user_code  # Else it gets the user's own items, as they are.
         self._given = chosen(inner.infer_schema(), choices.wanted) if self._gets_rows else {}
-        self._converters = {name: _converter(field) for name, field in self._given.items()}
+        self._converters = {name: _converter(field, choices.in_place) for name, field in self._given.items()}
 
     def _inner_schema(self, schema: Schema) -> Schema:
         return self._given | {name: field for name, field in schema.items() if name == SAMPLE_IDS.name}
@@ -108,10 +108,10 @@ class Mapped(Wrapped):
         return renamed(schema, {name: name for name in schema})
 
 
-def _converter(field: Field) -> Callable[[Any], Any]:
+def _converter(field: Field, in_place: bool) -> Callable[[Any], Any]:
     """From a source's value to the plain one that `map` gets from every format."""
     if isinstance(field.leaf, Rendered) or takes_files(field):  # Pixels that are no file stay arrays.
-        return lambda value: each_value(_content, value, field)
+        return lambda value: each_value(partial(_content, in_place), value, field)
     if isinstance(required(field), ListOf):
         return lambda value: each_value(_as_python, value, field)
     return _as_python
@@ -123,11 +123,14 @@ def _as_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _content(file: Any) -> Any:
+def _content(in_place: bool, file: Any) -> Any:
+    """With `in_place`, bytes that `map` hands on still know where they lie."""
     if isinstance(file, str):
         with open(file, "rb") as opened:
-            return opened.read()
-    return bytes(file) if isinstance(file, memoryview) else file
+            return Located.at(opened.read(), file) if in_place else opened.read()
+    return (
+        bytes(file) if isinstance(file, memoryview) or (isinstance(file, Located) and not in_place) else file
+    )
 
 
 def _with_files_marked(record: Record) -> Record:

@@ -19,7 +19,9 @@ from tensoryard.packing.sources._infer import with_names
 from tensoryard.packing.sources._sink import Reading, peek
 from tensoryard.packing.sources._source import Source
 
-_MASK_NAME = re.compile(r"mask|seg|annotation|label|target|(^|_)gt($|_)", re.IGNORECASE)
+_MASK_NAME = re.compile(
+    r"mask|segmentation|annotation|label|target|(?<![a-z])(gt|seg)(?![a-z])", re.IGNORECASE
+)
 _RECORDS_TO_SEE = 16
 _MOST_DROPPED = 1000
 
@@ -39,9 +41,9 @@ def check_no_masks(source: Source, schema: Schema, declared: Collection[str]) ->
         if name in grey and (name != main or _MASK_NAME.search(name)):
             raise SchemaError(
                 f"the images of field {name!r} are grey or have a palette, so they may be masks; say what "
-                f"they are: ty.Mask() in schema= (--mask {name}) keeps their numbers, and ty.Image() in "
-                f"schema= (or pixels=, --pixels) makes them pictures. Beside fields={list(schema)}, the "
-                "schema needs only that field"
+                f"they are: ty.Mask() in schema= (--mask {name}) keeps their numbers, and ty.Image() there "
+                f"(--picture {name}) makes them pictures. Beside fields={list(schema)}, the schema needs "
+                "only that field"
             )
 
 

@@ -16,6 +16,7 @@ from tensoryard.errors import DecodeError, SchemaError
 from tensoryard.fields import FILE_ENDINGS, Field
 from tensoryard.runtime import Threads
 from tensoryard.storage import is_url, joined, open_storage
+from tensoryard.table import Located
 
 _ENDINGS = frozenset(FILE_ENDINGS)
 _FETCHES_AT_ONCE = 32
@@ -39,7 +40,7 @@ def media_at(location: str) -> str | bytes:
     """What a field takes for the file."""
     if is_url(location):
         folder, name = posixpath.split(location)
-        return open_storage(folder).read(name)
+        return Located.at(open_storage(folder).read(name), location)
     if os.path.exists(location) and not os.path.isfile(location):
         raise DecodeError(f"{location} is not a regular file")  # Opening a pipe would wait for ever.
     return location

@@ -19,8 +19,9 @@ import pyarrow.parquet as pq
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.fields import Array, Field, Optional, Schema, required
 from tensoryard.packing.sources._arrow import BatchPacker, arrow_fields, class_metadata, features_of
+from tensoryard.packing.sources._parquet_places import PlainValues
 from tensoryard.packing.sources._shards import Shard, ShardSource, columns_to_read, reading
-from tensoryard.packing.sources._sink import Sink
+from tensoryard.packing.sources._sink import RewritingSink, Sink
 from tensoryard.packing.sources._source import BATCH_BYTES, Choices, Source
 from tensoryard.packing.sources._values import nullable
 from tensoryard.storage import File, joined
@@ -46,14 +47,17 @@ def parquet_source(files: Sequence[File], choices: Choices) -> Source:
         return pa.scalar(plain, pa.string() if key in worded else pa.int64())
 
     def open_shard(file: File) -> Shard:
-        return ParquetShard(file, {unquote(key): value(key, text) for key, text in texts[file.name].items()})
+        return ParquetShard(
+            file, {unquote(key): value(key, text) for key, text in texts[file.name].items()}, choices.in_place
+        )
 
     return ShardSource("Parquet files", open_shard, files, choices)
 
 
 class ParquetShard(Shard):
-    def __init__(self, file: File, partition: Mapping[str, Any]) -> None:
+    def __init__(self, file: File, partition: Mapping[str, Any], in_place: bool) -> None:
         super().__init__(file)
+        self._in_place = in_place
         with self._opened(small_reads=True) as parquet:
             groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
             self._names, self._features = parquet.schema_arrow.names, features_of(parquet.schema_arrow)
@@ -151,9 +155,12 @@ class ParquetShard(Shard):
 
     def read(self, span: range, sink: Sink) -> None:
         folder = posixpath.dirname(self.file.where)
-        packer = BatchPacker(sink, f"{self.name}, row", [folder, joined(folder, "..")])  # Above data/.
+        places = PlainValues(self.file, sink.schema)
+        target = RewritingSink(sink, sink.reading, places.located) if self._in_place else sink
+        packer = BatchPacker(target, f"{self.name}, row", [folder, joined(folder, "..")])  # Above data/.
         with self._opened() as parquet:
             for group in span:
+                places.enter(parquet.metadata.row_group(group))
                 row, stop = self._first_rows[group : group + 2]
                 try:
                     with closing(

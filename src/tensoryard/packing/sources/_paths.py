@@ -15,7 +15,7 @@ from itertools import chain, islice
 from tensoryard.fields import field_for_file
 from tensoryard.format import manifest_number, read_manifest
 from tensoryard.packing.sources._coco_file import is_coco
-from tensoryard.packing.sources._formats import FORMATS, IMAGES, MEDIA, ROWS, Format, format_of
+from tensoryard.packing.sources._formats import FORMATS, IMAGES, MEDIA, PARQUET, ROWS, TARS, Format, format_of
 from tensoryard.packing.sources._left_out import LeftOut, Unused, is_not_data
 from tensoryard.packing.sources._media import usual_name
 from tensoryard.packing.sources._shards import SHARDS_TO_SAMPLE
@@ -103,6 +103,10 @@ def _by_format(files: list[File], is_named: bool) -> dict[Format, list[File]]:
     for file in files:
         if kind := format_of(file.name):
             found[kind].append(file)
+    # img2dataset writes a Parquet file of each tar's captions and URLs beside it.
+    tars = {posixpath.splitext(file.name)[0] for file in found.get(TARS, ())}
+    if PARQUET in found and all(posixpath.splitext(file.name)[0] in tars for file in found[PARQUET]):
+        del found[PARQUET]
     # In a folder, such a file might be anything.
     if files and not found and is_named and all(f.name.lower().endswith((".txt", ".json")) for f in files):
         found[ROWS] = files

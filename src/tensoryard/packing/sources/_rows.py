@@ -83,7 +83,7 @@ def _is_text(file: File, choices: Choices) -> bool:
         text.refuse_other_files()
         if text.holds_text():
             return True
-        raise SchemaError(*error.args) from None
+        raise SchemaError(f"{error}. Its first row is {text.first_row()!r:.200}") from None
     except FileNotFoundError:
         if choices.wanted and file.size:  # A column of images, such as their URLs, is not among those.
             return True

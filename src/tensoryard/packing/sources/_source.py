@@ -41,6 +41,7 @@ class Choices:
     has_map: bool = False
     skips: bool = False
     most_inputs: int | None = None  # A source that is slow to list may stop at about so many.
+    in_place: bool = False  # Files that lie inside others are to be given as `Located` bytes.
     is_whole_folder: bool = False  # The files are all those of a folder, so what is absent is missing.
 
     @property
@@ -60,6 +61,7 @@ class About:
     inputs: int | None = None  # How many, if that is known.
     files: Sequence[File] = ()  # What it reads, if it reads files.
     metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For the table.
+    folder: str = ""  # Where the files that it names are, if that may be another bucket than that of `files`.
     details: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # How it was understood, to show.
     unused: Sequence[Unused] = ()
     is_partial: bool = False  # It stopped at `Choices.most_inputs`.

@@ -33,6 +33,7 @@ from tensoryard.packing.sources._tar_samples import (
     too_large_text,
 )
 from tensoryard.storage import File, is_hidden
+from tensoryard.table import Located
 
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -79,13 +80,22 @@ def _decompressor(file: BinaryIO) -> Callable[..., Any] | None:
 
 
 def tar_source(files: Sequence[File], choices: Choices) -> Source:
-    return ShardSource("WebDataset shards", partial(TarShard, encoding=choices.encoding), files, choices)
+    return ShardSource(
+        "WebDataset shards",
+        partial(TarShard, encoding=choices.encoding, in_place=choices.in_place),
+        files,
+        choices,
+    )
 
 
 class TarShard(Shard):
-    def __init__(self, file: File, encoding: str | None) -> None:
+    def __init__(self, file: File, encoding: str | None, in_place: bool) -> None:
         super().__init__(file)
-        self._encoding = encoding
+        self._encoding, self._in_place = encoding, in_place
+        if in_place and self._is_compressed():
+            raise ValueError(
+                f"{file.name} is compressed, so its files cannot stay in place; decompress it, or copy"
+            )
 
     def _members(self, span: range, contents: bool, left_out: LeftOut) -> Iterator[Sample]:
         """Each member as a sample of its own."""
@@ -104,6 +114,8 @@ class TarShard(Shard):
                     if match:
                         is_read = contents and header.isfile() and header.size <= sample_limit(self.file.size)
                         data = _content(archive, header) if is_read else None
+                        if data and self._in_place and header.sparse is None:
+                            data = Located.at(data, self.file.where, header.offset_data, self.file.size)
                         yield Sample(match[1], header.offset, [(match[2].lower(), data)], header.size)
                     elif header.size and not is_not_data(header.name):
                         advice = f"such as {header.name}; a sample's files are named key.ending"
@@ -189,7 +201,7 @@ class TarShard(Shard):
         yield range(start, self.file.size)
 
     def _is_compressed(self) -> bool:
-        with self.file.open() as file:
+        with self.file.open(small_reads=True) as file:
             return _decompressor(file) is not None
 
     def read(self, span: range, sink: Sink) -> None:

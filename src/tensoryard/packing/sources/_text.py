@@ -15,7 +15,7 @@ from tensoryard.fields import Field, Json, Schema
 from tensoryard.packing.sources._csv_header import open_table_of_text
 from tensoryard.packing.sources._infer import merged_field
 from tensoryard.packing.sources._list_columns import PROSE_NAME, Column, cell_reader, is_prose
-from tensoryard.packing.sources._list_images import is_image_heading, paths_in
+from tensoryard.packing.sources._list_images import is_image_column, is_image_heading, paths_in
 from tensoryard.packing.sources._media import is_media_name
 from tensoryard.packing.sources._row_files import HEAD_ROWS, Line, RowFile
 from tensoryard.packing.sources._shards import Shard
@@ -64,9 +64,13 @@ class TextShard(Shard):
         names = {name for row in rows for name in row}
         if any(map(is_image_heading, names)):
             return False
+        is_wide = len(names) > 2 and not any(map(is_image_column, names)) and "column1" not in names
         has_lists = any(isinstance(cell, list | dict) for cell in rows[0].values())
         columns = ([row.get(name) for row in rows[:HEAD_ROWS]] for name in names)
-        return has_lists or any(map(PROSE_NAME.search, names)) or any(map(is_prose, columns))
+        return is_wide or has_lists or any(map(PROSE_NAME.search, names)) or any(map(is_prose, columns))
+
+    def first_row(self) -> dict[str, Any]:
+        return self._sample()[0]
 
     def names_media(self) -> bool:
         cells = (cell for row in self._sample()[:HEAD_ROWS] for cell in row.values())

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import traceback
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from tensoryard.ranks import fail_at_exit
+from tensoryard.ranks import check_at_end, fail_at_exit
 from tensoryard.runtime import Latch, start_thread
 
 
@@ -56,7 +56,7 @@ class Saving:
     def __init__(self, work: Callable[[], None], where: str) -> None:
         # The work holds this handle, so that one which is dropped at once still hears of a failure.
         self._job = _Job(lambda handle=self: work())  # type: ignore[misc]
-        self._unheard = weakref.finalize(self, _report_unheard, self._job.errors, where, os.getpid())
+        self._unheard = check_at_end(self, partial(_report_unheard, self._job.errors, where))
 
     def _start(self) -> None:
         global _newest
@@ -80,6 +80,6 @@ class Saving:
             raise self._job.errors[0]
 
 
-def _report_unheard(errors: list[BaseException], where: str, process: int) -> None:
-    if errors and process == os.getpid():
+def _report_unheard(errors: list[BaseException], where: str) -> None:
+    if errors:
         fail_at_exit(f"the save to {where} failed, and nothing waited for it: {errors[0]!r}")

@@ -200,7 +200,7 @@ class RankWriter:
         if error is None or self._closed:
             return
         self._closed = True
-        self._uncommitted.settle()
+        self._uncommitted.abandon(error)
         if not self._gathering.may_be_committed:
             self._destination.discard(self._parts)
         self._ranks.abandon(error)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import weakref
-
-from tensoryard.ranks import fail_at_exit
+from tensoryard.ranks import check_at_end, fail_at_exit
 from tensoryard.table._part_writer import PartWriter
 
 
@@ -13,10 +10,9 @@ class Uncommitted:
     """Fails the process if `owner` is dropped, or Python exits, while `writers` hold such records."""
 
     def __init__(self, owner: object, call: str, *writers: PartWriter) -> None:
-        self._call, self._writers, self._process = call, writers, os.getpid()
+        self._call, self._writers = call, writers
         self.settle()
-        if not writers[0].storage.in_ram:
-            weakref.finalize(owner, self._report)
+        check_at_end(owner, self._report)
 
     def _next_id(self) -> int:
         return max(writer.next_id for writer in self._writers)
@@ -25,7 +21,13 @@ class Uncommitted:
         """The records so far are about to be committed, or the program hears why not."""
         self._settled = self._next_id()
 
+    def abandon(self, error: BaseException | None) -> None:
+        """`error` leaves the writer's `with`. Only `sys.exit(0)` does not tell of the loss by itself."""
+        if isinstance(error, SystemExit) and not error.code:
+            self._report()
+        self.settle()
+
     def _report(self) -> None:
-        if (count := self._next_id() - self._settled) > 0 and self._process == os.getpid():
+        if (count := self._next_id() - self._settled) > 0 and not self._writers[0].storage.in_ram:
             where = self._writers[0].storage.where()
             fail_at_exit(f"{count} records for {where} were never committed; call {self._call}()")

@@ -111,7 +111,7 @@ class TableWriter:
         finally:
             if not self._closed:
                 self._closed = self._is_discarded = True
-                self._uncommitted.settle()
+                self._uncommitted.abandon(error)
                 self._destination.discard(self._parts)
 
     def _check_open(self) -> None:

@@ -20,6 +20,12 @@ def first_batch(path, order):
     next(iter(ty.Loader(table, None, order, bucket_by="tokens", budget=BUDGET, rank=0, world_size=RANKS)))
 
 
+def first_batch_by_numbers(order):
+    table, tokens = ty.concat([numbers(DOCUMENTS)] * (MANY // DOCUMENTS)), lengths(DOCUMENTS, 300)
+    tokens = np.tile(tokens.astype(np.int16), MANY // DOCUMENTS)
+    next(iter(ty.Loader(table, None, order, bucket_by=tokens, budget=BUDGET, rank=0, world_size=RANKS)))
+
+
 def run(scratch):
     for order in "random", "quasi_random":
         tokens = lengths(100_000, 300)
@@ -35,3 +41,5 @@ def run(scratch):
     for order in "random", "quasi_random":
         cost = in_fresh_process(cost_of, first_batch, scratch / "documents", order)
         yield from cost.figures(f"{order}: first batch of 100 million records", 5, 1000)
+        cost = in_fresh_process(cost_of, first_batch_by_numbers, order)
+        yield from cost.figures(f"{order}: the same with their lengths given", 5, 1000)

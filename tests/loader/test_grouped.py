@@ -14,7 +14,7 @@ import pytest
 import tensoryard as ty
 import tensoryard.transforms as T
 from tests.loader.test_read_ahead import Reads
-from tests.samples import numbers, table_of
+from tests.samples import images, numbers, picture, table_of
 
 ORDERS = ["sequential", "random", "quasi_random"]
 
@@ -121,6 +121,23 @@ def test_fields_give_the_lengths_and_the_keys(processes):
         batches = list(ty.Loader(table, None, "random", transforms={"tokens": [T.Pad()]}, **options))
         assert sorted(n for batch in batches for n in batch["tokens"][:, 0].tolist()) == list(range(90))
         assert all(batch["tokens"].numel() <= 24 and len(set(map(str, batch[key]))) == 1 for batch in batches)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_resize_to_bucket_groups_by_itself(order):
+    shapes = [(16, 32), (32, 16), (24, 24)]
+    table = images([picture(*shapes[n % 3], n) for n in range(30)], encode="raw")
+    options = {"indices": range(3, 27), "group_by": [0] * 12 + [1] * 12, "rank": 1, "world_size": 2}
+    loader = ty.Loader(table, 2, order, transforms={"image": [T.ResizeToBucket(buckets=shapes)]}, **options)
+    batches = list(loader)
+    assert len(batches) == 6
+    for batch in batches:
+        assert {(shapes[n % 3], n < 15) for n in batch.ids.tolist()} == {
+            (batch["image"].shape[2:], bool(batch.ids[0] < 15))
+        }
+    loader.transforms = {"image": [T.ResizeToBucket(buckets=shapes), T.RandomHorizontalFlip()]}
+    with pytest.raises(ValueError, match="other buckets"):
+        loader.transforms = {"image": [T.ResizeToBucket(buckets=shapes[:2])]}
 
 
 def test_a_group_with_fewer_samples_than_ranks():

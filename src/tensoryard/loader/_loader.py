@@ -338,7 +338,7 @@ class Loader:
         return pipeline
 
     def _shapes_of(self, pipeline: Pipeline) -> np.ndarray | None:
-        if getattr(pipeline, "grouping", None) is None:
+        if pipeline.grouping is None:
             return None
         return pipeline.grouping.groups_of(self._reader.sizes(pipeline.grouping.field))
 

@@ -297,16 +297,15 @@ class GroupedShare(Share):
         if (deal := deals.get((epoch, earlier, limits, drop_last))) is not None:
             return deal
         if earlier:
-            _, steps, *last_limits, dropped = earlier[-1]
-            before = self._deal_after(earlier[:-1], Limits(*last_limits), bool(dropped))
-            layout = _Layout(self._order, *before.left_after(steps), limits, drop_last)
-        else:
-            layout = deals.get((limits, drop_last))
-            if layout is None:  # It holds for every epoch.
-                layout = _Layout(
-                    self._order, partial(self._order.places, limits), self.size, limits, drop_last
-                )
-                deals[limits, drop_last] = layout
+            last = earlier[-1]
+            last_limits = Limits(last.world_size, last.batch_size, last.budget)
+            before = self._deal_after(earlier[:-1], last_limits, bool(last.drop_last))
+            layout = _Layout(self._order, *before.left_after(last.steps), limits, drop_last)
+        elif (limits, drop_last) in deals:
+            layout = deals[limits, drop_last]
+        else:  # It holds for every epoch.
+            places = partial(self._order.places, limits)
+            layout = deals[limits, drop_last] = _Layout(self._order, places, self.size, limits, drop_last)
         for key in [key for key in deals if isinstance(deals[key], _Deal)][:-_CACHED_DEALS]:
             del deals[key]
         deal = deals[epoch, earlier, limits, drop_last] = _Deal(layout, epoch, len(earlier))

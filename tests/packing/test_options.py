@@ -306,6 +306,7 @@ def test_coco_from_its_path_and_through_map(tmp_path):
     path /= "_annotations.coco.json"
     table = quietly(path)
     assert columns(table)["labels"] == [[], [3]]
+    assert same(list(quietly(path, copy=False)), list(table))
     mapped = quietly(sources.Coco(path), map=lambda record: record)
     assert mapped.schema == table.schema and same(list(mapped), list(table))
     run(path, tmp_path / "b", "--images", path.parent, "--crowds", "--workers", 0)

@@ -254,5 +254,6 @@ def test_sounds_with_their_transcripts(tmp_path):
     (tmp_path / "metadata.csv").write_text(f"a1|{said[0]}|{said[0]}\na2|{said[1]}|{said[1]}\n")
     table = quietly(tmp_path / "metadata.csv")
     assert [(len(record["audio"]), record["column2"]) for record in table] == [(100, text) for text in said]
+    assert same(list(quietly(tmp_path / "metadata.csv", copy=False)), list(table))
     (tmp_path / "wavs/metadata.csv").write_text("file_name,text\na2.wav,two\na1.wav,one\n")
     assert [record["text"] for record in quietly(tmp_path / "wavs")] == ["one", "two"]

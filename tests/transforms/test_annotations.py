@@ -249,6 +249,16 @@ def test_pad_gives_images_a_mask_of_their_pixels(table, before):
         assert real.sum() == expected[0].numel() and not image[:, real == 0].any()
 
 
+@pytest.mark.parametrize("before", [[], [FLIP], [T.PixelsOnly(torch.clone)]])
+def test_masks_are_padded_with_their_image(table, before):
+    batch = load(table, [*before, T.Pad()])
+    assert batch["mask"].shape == batch["image"][:, 0].shape
+    for sample in samples_of(batch):
+        check_sample(sample, upright=True)
+    filled = load(table, {"image": [*before, T.Pad(mask="real")], "mask": [T.GeometryOf("image", fill=255)]})
+    assert same(filled["real"], (filled["mask"] != 255).long())
+
+
 def test_steps_after_pad_see_the_padding(table):
     table = table.drop([name for name in SCHEMA if name != "image"])
     padded, later = (

@@ -184,6 +184,29 @@ def test_mixing_is_refused_also_where_nothing_else_moves():
             ty.Loader(table_of(schema, [[picture()], [picture()[..., 0]], [1]]), 2, **MIX)
 
 
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("regions", ty.Array("float32", (1, 4)), [[4, 5, 30, 30]]),
+        ("gt_boxes", ty.Array("int64", (4, 4)), [[4, 5, 30, 30]] * 4),
+        ("bbox", ty.Array("float32", (4,)), [4, 5, 30, 30]),
+        ("bboxes", ty.Json(), [[4, 5, 30, 30]]),
+        ("Keypoints", ty.Array("float32", (3, 2)), [[4, 5]] * 3),
+        ("objects", ty.Json(), {"bbox": [[4, 5, 30, 30]], "category": [1]}),
+        ("objects", ty.Optional(ty.Json()), [{"name": "face", "landmarks": [[4, 5]]}]),
+    ],
+)
+def test_boxes_and_keypoints_in_a_field_that_was_inferred_do_not_stay_behind(name, field, value):
+    table = table_of({"image": ty.Image(), name: field}, [[picture()], [value]])
+    with pytest.raises(ValueError, match=rf"'{name}'.*stay behind.*ty\.(Boxes|Keypoints).*the entry \[\]"):
+        ty.Loader(table, 1, transforms={"image": [FLIP]})
+    assert (
+        len(load(table, {"image": [FLIP], name: []})[name])
+        == len(load(table, [T.ColorJitter(0.1)])[name])
+        == 1
+    )
+
+
 def test_columns_that_only_resemble_annotations_are_left_alone():
     schema = {"image": ty.Image(), "boxes": ty.Boxes(), "tokens": ty.Array("int64", (None,))}
     schema |= {"features": ty.Array("float32", (None, None)), "about": ty.Json()}

@@ -51,6 +51,7 @@ class Draft:
     added: dict[str, Column] = dataclasses.field(default_factory=dict)
     filters: tuple[BoxFilter, ...] = ()
     box_format: Boxes | None = None
+    padded: tuple[int, int] | None = None
     kept: KeptRows | None = None  # If the values are boxes.
     canvases: list[Canvas] = dataclasses.field(default_factory=list)  # One more after each decoding.
 
@@ -71,7 +72,7 @@ class Draft:
     def track(self) -> Track:
         """All that has happened so far to values that have been a canvas."""
         geometry = reduce(Geometry.then, [canvas.geometry for canvas in self.canvases])
-        return Track(geometry, self.filters, self.box_format)
+        return Track(geometry, self.filters, self.box_format, self.padded)
 
     def decoded(self, output: Output) -> Column:
         """Make the values a tensor or a list."""

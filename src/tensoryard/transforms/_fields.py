@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,11 +11,19 @@ import torch
 from tensoryard.fields import Field, Image, LazyColumn, Rendered, VaryingColumn
 
 _CHANNELS = (1, 3, 4)
+_NAMES = dict.fromkeys(["box", "boxes", "bbox", "bboxes"], "Boxes") | dict.fromkeys(
+    ["keypoints", "landmarks"], "Keypoints"
+)
 
 
 def is_rgb(field: Field | None) -> bool:
     """Whether the values are uint8 (3, H, W) images."""
     return isinstance(field, Image) and not field.keeps_bands
+
+
+def annotation_named(name: str) -> str | None:
+    """The field's name, Boxes or Keypoints, if the last word of a column's or a key's name says so."""
+    return _NAMES.get(re.split(r"[\W_]", name.lower())[-1])
 
 
 def is_mask(field: Field) -> bool:

@@ -112,6 +112,19 @@ class GeometryOf(GeometryFollower):
             )
 
 
+class GeometryAndPaddingOf(GeometryOf):
+    """For a follower with no `Pad` of its own, which is padded with its image."""
+
+    name = "GeometryOf"
+
+    def follow(self, draft: Draft, track: Track, context: Context) -> None:
+        super().follow(draft, track, context)
+        if track.padded is not None:
+            canvas = draft.canvas(context.ids)
+            size = np.maximum(track.padded * canvas.sizes[0] // track.geometry.after[0], canvas.sizes.max(0))
+            canvas.crop(np.zeros(2, np.int64), size.tolist(), fill=self.fill)
+
+
 def grid_of(leader_sizes: np.ndarray, follower_sizes: np.ndarray) -> np.ndarray:
     """How many of the leader's pixels lie along one of the follower's, and at least 1."""
     return (leader_sizes[:, 0] // follower_sizes[:, 0].clip(1)).clip(1)

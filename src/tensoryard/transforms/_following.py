@@ -17,9 +17,11 @@ from tensoryard.fields import (
 from tensoryard.transforms._boxes import BoxesOf, BoxRule
 from tensoryard.transforms._chain import Chain
 from tensoryard.transforms._columns import Columns
-from tensoryard.transforms._follow import GeometryFollower, GeometryOf
+from tensoryard.transforms._fields import is_mask
+from tensoryard.transforms._follow import GeometryAndPaddingOf, GeometryFollower, GeometryOf
 from tensoryard.transforms._iou_crop import BoxReader
 from tensoryard.transforms._objects import KeypointsOf, RowsOf
+from tensoryard.transforms._pad import Pad
 from tensoryard.transforms._policies import leaves_of
 from tensoryard.transforms._transform import ColumnTransform, Follower, Moves
 
@@ -32,7 +34,7 @@ def tie_together(columns: Columns) -> list[Chain]:
         is_told = follower_in(chain) or moves_by_itself(chain) or columns.stays(chain)
         if isinstance(chain.field, Annotation) and not is_told and (leader := images.to_follow(chain)):
             chain.steps.insert(0, GeometryOf(leader.name))
-        chain.steps = _for_its_field(chain)
+        chain.steps = _for_its_field(chain, columns)
     _drop_rows_with_boxes(columns)
     _merge_labels_without_boxes(columns)
     for chain in chains:
@@ -91,8 +93,11 @@ class ImageFinder:
     def to_follow(self, chain: Chain) -> Chain | None:
         """None if following would change nothing."""
         candidates = self.columns_of(chain)
-        if not _has_rules(chain) and not any(
-            each.moves or each.count or _has_rules(each) for each in candidates
+        is_padded = is_mask(chain.field) and any(map(_pads, candidates))
+        if (
+            not is_padded
+            and not _has_rules(chain)
+            and not any(each.moves or each.count or _has_rules(each) for each in candidates)
         ):
             return None
         if self.field_of(chain) is not None and len(candidates) == 1:
@@ -110,12 +115,18 @@ def _has_rules(chain: Chain) -> bool:
     return any(isinstance(step, BoxRule) for step in leaves_of(chain.steps))
 
 
-def _for_its_field(chain: Chain) -> list[ColumnTransform]:
+def _pads(chain: Chain | None) -> bool:
+    return chain is not None and any(isinstance(step, Pad) for step in chain.steps)
+
+
+def _for_its_field(chain: Chain, columns: Columns) -> list[ColumnTransform]:
     """With `GeometryOf` as boxes and keypoints need it, and the rules after `BoxesOf` as part of that."""
     steps: list[ColumnTransform] = []
     for step in chain.steps:
         if isinstance(step, GeometryOf) and isinstance(chain.field, Boxes | Keypoints):
             step = (BoxesOf if isinstance(chain.field, Boxes) else KeypointsOf)(step.column)
+        elif isinstance(step, GeometryOf) and _pads(columns.chains.get(step.column)) and not _pads(chain):
+            step = GeometryAndPaddingOf(step.column, step.fill, step.interpolation)
         if isinstance(step, BoxRule) and steps and isinstance(last := steps[-1], BoxesOf):
             steps[-1] = last.then(step)
         else:

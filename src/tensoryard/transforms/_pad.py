@@ -112,6 +112,7 @@ class Pad(Collation):
         is_image = isinstance(field, Image | Mask) and arrays.shapes.shape[1] == len(field.decoded_shape)
         if is_image:
             self._check_for_images()
+            draft.padded = int(arrays.shapes[:, -1].max()), int(arrays.shapes[:, -2].max())
         if self.dtype is not None:
             with naming(str(self)):
                 arrays = _converted(arrays, dtype_of(self.dtype))
@@ -147,7 +148,8 @@ class Pad(Collation):
             self._filling(UINT8)
         if self.mask is not None:
             draft.added[self.mask] = _real_pixels(canvas.sizes, context.output)
-        canvas.pad_output(tuple(canvas.sizes.max(0).tolist()), self.value)
+        draft.padded = int(canvas.sizes[:, 0].max()), int(canvas.sizes[:, 1].max())
+        canvas.pad_output(draft.padded, self.value)
 
     def _filling(self, dtype: DType) -> np.ndarray:
         with naming(f"the value of {self}, whose dtype= can widen the result"):

@@ -18,12 +18,7 @@ from tensoryard.transforms._following import tie_together
 from tensoryard.transforms._policies import batch_steps
 from tensoryard.transforms._python import PerRecord, RecordMap, Step
 from tensoryard.transforms._random import Draws
-from tensoryard.transforms._record_checks import (
-    Read,
-    refuse_planes_left_behind,
-    refuse_trained_padding,
-    refuse_unnamed_labels,
-)
+from tensoryard.transforms._record_checks import Read, refuse_by_records
 from tensoryard.transforms._refusals import refuse_misfits
 from tensoryard.transforms._stopwatch import Place, Seconds, Stopwatch
 from tensoryard.transforms._transform import Context
@@ -89,9 +84,7 @@ class Pipeline:
 
     def check_records(self, read: Read) -> None:
         """Refuse what only the data shows. `read` gives fields of a few records, and is seldom called."""
-        refuse_planes_left_behind(self._columns, self.batch_steps, read)
-        refuse_unnamed_labels(self._columns, read)
-        refuse_trained_padding(self._columns, read)
+        refuse_by_records(self._columns, self.batch_steps, read)
 
     def stopwatch(self, seconds: Seconds) -> Stopwatch:
         return Stopwatch(seconds, self._numbers)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from tensoryard.format import Output
 from tensoryard.transforms._boxes import BoxesOf
 from tensoryard.transforms._chain import Chain
 from tensoryard.transforms._columns import Columns
-from tensoryard.transforms._fields import integer_dtype, sizes_of
+from tensoryard.transforms._fields import annotation_named, integer_dtype, sizes_of
 from tensoryard.transforms._mix import PairTransform
 from tensoryard.transforms._objects import RowsOf
 from tensoryard.transforms._pad import NotGiven, Pad
@@ -36,11 +36,47 @@ _IGNORED = -100
 Read = Callable[[Schema], Mapping[str, LazyColumn]]  # Gives these fields of some records.
 
 
-def refuse_planes_left_behind(columns: Columns, batch_steps: Sequence[Transform], read: Read) -> None:
-    """An `Array` with its image's height and width in all of the records is a mask or a depth map."""
+def refuse_by_records(columns: Columns, batch_steps: Sequence[Transform], read: Read) -> None:
+    _json_left_behind(columns, batch_steps, read)
+    _planes_left_behind(columns, batch_steps, read)
+    _unnamed_labels(columns, read)
+    _trained_padding(columns, read)
+
+
+def _changed_images(columns: Columns, batch_steps: Sequence[Transform]) -> list[Chain]:
     mixed = {step.image for step in leaves_of(batch_steps) if isinstance(step, PairTransform)}
+    return [c for c in columns.chains.values() if isinstance(c.field, Image) and (c.moves or c.name in mixed)]
+
+
+def _json_left_behind(columns: Columns, batch_steps: Sequence[Transform], read: Read) -> None:
+    """Hugging Face's detection datasets keep their boxes under a key, as in {"bbox": [...]}."""
+    unsaid = [c for c in columns.chains.values() if isinstance(c.field, Json) and columns.is_unexplained(c)]
+    if not unsaid or not (images := _changed_images(columns, batch_steps)):
+        return
+    stored = read({chain.source: chain.stored for chain in unsaid})
+    for chain in unsaid:
+        for key in filter(annotation_named, _keys_in(stored[chain.source].decode(Output()))):
+            raise ValueError(
+                f"{chain.name!r} holds {key!r}, which would stay behind when {images[0].name!r} is moved or "
+                f"mixed; pack that as a field of its own, ty.{annotation_named(key)}(), with map=. If it is "
+                f"not to follow, give {chain.name!r} the entry [] or leave it out of fields="
+            )
+
+
+def _keys_in(value: Any) -> Iterator[str]:
+    waiting = [value]
+    while waiting:
+        if isinstance(each := waiting.pop(), dict):
+            yield from each
+            waiting += each.values()
+        elif isinstance(each, list):
+            waiting += each
+
+
+def _planes_left_behind(columns: Columns, batch_steps: Sequence[Transform], read: Read) -> None:
+    """An `Array` with its image's height and width in all of the records is a mask or a depth map."""
     chains = columns.chains.values()
-    images = [c for c in chains if isinstance(c.stored, Image) and (c.moves or c.name in mixed)]
+    images = [chain for chain in _changed_images(columns, batch_steps) if not chain.is_nested]
     unsaid = [chain for chain in chains if type(chain.stored) is Array and columns.is_unexplained(chain)]
     planes = [chain for chain in unsaid if len(chain.field.decoded_shape or ()) >= 2]
     if not images or not planes:
@@ -57,7 +93,7 @@ def refuse_planes_left_behind(columns: Columns, batch_steps: Sequence[Transform]
                 )
 
 
-def refuse_trained_padding(columns: Columns, read: Read) -> None:
+def _trained_padding(columns: Columns, read: Read) -> None:
     """Labels beside tokens, or that hold the number which losses ignore, must not get Pad's default of 0."""
     has_tokens = not {"input_ids", "tokens"}.isdisjoint(columns.chains)
     for chain in columns.chains.values():
@@ -74,7 +110,7 @@ def refuse_trained_padding(columns: Columns, read: Read) -> None:
             )
 
 
-def refuse_unnamed_labels(columns: Columns, read: Read) -> None:
+def _unnamed_labels(columns: Columns, read: Read) -> None:
     """A column that has a row for each box in all of some records must lose rows with them."""
     chains = columns.chains.values()
     boxes = [chain for chain in chains if chain.steps and isinstance(chain.steps[0], BoxesOf)]

@@ -11,12 +11,13 @@ from tensoryard.fields import (
     Array,
     Boxes,
     Image,
+    Json,
     Rendered,
 )
 from tensoryard.transforms._boxes import BoxesOf, BoxRule
 from tensoryard.transforms._chain import Chain
 from tensoryard.transforms._columns import Columns
-from tensoryard.transforms._fields import integer_dtype
+from tensoryard.transforms._fields import annotation_named, integer_dtype
 from tensoryard.transforms._follow import is_stack_of_objects
 from tensoryard.transforms._following import ImageFinder, follower_in, moves_by_itself
 from tensoryard.transforms._measures import SizeOf
@@ -138,15 +139,24 @@ def _cannot_combine(chain: Chain) -> None:
 
 
 def _way_to_follow(chain: Chain, columns: Columns, image: str) -> str | None:
-    """For an `Array` with the shape of an annotation, of which nothing was said."""
-    if type(chain.field) is not Array or not columns.is_unexplained(chain):
+    """For a plain column with the shape or the name of boxes or keypoints, of which nothing was said."""
+    is_array = type(chain.field) is Array and bool(chain.field.shape)
+    if not (is_array or isinstance(chain.field, Json)) or not columns.is_unexplained(chain):
         return None
-    match chain.field.shape:
-        case (None, 4):
-            return f"give it [T.BoxesOf({image!r}, labels=[...])], or pack it as ty.Boxes()"
-        case (None, int(), 2 | 3) if chain.field.dtype.is_floating_point:
-            return "pack it as ty.Keypoints()"
-    return None
+    kind, shape = annotation_named(chain.name), chain.field.decoded_shape or ()
+    if len(shape) == 2 and shape[1] == 4 and shape[0] not in (3, 4):  # Those are cameras and poses.
+        kind = "Boxes"
+    elif (
+        len(shape) == 3
+        and shape[0] is None
+        and shape[1]
+        and shape[2] in (2, 3)
+        and not integer_dtype(chain.field)
+    ):
+        kind = "Keypoints"
+    if kind == "Boxes":
+        return f"give it [T.BoxesOf({image!r}, labels=[...])], or pack it as ty.Boxes()"
+    return kind and f"pack it as ty.{kind}()"
 
 
 def _outline(step: Any) -> str:

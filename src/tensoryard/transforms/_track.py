@@ -61,11 +61,12 @@ class Track:
     geometry: Geometry
     filters: tuple[BoxFilter, ...] = ()
     box_format: Boxes | None = None  # If boxes are to come out in another than they were stored in.
+    padded: tuple[int, int] | None = None  # The (width, height) to which `Pad` then filled all images.
 
     def at(self, values: np.ndarray, views: int) -> Track:
         """Of these values, which have `views` rows each."""
         rows = _rows_of(values, views)
-        return Track(self.geometry[rows], tuple(each[rows] for each in self.filters), self.box_format)
+        return replace(self, geometry=self.geometry[rows], filters=tuple(each[rows] for each in self.filters))
 
     def boxes(self, stored: StoredBoxes) -> tuple[np.ndarray, np.ndarray]:
         """The corners of all boxes, clipped, and whether each is still there."""

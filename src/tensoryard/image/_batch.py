@@ -12,7 +12,7 @@ import torch
 
 from tensoryard._native import images
 from tensoryard.errors import CorruptError
-from tensoryard.format import DType, Spans, address_of
+from tensoryard.format import DType, Spans, address_of, dtype_of
 from tensoryard.image._files import MAX_PIXELS, identify, rgb_of
 from tensoryard.image._render import Allocate, Column, Program, Read, Tiles, render
 from tensoryard.image._steps import DTYPES, NUMBER_TYPES, SOURCE, Content, Encoding, Step
@@ -42,6 +42,7 @@ class ImageBatch:
         self, addresses: np.ndarray, sizes: Any, info: Any, owners: Any, index: tuple[Any, Any] = (0, 0)
     ) -> None:
         self.content, self.tiles = Content.RGB, Tiles()
+        self.copies = 1  # How often each image is repeated.
         self.owners, self.sources = owners, np.zeros(len(addresses), SOURCE)
         self.sources["data"], self.sources["data_size"], self.sources["info"] = addresses, sizes, info
         self.sources["index"], self.sources["index_size"] = index
@@ -117,13 +118,51 @@ class ImageBatch:
 
     @property
     def channels(self) -> np.ndarray:
-        """How many planes each source has, if it is not RGB. For instance masks, how many objects."""
-        return self.sources["planes"]
+        """How many each source has. For instance masks, how many objects."""
+        return np.full(len(self.sources), 3) if self.content == Content.RGB else self.sources["planes"]
 
     @property
     def types(self) -> np.ndarray:
         """Each image's number in NUMBER_TYPES, if it is not RGB."""
         return self.sources["type"][:: self.tiles.each]
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        if self.content == Content.RGB:
+            return {torch.uint8}
+        return {DTYPES[number].in_torch for number in set(self.types.tolist())}
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the results are a list even if they have one size."""
+        return self.content == Content.INSTANCES
+
+    @property
+    def holds_whole_numbers(self) -> bool:
+        """Whether these are masks or integer tensors, as opposed to pictures."""
+        return self.content in (Content.CLASSES, Content.INSTANCES)
+
+    def check_fills(self, fills: np.ndarray, as_floats: bool) -> None:
+        """Rows of three. RGB clamps them itself."""
+        if self.content == Content.RGB:
+            return
+        if (np.ptp(fills, axis=1) > 0).any() and (self.channels != 3).any():
+            raise ValueError(f"fill={fills[0].tolist()} is for three channels; give these images one number")
+        for dtype in () if as_floats else self.dtypes:
+            if dtype.is_floating_point:
+                continue
+            low, high = _limits_of_fills(dtype)
+            for fill in fills[~((fills >= low) & (fills <= high) & (fills % 1 == 0))]:
+                holder = "an image" if self.content == Content.SAMPLES else "a mask"
+                raise ValueError(
+                    f"fill={fill:g} is not a number that {holder} of {dtype_of(dtype).name} can hold"
+                )
+
+    def for_views(self, views: int) -> ImageBatch:
+        """Each view of instance masks keeps its own objects, so it is its own source."""
+        if self.content != Content.INSTANCES:
+            return self
+        return self.take(np.arange(len(self)).repeat(views))._with(copies=views)
 
     def __getitem__(self, images: slice) -> ImageBatch:
         if not self.tiles.steps:
@@ -151,7 +190,7 @@ class ImageBatch:
         return self._with(sources=sources, owners=(self.owners, flags))
 
     def _with(self, **changes: Any) -> ImageBatch:
-        changed = object.__new__(ImageBatch)
+        changed = object.__new__(type(self))
         vars(changed).update(vars(self), **changes)
         return changed
 
@@ -161,6 +200,12 @@ class ImageBatch:
 
     def run(self, programs: Sequence[Program], allocate: Allocate | None = None) -> list[Column]:
         return render(self.sources, self.tiles, self._read, programs, allocate)
+
+
+def _limits_of_fills(dtype: torch.dtype) -> tuple[int, int]:
+    if dtype.is_complex:  # Both of its planes would get the fill.
+        return 0, 0
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def _info(count: int, shapes: Any, encoding: Encoding) -> np.ndarray:

@@ -11,9 +11,9 @@ import torch
 
 from tensoryard.format import dtype_of
 from tensoryard.image._batch import ImageBatch
-from tensoryard.image._files import MAX_PIXELS
 from tensoryard.image._geometry import Geometry
-from tensoryard.image._render import Allocate, Column, Lookup, Program, Statistics, UnreadableSample
+from tensoryard.image._recording import Recording, Work, run_together
+from tensoryard.image._render import Allocate, Column, Lookup, Statistics
 from tensoryard.image._steps import (
     DTYPES,
     NUMBER_TYPES,
@@ -24,8 +24,9 @@ from tensoryard.image._steps import (
     Step,
     StepKind,
 )
-from tensoryard.image._tensors import Form, batch_of_tensors, restored
+from tensoryard.image._tensors import batch_of_tensors
 
+_SKIP = int(StepKind.SKIP)
 _FILLING = (StepKind.PAD, StepKind.WARP, StepKind.ERASE)
 
 
@@ -41,87 +42,63 @@ class Canvas:
         self, source: ImageBatch | Column, size: tuple[int, int] | None, ids: np.ndarray, views: int = 1
     ) -> None:
         self.size = size  # (height, width), if that is the same whatever the batch.
-        self._forms: list[Form] = []  # Of each image, if they are tensors that go through as planes.
         if isinstance(source, torch.Tensor):
             self.size = source.shape[-2], source.shape[-1]
         if not isinstance(source, ImageBatch):
-            source, self._forms = batch_of_tensors(source, ids)
+            source = batch_of_tensors(source, ids)
         sizes = source.sizes
         self.ids, self.sizes = (ids, sizes) if views == 1 else (ids.repeat(views), sizes.repeat(views, 0))
-        if source.content == Content.INSTANCES:  # Each view keeps its own objects, so it is its own source.
-            source = source.take(np.arange(len(source)).repeat(views))
-        self.ragged = len(set(self._forms)) > 1  # Set it to get a list even of images of one size.
+        self.ragged = source.is_ragged  # Set it to get a list even of images of one size.
         self.planar = False  # Set it to get RGB contiguous, and not channels last.
         self.grid: int | np.ndarray | None = None  # Set it to round crops down to multiples of it.
-        self._source, self._views, self._first_sizes = source, views, self.sizes
+        self._source, self._views, self._first_sizes = source.for_views(views), views, self.sizes
+        self._recording = Recording(len(self.ids))
         self._active: np.ndarray | None = None
-        self._steps: list[Step] = []
-        self._first_row: int | None = None  # Set while a slice still shares its parent's steps.
-        self._numbers: Lookup | Statistics | None = None
-        self._later_steps: list[Step] = []  # For a second pass, over the numbers of a lookup.
         self._output_padding: tuple[tuple[int, int], Any] | None = None
 
     def __getitem__(self, images: slice) -> Canvas:
         """An independent canvas of these neighbouring images, with all their views."""
         start, stop, _ = images.indices(len(self.ids) // self._views)
-        rows = slice(start * self._views, stop * self._views)
+        rows, copies = slice(start * self._views, stop * self._views), self._source.copies
         part = object.__new__(Canvas)
-        vars(part).update(vars(self))
-        part._source = self._source[rows if self._source.content == Content.INSTANCES else slice(start, stop)]
-        part.ids, part._forms = self.ids[rows], self._forms[start:stop]
+        vars(part).update(vars(self), _active=None)
+        part._source, part.ids = self._source[start * copies : stop * copies], self.ids[rows]
         part.sizes, part._first_sizes = self.sizes[rows], self._first_sizes[rows]
         part.grid = self.grid[rows] if isinstance(self.grid, np.ndarray) else self.grid
-        part._first_row = (self._first_row or 0) + rows.start
-        part._later_steps = [Step(kind, steps[rows]) for kind, steps in self._later_steps]
+        part._recording = self._recording.of_rows(rows.start, rows.stop)
         return part
-
-    def _own_steps(self) -> list[Step]:
-        """Cutting the steps waits until it is needed, since every batch is a slice and most only finish."""
-        if self._first_row is None:
-            return self._steps
-        rows = slice(self._first_row, self._first_row + len(self.ids))
-        return [Step(kind, steps[rows]) for kind, steps in self._steps]
 
     @property
     def is_rgb(self) -> bool:
         """Whether the images are uint8 with three channels, as colour edits need."""
-        return self._source.content == Content.RGB and not self._numbers
+        return self._source.content == Content.RGB and not self._recording.numbers
 
     @property
     def channels(self) -> np.ndarray:
         """How many each stored image has, once for each view. For instance masks, how many objects."""
-        if self._source.content == Content.RGB:
-            return np.full(len(self._source.sources) * self._views, 3)
-        if self._source.content == Content.INSTANCES:
-            return self._source.channels
-        channels = [form.channels for form in self._forms] if self._forms else self._source.channels
-        return np.repeat(channels, self._views)
+        return self._source.channels.repeat(self._views // self._source.copies)
 
     @property
     def dtypes(self) -> set[torch.dtype]:
         """Those of the images, before any step."""
-        if self._source.content == Content.RGB:
-            return {torch.uint8}
-        stored = {DTYPES[number].in_torch for number in set(self._source.types.tolist())}
-        return {form.dtype for form in self._forms} or stored
+        return self._source.dtypes
 
     @property
     def can_normalize(self) -> bool:
         """Whether `normalize` takes the images. RGB has `look_up` for that."""
-        plain = self.dtypes <= set(NUMBER_TYPES)
-        return self._source.content == Content.SAMPLES and not self._numbers and plain
+        is_new = self._source.content == Content.SAMPLES and not self._recording.numbers
+        return is_new and self.dtypes <= set(NUMBER_TYPES)
 
     @property
     def geometry(self) -> Geometry:
-        steps = tuple(step for step in self._own_steps() + self._later_steps if step.moves_pixels)
         if not self._source.tiles.steps:
-            return Geometry(self._first_sizes, self.sizes, self.size, steps)
+            return Geometry(self._first_sizes, self.sizes, self.size, self._recording.moves())
         tile_steps = tuple(step for step in self._source.tiles.steps if step.moves_pixels)
-        return Geometry(self._source.stored_sizes, self.sizes, self.size, steps, tile_steps)
+        return Geometry(self._source.stored_sizes, self.sizes, self.size, self._recording.moves(), tile_steps)
 
     @property
     def mirrored(self) -> np.ndarray:
-        """Which rows have had left and right swapped."""
+        """Which rows have had an odd number of horizontal flips. The geometry's counts vertical ones too."""
         mirrored = np.zeros(len(self.ids), np.bool_)
         for step in self.geometry.steps:
             mirrored ^= step.rows["kind"] == StepKind.MIRROR
@@ -181,7 +158,8 @@ class Canvas:
         return np.maximum(sizes - sizes % grid, grid)
 
     def flip(self, which: np.ndarray, vertical: bool = False) -> None:
-        self._record(StepKind.UPSIDE_DOWN if vertical else StepKind.MIRROR, size=self.sizes)["kind"] *= which
+        with self._narrowed(which):
+            self._record(StepKind.UPSIDE_DOWN if vertical else StepKind.MIRROR, size=self.sizes)
 
     def warp(
         self, matrices: Any, sizes: Any = None, interpolation: Any = Interpolation.NEAREST, fill: Any = 0
@@ -211,11 +189,11 @@ class Canvas:
         self.size = None if isinstance(sizes, np.ndarray) else (int(sizes[1]), int(sizes[0]))
 
     def _join(self, tiles: int, places: Step) -> None:
-        if self._numbers or self._source.tiles.steps or self._views != 1 or len(self.ids) % tiles:
+        if self._recording.numbers or self._source.tiles.steps or self._views != 1 or len(self.ids) % tiles:
             raise ValueError(f"a mosaic takes {tiles} images for each sample, once, before Normalize")
         self._append(places)
-        self._source = self._source.joined(tiles, self._steps, self.ids)
-        self.ids, self._forms, self._steps = self.ids[::tiles], self._forms[::tiles], []
+        self._source = self._source.joined(tiles, self._recording.steps, self.ids)
+        self.ids, self._recording = self.ids[::tiles], Recording(len(self._source))
         self.sizes = self._first_sizes = self._source.sizes
         self.grid = self.grid[::tiles] if isinstance(self.grid, np.ndarray) else self.grid
 
@@ -224,8 +202,7 @@ class Canvas:
 
         By default they keep their filters, but masks and integer tensors take the nearest pixel.
         """
-        integers = self._forms and not any(form.is_continuous for form in set(self._forms))
-        if interpolation is None and integers:
+        if interpolation is None and self._source.holds_whole_numbers:
             interpolation = Interpolation.NEAREST
         geometry = geometry.scaled_to(self.sizes).drawn_with(fill, interpolation)
         for step in geometry.tile_steps[:-1]:
@@ -246,7 +223,7 @@ class Canvas:
 
         With `seeds`, which are any numbers, floating-point images get standard normal noise there.
         """
-        looked_up = isinstance(self._numbers, Lookup)
+        looked_up = isinstance(self._recording.numbers, Lookup)
         kind = StepKind.NOISE if seeds is not None else StepKind.ERASE_OUTPUT if looked_up else StepKind.ERASE
         rows = self._record(kind, corner=rects[..., :2], size=rects[..., 2:], fill=fill)
         if seeds is not None:
@@ -285,7 +262,7 @@ class Canvas:
     def _set_numbers(self, numbers: Lookup | Statistics) -> None:
         if self._active is not None:
             raise ValueError("Normalize changes the dtype, so it cannot apply to some samples only")
-        self._numbers = numbers
+        self._recording = self._recording._replace(numbers=numbers)
 
     def pad_output(self, size: tuple[int, int], fill: Any = 0) -> None:
         """Write each result into the top left of a (width, height) of `fill`, which is in the output's units.
@@ -312,62 +289,29 @@ class Canvas:
 
     def _record(self, kind: StepKind, **fields: Any) -> np.ndarray:
         rows = np.zeros(len(self.ids), STEP)
-        rows["kind"] = int(kind) if self._active is None else self._active * int(kind)
+        rows["kind"] = int(kind) if self._active is None else np.where(self._active, int(kind), _SKIP)
         for name, value in fields.items():
             rows[name] = value
         self._append(Step(kind, rows))
         return rows
 
     def _append(self, step: Step) -> None:
-        if isinstance(self._numbers, Lookup):
-            if self._later_steps or not self._numbers.is_float or step.kind < StepKind.ERASE_OUTPUT:
-                self._later_steps.append(step)
-                return
-        elif self._source.content != Content.RGB and step.kind in _FILLING:
-            self._check_fills(step.rows["fill"])
-        self._steps, self._first_row = [*self._own_steps(), step], None
-
-    def _check_fills(self, fills: np.ndarray) -> None:
-        if (np.ptp(fills, axis=1) > 0).any() and (self.channels != 3).any():
-            raise ValueError(f"fill={fills[0].tolist()} is for three channels; give these images one number")
-        if fills.any() and any(form.dtype.is_complex for form in self._forms):
-            raise ValueError("complex images can only be filled with 0")
-        for number in () if self._numbers else set(self._source.types.tolist()):
-            if not DTYPES[number].in_torch.is_floating_point:
-                _check_fits(fills, DTYPES[number].carrier, self._source.content)
+        if step.kind in _FILLING:
+            self._source.check_fills(step.rows["fill"], as_floats=bool(self._recording.numbers))
+        self._recording = self._recording.then(step)
 
     def finish(self, allocate: Allocate | None = None) -> Column:
         """Compute the images: stacked, in memory from `allocate`, if their size is fixed, and else a list."""
-        return _render([self], allocate)[0]
+        return run_together(self._source, [self._work()], allocate)[0]
 
-    def _padded(self) -> Canvas:
-        """With the output's padding as its last step."""
-        if self._output_padding is None:
-            return self
-        padded, (size, fill) = self[:], self._output_padding
-        fused = isinstance(self._numbers, Lookup) and self._numbers.is_float and not self._later_steps
-        padded._move(StepKind.PAD_OUTPUT if fused else StepKind.PAD, size, fill=fill)
-        return padded
-
-    def _program(self) -> Program:
-        """The first pass."""
-        if self.size is None or self.size[0] * self.size[1] > MAX_PIXELS:
-            _check_pixel_counts(self.sizes, self.ids)
-        if not self._later_steps:
-            size = None if self.ragged else self.size
-            return Program(self._steps, self.sizes, size, self._numbers, self._first_row or 0, self.planar)
-        steps = self._own_steps()
-        sizes = [self._first_sizes] + [step.rows["size"] for step in steps if step.moves_pixels]
-        return Program(steps, sizes[-1], None, self._numbers, planar=True)
-
-    def _after_first_pass(self, column: Column, allocate: Allocate | None) -> Column:
-        if self._forms:
-            return restored(column, [form for form in self._forms for _ in range(self._views)])
-        if not self._later_steps:
-            return column
-        second = Canvas(column, None, self.ids)
-        second._steps, second.sizes, second.size = self._later_steps, self.sizes, self.size
-        return second.finish(allocate)
+    def _work(self) -> Work:
+        last = self
+        if self._output_padding:
+            last, (size, fill) = self[:], self._output_padding
+            fused = isinstance(self._recording.numbers, Lookup) and self._recording.fuses(StepKind.PAD_OUTPUT)
+            last._move(StepKind.PAD_OUTPUT if fused else StepKind.PAD, size, fill=fill)
+        stacked = None if self.ragged else last.size
+        return Work(last._recording, self.ids, self._first_sizes, last.sizes, stacked, self.planar)
 
 
 def finish_together(canvases: Sequence[Canvas], allocate: Allocate | None = None) -> list[Column]:
@@ -378,36 +322,6 @@ def finish_together(canvases: Sequence[Canvas], allocate: Allocate | None = None
         source = canvas._source
         groups.setdefault(canvas if source.tiles.steps else source.sources.tobytes(), []).append(canvas)
     for group in groups.values():
-        columns.update(zip(group, _render(group, allocate)))
+        works = [canvas._work() for canvas in group]
+        columns.update(zip(group, run_together(group[0]._source, works, allocate)))
     return [columns[canvas] for canvas in canvases]
-
-
-def _render(canvases: Sequence[Canvas], allocate: Allocate | None) -> list[Column]:
-    canvases = list(map(Canvas._padded, canvases))
-    try:
-        columns = canvases[0]._source.run([canvas._program() for canvas in canvases], allocate)
-    except UnreadableSample as error:
-        if canvases[0]._source.content == Content.INSTANCES:
-            error.row //= canvases[0]._views
-        # The steps may be to blame. Only the kernels know which images between them are held whole.
-        for canvas in canvases:
-            failed = canvas[error.row : error.row + 1]
-            for step in failed.geometry.steps:
-                _check_pixel_counts(step.rows["size"], failed.ids)
-        raise
-    return [canvas._after_first_pass(column, allocate) for canvas, column in zip(canvases, columns)]
-
-
-def _check_pixel_counts(sizes: np.ndarray, ids: np.ndarray) -> None:
-    for row in np.flatnonzero(sizes.prod(1, np.float64) > MAX_PIXELS):
-        width, height = sizes[row]
-        raise ValueError(
-            f"record {ids[row]} would be {width} x {height}, over {MAX_PIXELS:,} pixels"
-        ) from None
-
-
-def _check_fits(fills: np.ndarray, dtype: np.dtype, content: Content) -> None:
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    for fill in fills[~((fills >= low) & (fills <= high) & (fills % 1 == 0))]:
-        holder = "an image" if content == Content.SAMPLES else "a mask"
-        raise ValueError(f"fill={fill:g} is not a number that {holder} of {dtype} can hold")

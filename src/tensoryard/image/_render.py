@@ -202,7 +202,7 @@ def _new_planes(
     if program.size and content != Content.INSTANCES:
         for row in np.flatnonzero((planes != planes[0]) | (types != types[0])):
             raise UnreadableSample(
-                row,
+                int(row),
                 f"its {planes[row]} channels of {DTYPES[types[row]].name} cannot be stacked with another "
                 f'record\'s {planes[0]} of {dtype.name}; store them alike, or with pixels="rgb8"',
             )
@@ -229,7 +229,8 @@ def _new_arrays(shapes: np.ndarray, dtype: DType, allocate: Allocate | None) -> 
         return list(map(partial(np.empty, dtype=dtype.carrier), shapes.tolist()))
     sizes = -(-shapes.prod(1) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
     block, starts = allocate(int(sizes.sum())), sizes.cumsum() - sizes
-    return list(map(np.ndarray, shapes.tolist(), repeat(dtype.carrier), repeat(block), starts.tolist()))
+    view: Callable[..., np.ndarray] = np.ndarray
+    return list(map(view, shapes.tolist(), repeat(dtype.carrier), repeat(block), starts.tolist()))
 
 
 def _tensors(arrays: Iterable[np.ndarray], dtype: DType) -> list[torch.Tensor]:

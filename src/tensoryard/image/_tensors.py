@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from tensoryard.format import address_of, host_array
 from tensoryard.image._batch import ImageBatch
-from tensoryard.image._render import Column
+from tensoryard.image._render import Allocate, Column, Program
 from tensoryard.image._steps import NUMBER_TYPES, Encoding
 
 
@@ -21,17 +22,44 @@ class Form(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
-    @property
-    def channels(self) -> int:
-        return self.leading[-1] if self.leading else 1
+
+class TensorBatch(ImageBatch):
+    """Tensors that go through the kernels as planes, and come out in their own forms."""
+
+    forms: list[Form]  # Of each source.
 
     @property
-    def is_continuous(self) -> bool:
-        return self.dtype.is_floating_point or self.dtype.is_complex
+    def channels(self) -> np.ndarray:
+        return np.array([form.leading[-1] if form.leading else 1 for form in self.forms])
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {form.dtype for form in set(self.forms)}
+
+    @property
+    def is_ragged(self) -> bool:
+        return len(set(self.forms)) > 1
+
+    @property
+    def holds_whole_numbers(self) -> bool:
+        return not any(dtype.is_floating_point or dtype.is_complex for dtype in self.dtypes)
+
+    def take(self, rows: slice | np.ndarray) -> ImageBatch:
+        forms = self.forms[rows] if isinstance(rows, slice) else [self.forms[row] for row in rows]
+        return super().take(rows)._with(forms=forms)
+
+    def run(self, programs: Sequence[Program], allocate: Allocate | None = None) -> list[Column]:
+        return [self._in_forms(column) for column in super().run(programs, allocate)]
+
+    def _in_forms(self, column: Column) -> Column:
+        if isinstance(column, torch.Tensor):
+            return _in_form(column, self.forms[0]._replace(leading=(len(column), *self.forms[0].leading)))
+        views = range(len(column) // max(len(self), 1))
+        return list(map(_in_form, column, [form for form in self.forms[:: self.tiles.each] for _ in views]))
 
 
-def batch_of_tensors(column: Column, ids: np.ndarray) -> tuple[ImageBatch, list[Form]]:
-    """uint8 RGB becomes RGB images. Other tensors become planes, whose forms `restored` needs."""
+def batch_of_tensors(column: Column, ids: np.ndarray) -> ImageBatch:
+    """uint8 RGB becomes RGB images, and other tensors become planes."""
     stacked = isinstance(column, torch.Tensor)
     samples = list(column[:1] if stacked else column)  # One stands for all of a stack.
     for record, value in zip(ids, samples):
@@ -40,7 +68,7 @@ def batch_of_tensors(column: Column, ids: np.ndarray) -> tuple[ImageBatch, list[
             raise ValueError(f"record {record}: an image transform needs a (..., H, W) tensor; got {got}")
     forms = [Form(tuple(sample.shape[:-2]), sample.dtype, sample.device) for sample in samples]
     if set(forms) <= {Form((3,), torch.uint8, torch.device("cpu"))}:
-        return ImageBatch.of_pixels([_interleaved(tensor.numpy()) for tensor in column]), []
+        return ImageBatch.of_pixels([_interleaved(tensor.numpy()) for tensor in column])
 
     tensors = [_as_planes(each) for each in ([column] if isinstance(column, torch.Tensor) else column)]
     arrays = [np.ascontiguousarray(host_array(tensor)) for tensor in tensors]
@@ -53,7 +81,8 @@ def batch_of_tensors(column: Column, ids: np.ndarray) -> tuple[ImageBatch, list[
     ).repeat(each, 0)
     addresses = rows[:, 0] + np.arange(len(rows)) % each * rows[:, 1]
     types = [NUMBER_TYPES[tensor.dtype] for tensor in tensors]
-    return ImageBatch.of_native(addresses, rows[:, 1], rows[:, 2:6], rows[:, 6], types, arrays), forms * each
+    batch = TensorBatch.of_native(addresses, rows[:, 1], rows[:, 2:6], rows[:, 6], types, arrays)
+    return batch._with(forms=forms * each)
 
 
 def _interleaved(planes: np.ndarray) -> np.ndarray:
@@ -66,13 +95,6 @@ def _as_planes(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj()).movedim(-1, -3)
     return tensor if tensor.dtype in NUMBER_TYPES else tensor.float()
-
-
-def restored(column: Column, forms: list[Form]) -> Column:
-    """Results of (planes, H, W), in the forms of their tensors."""
-    if isinstance(column, torch.Tensor):
-        return _in_form(column, forms[0]._replace(leading=(len(column), *forms[0].leading)))
-    return list(map(_in_form, column, forms))
 
 
 def _in_form(planes: torch.Tensor, form: Form) -> torch.Tensor:

@@ -11,6 +11,8 @@ from tests.samples import same, table_of
 from tests.sounds import voice
 from tests.support import sample_data
 
+pytestmark = pytest.mark.peers
+
 
 def converted(processor, table):
     from tensoryard.compat.transformers import convert
@@ -61,7 +63,6 @@ def test_log_mel_has_the_extractors_mask_of_frames():
     assert same(batch["mask"], torch.from_numpy(expected["attention_mask"]))
 
 
-@pytest.mark.peers
 def test_whisper_hears_the_same_words():
     import soxr
     from transformers import WhisperForConditionalGeneration, WhisperProcessor

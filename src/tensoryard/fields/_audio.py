@@ -34,7 +34,7 @@ from tensoryard.storage import Buffer
 
 _INFO = struct.Struct("<3q")  # Samples, their rate, and the encoding.
 _FILE, _INT16, _FLOAT32 = 0, 1, 2
-_PCM = {_INT16: np.dtype("<i2"), _FLOAT32: np.dtype("<f4")}
+_PCM: dict[int, np.dtype] = {_INT16: np.dtype("<i2"), _FLOAT32: np.dtype("<f4")}
 _MOST_CHANNELS = 8  # Of an array, whose shorter dimension they are taken to be.
 
 

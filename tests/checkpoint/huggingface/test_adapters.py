@@ -110,3 +110,26 @@ def test_an_adapter_starts_loads_and_is_published_from_shards(tmp_path):
     run_ranks(in_shards, 2, tmp_path)
     ty.export(tmp_path / "run", tmp_path / "ours")
     assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
+
+
+def test_a_merged_model_is_not_exported_under_an_adapter(tmp_path):
+    ty.save(trained(tmp_path, "lora").merge_and_unload(), tmp_path / "run")
+    with pytest.raises(FileExistsError, match="adapter_config.json would make from_pretrained"):
+        ty.export(tmp_path / "run", tmp_path / "theirs")
+    assert not (tmp_path / "theirs/model.safetensors").exists()
+
+
+def test_prompt_learning_is_saved_whole_and_sent_to_peft_for_its_folder(tmp_path):
+    import peft
+
+    random_model(LLAMA).save_pretrained(tmp_path / "base")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    saved, model = (peft.get_peft_model(random_model(LLAMA), config) for _ in range(2))
+    saved.prompt_encoder["default"].embedding.weight.data.add_(1)
+    ty.save(saved, tmp_path / "run")
+    ty.load(tmp_path / "run", into=model)
+    assert_same_model(model, saved)
+    with pytest.raises(ty.Error, match="prompt-learning"):
+        ty.export(tmp_path / "run", tmp_path / "ours")
+    with pytest.raises(ty.Error, match="prompt-learning"):
+        ty.load(tmp_path / "base", into=model)

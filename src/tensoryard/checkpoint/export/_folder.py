@@ -53,6 +53,11 @@ def write_folder(
     storage: Storage, stem: str, shards: list[WeightFile], metadata: dict[str, int], others: dict[str, Any]
 ) -> list[str]:
     """Return the files' names. `others` are text, or what a JSON file holds."""
+    if stem == "model" and ADAPTER_CONFIG in storage.names():
+        raise FileExistsError(
+            f"{storage.where(ADAPTER_CONFIG)} would make from_pretrained put that adapter on this model; "
+            "export to another folder, or delete the adapter's files"
+        )
     return _Folder(storage, stem, shards, metadata, others).write()
 
 

@@ -28,6 +28,11 @@ def _twin(model: Any) -> Any:
     """With configurations of its own, which never make peft ask the hub about the base model."""
     from huggingface_hub import try_to_load_from_cache
 
+    if any(config.is_prompt_learning for config in model.peft_config.values()):
+        raise MismatchError(
+            "peft computes a prompt-learning adapter's file itself; load the base before get_peft_model, and "
+            "use the model's own load_adapter and save_pretrained"
+        )
     twin: Any = twin_of(model)
     twin.peft_config = copy.deepcopy(model.peft_config)
     for config in twin.peft_config.values():

@@ -48,11 +48,11 @@ class TensorMatch:
         findings, inner = self._findings, inner_tensors(tensor)
         children, name = findings.layout.children(saved.number), type(local_of(tensor)).__name__
         if saved.variant.kind not in (SUBCLASS, *MAPPINGS):
-            raise findings.misfit(saved, f"a {name}; load it before you quantize the model")
+            raise findings.misfit(saved, f"the class {name}; load it before you quantize the model")
         if saved.variant.kind == SUBCLASS and (cause := difference(saved.variant.detail, tensor)):
             raise Misfit(cause)
         if children.keys() != inner.keys():
-            raise Misfit(f"it was saved as {[*children]}, but a {name} holds {[*inner]}")
+            raise Misfit(f"it was saved as {[*children]}, but the class {name} holds {[*inner]}")
         for key, part in inner.items():
             if child := findings.choose(children[key]):
                 if is_subclass(part):

@@ -10,7 +10,7 @@ from tensoryard.loader import Loader
 
 
 class WrappedLoader:
-    """Stands for a loader, and has its attributes and methods. Subclasses keep their own in `vars(self)`."""
+    """Stands for a loader, and has its public attributes and methods."""
 
     _loader: Loader
 
@@ -21,7 +21,10 @@ class WrappedLoader:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._loader, name, value)
+        if name.startswith("_"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._loader, name, value)
 
 
 def is_mixture(state: Mapping[str, Any]) -> bool:

@@ -62,7 +62,7 @@ class PreparedLoader(WrappedLoader):
     _accelerator: Accelerator
 
     def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
-        vars(self).update(_accelerator=accelerator, _loader=loader)
+        self._accelerator, self._loader = accelerator, loader
         _assign_data_parallel_ranks(accelerator, loader)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -80,7 +80,8 @@ class PreparedLoader(WrappedLoader):
                 samples, left = left - batches.samples_left, batches.samples_left
                 is_short = samples != loader.batch_size * loader.world_size
                 epoch.end_of_dataloader = batches.steps_left == 0
-                epoch.is_uneven = is_short and not loader.pad
+                if is_short and not loader.pad:
+                    _uneven.add(accelerator)
                 epoch.remainder = samples if drops_padding and samples % loader.world_size else 0
                 yield batch.to(accelerator.device, accelerator.non_blocking) if moves else batch
         finally:
@@ -116,8 +117,6 @@ def _assign_data_parallel_ranks(accelerator: Accelerator, loader: Loader) -> Non
 
 class _ActiveEpoch(DataLoaderStateMixin):
     """Stands for the loader while it runs. `remainder` counts the real samples of a padded step."""
-
-    is_uneven = False  # Whether the ranks' batches may differ in size in this step.
 
     def __init__(self, accelerator: Accelerator) -> None:
         self.gradient_state = accelerator.gradient_state
@@ -166,6 +165,8 @@ class _Positions:
 
 
 _positions: weakref.WeakKeyDictionary[Accelerator, _Positions] = weakref.WeakKeyDictionary()
+# Those whose ranks had batches of different sizes, and may gather what they made of them at any time.
+_uneven: weakref.WeakSet[Accelerator] = weakref.WeakSet()
 
 
 def _preparing_loaders(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -213,8 +214,7 @@ def _taking_uneven_batches(gather: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(gather)
     def gather_any(accelerator: Accelerator, tensor: Any) -> Any:
-        epoch = accelerator.gradient_state.active_dataloader
-        if isinstance(epoch, _ActiveEpoch) and epoch.is_uneven and accelerator.num_processes > 1:
+        if accelerator in _uneven and accelerator.num_processes > 1:
             return recursively_apply(gather_rows, tensor, accelerator, error_on_other_type=True)
         return gather(accelerator, tensor)
 

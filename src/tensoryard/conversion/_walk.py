@@ -54,7 +54,7 @@ class Walk:
     So two changes are put off: that to floats, and that to one grey channel.
     """
 
-    images: Images | None  # What the pipeline has here. None: only the images themselves can tell.
+    images: Images | None  # What the original pipeline has here; None after code whose result is unknown.
     is_pil: bool = False  # Where `images` is None: whether the pipeline has yet to make a tensor.
     to_floats: T.Normalize | None = None
     to_grey: bool = False
@@ -92,7 +92,8 @@ class Walk:
                 dtype_of(step.dtype).in_torch, self.images.channels, is_flat=self.images.is_flat
             )
         elif not _keeps_images(step):
-            self.is_pil, self.images = self.is_pil if self.images is None else self.images.is_pil, None
+            self.is_pil = self._has_pil
+            self.images = None
 
     def catch_up(self) -> None:
         """Make the changes that were put off."""
@@ -101,6 +102,10 @@ class Walk:
         if self.to_grey:
             self.steps.append(OnTensors(first_channel, "Grayscale"))
         self.to_floats, self.to_grey = None, False
+
+    @property
+    def _has_pil(self) -> bool:
+        return self.is_pil if self.images is None else self.images.is_pil
 
     def _begin(self, images: Images, given: Sequence[Any], is_pil: bool) -> None:
         if images.is_flat and (takes_pil(given, False) or "ToPILImage" in map(known_name, given)):
@@ -138,10 +143,8 @@ class Walk:
         if known_name(step) in TO_TENSOR or images.is_float:
             return
         dtype, scale = getattr(step, "dtype", torch.float32), known_name(step) != "timm.ToTensor"
-        if not scale or images.dtype in (
-            torch.uint8,
-            None,
-        ):  # torchvision's leaves other integers as they are.
+        # torchvision's ToTensor leaves other integers as they are.
+        if not scale or images.dtype in (torch.uint8, None):
             self._cast(images, dtype, scale)
 
     def _to_dtype(self, step: Any, images: Images) -> None:
@@ -207,7 +210,7 @@ class Walk:
     # Steps that keep the type.
 
     def _has_rgb(self, images: Images) -> bool:
-        """Whether ours are uint8 RGB, whatever the pipeline's are."""
+        """Whether our images are still uint8 RGB, which the original's may not be."""
         is_uint8 = images.dtype == torch.uint8 or self.to_floats is not None
         return is_uint8 and (images.channels == 3 or self.to_grey)
 
@@ -241,6 +244,7 @@ class Walk:
             if (inner.images, inner.to_floats, inner.to_grey) != (self.images, self.to_floats, self.to_grey):
                 return False  # The branches would end in different types.
             branches.append(T.Compose(inner.steps))
+            self.assumes_rgb |= inner.assumes_rgb
         self.in_python += in_python
         if name == "RandomChoice" and any(branch.transforms for branch in branches):
             self.steps.append(T.RandomChoice(branches, step.p))
@@ -259,8 +263,9 @@ class Walk:
     def _own_code(self, given: Sequence[Any]) -> None:
         """The user's code may give anything, so the steps after it are converted when we see what it gave."""
         self.catch_up()
-        is_pil = self.is_pil if self.images is None else self.images.is_pil
-        self.steps.append(_by_result(given, is_pil, starts_in_python=self.images is not None))
+        is_pil = self._has_pil
+        count = 0 if self.images is None else 1  # With known images, the first step is what we cannot follow.
+        self.steps.append(_by_result(given[:count], given[count:], is_pil))
         self.in_python += [name_of(step) for step in given if _is_own_code(step)]
         self.images, self.is_pil = None, is_pil and not takes_pil(given, False)
 
@@ -271,15 +276,16 @@ def _is_own_code(step: Any) -> bool:
     return known_name(step) != "Normalize" and not any(walk._known(step) for walk in walks)
 
 
-def _by_result(given: Sequence[Any], is_pil: bool, starts_in_python: bool = False) -> ByResult:
-    count = len(list(takewhile(_is_own_code, given[starts_in_python:]))) + starts_in_python
-    first, rest = AsWritten(tuple(given[:count]), is_pil), tuple(given[count:])
-    return ByResult(first, rest, _steps_for, all(map(keeps_places, given)))
+def _by_result(first: Sequence[Any], later: Sequence[Any], is_pil: bool) -> ByResult:
+    """The steps `first` run in Python, and so does any own code that `later` begins with."""
+    own_code = list(takewhile(_is_own_code, later))
+    in_python, rest = AsWritten((*first, *own_code), is_pil), later[len(own_code) :]
+    return ByResult(in_python, rest, _steps_for, all(map(keeps_places, [*first, *later])))
 
 
 def _steps_for(given: Sequence[Any], images: Images | None, is_pil: bool) -> list[T.Step]:
     if images is None:
-        return [_by_result(given, is_pil, starts_in_python=True)]
+        return [_by_result(given[:1], given[1:], is_pil)]
     walk = Walk(images)
     walk.through(given, images.is_pil)
     return walk.steps

@@ -69,6 +69,8 @@ def run_evaluations():
         loader = accelerator.prepare(support.loader("sequential", indices=range(count)))
         theirs = accelerator.prepare(support.dataloader(count=count))
         results[f"{count} samples"] = gathered(accelerator, loader), gathered(accelerator, theirs)
+        at_the_end = accelerator.gather_for_metrics(torch.cat([batch["x"] for batch in loader]))
+        results[f"{count} after the loop"] = sorted(support.samples(at_the_end)), list(range(count))
         total = accelerator.reduce(sum(batch["x"].sum() for batch in loader))
         results[f"sum of {count}"] = total.item(), sum(range(count))
     pairs = [accelerator.gather({"odd": batch["x"] % 2 == 1, "sum": batch["x"].sum()}) for batch in loader]

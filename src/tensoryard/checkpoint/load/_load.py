@@ -53,7 +53,7 @@ def load(
     """Return the whole state, in this process alone; or fill `into`, on every rank of `group`.
 
     `path` is a checkpoint, a .safetensors file, a Hugging Face folder, or a file from torch.save, on a disk
-    or on S3. Only our own checkpoints have checksums. A model of transformers or peft gets what
+    or in a bucket. Only our own checkpoints have checksums. A model of transformers or peft gets what
     `from_pretrained` would give it. A module on the meta device gets memory, on `device` or else its mesh's.
 
     `key` takes one part of it, such as "model" or "ema/model". `rename` is a function or a dict that gives
@@ -62,8 +62,9 @@ def load(
     that differed between ranks, and `rank` takes those of one rank.
 
     With `into`, a MismatchError comes before any tensor changes, and the result lists the keys that are
-    `.missing`, `.unexpected` (errors, unless `strict` is False) and `.per_rank`. After a CorruptError some
-    tensors may hold saved values already, but none holds damaged ones.
+    `.missing`, `.unexpected` (errors, unless `strict` is False) and `.per_rank`. A Hugging Face folder's
+    modules for another task, such as a pooler, are unexpected but no error. After a CorruptError some tensors
+    may hold saved values already, but none holds damaged ones.
 
         ty.load("runs/gpt/step-00001000", into=model, key="model")
         ty.load("gpt2/", into=meta_model, device="cuda", cast=True)

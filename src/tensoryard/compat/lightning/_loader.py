@@ -23,7 +23,7 @@ class LightningLoader(WrappedLoader):
     _step: tuple[int, Mapping[str, Any]] | None  # The newest step's number, and the state before it.
 
     def __init__(self, trainer: Any, loader: Loader, hooks: Hooks) -> None:
-        vars(self).update(_trainer=trainer, _loader=loader, _hooks=hooks, _step=None)
+        self._trainer, self._loader, self._hooks, self._step = trainer, loader, hooks, None
         if ranks := trainer.distributed_sampler_kwargs:
             assign_ranks(loader, ranks["rank"], ranks["num_replicas"])
         strategy = trainer.strategy
@@ -41,7 +41,7 @@ class LightningLoader(WrappedLoader):
         self._hooks.states[place] = loader.state_dict()
         for batch in loader:
             if not self._is_within_step():
-                vars(self)["_step"] = self._batches().total.processed, self._hooks.states[place]
+                self._step = self._batches().total.processed, self._hooks.states[place]
             self._hooks.states[place] = loader.state_dict()
             yield batch
 

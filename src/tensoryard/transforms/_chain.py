@@ -114,7 +114,7 @@ class Chain:
     @cached_property
     def tiles(self) -> int:
         """How many stored records make one sample."""
-        return max((each.tiles for each in (*self.steps, *self.leaders.values())), default=1)
+        return max([1, *(step.tiles for step in self.steps), *(each.tiles for each in self.leaders.values())])
 
     @cached_property
     def grouping(self) -> GroupedRecording | None:
@@ -264,7 +264,7 @@ class Chain:
         columns: dict[str, list[Any]] = {
             name: [None] * len(values) for name in (self.name, *added, *self.measures)
         }
-        for row, value in zip(unled, values[unled].decode(context.output) if len(unled) else ()):
+        for row, value in zip(unled.tolist(), values[unled].decode(context.output) if len(unled) else ()):
             columns[self.name][row] = value if self.count is None else [value] * self.count
         lead = _NO_LEAD
         if len(led):

@@ -66,7 +66,7 @@ class RowsOf(Follower):
         elif (rows := draft.rows(context.output)) is not None:
             draft.values = rows.where(self._kept(rows.counts, lead, draft.name, context.ids)).merged(tiles)
         else:
-            samples = [[] if each is None else each for each in draft.decoded(context.output)]
+            samples: list[Any] = [[] if each is None else each for each in draft.decoded(context.output)]
             counts = np.array(
                 [len(each) if isinstance(each, torch.Tensor | list) else -1 for each in samples]
             )

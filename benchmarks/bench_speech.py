@@ -10,7 +10,7 @@ from benchmarks.peers import WORKERS, drain
 from tensoryard import transforms as T
 from tests.sounds import voice
 
-CLIPS, DISTINCT, BATCH, RATE = 512, 16, 16, 16000
+CLIPS, DISTINCT, BATCH, RATE = 768, 16, 16, 16000
 
 
 class Clips(torch.utils.data.Dataset):
@@ -31,22 +31,18 @@ def run(scratch):
     for number in range(CLIPS):
         soundfile.write(folder / f"{number}.flac", sounds[number % DISTINCT], RATE)
     steps = {"audio": [T.LogMel(length=30 * RATE)]}
+    flac = ty.pack(folder, scratch / "flac", {"audio": ty.Audio(RATE)})
+    pcm = ty.pack(folder, scratch / "pcm", {"audio": ty.Audio(RATE, "pcm")})
     loaders = {
-        name: ty.Loader(
-            ty.pack(folder, scratch / name, {"audio": field}),
-            BATCH,
-            "random",
-            transforms=steps,
-            workers=WORKERS,
-        )
-        for name, field in {"FLAC": ty.Audio(RATE), "PCM": ty.Audio(RATE, "pcm")}.items()
+        name: ty.Loader(table, BATCH, "random", transforms=steps, workers=WORKERS, processes=processes)
+        for name, table, processes in [("FLAC", flac, None), ("FLAC on threads", flac, 0), ("PCM", pcm, None)]
     }
     loaders["DataLoader"] = torch.utils.data.DataLoader(
         Clips(sorted(folder.iterdir())), BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True
     )
     seconds = median_seconds({name: drain(loader) for name, loader in loaders.items()}, rounds=3)
     yield from (Figure(f"Whisper: {name}", CLIPS / time, "clips/s") for name, time in seconds.items())
-    for name, least in [("FLAC", 4.5), ("PCM", 10)]:
+    for name, least in [("FLAC", 4.5), ("FLAC on threads", 4.5), ("PCM", 10)]:
         yield Figure(
             f"Whisper: {name} to DataLoader", seconds["DataLoader"] / seconds[name], "x", at_least=least
         )

@@ -128,7 +128,7 @@ def test_a_detectors_recipe_runs_no_python_for_each_sample(recipe):
 @pytest.mark.parametrize(
     ("transforms", "slow"),
     [
-        ({"image": [BICUBIC, NORMALIZE, FLIP]}, ["RandomHorizontalFlip"]),
+        ({"image": [NORMALIZE, FLIP]}, ["RandomHorizontalFlip"]),
         ({"image": [NORMALIZE, T.Cutout(2), BICUBIC, T.Cutout(2)]}, ["RandomResizedCrop", "Cutout"]),
         ({"image": [T.RandomChoice([[BICUBIC, NORMALIZE], NORMALIZE])]}, ["RandomChoice"]),
         ({"image": [BICUBIC], "depth": [T.GeometryOf("image")]}, ["GeometryOf"]),

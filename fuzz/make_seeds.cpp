@@ -22,6 +22,7 @@ void choose_settings(jpeg_compress_struct& info) {
   constexpr int kSamplings[][2] = {{1, 1}, {2, 1}, {2, 2}, {1, 1}, {2, 1}, {2, 2}, {2, 2}, {1, 2}, {4, 1}};
   info.image_width = 1 + below(below(4) ? 90 : 300);
   info.image_height = 1 + below(50);
+  if (below(5) == 0) info.image_width = info.image_height = 130;  // Enough for the scouts.
   info.input_components = 3;
   info.in_color_space = JCS_RGB;
   jpeg_set_defaults(&info);

@@ -22,7 +22,7 @@ Column = torch.Tensor | list[Any]
 Allocate = Callable[[int], np.ndarray]  # From a number of bytes to a uint8 array.
 Read = Callable[[bytes], np.ndarray]  # From a file to its raw pixels.
 
-_ALIGNMENT = 64
+_ALIGNMENT, _LARGEST_UNIT = 64, 256 << 20
 
 _pillow_counts: Counter[str] = Counter()
 
@@ -228,7 +228,10 @@ def _new_arrays(shapes: np.ndarray, dtype: DType, allocate: Allocate | None) -> 
     if allocate is None:
         return list(map(partial(np.empty, dtype=dtype.carrier), shapes.tolist()))
     sizes = -(-shapes.prod(1) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-    block, starts = allocate(int(sizes.sum())), sizes.cumsum() - sizes
+    # Totals differ from batch to batch, and a pool finds a used block only among a few sizes.
+    total = int(sizes.sum())
+    unit = min(1 << (total - 1).bit_length(), _LARGEST_UNIT)
+    block, starts = allocate(-(-total // unit) * unit), sizes.cumsum() - sizes
     view: Callable[..., np.ndarray] = np.ndarray
     return list(map(view, shapes.tolist(), repeat(dtype.carrier), repeat(block), starts.tolist()))
 

@@ -160,6 +160,22 @@ def test_a_changed_file_is_named(tmp_path, name, damage, cause):
     assert table[0] and name in run("verify", tmp_path / "t", code=1).output
 
 
+def test_a_piece_of_a_large_file_is_read_alone(tmp_path):
+    large = np.random.default_rng(0).bytes(3 << 20)
+    shard = tar(tmp_path / "a.tar", {"0.bin": large, "1.bin": large[:5000]})
+    table = index(shard, None)
+    assert_alike(table, pack(shard))
+    flip_bit(shard, 2 << 20)
+    records = reader_of(table).records
+    cells = records.locations(records.strips[0], np.array([0, 1, 0, 0]), None, False)
+    starts, sizes = np.array([250_000, 7, (3 << 20) - 9, 5]), np.array([600_000, 100, 9, 0])
+    assert cells.narrowed(starts, sizes).read(None).copies() == [
+        large[a : a + n] for a, n in zip(starts, sizes)
+    ]
+    with pytest.raises(ty.CorruptError, match="a.tar has changed"):
+        cells.read(None)
+
+
 def test_files_that_have_moved(tmp_path):
     every_source(tmp_path / "old")
     run("pack", tmp_path / "old/lists/a.csv", tmp_path / "t", "--no-copy", "--workers", 0)

@@ -153,13 +153,10 @@ class _Cells:
         return before
 
     def find(self, ids: np.ndarray, blocks: Blocks | None) -> Spans:
-        addresses, sizes, owners = np.zeros_like(ids), np.zeros_like(ids), []
-        if len(ids) and blocks is not None and (held := blocks.extents.get(self._key)) is not None:
-            at = held.starts.searchsorted(ids).clip(max=len(held.starts) - 1)
-            is_held = held.starts[at] == ids
-            addresses[is_held] = held.addresses[at[is_held]]
+        addresses, sizes, owners = self._held(ids, blocks), np.zeros_like(ids), list[Any]()
+        if blocks is not None and (is_held := addresses != 0).any():
             sizes[is_held] = self._places(ids[is_held], blocks).sizes
-            owners.append(held.owner)
+            owners.append(blocks.extents[self._key].owner)
         if (missing := addresses == 0).any():
             places = self._places(ids[missing], blocks)
             buffer = self._buffers.take(int(places.sizes.sum()) + 1)
@@ -178,13 +175,30 @@ class _Cells:
             blocks.add(self._key, Extents(ids, ids + 1, addresses, buffer))
 
     def locate(self, ids: np.ndarray, starts: np.ndarray, sizes: np.ndarray, blocks: Blocks | None) -> Spans:
-        """For `Locations`. A file has one checksum, so a piece of it costs the whole."""
-        whole = self.find(ids, blocks)
-        return Spans(whole.addresses + starts, sizes, [whole])
+        """For `Locations`: a piece of each cell, for which only the stretches that it touches are read."""
+        places, sizes = self._places(ids, blocks), np.broadcast_to(sizes, len(ids))
+        if np.any(places.rest.sizes) or self._held(ids, blocks).all():
+            whole = self.find(ids, blocks)
+            return Spans(whole.addresses + starts, sizes, [whole])
+        rows, ats, ends = places.rows, places.ats, places.ats + places.stretches.sizes
+        touched = (ats < (starts + sizes)[rows]) & (ends > starts[rows]) & (sizes[rows] > 0)
+        rows, ats, stretches = rows[touched], ats[touched], places.stretches.where(touched)
+        buffer = self._buffers.take(int(stretches.sizes.sum()) + 1)
+        targets = address_of(buffer) + np.cumsum(stretches.sizes) - stretches.sizes
+        self._files.read(stretches, targets)
+        addresses = np.full(len(ids), address_of(buffer))
+        addresses[rows] = targets - ats + starts[rows]  # The same from each of a cell's stretches.
+        return Spans(addresses, sizes, [buffer])
 
     def hold(self, spans: Sequence[SpanArrays], blocks: Blocks) -> None:
-        """For `Locations`."""
-        self.read_ahead(np.concatenate([some.numbers for some in spans]), blocks)
+        """For `Locations`. Only whole cells are read ahead, and pieces are left to `locate`."""
+        ids, _, sizes = np.concatenate([np.empty((3, 0), np.int64), *spans], axis=1)
+        self.read_ahead(ids[sizes == self._places(ids, blocks).sizes], blocks)
+
+    def _held(self, ids: np.ndarray, blocks: Blocks | None) -> np.ndarray:
+        """The address of each cell that was read ahead, or 0."""
+        held = None if blocks is None else blocks.extents.get(self._key)
+        return np.zeros_like(ids) if held is None else held.find(ids, np.ones_like(ids))
 
     def _places(self, ids: np.ndarray, blocks: Blocks | None) -> _Places:
         rest, places, names = self._index.find(

@@ -22,6 +22,8 @@ from tensoryard.table._part_writer import PartWriter, Record
 # Where in the cell, the name's start and size, the file's size, the start and size in the file, the checksum.
 PLACE = struct.Struct("<6q8s")
 _SMALLEST_BYTES = 4096  # Smaller values of a Bytes field are stored, since a read of their own costs more.
+# A larger file has a checksum for each stretch, so that a video's clip can be read alone.
+_MOST_WHOLE_BYTES, _STRETCH_BYTES = 1 << 20, 256 << 10
 _NO_OFFSETS = np.empty(0, np.int64)
 
 
@@ -147,8 +149,11 @@ class IndexWriter:
             if at < 0:
                 raise SchemaError("its field does not keep this file as it is")
             name = os.fsencode(self._name_of(file.location))
-            numbers = at, len(names), len(name), file.file_size, file.start, len(file)
-            places.append(PLACE.pack(*numbers, xxh3_64_digest(file)))
+            step = _STRETCH_BYTES if len(file) > _MOST_WHOLE_BYTES else len(file)
+            for first in range(0, len(file), step):
+                stretch = memoryview(file)[first : first + step]
+                numbers = at + first, len(names), len(name), file.file_size, file.start + first, len(stretch)
+                places.append(PLACE.pack(*numbers, xxh3_64_digest(stretch)))
             rest.append(cell[done:at])
             names, done = names + name, at + len(file)
         return b"".join([*rest, cell[done:]]), b"".join(places), names

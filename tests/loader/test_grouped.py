@@ -13,6 +13,7 @@ import pytest
 
 import tensoryard as ty
 import tensoryard.transforms as T
+from tensoryard.loader import samples_taken
 from tests.loader.test_read_ahead import Reads
 from tests.samples import images, numbers, picture, table_of
 
@@ -83,6 +84,7 @@ def test_a_resume_or_a_skip_on_the_same_ranks_is_exact(order, small_pools):
     assert not padding
     for count in 1, 5, len(unbroken) - 1:
         before, _, state = run(table, 2, None, count=count, **options)
+        assert samples_taken(state) == len(flat(before))
         assert before + run(table, 2, None, state, **options)[0] == unbroken
         loader = ty.Loader(table, None, rank=1, world_size=2, **options)
         loader.skip(count)

@@ -20,7 +20,8 @@ class Model:
     skipped: int = 0
     loaded: tuple | None = None
     state: tuple = (0, 0)
-    is_fresh: bool = True
+    is_chosen: bool = True
+    is_new: bool = True
     before_peek: "Model | None" = None
 
     def next_position(self):
@@ -31,7 +32,7 @@ class Model:
     def take_back_peek(self):
         if self.before_peek is not None:
             self.start, self.skipped = self.before_peek.start, self.before_peek.skipped
-            self.loaded = self.before_peek.loaded
+            self.loaded, self.is_new = self.before_peek.loaded, self.before_peek.is_new
 
     def reach(self, epoch, step):
         self.state = (epoch + 1, 0) if step == STEPS else (epoch, step)
@@ -41,16 +42,18 @@ class Model:
         self.take_back_peek()
         before, (epoch, first) = copy.copy(self), self.next_position()
         served = [(epoch, step) for step in range(first, min(first + calls, STEPS))]
-        self.before_peek = before if self.is_fresh and calls == len(served) == 1 else None
-        self.start, self.skipped, self.is_fresh = (epoch + 1, 0), 0, False
+        self.before_peek = before if self.is_chosen and calls == len(served) == 1 else None
+        self.start, self.skipped, self.is_chosen, self.is_new = (epoch + 1, 0), 0, False, False
         self.reach(epoch, first + len(served))
         if first + len(served) == STEPS:
             self.loaded = None
         return served
 
     def set_epoch(self, epoch):
-        if self.before_peek is None or epoch != self.before_peek.next_position()[0] + 1:
-            self.take_back_peek()
+        if self.before_peek is not None:
+            later = epoch - self.before_peek.next_position()[0]
+            if later < 1 or (later > 1 and self.before_peek.is_new):
+                self.take_back_peek()
         if self.loaded is not None and self.loaded[0] != epoch:
             self.loaded = None
         if self.start[1] == self.skipped == 0 or self.next_position()[0] != epoch:
@@ -66,8 +69,7 @@ class Model:
 
     def chosen(self):
         self.reach(*self.next_position())
-        if self.before_peek is not None:
-            self.before_peek = copy.copy(self)
+        self.is_chosen, self.before_peek = True, None
 
 
 def make():
@@ -107,7 +109,7 @@ def test_the_position_follows_the_model(seed, batch_at):
         action = rng.choice(["peek", "peek", "loop", "idle", "set_epoch", "set_epoch", "skip", "load"])
         if action in ("peek", "loop"):
             calls = 1 if action == "peek" else rng.randint(2, STEPS + 1)
-            if calls > 1 and loader._tracker.upcoming().drops is not None:  # It would be refused.
+            if calls > 1 and loader._tracker.upcoming().abandoned_epoch is not None:  # It would be refused.
                 continue
             assert run_loop(loader, calls, rng, kept) == [batch_at[each] for each in model.loop(calls)]
         elif action == "idle":
@@ -121,7 +123,7 @@ def test_the_position_follows_the_model(seed, batch_at):
         elif states:
             state, position = rng.choice(states)
             loader.load_state_dict(state)
-            model = Model(start=position, loaded=position, state=position)
+            model = Model(start=position, loaded=position, state=position, is_new=False)
         assert position_of(loader) == model.state
         states.append((loader.state_dict(), model.state))
 
@@ -139,8 +141,11 @@ def test_a_mixture_hands_out_one_unbroken_stream(seed):
             loader.load_state_dict(state)
             if rng.random() < 0.5:
                 next(iter(loader))
+                loader.set_epoch(epoch)
         if stream and rng.random() < 0.5:
-            loader.set_epoch(epoch + 2 * rng.randint(0, 1))
+            loader.set_epoch(epoch + rng.randint(0, 2))
+            if rng.random() < 0.5:
+                next(iter(loader))
         stream += [
             record for batch in run_loop(loader, rng.randint(2, STEPS + 1), rng, kept) for record in batch
         ]

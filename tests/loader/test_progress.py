@@ -57,6 +57,22 @@ def test_a_loop_refuses_to_lose_a_resumed_epoch_to_further_peeks(peeks):
     assert ids(loader) == epochs(1)[0][4:]
 
 
+def test_choosing_another_epoch_forgets_the_loaded_position():
+    """The adapters for frameworks rely on this to serve a whole epoch."""
+    loader = shuffling()
+    loader.load_state_dict(state_after(1))
+    loader.set_epoch(1), loader.set_epoch(0)
+    assert ids(loader) == epochs(1)[0]
+
+
+def test_a_peek_after_each_set_epoch_costs_nothing():
+    loader = shuffling()
+    for epoch, expected in enumerate(epochs(3)):
+        loader.set_epoch(epoch)
+        next(iter(loader))
+        assert (ids(loader), loader.epoch) == (expected, epoch + 1)
+
+
 def test_a_loop_of_peeks_gets_new_batches():
     for is_beside_a_loop in False, True:
         loader = shuffling()

@@ -132,6 +132,7 @@ def test_epochs_of_one_step_a_skip_and_a_rewind():
         loader.set_epoch(epoch)
         seen += ids(islice(loader, 1))
     assert seen == list(range(12))
+    loader.set_epoch(3)
     loader.skip(1)
     assert ids(loader) == list(range(16, 24))
     loader.set_epoch(3)

@@ -49,11 +49,11 @@ class LoaderIterator:
     ) -> None:
         self._tracker, self._prefetch, self._check_ranks, self._stats = tracker, prefetch, check_ranks, stats
         self._id_columns, self._uploads = id_columns, uploads
-        self._ticket = tracker.ticket()
+        self._when_made = tracker.standing
         self._ready: deque[Staged] = deque()
         self._failed = False
         self._last_wait: float | None = None
-        self._work = _Work(tracker.progress_for(self._ticket))
+        self._work = _Work(tracker.progress_for(self._when_made))
         self._close = weakref.finalize(self, self._work.close)
         try:
             self._start()
@@ -82,23 +82,17 @@ class LoaderIterator:
         progress, before = self._work.progress, None
         try:
             if progress.phase is Phase.OPEN:
-                if not progress.steps or (progress.beside and self._tracker.is_displaced(progress)):
-                    progress = self._take_place()
-                elif progress.drops is not None:
-                    raise RuntimeError(
-                        f"after the loader was resumed in epoch {progress.drops}, more than one peek used up "
-                        "that epoch, and this loop would leave the rest of it out; call "
-                        "loader.set_epoch(epoch) before the loop, with the epoch from before the peeks"
-                    )
+                if progress.steps < 2 or progress.interrupts:
+                    progress = self._settle(progress)
                 if progress.steps < progress.share.steps:
                     batch = self._next_batch(progress)
-                    before = self._tracker.place, progress.steps
+                    before = self._tracker.standing, progress.steps
                     self._tracker.count_batch(progress)
                     return batch
                 self._finish(progress)
         except BaseException:
             if before is not None:  # An interrupt came after the count, so the loop never got this batch.
-                self._tracker.place, progress.steps = before
+                self._tracker.uncount_batch(progress, *before)
             self._failed = True
             self._close()
             raise
@@ -111,7 +105,7 @@ class LoaderIterator:
 
     def _progress(self) -> Progress:
         progress = self._work.progress
-        return progress if progress.has_begun else self._tracker.progress_for(self._ticket)
+        return progress if progress.has_begun else self._tracker.progress_for(self._when_made)
 
     def _start(self) -> None:
         work = self._work
@@ -121,9 +115,14 @@ class LoaderIterator:
         work.prefetcher = self._prefetcher = self._prefetch(work.progress)
         self._prefetcher.start()
 
-    def _take_place(self) -> Progress:
-        work, prepared = self._work, self._work.progress
-        progress = work.progress = self._tracker.progress_for(self._ticket)
+    def _settle(self, prepared: Progress) -> Progress:
+        """Take a place in the order before the first batch, and later check that it still holds."""
+        if prepared.steps:
+            self._tracker.check_going_on(prepared)
+            if not self._tracker.must_begin_again(prepared):
+                return prepared
+        work = self._work
+        progress = work.progress = self._tracker.progress_for(self._when_made)
         prepared.phase = Phase.LEFT
         progress.share.check_steps()
         if not progress.has_history:

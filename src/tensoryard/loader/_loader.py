@@ -400,7 +400,7 @@ def assign_ranks(loader: Loader, rank: int, world_size: int) -> None:
     vars(loader).update(rank=ranks[0], world_size=ranks[1])
     loader._split(loader._order if loader._dataset is None else loader._order_of(loader._dataset))
     order, start = resumed(state, loader._identity(loader._order), loader._order)
-    loader._tracker.load(order, start, from_state=current.has_history or current.has_begun)
+    loader._tracker.load(order, start, has_history=current.has_history or current.has_begun)
 
 
 _FIXED = {*inspect.signature(Loader).parameters, "table"} - {"transforms"}

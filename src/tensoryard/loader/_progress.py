@@ -1,10 +1,15 @@
 """Where a loader stands. Only batches that were handed out move it, whichever of its iterators are alive.
 
-| An iterator's first batch | Is |
-|---|---|
-| The first since the loader was made or loaded | Counted, but served again if no second follows: a peek |
-| Beside an open loop, with no `set_epoch` or `skip` for it | Set aside, until a second one follows |
-| Any other | Counted |
+| State | A new iterator serves | Its first batch leads to | The loop's next batch, or its end, leads to |
+|---|---|---|---|
+| CHOSEN | The choice | PEEKED | QUEUED |
+| QUEUED | The choice | PEEKED | QUEUED |
+| PEEKED | The choice, again | RUNNING | RUNNING |
+| RUNNING | The next epoch | RUNNING | RUNNING |
+
+Making or loading the loader, `set_epoch` and `skip` lead to CHOSEN. Making or dropping an iterator changes
+nothing. While the loop is open, another iterator's first batch is a side peek: it is not counted, unless it
+was chosen or a second one follows.
 """
 
 from __future__ import annotations
@@ -16,32 +21,28 @@ from typing import NamedTuple
 from tensoryard.loader.orders import Epoch, Order, Share
 
 
+class State(Enum):
+    CHOSEN = auto()  # The next iterator's start has been chosen.
+    QUEUED = auto()  # So it has, but the loop has gone on since.
+    PEEKED = auto()  # One batch was taken from that start, and may have been a peek.
+    RUNNING = auto()
+
+
 class Phase(Enum):
+    """Of one iterator."""
+
     OPEN = auto()
-    LEFT = auto()  # Its iterator was closed or dropped, or has failed.
-    FINISHED = auto()  # Its iterator has raised StopIteration.
+    LEFT = auto()  # It was closed or dropped, or has failed.
+    FINISHED = auto()  # It has raised StopIteration.
 
 
 @dataclass(eq=False)
 class Choice:
-    """What the next iterator is asked to serve. The first iterator to act on it uses it up."""
+    """A start, and steps to skip from there."""
 
     start: Epoch
     skip: int = 0
-    used_by: Progress | None = None
-
-    @property
-    def is_used(self) -> bool:
-        return self.used_by is not None and self.used_by.has_begun
-
-    @property
-    def was_peeked_at(self) -> bool:
-        return self.used_by is not None and self.used_by.steps == 1 and self.used_by.phase is Phase.LEFT
-
-
-class Moment(NamedTuple):
-    progress: Progress
-    steps: int
+    is_taken: bool = False  # By an iterator that has begun. So is one that the program did not make.
 
 
 @dataclass(eq=False)
@@ -53,8 +54,8 @@ class Progress:
     share: Share  # The steps from `start` on.
     choice: Choice
     has_history: bool  # Whether it goes on from a state, or from batches that were handed out.
-    beside: Moment | None = None  # The open loop that it interrupts.
-    drops: int | None = None  # A resumed epoch that only peeks have used up.
+    interrupts: Progress | None = None  # The loop that was open when it began.
+    abandoned_epoch: int | None = None  # A resumed epoch before it, of which only peeks were taken.
     steps: int = 0  # Handed out since `start`.
     phase: Phase = Phase.OPEN
 
@@ -79,179 +80,201 @@ class Progress:
         return self.order.state(self.start) == other.order.state(other.start)
 
 
-class Ticket(NamedTuple):
-    """What held when an iterator was made. With it, the iterator takes its place at its first batch."""
-
-    choice: Choice | None
-    after_peek: bool
-    redirects: int
-
-
 @dataclass(frozen=True)
-class Place:
-    """All that a tracker knows. It is replaced in one assignment, which an interrupt cannot cut in two."""
+class Standing:
+    """A tracker's state and what belongs to it. An iterator keeps the one from when it was made."""
 
-    origin: Progress  # Where the loader was made or loaded.
-    entry: Epoch  # A loaded position, for as long as `set_epoch` of its epoch leads there.
+    state: State
     choice: Choice  # The latest.
-    chosen_at: Moment
-    last: Progress  # The loop that last handed out a batch, or else `origin`.
-    first: Progress | None = None  # The first to do so since `origin`.
-    aside: Progress | None = None
+    loop: Progress  # The last to be counted. After making or loading, one of no steps at that position.
+    loaded: Epoch  # `set_epoch` of its epoch leads to this position.
+    resets: int  # How often the iterators that have not begun were told to forget their choices.
+    before_peek: Progress | None = None  # When PEEKED: the loop before this one.
+    side_peek: Progress | None = None  # The latest, since the loop's last batch.
+
+
+class _Source(NamedTuple):
+    choice: Choice
+    follows: Progress
 
 
 class Tracker:
     def __init__(self, order: Order, whole_share: Share) -> None:
-        self.whole_share, self._redirects = whole_share, 0
-        self.load(order, Epoch(0), from_state=False)
+        self.whole_share = whole_share
+        self.standing = self._standing_at(order, Epoch(0), has_history=False, resets=0)
 
     @property
     def current(self) -> Progress:
-        """What the state reports: the last loop, or a choice, unless an open loop has gone on since that."""
-        place, last = self.place, self.place.last
-        has_gone_on = last.phase is Phase.OPEN and place.chosen_at != (last, last.steps)
-        return last if place.choice.is_used or has_gone_on else self.upcoming()
+        """What the loader's state reports."""
+        state, loop = self.standing.state, self.standing.loop
+        if state is State.CHOSEN or (state is State.QUEUED and loop.phase is not Phase.OPEN):
+            return self.upcoming()
+        return loop
 
     def upcoming(self) -> Progress:
         """What the next iterator will serve."""
-        return self.progress_for(self.ticket())
+        return self.progress_for(self.standing)
 
-    def load(self, order: Order, start: Epoch, from_state: bool = True) -> None:
-        choice = Choice(start)
-        origin = Progress(order, start, self._share(start), choice, from_state, phase=Phase.LEFT)
-        self.place = Place(origin, start, choice, Moment(origin, 0), origin)
-        self._redirects += 1
+    # What the program asks for.
+
+    def load(self, order: Order, start: Epoch, has_history: bool = True) -> None:
+        self.standing = self._standing_at(order, start, has_history, self.standing.resets + 1)
 
     def set_epoch(self, number: int) -> None:
-        asked, entry, skip = self._asked(self.ticket()), self._entry(), 0
-        if entry.number != number:
-            entry = Epoch(0)
-        if asked is not None:
-            reached = self._skipped(asked).number
-            if reached == number:
-                self._choose(asked, entry)
-                return
-            is_spent = self._follows_peek(number) and self.place.choice.is_used
-            if reached == asked.start.number and not is_spent:
-                skip = asked.skip
-        self._choose(Choice(entry if entry.number == number else Epoch(number), skip), entry)
+        standing, loaded = self.standing, self._loaded()
+        if loaded.number != number:
+            loaded = Epoch(0)
+        start = loaded if loaded.number == number else Epoch(number)
+        if standing.state is State.RUNNING or self._was_an_only_step(number):
+            self._choose(Choice(start), standing.loop, loaded)
+            return
+        earlier, follows = self._source(standing)
+        reached = self._skipped(earlier).number
+        if reached == number:
+            self._choose(replace(earlier, is_taken=False) if earlier.is_taken else earlier, follows, loaded)
+        elif reached == earlier.start.number:  # A skip within an epoch moves along.
+            self._choose(Choice(start, earlier.skip), follows, loaded)
+        else:
+            self._choose(Choice(start), follows, loaded)
 
-    def redirect(self, number: int) -> None:
-        """As `set_epoch`, but also for the iterators that have handed out nothing yet."""
+    def set_epoch_of_all(self, number: int) -> None:
+        """As `set_epoch`, but also for the iterators that have not begun."""
         self.set_epoch(number)
-        self._redirects += 1
+        self.standing = replace(self.standing, resets=self.standing.resets + 1)
 
     def skip(self, steps: int) -> None:
         if steps:
-            asked = self.upcoming().choice
-            self._choose(Choice(asked.start, asked.skip + steps), self._entry())
+            earlier, follows = self._source(self.standing)
+            self._choose(Choice(earlier.start, earlier.skip + steps), follows, self._loaded())
 
-    def ticket(self) -> Ticket:
-        choice = self.place.choice
-        return Ticket(None if choice.is_used else choice, self._has_only_peeked(), self._redirects)
+    # What iterators ask and report.
 
-    def progress_for(self, ticket: Ticket) -> Progress:
+    def progress_for(self, when_made: Standing) -> Progress:
         """What an iterator would serve if it began now."""
-        place, last = self.place, self.place.last
-        if ticket.redirects != self._redirects:
-            ticket = self.ticket()
-        choice, drops = self._asked(ticket), None
-        if choice is None:
-            before = self._aside() or last
-            choice, drops = Choice(Epoch(before.start.number + 1)), self._dropped_after(before)
-        elif self._has_only_peeked() and not self._follows_peek(choice.start.number):
-            before = place.origin
-        else:
-            before = last
-        has_history = before.has_history or before is not place.origin
-        order = before.order.continued(before.position, choice.start) if has_history else before.order
-        interrupts = last.phase is Phase.OPEN and choice is not ticket.choice
-        beside = Moment(last, last.steps) if interrupts else None
+        standing = self.standing
+        choice, follows = self._source(when_made if when_made.resets == standing.resets else standing)
+        has_history = follows.has_history or follows.has_begun
+        order = follows.order.continued(follows.position, choice.start) if has_history else follows.order
         start = self._skipped(choice)
-        return Progress(order, start, self._share(start), choice, has_history, beside, drops)
+        progress = Progress(order, start, self.whole_share.starting_at(start), choice, has_history)
+        is_chosen = not choice.is_taken
+        if not is_chosen and standing.loop.phase is Phase.OPEN:
+            progress.interrupts = standing.loop
+        if not is_chosen and standing.state is State.RUNNING:
+            progress.abandoned_epoch = self._abandoned_by(follows)
+        return progress
 
-    def is_displaced(self, progress: Progress) -> bool:
-        """Whether it began as the repeat of a peek, which has gone on to be a loop after all."""
-        if progress.beside is None or progress.beside.progress.steps == progress.beside.steps:
-            return False
-        if progress.order.is_stream:
+    def check_going_on(self, progress: Progress) -> None:
+        """Raise if an iterator that has begun would lose or repeat samples with a further batch."""
+        if progress.abandoned_epoch is not None:
+            raise RuntimeError(
+                f"after the loader was resumed in epoch {progress.abandoned_epoch}, more than one peek used "
+                "up that epoch, and this loop would leave the rest of it out; call loader.set_epoch(epoch) "
+                "before the loop, with the epoch from before the peeks"
+            )
+        if progress.order.is_stream and self._is_overtaken(progress):
             raise RuntimeError(
                 "two iterators of one mixture take turns, and would repeat each other's samples; take both "
                 "batches from one iterator, or make a second loader with another seed"
             )
-        return progress.steps == 1 and progress.start == progress.beside.progress.start
+
+    def must_begin_again(self, progress: Progress) -> bool:
+        """Whether it took an open loop's first batch for a peek and repeated it, and that loop went on."""
+        is_twin = progress.steps == 1 and progress.start == self.standing.loop.start
+        return is_twin and self._is_overtaken(progress)
 
     def count_batch(self, progress: Progress) -> None:
-        if progress is not self.place.last:
-            progress.choice.used_by = progress
-            if progress.beside is not None and not progress.steps:
-                self.place = replace(self.place, aside=progress)
-            else:
-                self._follow(progress)
+        standing = self.standing
+        if standing.loop is not progress or standing.state is not State.RUNNING or standing.side_peek:
+            self.standing = self._after(progress, is_first_batch=not progress.steps)
         progress.steps += 1
 
+    def uncount_batch(self, progress: Progress, standing: Standing, steps: int) -> None:
+        """Go back to what held before `count_batch`, wherever that was interrupted."""
+        self.standing, progress.steps = standing, steps
+        if standing.state in (State.CHOSEN, State.QUEUED):
+            standing.choice.is_taken = False
+
     def finish(self, progress: Progress) -> None:
-        progress.choice.used_by = progress
-        self._follow(progress)
+        self.standing = self._after(progress, is_first_batch=False)
         progress.phase = Phase.FINISHED
 
-    def _follow(self, progress: Progress) -> None:
-        if progress.beside is not None and progress.beside.progress.phase is not Phase.OPEN:
-            progress.beside = None  # Or each loop would keep all earlier ones alive.
-        first, entry = self.place.first or progress, self._entry()
-        self.place = replace(self.place, last=progress, first=first, entry=entry, aside=None)
+    def _after(self, progress: Progress, is_first_batch: bool) -> Standing:
+        """The table at the top of this file."""
+        standing = self.standing
+        is_waiting = standing.state in (State.CHOSEN, State.QUEUED)
+        progress.choice.is_taken = True
+        if is_waiting and progress.choice is not standing.choice:
+            state = State.QUEUED
+        elif is_waiting and is_first_batch:
+            state = State.PEEKED
+        else:
+            state = State.RUNNING
+        if is_first_batch and progress.interrupts is not None:
+            state = standing.state if is_waiting else state
+            return replace(standing, state=state, before_peek=None, side_peek=progress)
+        if progress.interrupts is not None and progress.interrupts.phase is not Phase.OPEN:
+            progress.interrupts = None  # Or each loop would keep all earlier ones alive.
+        before_peek = standing.loop if state is State.PEEKED else None
+        return Standing(state, standing.choice, progress, self._loaded(), standing.resets, before_peek)
 
-    def _choose(self, choice: Choice, entry: Epoch) -> None:
+    def _source(self, when_made: Standing) -> _Source:
+        """What an iterator serves, and which loop it goes on from."""
+        standing, choice = self.standing, when_made.choice
+        if not choice.is_taken:
+            return _Source(choice, standing.loop)
+        # Of two iterators that were made together, as by zip, the first is no peek.
+        follows_peek = when_made.state is State.PEEKED or standing.loop.phase is Phase.LEFT
+        if standing.before_peek is not None and choice is standing.choice and follows_peek:
+            return _Source(choice, standing.before_peek)
+        is_open = standing.loop.phase is Phase.OPEN
+        follows = standing.side_peek if standing.side_peek and is_open else standing.loop
+        return _Source(Choice(Epoch(follows.start.number + 1), is_taken=True), follows)
+
+    def _choose(self, choice: Choice, follows: Progress, loaded: Epoch) -> None:
         self._skipped(choice)  # So that an impossible skip raises now.
-        now = Moment(self.place.last, self.place.last.steps)
-        self.place = replace(self.place, choice=choice, chosen_at=now, entry=entry)
+        self.standing = Standing(State.CHOSEN, choice, follows, loaded, self.standing.resets)
 
-    def _asked(self, ticket: Ticket) -> Choice | None:
-        if ticket.choice is not None and (not ticket.choice.is_used or ticket.choice.was_peeked_at):
-            return ticket.choice
-        if ticket.after_peek and self._has_only_peeked():
-            return replace(self.place.last.choice, used_by=None)
-        return None
+    def _standing_at(self, order: Order, start: Epoch, has_history: bool, resets: int) -> Standing:
+        choice = Choice(start)
+        loop = Progress(
+            order, start, self.whole_share.starting_at(start), choice, has_history, phase=Phase.LEFT
+        )
+        return Standing(State.CHOSEN, choice, loop, start, resets)
 
-    def _has_only_peeked(self) -> bool:
-        last = self.place.last
-        is_lone = last.steps == 1 and last.phase is not Phase.FINISHED
-        return is_lone and last is self.place.first and self._aside() is None
+    def _was_an_only_step(self, next_epoch: int) -> bool:
+        """Whether choosing this epoch shows that the possible peek was a loop of one step."""
+        loop = self.standing.loop
+        if self.standing.state is not State.PEEKED:
+            return False
+        # A new loader that jumps further is being resumed without a state, which its order may refuse.
+        return next_epoch > loop.start.number if loop.has_history else next_epoch == loop.start.number + 1
 
-    def _follows_peek(self, number: int) -> bool:
-        """To choose the epoch after a lone batch shows that the batch was a loop's only step."""
-        return self._has_only_peeked() and number == self.place.last.start.number + 1
+    def _is_overtaken(self, progress: Progress) -> bool:
+        """Whether the loop that it interrupts has had a batch since its own last one."""
+        return progress.interrupts is self.standing.loop and progress is not self.standing.side_peek
 
-    def _aside(self) -> Progress | None:
-        """The batch that was set aside since the open loop's last one, if any."""
-        aside, last = self.place.aside, self.place.last
-        if aside is None or not aside.steps or last.phase is not Phase.OPEN:
+    def _abandoned_by(self, peek: Progress) -> int | None:
+        if peek.steps != 1 or peek.order.is_stream:
             return None
-        return aside if aside.beside == (last, last.steps) else None
+        is_resumed = peek.start.taken and peek.start == self.standing.loaded
+        return peek.start.number if is_resumed and peek.remaining else peek.abandoned_epoch
 
-    def _dropped_after(self, before: Progress) -> int | None:
-        """The resumed epoch that a loop would lose by following `before`, if that was a further peek."""
-        if before.steps != 1 or before is self.place.first or before.order.is_stream:
-            return None
-        is_resumed = before.start.taken and before.start == self.place.entry
-        return before.start.number if is_resumed and before.remaining else before.drops
-
-    def _entry(self) -> Epoch:
-        last = self.place.last
-        has_ended_an_epoch = last.has_begun and not last.remaining and not self._has_only_peeked()
-        return Epoch(0) if has_ended_an_epoch else self.place.entry
-
-    def _share(self, start: Epoch) -> Share:
-        return self.whole_share.starting_at(start)
+    def _loaded(self) -> Epoch:
+        """The loaded position, or else the very beginning once a loop has ended an epoch."""
+        loop = self.standing.loop
+        has_ended = loop.has_begun and not loop.remaining and self.standing.state is not State.PEEKED
+        return Epoch(0) if has_ended else self.standing.loaded
 
     def _skipped(self, choice: Choice) -> Epoch:
+        start, whole = choice.start, self.whole_share
         if not choice.skip:
-            return choice.start
-        start, share, whole = choice.start, self._share(choice.start), self.whole_share
+            return start
+        share = whole.starting_at(start)
         if choice.skip <= share.steps:
             return share.after(start, choice.skip)
         if not whole.steps:
             raise ValueError(f"cannot skip {choice.skip} steps, since this loader's epochs have none")
         epochs, last_step = divmod(choice.skip - share.steps - 1, whole.steps)
         later = Epoch(start.number + 1 + epochs)
-        return self._share(later).after(later, last_step + 1)
+        return whole.starting_at(later).after(later, last_step + 1)

@@ -52,7 +52,7 @@ class Settings:
 class _Note:
     token: str
     loop: str
-    turn: int  # The how-manieth time that all ranks must have begun this loop.
+    turn: int  # How often all ranks must have begun this loop.
     loader: str  # The digest of its settings.
     values: dict[str, Any]  # Those settings, and where the loop starts.
     recent: dict[str, int]  # How often the rank has begun each of its last loops.

@@ -19,7 +19,7 @@ class Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         """As `Loader.set_epoch`, but it also moves an iterator that has handed out no batch yet."""
-        self._tracker.redirect(integer("epoch", epoch, least=0))
+        self._tracker.set_epoch_of_all(integer("epoch", epoch, least=0))
 
     def __len__(self) -> int:
         return self._tracker.upcoming().share.count()

@@ -18,6 +18,16 @@ def state_of(identity: Mapping[str, Any], order: Order, epoch: Epoch) -> dict[st
     return {"version": STATE_VERSION, **identity, **position, **order.state(epoch)}
 
 
+def is_mixture(state: Mapping[str, Any]) -> bool:
+    return "mixture" in state
+
+
+def samples_taken(state: Mapping[str, Any]) -> int:
+    """Of the epoch that is under way, over all ranks. Between epochs it is 0."""
+    segments = (Segment(*entry) if len(entry) == 2 else Stint(*entry) for entry in state["segments"])
+    return sum(segment.samples for segment in segments)
+
+
 def resumed(state: Mapping[str, Any], identity: Mapping[str, Any], order: Order) -> tuple[Order, Epoch]:
     try:
         if state["version"] != STATE_VERSION:
@@ -25,7 +35,7 @@ def resumed(state: Mapping[str, Any], identity: Mapping[str, Any], order: Order)
                 f"the state has version {state['version']}, and this release knows {STATE_VERSION}; "
                 "upgrade tensoryard"
             )
-        if "epoch" in state and ("mixture" in state) != ("mixture" in identity):
+        if "epoch" in state and is_mixture(state) != is_mixture(identity):
             raise MismatchError(
                 "of the state and the loader, one is of a single table and the other of a ty.mix; a job that "
                 "may gain sources must start with a ty.mix of one"

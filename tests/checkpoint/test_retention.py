@@ -101,6 +101,8 @@ def test_the_rules_are_stored_and_each_holds_until_another_is_given(location):
     other = ty.Checkpoints(location)
     other.save(other.restore(state_at(0)) + 1, state_at(12))
     assert (other.steps(), other.best()) == ([3, 5, 10, 11, 12], 3)
+    with pytest.raises(ty.MismatchError, match="goes by 'loss'"):
+        other.save(13, state_at(13), metrics={"los": 0})
     assert saved(location, {13: 9}, keep=1).steps() == [3, 5, 10, 13]
     assert saved(location, {14: 9}, keep_every=None).steps() == [3, 14]
     assert saved(location, {15: 9, 16: 9}, keep=None, keep_best=None).steps() == [3, 14, 15, 16]
@@ -170,12 +172,14 @@ def test_a_step_is_replaced_only_by_the_object_that_saved_or_restored_it(locatio
 
 @pytest.mark.parametrize("step", [1, 2])
 @pytest.mark.parametrize("options", [{"strict": False}, {"rename": dict.fromkeys("abcd")}])
-def test_a_step_that_was_restored_in_part_is_not_replaced(tmp_path, step, options):
+def test_a_step_that_was_restored_in_part_is_neither_replaced_nor_gone_back_to(tmp_path, step, options):
     saved(tmp_path, {1: 1, 2: 1})
     evaluator, part = ty.Checkpoints(tmp_path), {"step": None}
     evaluator.restore(part, step, **options)
-    with pytest.raises(ty.MismatchError, match="nor restored whole"):
+    with pytest.raises(ty.MismatchError, match="restore the whole|nor restored whole"):
         evaluator.save(step, part)
+    evaluator.save(3, part)
+    assert evaluator.steps() == [1, 2, 3]
 
 
 def test_going_back_twice_sets_aside_both_steps_of_one_number(location):

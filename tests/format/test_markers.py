@@ -41,11 +41,15 @@ def by_flushes(path):
         writer.put_batch([[1, 2]])
 
 
-def by_a_job_that_never_gathered(path):
+def by_a_job_that_was_killed_in_a_later_flush(path):
     writer = ty.RankWriter(path, NUMBERS, "resume")
     for ids in [0], [1, 2]:
         writer.put_batch([ids], ids=ids)
         writer.flush()
+    writer.put([3], id=3)
+    with faulty(0, "after"), pytest.raises(OSError):  # Its first call sets the marker.
+        writer.flush()
+    assert any("-writing-" in name for name in open_storage(path).names())
 
 
 def by_gathers(path):
@@ -60,7 +64,9 @@ def by_packs(path):
         ty.pack([{"x": value} for value in values], path, NUMBERS, workers=0, mode="append")
 
 
-@pytest.mark.parametrize("write", [by_flushes, by_a_job_that_never_gathered, by_gathers, by_packs])
+@pytest.mark.parametrize(
+    "write", [by_flushes, by_a_job_that_was_killed_in_a_later_flush, by_gathers, by_packs]
+)
 def test_a_table_without_its_newest_manifest(location, write):
     write(location)
     killed_writer(location, 0)
@@ -152,7 +158,7 @@ def test_a_reader_beside_any_call_of_a_writer_sees_no_loss(tmp_path, monkeypatch
     def look(real):
         def method(storage, *arguments):
             if not busy:
-                busy.append([name for name in names(storage) if not name.endswith("-writing")])
+                busy.append([name for name in names(storage) if "-writing" not in name])
                 real(storage, *arguments)
                 with mock.patch.object(LocalFolder, "names_from", return_value=(busy[0], False)):
                     looks.append(read_manifest(storage).number)

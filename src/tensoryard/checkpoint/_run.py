@@ -55,6 +55,14 @@ class _Survey:
         return state if isinstance(state, Manifest) and state.kind == KIND else None
 
 
+class _NewStep(NamedTuple):
+    """What `begin_save` has found, for the rest of that save."""
+
+    survey: _Survey
+    rules: Rules
+    metrics: Metrics
+
+
 class Run:
     """A step is deleted only when the rules let it go, and replaced only if it is this object's own."""
 
@@ -64,24 +72,28 @@ class Run:
         self._rewind: _Rewind | None = None  # Until a save has set the later steps aside.
         self._metrics: dict[int, Metrics] = {}  # Those of each step are read only once.
         self._has_tidied = False
+        self._new: _NewStep
 
-    def note_restored(self, step: int, by_number: bool, is_whole: bool) -> None:
+    def note_restored(self, step: int, by_number: bool) -> None:
+        """The whole of `step` was restored."""
         latest = newest_step(self._folder) if by_number else None
-        self._own = step if is_whole else None
+        self._own = step
         self._rewind = _Rewind(step, latest) if latest and latest > step else None
         self._metrics.clear()
 
-    def check_save(self, step: int, metric_names: Collection[str]) -> int | None:
-        """Raise if `step` may not be saved, and return the latest step."""
-        survey, best = _Survey(self._folder), self._given.get("keep_best")
+    def check_save(self, step: int, metric_names: Collection[str]) -> tuple[int | None, bool]:
+        """Raise if `step` may not be saved, and return the latest step and whether there is a `keep_best`."""
+        survey = _Survey(self._folder)
         self._check_order(survey, step)
-        if best and best.metric not in metric_names and step != self._own:
+        best = self._rules(survey).keep_best
+        is_measuring = metric_names or "keep_best" in self._given  # A second script may know of no metrics.
+        if best and is_measuring and best.metric not in metric_names and step != self._own:
             raise MismatchError(
                 f"cannot save step {step}: keep_best goes by {best.metric!r}, but the metrics are "
                 f"{sorted(metric_names)}; for a step that was not measured, pass "
                 f"metrics={{{best.metric!r}: None}}"
             )
-        return survey.latest
+        return survey.latest, best is not None
 
     def best(self) -> int | None:
         survey = _Survey(self._folder)
@@ -95,33 +107,34 @@ class Run:
         self._metrics.clear()  # Another job may be saving here.
         return next(iter(self._best_of(survey, best, survey.steps)), None)
 
-    def make_way(self, step: int, metrics_of_ranks: list[Metrics]) -> dict[str, Any]:
+    def begin_save(self, step: int, metrics_of_ranks: list[Metrics]) -> dict[str, Any]:
         """Before a step is written: remove what killed saves left, and say what its manifest is to hold."""
-        self._survey = survey = _Survey(self._folder)
+        survey = _Survey(self._folder)
         self._check_order(survey, step)
-        self._own, self._new_rules = step, self._rules(survey)
+        self._own, rules = step, self._rules(survey)
         self._remove_leftovers(survey, step)
         metrics = averaged(metrics_of_ranks)
         if survey.holds(step):
-            kept = self._make_way_for_replacing(survey, step)
+            kept = self._prepare_to_replace(survey, step)
             metrics = kept | metrics  # Or saving the best step again would cost it its place.
         self._metrics.pop(step, None)
-        self._new_metrics = metrics
-        return metrics_content(metrics) | self._new_rules.content()
+        self._new = _NewStep(survey, rules, metrics)
+        return metrics_content(metrics) | rules.content()
 
     def most_similar(self, step: int) -> str | None:
         """The sub-folder that an incremental save of `step` takes its unchanged parts from."""
-        last = self._rewind.step if self._rewind else step
-        earlier = (other for other in reversed(self._survey.steps) if other <= last)
-        return next((step_name(other) for other in earlier if self._survey.holds(other)), None)
+        survey, last = self._new.survey, self._rewind.step if self._rewind else step
+        earlier = (other for other in reversed(survey.steps) if other <= last)
+        return next((step_name(other) for other in earlier if survey.holds(other)), None)
 
     def retire_others(self, step: int) -> None:
         """After a step is committed."""
-        survey, rewind = self._survey, self._rewind
-        self._metrics[step] = self._new_metrics
+        survey, rewind = self._new.survey, self._rewind
+        self._metrics[step] = self._new.metrics
+        later = [other for other in survey.steps if other > rewind.step] if rewind else []
         # The latest goes last, so that a kill leaves the old latest step or the new one, none between.
-        for other in survey.steps if rewind else ():
-            if rewind and other > rewind.step and other != step and survey.holds(other):
+        for other in later:
+            if other != step and survey.holds(other):
                 self._set_aside(other)
         self._rewind = None
         with after_commit(self._folder):
@@ -145,7 +158,7 @@ class Run:
                 f"{cannot} holds step {latest} already; to go back, restore the whole of an earlier step "
                 "first, or use another folder"
             )
-        if step == (self._rewind.step if self._rewind else latest) != self._own:
+        elif step == latest and step != self._own:
             raise MismatchError(
                 f"{cannot} holds that step already, which this job has neither saved nor restored whole; "
                 "call restore() first, or use another folder"
@@ -180,7 +193,7 @@ class Run:
                 remove_unfinished(self._folder, name)
             self._has_tidied = True
 
-    def _make_way_for_replacing(self, survey: _Survey, step: int) -> Metrics:
+    def _prepare_to_replace(self, survey: _Survey, step: int) -> Metrics:
         """Returns the metrics that the new step may keep."""
         manifest, is_passed_over = survey.readable(step), self._rewind and step > self._rewind.step
         if manifest is None or (is_passed_over and is_link(self._folder, step)):
@@ -201,14 +214,15 @@ class Run:
         self._remove(step)
 
     def _remove_outgrown(self, survey: _Survey, step: int, earlier: list[int]) -> None:
-        rules, kept = self._new_rules, 1
+        """The newest `keep` readable steps stay, and so do the best and those that are kept by number."""
+        rules, kept = self._new.rules, 1
         if rules.keep is None:
             return
         best = self._best_of(survey, rules.keep_best, [*earlier, step]) if rules.keep_best else []
         for other in reversed(earlier):
             lasts = other in best or rules.keeps_by_number(other)
             if lasts and kept >= rules.keep:
-                continue
+                continue  # Without a look, since there may be many.
             if survey.readable(other):  # One that is damaged stays, since it may be the best.
                 kept += 1
                 if kept > rules.keep:

@@ -81,8 +81,8 @@ class Checkpoints:
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
         self._folder, self._group, self._timeout = storage_at(folder), group, timeout
-        rules = given_rules(keep, keep_every, keep_best)
-        self._run, self._needs_metric = Run(self._folder, rules), rules.get("keep_best") is not None
+        self._run = Run(self._folder, given_rules(keep, keep_every, keep_best))
+        self._needs_metric = True  # Until the first save has found that the run has no `keep_best`.
         self._incremental = incremental
         self._pending: tuple[int, Saving] | None = None
         self._failed: Saving | None = None  # Until its error is raised.
@@ -108,7 +108,7 @@ class Checkpoints:
         self._settle()
         if self._needs_metric or self._latest is None or step <= self._latest:
             with self._agreement("save") as agreement:
-                self._latest = agreement.together(
+                self._latest, self._needs_metric = agreement.together(
                     lambda: list(metrics), lambda names: run.check_save(step, set().union(*names))
                 )
         job = Save(
@@ -116,7 +116,7 @@ class Checkpoints:
             step_storage(self._folder, step),
             self._group,
             self._timeout,
-            before=partial(run.make_way, step),
+            before=partial(run.begin_save, step),
             after=partial(run.retire_others, step),
             increment=Increment(self._folder, partial(run.most_similar, step)) if self._incremental else None,
             note=numbers,
@@ -176,7 +176,7 @@ class Checkpoints:
         The other arguments are those of `ty.load`. Another job may save to the folder meanwhile. A folder
         that holds another tool's checkpoints is a MismatchError, so that no job starts afresh unawares.
 
-        After an earlier step is restored, without `key`, the next save sets the later ones aside.
+        After the whole of an earlier step is restored, the next save sets the later ones aside.
         """
         options = LoadOptions(strict, per_rank, key, cast, rename, device, rank)
         step = None if step is None else _as_step(step)
@@ -184,9 +184,9 @@ class Checkpoints:
             while (chosen := agreement.together(lambda: None, lambda _: self._choose(step))) is not None:
                 try:
                     result = load_into(step_storage(self._folder, chosen), state, options, agreement)
-                    if agreement.rank == 0 and not key:  # A part of a step is no claim to go on from it.
-                        is_whole = not result.unexpected and rename is None
-                        self._run.note_restored(chosen, step is not None, is_whole)
+                    is_whole = not (key or rename or result.unexpected)
+                    if agreement.rank == 0 and is_whole:  # A part of a step is no claim to go on from it.
+                        self._run.note_restored(chosen, by_number=step is not None)
                     break
                 except SharedError as shared:
                     if not self._was_retired(chosen, shared, agreement):

@@ -29,6 +29,7 @@ from tensoryard.format._part import (
     part_name,
     verify_part,
     write_part,
+    writer_id,
     writer_of,
 )
 from tensoryard.format._part_set import TINY_SPAN, PartSet

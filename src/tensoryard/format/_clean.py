@@ -21,8 +21,8 @@ from tensoryard.format._manifest import (
     newest_state,
     parts_listed_in,
 )
-from tensoryard.format._markers import FENCE_MARKER, mark, marked_writer, marker_name, unmark
-from tensoryard.format._part import sets_markers, writer_of
+from tensoryard.format._markers import FENCE_FILE, MANIFEST_PREFIX, mark, marked_writer, marker_name, unmark
+from tensoryard.format._part import sets_markers, writer_id, writer_of
 from tensoryard.runtime import for_each
 from tensoryard.storage import FencedError, Storage
 
@@ -46,7 +46,11 @@ def _is_manifest_draft(name: str) -> bool:
 def unused_files(names: list[str], head: Manifest) -> list[str]:
     used = {part["name"] for part in head.parts}
     # Manifests, of which there may be very many, are passed over without a regular expression.
-    others = (name for name in names if name not in used and (name[:9] != "manifest-" or name[-4:] == ".tmp"))
+    others = (
+        name
+        for name in names
+        if name not in used and (not name.startswith(MANIFEST_PREFIX) or name.endswith(".tmp"))
+    )
     return sorted(name for name in others if _writer(name) or _is_manifest_draft(name))
 
 
@@ -92,16 +96,16 @@ def clean(storage: Storage, *, dry_run: bool = False, force: bool = False) -> di
     except OSError as error:
         if error.errno not in _NO_ROOM or not storage.is_local:
             raise
-        markers = [writer + FENCE_MARKER for writer in _unused_writers(names, head)]
-        freed |= _delete_behind_markers(storage, markers, unused_files(names, head))
+        fences = [writer + FENCE_FILE for writer in _unused_writers(names, head)]
+        freed |= _delete_behind_fence_files(storage, fences, unused_files(names, head))
         _empty(storage, superseded)
-        names += markers
+        names += fences
         try:
             head = commit(storage, head, fence)
         except OSError as again:
             if again.errno not in _NO_ROOM:
                 raise
-            return freed  # The markers stay, and fence until a later clean-up has room.
+            return freed  # The fence files stay, and fence until a later clean-up has room.
     _empty(storage, manifests)
     if head.forgets:
         old = [manifest_name(n) for n in manifest_numbers(names) if n <= head.number - MANIFESTS_KEPT]
@@ -117,17 +121,17 @@ def _long_gone(storage: Storage, head: Manifest) -> list[str]:
     return [writer for writer in head.fenced[:-FENCED_KEPT] if writer not in with_files]
 
 
-def _delete_behind_markers(storage: Storage, markers: list[str], unused: list[str]) -> dict[str, int]:
+def _delete_behind_fence_files(storage: Storage, fences: list[str], unused: list[str]) -> dict[str, int]:
     """Delete those of `unused` that are still so, after a fence that takes no byte.
 
-    A commit makes its draft, looks for its writer's marker, and links the draft. So it sees the marker, or
+    A commit makes its draft, looks for its writer's fence file, and links the draft. So it sees that, or
     loses its draft here, or is in the state that is read after that.
     """
-    for marker in markers:
-        storage.touch(marker)
+    for name in fences:
+        storage.touch(name)
     freed = _delete(storage, list(filter(_is_manifest_draft, storage.names())))
     unused = unused_files(unused, newest_state(storage))
-    return freed | _delete(storage, [name for name in unused if name not in markers])
+    return freed | _delete(storage, [name for name in unused if name not in fences])
 
 
 def _filled_manifests(storage: Storage, names: list[str]) -> dict[str, int]:
@@ -179,7 +183,7 @@ def copy_folder(source: Storage, target: Storage) -> None:
     """Copy a checkpoint, even a damaged one, moving no bytes. A kill leaves it whole, or only leftovers."""
     names = source.names()
     parts = list(filter(writer_of, names))
-    writers = {name[:32] for name in parts}
+    writers = set(map(writer_id, parts))
     for_each(partial(mark, target), writers, _FILES_AT_ONCE)
     for_each(lambda name: target.copy(name, source, name), parts, _FILES_AT_ONCE)
     for name in map(manifest_name, sorted(manifest_numbers(names), reverse=True)):

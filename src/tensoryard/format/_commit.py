@@ -20,7 +20,7 @@ from tensoryard.format._manifest import (
     read_manifest,
     successor,
 )
-from tensoryard.format._markers import FENCE_MARKER
+from tensoryard.format._markers import FENCE_FILE
 from tensoryard.format._part import writer_of
 from tensoryard.storage import FencedError, Storage
 
@@ -55,7 +55,7 @@ def commit(storage: Storage, head: Manifest, decide: Callable[[Manifest], Change
             if is_ours and (head.kind == "table" or not _is_in_the_past(storage, state.number)):
                 return state
         except FencedError:  # A clean-up deletes all drafts of manifests, also of writers that it spares.
-            _check_markers(storage, writers)
+            _check_fence_files(storage, writers)
             if not new.issubset(storage.names()):
                 raise _fenced(storage) from None
         if races_lost > 1:  # Many ranks that flush at once would otherwise all try every number.
@@ -76,7 +76,7 @@ def _is_in_the_past(storage: Storage, number: int) -> bool:
 def _create(storage: Storage, name: str, data: bytes, writers: set[str]) -> bool:
     """Whether the manifest is ours, and not that of a writer that came first."""
     try:
-        storage.create(name, data, partial(_check_markers, storage, writers))
+        storage.create(name, data, partial(_check_fence_files, storage, writers))
         return True
     except OSError:
         # The create may have worked and lost its reply: the commit id in the bytes tells whose it is.
@@ -85,8 +85,8 @@ def _create(storage: Storage, name: str, data: bytes, writers: set[str]) -> bool
         raise
 
 
-def _check_markers(storage: Storage, writers: set[str]) -> None:
-    if storage.is_local and any(os.path.exists(storage.where(writer + FENCE_MARKER)) for writer in writers):
+def _check_fence_files(storage: Storage, writers: set[str]) -> None:
+    if storage.is_local and any(os.path.exists(storage.where(writer + FENCE_FILE)) for writer in writers):
         raise _fenced(storage)
 
 

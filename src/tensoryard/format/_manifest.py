@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from tensoryard.errors import CorruptError, Error, MismatchError
-from tensoryard.format._markers import last_parts, lost_manifest, unaccounted
-from tensoryard.format._part import PartEntry, is_part_name, sets_markers, writer_of
+from tensoryard.format._markers import MANIFEST_PREFIX, last_parts, lost_manifest, unaccounted
+from tensoryard.format._part import PartEntry, is_part_name, sets_markers, writer_id, writer_of
 from tensoryard.storage import Range, Storage
 
 FORMAT_VERSION = 1
@@ -24,8 +24,7 @@ KNOWN_FEATURES = frozenset({"content_in", "in_place"})
 REPEATED_CONTENT_BYTES = 64 << 10
 # A checkpoint that is saved again and again keeps only so many manifests, and fenced ids without files.
 MANIFESTS_KEPT, FENCED_KEPT = 128, 64
-_PREFIX = "manifest-"
-_NAME_BETWEEN_SLASHES = re.compile("/" + _PREFIX + r"([0-9]{8,})\.json(?=/)")
+_NAME_BETWEEN_SLASHES = re.compile("/" + MANIFEST_PREFIX + r"([0-9]{8,})\.json(?=/)")
 _SEAL = b'{"checksum":"%b",'
 _SEAL_BYTES = len(_SEAL % (b"0" * 16))
 
@@ -88,7 +87,7 @@ class Change:
 
 
 def manifest_name(number: int) -> str:
-    return f"{_PREFIX}{number:08d}.json"
+    return f"{MANIFEST_PREFIX}{number:08d}.json"
 
 
 def manifest_numbers(names: Iterable[str]) -> list[int]:
@@ -140,7 +139,7 @@ def _replaced(head: Manifest, change: Change, fenced: list[str]) -> list[str]:
     writers = set(head.replaced)
     if not change.append:
         dropped = {part["name"] for part in head.parts} - {part["name"] for part in change.parts}
-        writers.update(name[:32] for name in dropped)
+        writers.update(map(writer_id, dropped))
     return sorted(writers.difference(fenced))
 
 
@@ -236,7 +235,7 @@ def _read_chain(storage: Storage, number: int, data: bytes, known: Manifest) -> 
 
 
 def newest_listed(storage: Storage) -> int:
-    return max(manifest_numbers(storage.names(_PREFIX)), default=0)
+    return max(manifest_numbers(storage.names(MANIFEST_PREFIX)), default=0)
 
 
 def _newest_from(storage: Storage, number: int) -> int:
@@ -271,7 +270,7 @@ def newest_state(storage: Storage, names: list[str] | None = None) -> Manifest:
     """What the newest manifest says, whatever lies beside it. `names` is a listing that the caller has."""
     if names is None:
         return _read_from(storage, newest_listed(storage), Manifest())
-    numbers = manifest_numbers([name for name in names if name[0] == _PREFIX[0]])
+    numbers = manifest_numbers([name for name in names if name.startswith(MANIFEST_PREFIX)])
     return _read_from(storage, max(numbers, default=0), Manifest())
 
 

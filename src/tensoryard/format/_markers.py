@@ -7,25 +7,30 @@ a manifest that is missing.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from tensoryard.errors import CorruptError
-from tensoryard.format._part import PartEntry, numbers_of, writer_of
+from tensoryard.format._part import PartEntry, numbers_of, writer_id, writer_of
 from tensoryard.storage import Storage
 
-FENCE_MARKER = "-fenced"  # After a writer's id: an empty file that fences it where no manifest has room.
-# The notes of an unfinished pack stand for its marker.
-_MARKER = re.compile(rf"([0-9a-f]{{32}})(-writing|{FENCE_MARKER}|-(plan|claim|piece-[0-9]+)\.json)")
+MANIFEST_PREFIX = "manifest-"
+FENCE_FILE = "-fenced"  # After a writer's id: an empty file that fences it where no manifest has room.
+# That file, and the notes of an unfinished pack, also stand for a marker.
+_MARKER = re.compile(
+    rf"([0-9a-f]{{32}})(?:-writing(?:-([0-9]+))?|{FENCE_FILE}|-(?:plan|claim|piece-[0-9]+)\.json)"
+)
 
 
 class LostManifestError(CorruptError):
     """A folder has committed parts, but not the manifest that names them."""
 
 
-def marker_name(writer: str) -> str:
-    return writer + "-writing"
+def marker_name(writer: str, first: int = 0) -> str:
+    """It covers the parts from number `first` on, and so none that the writer has committed before."""
+    return f"{writer}-writing-{first:06d}" if first else f"{writer}-writing"
 
 
 def marked_writer(name: str) -> str | None:
@@ -34,16 +39,16 @@ def marked_writer(name: str) -> str | None:
     return match[1] if match else None
 
 
-def mark(storage: Storage, writer: str) -> None:
+def mark(storage: Storage, writer: str, first: int = 0) -> None:
     """Call this before the writer adds a part. It may be called again."""
     if not storage.in_ram:
-        storage.touch(marker_name(writer))
+        storage.touch(marker_name(writer, first))
 
 
-def unmark(storage: Storage, writer: str) -> None:
+def unmark(storage: Storage, writer: str, first: int = 0) -> None:
     """Call this once each of the writer's parts is committed or deleted."""
-    with suppress(OSError):  # A marker that stays does no harm, and `clean` gets it.
-        storage.delete(marker_name(writer))
+    with suppress(OSError):  # The commit stands, and `clean` gets the marker.
+        storage.delete(marker_name(writer, first))
 
 
 def unaccounted(names: Iterable[str], parts: Sequence[PartEntry], ended: Collection[str]) -> set[str]:
@@ -52,18 +57,24 @@ def unaccounted(names: Iterable[str], parts: Sequence[PartEntry], ended: Collect
     `ended` are the writers that the manifest lists as fenced or replaced.
     """
     listed = {part["name"] for part in parts}
-    others = [name for name in names if name not in listed and name[0] != "m"]  # "m": the manifests.
+    others = [name for name in names if name not in listed and not name.startswith(MANIFEST_PREFIX)]
     if not others:
         return set()
-    known = {*ended, *map(marked_writer, others), None}
-    found = {name for name in others if writer_of(name) not in known}
+    covered_from: dict[str | None, float] = dict.fromkeys(ended, 0)
+    for match in filter(None, map(_MARKER.fullmatch, others)):
+        covered_from[match[1]] = min(int(match[2] or 0), covered_from.get(match[1], math.inf))
+    found = {
+        name
+        for name in filter(writer_of, others)
+        if numbers_of(name)[0] < covered_from.get(writer_id(name), math.inf)
+    }
     last = last_parts(parts) if found else {}
     return {name for name in found if not _is_surplus(name, last.get(writer_of(name)))}
 
 
 def last_parts(parts: Sequence[PartEntry]) -> dict[str | None, str]:
     """The name of each writer's last part."""
-    return {part["name"][:32]: part["name"] for part in parts}
+    return {writer_id(part["name"]): part["name"] for part in parts}
 
 
 def _is_surplus(name: str, last: str | None) -> bool:

@@ -63,6 +63,11 @@ def numbers_of(name: str) -> list[int]:
     return [int(word) for word in name.removesuffix(".safetensors").split("-")[1:]]
 
 
+def writer_id(part: str) -> str:
+    """`writer_of` a name that is known to be a part's."""
+    return part[:32]
+
+
 def block_count(entry: PartEntry) -> int:
     return -(-entry["data_size"] // entry["block_size"])
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from datetime import timedelta
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
-from tensoryard.storage._obstore_errors import Complaint, Failure, Remedy, UnreadableKey
-from tensoryard.storage._protocol import FileInfo
+from tensoryard.storage._obstore_errors import Complaint, Failure, Remedy
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore, RetryConfig
@@ -68,12 +66,6 @@ class Bucket(ABC):
 
     def apply(self, remedy: Remedy) -> None:  # noqa: B027
         """Prepare another try."""
-
-    def list_any_keys(
-        self, error: UnreadableKey, prefix: str, after: str, delimiter: str
-    ) -> Iterator[FileInfo]:
-        """Whole keys and, with a `delimiter`, sub-prefixes, by a client that takes what obstore does not."""
-        raise error
 
     def client(self, patience: Patience = Patience.USUAL) -> ObjectStore:
         config, clients = self.config(), self._clients

@@ -8,7 +8,6 @@ import re
 import threading
 import time
 import uuid
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensoryard.runtime import for_each
 from tensoryard.storage._bucket import Bucket, Patience
-from tensoryard.storage._obstore_errors import Complaint, Remedy, UnreadableKey, is_of_obstore
+from tensoryard.storage._obstore_errors import Complaint, Remedy, is_of_obstore
 from tensoryard.storage._protocol import (
     Buffer,
     FileInfo,
@@ -139,10 +138,7 @@ class ObjectFolder(Storage):
         return names
 
     def _all_names(self) -> list[str]:
-        try:
-            listing = self._request("", lambda client: client.list_with_delimiter(self._prefix or None))
-        except UnreadableKey as error:
-            return [info.name for info in self._list_readable(error, delimiter="/")]
+        listing = self._request("", lambda client: client.list_with_delimiter(self._prefix or None))
         keys = [*listing["common_prefixes"], *(about["path"] for about in listing["objects"])]
         return [key[len(self._prefix) :] for key in keys]
 
@@ -161,33 +157,12 @@ class ObjectFolder(Storage):
             return page
 
         first = after  # Some servers ignore an offset.
-        try:
-            while page := self._request("", next_page):
-                for about in page:
-                    # Consoles mark a folder with a file, whose key is empty here.
-                    if (key := about["path"][len(self._prefix) :]) > first:
-                        after = key
-                        yield _info(key, about)
-        except UnreadableKey as error:
-            yield from self._list_readable(error, after)
-
-    def _list_readable(
-        self, error: UnreadableKey, after: str = "", delimiter: str = ""
-    ) -> Iterator[FileInfo]:
-        unreadable = []
-        for info in self._connected().list_any_keys(
-            error, self._prefix, after and self._prefix + after, delimiter
-        ):
-            if _UNREADABLE.search(key := info.name[len(self._prefix) :]):
-                unreadable.append(key)
-            elif key:
-                yield info._replace(name=key.removesuffix("/"))
-        if unreadable:
-            warnings.warn(
-                f"{len(unreadable)} of the keys under {self.url} are passed over, such as "
-                f"{unreadable[0]!r}; rename them without '//', '.', '..' or control characters",
-                stacklevel=1,
-            )
+        while page := self._request("", next_page):
+            for about in page:
+                # Consoles mark a folder with a file, whose key is empty here.
+                if (key := about["path"][len(self._prefix) :]) > first:
+                    after = key
+                    yield _info(key, about)
 
     def stat(self, name: str) -> FileInfo:
         return _info(name, self._request(name, lambda client: client.head(self._prefix + name)))

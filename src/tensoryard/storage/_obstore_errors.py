@@ -21,10 +21,6 @@ class Failure(NamedTuple):
     remedy: Remedy | None = None
 
 
-class UnreadableKey(OSError):
-    """A listing has met a key that obstore takes for no path, and is lost as a whole."""
-
-
 _REFUSALS = ("PermissionDeniedError", "UnauthenticatedError")
 # obstore does not retry a put or a delete whose connection breaks, nor a body that ends too soon.
 _PASSING = re.compile(r"response body|connection reset|connection aborted|broken pipe", re.IGNORECASE)
@@ -67,7 +63,7 @@ def usual_failure(complaint: Complaint, where: str, cloud: str, keys: str, addre
     if status == "416":
         return Failure(EOFError(where))
     if kind == "InvalidPathError":
-        return Failure(UnreadableKey(errno.EINVAL, f"A key here cannot be read ({text}); rename it", where))
+        return Failure(OSError(errno.EINVAL, f"A key here cannot be read ({text}); rename it", where))
     hint = "" if status or code else f"; check the network, {address} and {keys}"
     failed = OSError(errno.EIO, f"{cloud} request failed ({text}){hint}", where)
     return Failure(failed, Remedy.PAUSE if is_passing else None)

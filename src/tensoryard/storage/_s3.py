@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensoryard.storage._bucket import SILENCE, Bucket, Settings, obstore_stores, settings_of
 from tensoryard.storage._object_folder import ObjectFolder
-from tensoryard.storage._obstore_errors import Complaint, Failure, Remedy, UnreadableKey, usual_failure
-from tensoryard.storage._protocol import FileInfo
+from tensoryard.storage._obstore_errors import Complaint, Failure, Remedy, usual_failure
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore, RetryConfig
@@ -157,33 +156,6 @@ class S3Bucket(Bucket):
         # The answer to a HEAD has no body, so it cannot say that the keys have expired.
         remedies = {"400": Remedy.RENEW_KEYS, "RequestTimeout": Remedy.PAUSE}
         return failure._replace(remedy=remedies.get(code or "", failure.remedy))
-
-    def list_any_keys(
-        self, error: UnreadableKey, prefix: str, after: str, delimiter: str
-    ) -> Iterator[FileInfo]:
-        if not has_botocore():
-            cause = f"{error.strerror}, or pip install boto3 to have it passed over"
-            raise UnreadableKey(error.errno, cause, error.filename)
-        import botocore.config
-        import botocore.session
-
-        with _botocore_errors(OSError, errno.EIO, "S3 request failed", self.name):
-            client = botocore.session.Session().create_client(
-                "s3",
-                region_name=self._setting("region") or "us-east-1",
-                endpoint_url=self._setting("endpoint"),
-                config=botocore.config.Config(signature_version=botocore.UNSIGNED)
-                if self._is_public
-                else None,
-            )
-            query = {"Bucket": self.name, "Prefix": prefix, "StartAfter": after, "Delimiter": delimiter}
-            for page in client.get_paginator("list_objects_v2").paginate(
-                **{k: v for k, v in query.items() if v}
-            ):
-                for folder in page.get("CommonPrefixes", ()):
-                    yield FileInfo(folder["Prefix"], 0, 0)
-                for about in page.get("Contents", ()):
-                    yield FileInfo(about["Key"], about["Size"], about["ETag"])
 
     def _setting(self, option: str) -> str | None:
         """The region or the endpoint in use, if it is not the default."""

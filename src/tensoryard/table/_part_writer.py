@@ -53,7 +53,7 @@ class PartWriter:
     ) -> None:
         self.storage, self.schema = storage, schema
         self._writer, self._sets_marker = writer, not numbers
-        self._is_marked = False
+        self._markers: set[int] = set()  # By their first numbers. One, unless calls were interrupted.
         self._part_name = partial(part_name, writer, *numbers)
         self._numbers = itertools.count()
         self._begun: set[str] = set()  # The parts since the last `release`, whether or not they came about.
@@ -151,11 +151,13 @@ class PartWriter:
         """Remove the marker, unless a part is left that is not `committed`."""
         self._delete_strays()
         self._begun -= {name for name in self._begun.copy() if name in committed}
-        if self._is_marked and not self._begun:
-            unmark(self.storage, self._writer)
-            self._is_marked = bool(self._begun)
-            if self._is_marked:  # A signal handler has written a part meanwhile.
-                mark(self.storage, self._writer)
+        markers = self._markers.copy()
+        for first in () if self._begun else markers:
+            unmark(self.storage, self._writer, first)
+            self._markers.discard(first)
+            if self._begun:  # A signal handler has written a part meanwhile.
+                self._markers.add(first)
+                mark(self.storage, self._writer, first)
 
     def discard(self, committed: Container[str] = ()) -> None:
         """Forget the buffer and delete the parts, but for those first ones that are `committed`."""
@@ -190,20 +192,22 @@ class PartWriter:
             return state
         if os.getpid() != self._process:
             raise Error("a writer cannot be used after a fork; give each process its own, with mode='append'")
-        name = self._part_name(next(self._numbers))
+        number = next(self._numbers)
+        name, first = self._part_name(number), min([number, *self._markers])
         try:
-            self._begin(name)
+            self._begin(name, first)
             if self._sets_marker:
-                mark(self.storage, self._writer)
+                mark(self.storage, self._writer, first)
             entry = state.buffer.write(self.storage, name)
         finally:
-            self._begin(name)  # Again, since a signal handler's `release` may have come first.
+            self._begin(name, first)  # Again, since a signal handler's `release` may have come first.
         first_ids = [*state.first_ids, state.first_ids[-1] + count]
         return _State([*state.parts, entry], first_ids, PartBuffer(self._strips))
 
-    def _begin(self, name: str) -> None:
+    def _begin(self, name: str, first: int) -> None:
         self._begun.add(name)
-        self._is_marked = self._sets_marker
+        if self._sets_marker:
+            self._markers.add(first)
 
     def _delete_strays(self) -> None:
         """Delete the parts of calls that failed or started over. A call under way then starts over too."""

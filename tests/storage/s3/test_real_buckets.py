@@ -240,8 +240,7 @@ def test_a_redirect_to_the_buckets_region_is_followed(location, proxy, answer):
     assert round_trip(open_storage(location))
 
 
-def test_a_key_with_two_slashes_is_passed_over_or_named(bucket, proxy, monkeypatch):
-    require(_s3.has_botocore(), "pip install boto3")
+def test_a_key_with_two_slashes_is_named(bucket, proxy):
     prefix = bucket.rpartition("/")[2]
     contents = "".join(
         f"<Contents><Key>{prefix}/{key}</Key><Size>1</Size><ETag>x</ETag>"
@@ -250,9 +249,6 @@ def test_a_key_with_two_slashes_is_passed_over_or_named(bucket, proxy, monkeypat
     )
     listing = f"<ListBucketResult><IsTruncated>false</IsTruncated>{contents}</ListBucketResult>"
     proxy.fault = lambda method, path: Answer(200, listing.encode())
-    with pytest.warns(UserWarning, match="1 of the keys.*'b//c.jpg'"):
-        assert [info.name for info in open_storage(bucket).walk()] == ["a.jpg", "d/e.jpg"]
-    monkeypatch.setattr(_s3, "has_botocore", lambda: False)
     with pytest.raises(OSError, match="b//c.jpg.*rename it"):
         list(open_storage(bucket).walk())
 

@@ -38,6 +38,7 @@ from tensoryard.format import (
     read_manifest,
     unmark,
     write_part,
+    writer_id,
 )
 from tensoryard.runtime import for_each, polls
 from tensoryard.storage import Storage
@@ -226,7 +227,7 @@ class Draft:
             return Change(KIND, {"world_size": layout.world_size, "index": len(parts) - 1, **content}, parts)
 
         commit(self.storage, head, replace)
-        for_each(partial(unmark, self.storage), {part["name"][:32] for part in parts}, _THREADS)
+        for_each(partial(unmark, self.storage), {writer_id(part["name"]) for part in parts}, _THREADS)
         with after_commit(self.storage), freed_later(self.storage, head.parts):
             clean(self.storage)
 

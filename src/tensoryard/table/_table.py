@@ -26,7 +26,7 @@ from tensoryard.fields import (
 )
 from tensoryard.format import Manifest, Output, read_manifest
 from tensoryard.image import UnreadableSample
-from tensoryard.storage import Location, Storage, open_storage
+from tensoryard.storage import Location, Storage, open_storage, storage_opener
 from tensoryard.table._by_rank import ByRank, by_rank_of, check_lined_up
 from tensoryard.table._catalog import stored_schema
 from tensoryard.table._chained import Chained
@@ -300,18 +300,27 @@ def table_of(
     return Table(in_order, schema, metadata, in_order.sample_ids, gathered)
 
 
-def open(path: Location, *, source: Location | None = None) -> Table:
+def open(
+    path: Location,
+    *,
+    source: Location | None = None,
+    cache: Location | None = None,
+    cache_bytes: int | None = None,
+) -> Table:
     """The table at `path` as of its newest commit. Later commits do not change the result.
 
-    `path` is a folder or an s3:// URL. Only the manifest is read now: `table = ty.open("s3://bucket/train")`.
+    `path` is a folder or a URL. Only the manifest is read now: `table = ty.open("s3://bucket/train")`.
     For a table that was packed with `copy=False`, `source` is where the folder of its files has moved to.
+    With `cache`, a folder on a local disk, up to `cache_bytes` of what is read are kept there, for all ranks
+    of the host and for later jobs.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f"expected a table's path, got {type(path).__name__}; ty.pack makes a table of a dataset"
         )
-    storage = open_storage(path)
-    return table_of(storage, read_manifest(storage), source)
+    opener = storage_opener(cache, cache_bytes)
+    storage = opener(path)
+    return table_of(storage, read_manifest(storage), source, opener)
 
 
 def concat(tables: Iterable[Table]) -> Table:

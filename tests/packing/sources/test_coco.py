@@ -118,6 +118,7 @@ def test_whole_numbers_may_be_written_with_a_point(tmp_path, save):
         (["rear", "wheel_L", "wheel_R"], ((1, 2),)),
         (["head", "rump", "tail"], ()),
         (["nose", "left_eye", "other_eye"], None),
+        (["0", "1", "2"], None),
     ],
 )
 def test_sides_are_paired_by_their_names_or_refused(tmp_path, save, names, pairs):
@@ -127,6 +128,12 @@ def test_sides_are_paired_by_their_names_or_refused(tmp_path, save, names, pairs
             ty.pack(Coco(save(content)), tmp_path / "t")
     else:
         assert ty.pack(Coco(save(content)), tmp_path / "t", workers=0).schema["keypoints"].flip_pairs == pairs
+
+
+def test_the_original_size_outlives_max_side(tmp_path, save):
+    schema = {"image": ty.Image(max_side=20, exif=False), "original_size": ty.Array("int64", 2)}
+    table = ty.pack(Coco(save(dataset())), tmp_path / "t", schema, workers=0)
+    assert table.take([0, 1])["original_size"].tolist() == [[40, 80], [48, 64]]
 
 
 def test_map_gets_corners(tmp_path, save):

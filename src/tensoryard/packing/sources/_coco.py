@@ -101,6 +101,8 @@ class CocoSource(Source):
             schema["keypoints"] = self._keypoints()
         schema["iscrowd"] = numbers
         schema["image_id"] = Array("int64") if coco.has_integer_ids else Text()
+        if "original_size" in (self._wanted or ()):
+            schema["original_size"] = Array("int64", (2,))
         # The boxes must not name labels that the user leaves out.
         return schema | renamed(schema, {name: name for name in self._wanted or () if name in schema})
 
@@ -140,6 +142,7 @@ class CocoSource(Source):
         if "image" in schema:
             record["image"] = get_file()
             size = _checked_size(record["image"], size, schema["image"].leaf)
+        record["original_size"] = size
         if "masks" in schema and not all(type(side) is int and side > 0 for side in size):
             raise SchemaError(f"its masks need a height and a width; got {size}")
         readers: dict[str, Callable[[Any], Any]] = {

@@ -76,8 +76,10 @@ class CocoFile:
 
 
 def _pairs_among(given: list[Any]) -> Pairs | None:
-    """The points whose names differ only by their side. None if a "left" or a "right" has no twin."""
+    """The points whose names differ only by their side. None for mere numbers, or a side without its twin."""
     names, pairs = [str(name).lower() for name in given], []
+    if len(names) > 1 and all(map(str.isdigit, names)):
+        return None
     for number, name in enumerate(names):
         twins = [
             name[: side.start()] + _OTHER_SIDE[side[0]] + name[side.end() :] for side in _SIDE.finditer(name)

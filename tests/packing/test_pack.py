@@ -283,3 +283,24 @@ def test_an_image_folder_of_torchvision_gives_its_files(tmp_path):
     assert ty.pack(small, None, workers=0)[0]["image"].shape == (3, 4, 4)
     with pytest.raises(ValueError, match="two reads"):
         ty.pack(datasets.ImageFolder(tmp_path, transforms.RandomHorizontalFlip()), None, workers=0)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_annotations_of_torchvision_follow_their_image(wrap):
+    from torchvision import tv_tensors
+
+    def record(count):
+        stripe = torch.tensor([[1, 0, 0, 0]] * 4, dtype=torch.uint8)
+        return {
+            "image": PIL.Image.new("RGB", (4, 4)),
+            "boxes": tv_tensors.BoundingBoxes([[0, 0, 1, 4]] * count, format="XYWH", canvas_size=(4, 4)),
+            "classes": tv_tensors.Mask(stripe[None]),
+            "objects": tv_tensors.Mask(stripe.expand(count, 4, 4)),
+        }
+
+    table = ty.pack(wrap([record(1), record(1), record(2)]), None, workers=0)
+    assert list(table.schema.values())[1:] == [ty.Boxes("xywh"), ty.Mask(), ty.InstanceMasks()]
+    mirrored = {"image": [ty.RandomHorizontalFlip(1)]}
+    (batch,) = ty.Loader(table.drop(["objects"]), 3, transforms=mirrored)
+    assert batch["boxes"][0].tolist() == [[3, 0, 1, 4]] and batch["classes"][0][0].tolist() == [0, 0, 0, 1]

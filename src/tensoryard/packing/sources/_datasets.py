@@ -18,7 +18,14 @@ import torch
 from tensoryard.errors import SchemaError
 from tensoryard.fields import Schema
 from tensoryard.format import DType, dtype_of, host_array
-from tensoryard.packing.sources._infer import SAMPLE_RECORDS, as_record, infer_schema, readable, with_names
+from tensoryard.packing.sources._infer import (
+    SAMPLE_RECORDS,
+    as_record,
+    infer_schema,
+    is_tv_tensor,
+    readable,
+    with_names,
+)
 from tensoryard.packing.sources._sink import Sink
 from tensoryard.packing.sources._source import (
     NO_CHOICES,
@@ -139,7 +146,8 @@ class DatasetSource(Source):
 
 class _Freezer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):  # torch's own way keeps the device, and all of a view's storage.
+        # torch's own way keeps the device, and all of a view's storage; but also the type of an annotation.
+        if isinstance(value, torch.Tensor) and not is_tv_tensor(value):
             return DType.tensor, (dtype_of(value.dtype), host_array(value))
         return NotImplemented
 

@@ -16,12 +16,15 @@ import torch
 from tensoryard.errors import SchemaError
 from tensoryard.fields import (
     Array,
+    Boxes,
     Bytes,
     Field,
     FileField,
     Image,
+    InstanceMasks,
     Json,
     ListOf,
+    Mask,
     Optional,
     Schema,
     Text,
@@ -122,8 +125,25 @@ def guess_field(key: Any, value: Any) -> Field | None:
         if value.shape == (0,):
             return UNKNOWN
     with naming(f"field {key!r}"):
+        if is_tv_tensor(value) and (annotation := _annotation_of(value)):
+            return annotation
         array = value if isinstance(value, torch.Tensor | np.ndarray) else as_numpy(value)
         return Array(array.dtype, array.shape)
+
+
+def is_tv_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and type(value).__module__.startswith("torchvision.tv_tensors")
+
+
+def _annotation_of(value: Any) -> Field | None:
+    """torchvision's types say what they are. As plain arrays they would stay behind when the image moves."""
+    if type(value).__name__ == "BoundingBoxes":
+        return Boxes(value.format.name.lower())
+    if type(value).__name__ != "Mask":
+        return None
+    if value.ndim == 2 or (value.ndim == 3 and len(value) == 1 and value.dtype != torch.bool):
+        return Mask("uint8" if value.dtype == torch.bool else value.dtype)
+    return InstanceMasks()
 
 
 def _list_field(key: Any, items: Sequence[Any]) -> Field:
@@ -154,6 +174,8 @@ def _merged(guesses: Sequence[Field]) -> Field:
         return ListOf(merged_field(items + [Array(stack.dtype, stack.shape[1:]) for stack in stacks]))
     if not known or Json() in known:
         return Json()
+    if InstanceMasks() in known:  # The masks of one object look like a Mask.
+        return InstanceMasks()
     if (kind := _commonest(map(type, known))) is not Array:
         return next(guess for guess in known if type(guess) is kind)
     arrays = [guess for guess in known if isinstance(guess, Array)]

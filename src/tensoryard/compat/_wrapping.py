@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
-from tensoryard.loader import Loader
+from tensoryard.loader import Loader, is_mixture, samples_taken
 
 
 class WrappedLoader:
@@ -27,13 +27,17 @@ class WrappedLoader:
             setattr(self._loader, name, value)
 
 
-def is_mixture(state: Mapping[str, Any]) -> bool:
-    return "mixture" in state
+def samples_per_step(loader: Loader) -> int:
+    """Over all ranks. Where batches differ in size, it is the mean."""
+    if loader.has_one_batch_size:
+        return (loader.batch_size or 0) * loader.world_size
+    return round(loader.num_samples / max(len(loader), 1))
 
 
-def samples_taken(state: Mapping[str, Any]) -> int:
-    """Of the epoch that is under way. Between epochs it is 0."""
-    return sum(global_batch * steps for global_batch, steps in state["segments"])
+def steps_left(loader: Loader) -> int:
+    """Of the epoch that the next iterator serves."""
+    with closing(iter(loader)) as batches:
+        return batches.steps_left
 
 
 def begin_epoch(loader: Loader, epoch: int) -> None:

@@ -15,7 +15,7 @@ from accelerate import Accelerator, DistributedType
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import pad_across_processes, recursively_apply
 
-from tensoryard.compat._wrapping import WrappedLoader
+from tensoryard.compat._wrapping import WrappedLoader, samples_per_step
 from tensoryard.compat.torch import DataLoader, like
 from tensoryard.errors import MismatchError
 from tensoryard.loader import Batch, Loader, assign_ranks
@@ -71,16 +71,17 @@ class PreparedLoader(WrappedLoader):
             _positions[accelerator].hand_over(loader)
         moves = accelerator.device_placement and loader.device is None and accelerator.device.type != "cpu"
         # `gather_for_metrics` cuts the end off what it gathers, where only one process has each batch.
-        drops_padding = loader.pad and loader.world_size == accelerator.num_processes
+        drops_padding = (
+            loader.pad and loader.has_one_batch_size and loader.world_size == accelerator.num_processes
+        )
         batches, epoch = iter(loader), _ActiveEpoch(accelerator)
         epoch.begin()
         left = batches.samples_left
         try:
             for batch in batches:
                 samples, left = left - batches.samples_left, batches.samples_left
-                is_short = samples != loader.batch_size * loader.world_size
                 epoch.end_of_dataloader = batches.steps_left == 0
-                if is_short and not loader.pad:
+                if not loader.has_one_batch_size or (samples != samples_per_step(loader) and not loader.pad):
                     _uneven.add(accelerator)
                 epoch.remainder = samples if drops_padding and samples % loader.world_size else 0
                 yield batch.to(accelerator.device, accelerator.non_blocking) if moves else batch

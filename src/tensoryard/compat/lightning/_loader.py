@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from typing import Any
 
 import torch
 
-from tensoryard.compat._wrapping import WrappedLoader, begin_epoch, evaluation, is_mixture
+from tensoryard.compat._wrapping import WrappedLoader, begin_epoch, evaluation, samples_per_step, steps_left
 from tensoryard.compat.lightning._hooks import Hooks
 from tensoryard.errors import MismatchError
-from tensoryard.loader import Batch, Loader, assign_ranks
+from tensoryard.loader import Batch, Loader, assign_ranks, is_mixture, samples_taken
 
 
 class LightningLoader(WrappedLoader):
@@ -26,8 +25,8 @@ class LightningLoader(WrappedLoader):
         self._trainer, self._loader, self._hooks, self._step = trainer, loader, hooks, None
         if ranks := trainer.distributed_sampler_kwargs:
             assign_ranks(loader, ranks["rank"], ranks["num_replicas"])
-        strategy = trainer.strategy
-        if loader.world_size > 1 and not loader.pad and not isinstance(strategy.reduce, _ExactReduce):
+        strategy, is_uneven = trainer.strategy, not (loader.pad and loader.has_one_batch_size)
+        if loader.world_size > 1 and is_uneven and not isinstance(strategy.reduce, _ExactReduce):
             strategy.reduce = _ExactReduce(strategy.reduce)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -117,16 +116,16 @@ def resume_epoch(trainer: Any, states: Mapping[int, Mapping[str, Any]]) -> None:
 
 def _recount(counts: Any, loader: Loader, state: Mapping[str, Any], is_alone: bool) -> None:
     """Lightning ends a resumed epoch by its count of batches, which another global batch size makes wrong."""
-    size = loader.batch_size * loader.world_size
-    if not state["segments"] or (before := state["segments"][-1][0]) == size:
+    shift = len(loader) - steps_left(loader) - counts.processed
+    if not samples_taken(state) or not shift:
         return
     if not is_alone:
+        if loader.has_one_batch_size and state["segments"][-1][0] == samples_per_step(loader):
+            return  # A shorter loader that has gone round again.
         raise MismatchError(
-            f"the checkpoint has global batches of {before} and this run of {size}, but Lightning counts the "
-            "batches of several loaders as one; keep batch_size * ranks, or resume between epochs"
+            "the checkpoint has other global batches than this run, but Lightning counts the batches of "
+            "several loaders as one; keep batch_size * ranks, or resume between epochs"
         )
-    with closing(iter(loader)) as remaining:
-        shift = len(loader) - remaining.steps_left - counts.processed
     for name in "ready", "started", "processed", "completed":
         setattr(counts, name, getattr(counts, name) + shift)
 

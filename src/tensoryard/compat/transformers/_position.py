@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from tensoryard.compat._wrapping import samples_taken
+from tensoryard.compat._wrapping import samples_per_step, steps_left
 from tensoryard.compat.transformers._inputs import Inputs
 from tensoryard.errors import MismatchError
 from tensoryard.loader import Loader
@@ -43,10 +43,10 @@ class LoaderPosition(transformers.TrainerCallback):
                     "place by counting steps; keep batch_size * ranks * gradient_accumulation_steps, "
                     f"drop_last, and a mixture's size. {_WAY_OUT}"
                 )
-        counted = state.global_step % sizes["steps_per_epoch"] * sizes["samples_per_step"]
-        if (taken := samples_taken(saved["loader"])) != counted:
+        counted = state.global_step % sizes["steps_per_epoch"] * args.gradient_accumulation_steps
+        if (taken := len(inputs.loader) - steps_left(inputs.loader)) != counted:
             raise MismatchError(
-                f"the checkpoint's loader had given {taken} samples of its epoch, and the Trainer's count of "
+                f"the checkpoint's loader had given {taken} batches of its epoch, and the Trainer's count of "
                 f"steps makes that {counted}, as after an epoch that was cut short. {_WAY_OUT}"
             )
         inputs.saved = saved["loader"]
@@ -55,6 +55,6 @@ class LoaderPosition(transformers.TrainerCallback):
 def step_sizes(loader: Loader, args: transformers.TrainingArguments) -> dict[str, int]:
     """By these the Trainer turns its count of optimizer steps into a place in an epoch."""
     return {
-        "samples_per_step": loader.batch_size * loader.world_size * args.gradient_accumulation_steps,
+        "samples_per_step": samples_per_step(loader) * args.gradient_accumulation_steps,
         "steps_per_epoch": -(-len(loader) // args.gradient_accumulation_steps),
     }

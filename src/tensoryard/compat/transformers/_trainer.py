@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from tensoryard.compat._wrapping import samples_per_step
 from tensoryard.compat.accelerate import PreparedLoader
 from tensoryard.compat.transformers._documents import check_documents_stay_apart
 from tensoryard.compat.transformers._inputs import IGNORED, Inputs, is_packed, samples_of, without_padding
@@ -84,7 +85,9 @@ class Trainer(TakesLoadersForTrl, transformers.Trainer):
         if not isinstance(dataloader, Inputs):
             return super().num_examples(dataloader)
         loader = dataloader.loader
-        return min(loader.num_samples, len(loader) * loader.batch_size * loader.world_size)
+        if not loader.has_one_batch_size:
+            return loader.num_samples
+        return min(loader.num_samples, len(loader) * samples_per_step(loader))
 
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
         if not isinstance(loader := self.train_dataset, Loader):

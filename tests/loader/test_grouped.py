@@ -199,8 +199,8 @@ def test_in_quasi_random_order_a_rank_reads_little_more_than_its_share(kind, loc
         ({"budget": 8, "bucket_by": [1, -1, 1, 1]}, "negative; record 1"),
         ({"budget": 8}, "budget needs bucket_by"),
         ({"budget": 0, "bucket_by": [1] * 4}, "budget must be a finite number above 0"),
-        ({"budget": 8, "bucket_by": [1] * 4, "drop_last": True}, "leave drop_last out"),
-        ({"batch_size": None}, "batch_size must be an integer"),
+        ({"group_by": "x", "drop_last": True}, "no group fills a global batch of 2"),
+        ({"batch_size": None}, "needs a batch_size, or else a budget"),
         ({"group_by": [1, 2]}, "one key for each of the 4 samples"),
         ({"group_by": "y"}, "group_by names 'y'"),
         ({"group_by": [{}] * 4}, "keys such as numbers or texts"),
@@ -210,6 +210,17 @@ def test_in_quasi_random_order_a_rank_reads_little_more_than_its_share(kind, loc
 def test_bad_arguments_are_named(options, cause):
     with pytest.raises(ValueError, match=cause):
         ty.Loader(numbers(4), **{"batch_size": 2, "order": "random", **options})
+
+
+def test_what_does_not_go_with_a_budget():
+    table = table_of({"tokens": ty.Array("int32", (None,))}, [[[1], [1, 2], [3]]])
+    options = {"order": "random", "bucket_by": "tokens", "budget": 4}
+    with pytest.raises(ValueError, match="gives every 'tokens' one length.*over the budget"):
+        ty.Loader(table, transforms={"tokens": [T.Pad(length=200)]}, **options)
+    with pytest.raises(ValueError, match="takes no budget; load a ty.concat"):
+        ty.Loader(ty.mix({"a": (table, 1)}), **options)
+    with pytest.warns(UserWarning, match="drop_last is not used"):
+        assert sum(len(batch.ids) for batch in ty.Loader(table, drop_last=True, **options)) == 3
 
 
 def test_a_state_with_other_keys_is_refused():

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tensoryard.runtime import warn_caller
 from tensoryard.transfer import resolve_device
+from tensoryard.transforms import LogMel, Pad, Pipeline
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
@@ -40,12 +42,28 @@ def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, 
     return rank, world_size
 
 
-def checked_batch_size(batch_size: int | None, budget: float | None, drop_last: bool) -> int | None:
-    if budget is not None and drop_last:
-        raise ValueError("batches that are filled to a budget have no full size; leave drop_last out")
-    if batch_size is None and budget is not None:
-        return None
-    return integer("batch_size", batch_size, least=1)
+def checked_batch_size(batch_size: int | None, budget: float | None) -> int | None:
+    if batch_size is not None:
+        return integer("batch_size", batch_size, least=1)
+    if budget is None:
+        raise ValueError("a loader needs a batch_size, or else a budget")
+    return None
+
+
+def checked_drop_last(drop_last: bool, budget: float | None) -> bool:
+    if drop_last and budget is not None:
+        warn_caller("drop_last is not used, since batches that are filled to a budget have no full size")
+    return bool(drop_last) and budget is None
+
+
+def check_budgeted_field(pipeline: Pipeline, field: str) -> None:
+    """A budget counts stored lengths, so no step may give them all another."""
+    for step in (step for chain in pipeline.chains if chain.source == field for step in chain.steps):
+        if isinstance(step, Pad | LogMel) and step.length is not None:
+            raise ValueError(
+                f"{step} gives every {field!r} one length, so batches would go over the budget; leave length "
+                "out, or use a batch_size in place of the budget"
+            )
 
 
 def checked_pad(pad: bool | None, order: str) -> bool:

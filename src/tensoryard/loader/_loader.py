@@ -19,8 +19,10 @@ from tensoryard.fields import LazyColumn, Schema
 from tensoryard.format import Output
 from tensoryard.loader._adapters import load_adapters
 from tensoryard.loader._arguments import (
+    check_budgeted_field,
     checked_batch_size,
     checked_device,
+    checked_drop_last,
     checked_pad,
     integer,
     rank_and_world_size,
@@ -110,7 +112,7 @@ class Loader:
     def __init__(
         self,
         table_or_path: Table | Dataset | Location,
-        batch_size: int | None,
+        batch_size: int | None = None,
         order: OrderName = "sequential",
         seed: int = 0,
         drop_last: bool = False,
@@ -134,8 +136,10 @@ class Loader:
         budget: float | None = None,
         group_by: str | Keys | None = None,
     ) -> None:
-        self.seed, self.drop_last, self.id_columns = integer("seed", seed), bool(drop_last), bool(id_columns)
-        self.batch_size = checked_batch_size(batch_size, budget, self.drop_last)
+        self.seed, self.id_columns = integer("seed", seed), bool(id_columns)
+        self.batch_size = checked_batch_size(batch_size, budget)
+        self.drop_last = checked_drop_last(drop_last, budget)
+        self._budgeted_field = bucket_by if budget is not None and isinstance(bucket_by, str) else None
         self.device = checked_device(device)
         self.rank, self.world_size = rank_and_world_size(rank, world_size)
         # The group's ranks as the loader found them, unless it was given its own.
@@ -165,7 +169,10 @@ class Loader:
         elif indices is not None:
             raise ValueError("a mixture has its own order, and takes no indices")
         elif sampling.given:
-            raise ValueError(f"a mixture has its own order, and takes no {sampling.given[0]}")
+            raise ValueError(
+                f"a mixture has its own order, and takes no {sampling.given[-1]}; load a ty.concat of its "
+                "sources instead, in which a source counts more if it is listed several times"
+            )
         else:
             chosen = self._order_of(data)
         self.pad = checked_pad(pad, order)
@@ -335,6 +342,8 @@ class Loader:
             self._reader.schema, self._fields, steps, self._map, self._batch_transforms, seed_globals
         )
         pipeline.check_records(self._first_records)
+        if self._budgeted_field is not None:
+            check_budgeted_field(pipeline, self._budgeted_field)
         return pipeline
 
     def _shapes_of(self, pipeline: Pipeline) -> np.ndarray | None:

@@ -234,6 +234,11 @@ class GroupedShare(Share):
         return -(-self.samples_in(self.steps) // max(self.steps * self.world_size, 1)) or 1
 
     def check_steps(self) -> None:
+        if self.size and not self.steps and not self._start.segments:
+            raise ValueError(
+                f"no group fills a global batch of {self.limits.batch_size * self.world_size}, so drop_last "
+                "would leave nothing; leave it out, or use smaller batches or fewer keys"
+            )
         if self._deal.layout.pads and not self.pad:
             raise ValueError(
                 f"{self.world_size} ranks cannot take equal numbers of batches, since a group has too few "

@@ -88,6 +88,15 @@ def test_the_images_of_all_records_are_joined_after_map(family, options):
     assert dict(load(table.select([1, 2]), convert(processor))) == dict.fromkeys(expected)
 
 
+@pytest.mark.filterwarnings("ignore:Passing `min_pixels`")
+def test_limits_that_are_set_on_qwens_processor_later_count():
+    processor = made("Qwen2VL")
+    processor.min_pixels, processor.max_pixels = 784, 7840
+    assert_as_the_processor(
+        load(images(PICTURES), convert(processor)), processor(PICTURES, return_tensors="pt")
+    )
+
+
 def test_videomae_takes_a_list_of_frames():
     clips, processor = [[picture(40, 51, seed) for seed in (1, 2)], [PICTURES[1]] * 2], made("VideoMAE")
     schema = {"image": ty.ListOf(ty.Image())}
@@ -111,6 +120,7 @@ def test_other_steps_and_annotations_go_with_a_processor():
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
+        ("CLIP", {"resample": 0}, "resample=0"),
         ("CLIP", {"resample": 4}, "resample=4"),
         ("CLIP", {"crop_size": 300}, "crop_size="),
         ("ViT", {"do_pad": True}, "do_pad=True"),

@@ -73,7 +73,10 @@ class _Options:
 
     @property
     def interpolation(self) -> int:
-        self.allow("resample", *_FILTERS)
+        is_pillows = type(self._processor).__name__.endswith(
+            "Pil"
+        )  # torchvision's nearest takes other pixels.
+        self.allow("resample", *(_FILTERS if is_pillows else _FILTERS[1:]))
         return int(self["resample"])
 
     @property
@@ -132,11 +135,15 @@ def _for_patches(options: _Options) -> T.Normalize:
 
 def _qwen(options: _Options) -> list[T.Step]:
     patch, merge, size = options["patch_size"], options["merge_size"], options.sides("size")
-    if not {"shortest_edge", "longest_edge"} <= set(size):
+    # As in its call, these two win over `size` if they were set later.
+    areas = (
+        options["min_pixels"] or size.get("shortest_edge"),
+        options["max_pixels"] or size.get("longest_edge"),
+    )
+    if not (areas[0] and areas[1]):
         options.refuse("size")
-    areas = size["shortest_edge"], size["longest_edge"]
     return [
-        ResizeToMultiples(patch * merge, *areas, interpolation=options.interpolation),
+        ResizeToMultiples(patch * merge, areas[0], areas[1], interpolation=options.interpolation),
         JoinedPatches(_for_patches(options), patch, merge, options["temporal_patch_size"]),
     ]
 

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 import tensoryard as ty
 from tensoryard.cli import main
+from tensoryard.storage import open_storage
 from tensoryard.table import reader_of
 from tests.packing.sources.test_paths import upload
 from tests.packing.support import JPEGS, columns, mask_file, pack, samples, tar, write
@@ -102,6 +103,19 @@ def test_files_in_a_bucket(tmp_path, bucket):
         with pytest.raises(ty.CorruptError, match=f"/data/shards/1.tar has changed.*{cause}"):
             batches(ty.open(tmp_path / "2"), "quasi_random")
     assert_alike(ty.open(tmp_path / "2", source=tmp_path / "data/shards"), pack(tmp_path / "data/shards"))
+
+
+def test_a_cache_keeps_the_files_too(tmp_path, bucket):
+    (tmp_path / "data").mkdir()
+    shard = tar(tmp_path / "data/a.tar", {f"{n}.image.jpg": PHOTOS[n] for n in range(40)})
+    index(upload(shard.parent, bucket + "/data"), bucket + "/index")
+    expected, size = batches(pack(shard), "quasi_random"), shard.stat().st_size
+    for _ in range(2):
+        table = ty.open(bucket + "/index", cache=tmp_path / "cache", cache_bytes=1 << 30)
+        assert same(batches(table, "quasi_random"), expected)
+        open_storage(bucket + "/data").write("a.tar", [bytes(size)], size)  # So only the cache has it.
+    with pytest.raises(ty.CorruptError, match="a.tar has changed"):
+        table.verify()
 
 
 def test_views_appends_and_copies(tmp_path):

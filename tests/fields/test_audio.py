@@ -1,5 +1,6 @@
 """Sounds: every format in and out, bad files, and the sources that bring them."""
 
+import gc
 import io
 import json
 import os
@@ -129,6 +130,17 @@ def test_files_as_other_programs_save_them_give_the_same_samples():
 def test_a_wrong_value_is_refused(value, error, cause):
     with pytest.raises(error, match=cause):
         sounds([value])
+
+
+def test_reading_leaves_no_thread_that_a_forked_child_would_wait_for():
+    table = sounds([stereo_file(kind) for kind in KINDS], rate=16000)
+    gc.disable()
+    try:
+        before = set(os.listdir("/proc/self/task"))
+        assert len(list(table)) == len(KINDS)
+        assert set(os.listdir("/proc/self/task")) <= before
+    finally:
+        gc.enable()
 
 
 def test_rates_are_not_mixed_in_a_batch(tmp_path):

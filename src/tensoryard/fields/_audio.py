@@ -72,6 +72,10 @@ class Audio(FileField):
         return f"Audio({', '.join(f'{name}={value!r}' for name, value in self.options().items() if value)})"
 
     @classmethod
+    def of_feature(cls, described: Mapping[str, Any]) -> Field:
+        return cls(described.get("sampling_rate"))
+
+    @classmethod
     def recognises(cls, data: bytes) -> bool:
         return is_surely_audio(data)
 

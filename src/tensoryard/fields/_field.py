@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -223,6 +223,11 @@ class FileField(Field):
             options.pop("encode", None)
         own = {option.name for option in dataclasses.fields(self)}  # type: ignore[arg-type]
         return dataclasses.replace(self, **{name: options[name] for name in own & options.keys()})  # type: ignore[type-var]
+
+    @classmethod
+    def of_feature(cls, described: Mapping[str, Any]) -> Field:
+        """The field that gives what Hugging Face's feature of this description does."""
+        return cls()
 
     @classmethod
     def recognises(cls, data: bytes) -> bool:

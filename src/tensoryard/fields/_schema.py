@@ -56,9 +56,12 @@ def field_for_content(data: bytes) -> Field | None:
     return next((kind() for kind in _FILE_KINDS if kind.recognises(data)), None)
 
 
-def field_for_feature(feature: str | None) -> Field | None:
-    """The field for the files of a Hugging Face feature, by its `_type`."""
-    return next((kind() for kind in _FILE_KINDS if feature and kind.feature == feature), None)
+def field_for_feature(feature: str | None, described: Mapping[str, Any] | None = None) -> Field | None:
+    """The field for the files of a Hugging Face feature, by its `_type` and the rest of its description."""
+    return next(
+        (kind.of_feature(described or {}) for kind in _FILE_KINDS if feature and kind.feature == feature),
+        None,
+    )
 
 
 def checked_schema(schema: Mapping[str, Field]) -> Schema:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import struct
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,9 +33,20 @@ class Sound(NamedTuple):
             return self
         av = import_av()
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(self.samples)[None], "flt", "mono")
-        frame.rate, resampler = self.rate, av.AudioResampler("flt", "mono", rate)
-        pieces = [piece.to_ndarray()[0] for piece in (*resampler.resample(frame), *resampler.resample(None))]
-        samples = np.concatenate([np.empty(0, np.float32), *pieces])
+        frame.rate = self.rate
+        # Not av.AudioResampler: its graph starts threads, and a forked child that collects it waits for ever.
+        graph = av.filter.Graph()
+        graph.threads = 1
+        source = graph.add("abuffer", f"sample_rate={self.rate}:sample_fmt=flt:channel_layout=mono")
+        target = graph.add("aformat", f"sample_rates={rate}:sample_fmts=flt:channel_layouts=mono")
+        graph.link_nodes(source, target, sink := graph.add("abuffersink")).configure()
+        source.push(frame)
+        source.push(None)
+        pieces = [np.empty(0, np.float32)]
+        with suppress(av.EOFError):
+            while True:
+                pieces.append(sink.pull().to_ndarray()[0])
+        samples = np.concatenate(pieces)
         return Sound(_with_length(samples, resampled_length(len(self.samples), self.rate, rate)), rate)
 
 

@@ -36,7 +36,8 @@ class Sound(NamedTuple):
         frame.rate = self.rate
         # Not av.AudioResampler: its graph starts threads, and a forked child that collects it waits for ever.
         graph = av.filter.Graph()
-        graph.threads = 1
+        if hasattr(graph, "threads"):  # PyAV 15 lacks it, but frees a graph and its threads at once.
+            graph.threads = 1
         source = graph.add("abuffer", f"sample_rate={self.rate}:sample_fmt=flt:channel_layout=mono")
         target = graph.add("aformat", f"sample_rates={rate}:sample_fmts=flt:channel_layouts=mono")
         graph.link_nodes(source, target, sink := graph.add("abuffersink")).configure()

@@ -21,6 +21,7 @@ from tensoryard import transforms as T
 
 NEEDS_PEERS = True
 BATCH, COUNT, PEER_COUNT = 16, 512, 96
+PASSES = 3  # In one of our epochs, whose start would else weigh far more than on a real dataset.
 TO_FLOAT = v2.ToDtype(torch.float32, scale=True)
 
 
@@ -45,9 +46,15 @@ class Coco:
         self.table = ty.pack(ty.sources.Coco(self.json, self.folder), scratch / "coco-table", workers=WORKERS)
 
     def ours(self, steps, *more):
-        fields = ["image", "boxes", "labels", *more]
+        fields, indices = ["image", "boxes", "labels", *more], np.tile(np.arange(COUNT), PASSES)
         return ty.Loader(
-            self.table, BATCH, "random", fields=fields, transforms={"image": steps}, workers=WORKERS
+            self.table,
+            BATCH,
+            "random",
+            indices=indices,
+            fields=fields,
+            transforms={"image": steps},
+            workers=WORKERS,
         )
 
     def dataset(self, steps=None):
@@ -160,8 +167,7 @@ def run(scratch):
     coco = Coco(scratch)
     for recipe, (make_loaders, targets) in RECIPES.items():
         yield from compared(recipe, make_loaders(coco), targets, rounds=2)
-    rest = [name for name in coco.table.schema if name != "masks"]
-    ty.pack(coco.table.select(rest), scratch / "without-masks")
+    ty.pack(coco.table.drop(["masks"]), scratch / "without-masks")
     whole, without = (
         sum(path.stat().st_size for path in (scratch / name).rglob("*"))
         for name in ("coco-table", "without-masks")

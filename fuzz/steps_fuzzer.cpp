@@ -150,6 +150,7 @@ struct Image {
               kind.content,
               kind.planes,
               kind.type};
+    source.blends_alpha = choose.between(0, 1), source.background = choose.between(-1, 256);
     if (instances) {
       store_instances(choose);
     } else if (kind.png_format) {

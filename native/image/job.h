@@ -59,6 +59,8 @@ struct Source {
   Content content = Content::kRgb;
   int64_t planes = 1;
   NumberType type = NumberType::kUint8;
+  int32_t blends_alpha = false;  // Whether RGB shows a file's transparent pixels on this grey. Else alpha is
+  int32_t background = 0;        // dropped, which shows the colours under it.
 
   Size stored() const { return {width, height}; }
   Size upright() const { return orientation >= 5 ? Size{height, width} : stored(); }

@@ -41,6 +41,9 @@ class Reader {
 
   int colour_type() const { return png_get_color_type(png(), info()); }
   int channels() const { return png_get_channels(png(), info()); }
+  bool has_alpha() const {
+    return (colour_type() & PNG_COLOR_MASK_ALPHA) || png_get_valid(png(), info(), PNG_INFO_tRNS);
+  }
   bool is_interlaced() const { return png_get_interlace_type(png(), info()) != PNG_INTERLACE_NONE; }
   NumberType type() const {
     return png_get_bit_depth(png(), info()) == 16 ? NumberType::kUint16 : NumberType::kUint8;
@@ -48,7 +51,7 @@ class Reader {
 
   // Rows without padding, and then kPlaneSlack. `convert` asks libpng for pixels of `pixel_bytes`.
   template <typename Convert>
-  const uint8_t* read_rows(int64_t rows, int64_t pixel_bytes, Convert convert, Scratch& scratch) {
+  uint8_t* read_rows(int64_t rows, int64_t pixel_bytes, Convert convert, Scratch& scratch) {
     int passes = 1;
     guarded([&] {
       convert(png());
@@ -102,6 +105,15 @@ class Reader {
   char message_[128];
 };
 
+// From RGBA to RGB, as Pillow's alpha_composite.
+void blend_in_place(uint8_t* pixels, int64_t count, uint8_t background) {
+  for (int64_t i = 0; i < count; ++i) {
+    const uint8_t* const pixel = pixels + i * (kRgb + 1);
+    const uint32_t alpha = pixel[kRgb], behind = background * (255 - alpha) + 127;
+    for (int c = 0; c < kRgb; ++c) pixels[i * kRgb + c] = (pixel[c] * alpha + behind) / 255;
+  }
+}
+
 }  // namespace
 
 bool is_png(Bytes file) { return file.size() >= 8 && png_sig_cmp(file.data(), 0, 8) == 0; }
@@ -111,15 +123,18 @@ Size png_size(Bytes file) {
   return {png_get_uint_32(&file[16]), png_get_uint_32(&file[20])};
 }
 
-Picture decode_png(Bytes file, Size size, int64_t rows, Scratch& scratch) {
-  const auto to_rgb = [](png_structp png) {
+Picture decode_png(const Source& source, int64_t rows, Scratch& scratch) {
+  Reader reader(bytes_at(source.data, source.data_size), source.stored());
+  const bool blends = source.blends_alpha && reader.has_alpha();
+  const auto to_rgb = [=](png_structp png) {
     png_set_expand(png);
     png_set_strip_16(png);
-    png_set_strip_alpha(png);
+    if (!blends) png_set_strip_alpha(png);
     png_set_gray_to_rgb(png);
   };
-  const uint8_t* pixels = Reader(file, size).read_rows(rows, kRgb, to_rgb, scratch);
-  return {Layout::kInterleavedRgb, {{pixels, 0, 0, size.width * kRgb, kRgb}}};
+  uint8_t* const pixels = reader.read_rows(rows, kRgb + blends, to_rgb, scratch);
+  if (blends) blend_in_place(pixels, source.width * rows, source.background);
+  return {Layout::kInterleavedRgb, {{pixels, 0, 0, source.width * kRgb, kRgb}}};
 }
 
 Numbers decode_png_classes(Bytes file, Size size, int64_t rows, Scratch& scratch) {

@@ -8,9 +8,8 @@ namespace tensoryard::image {
 bool is_png(Bytes file);
 Size png_size(Bytes file);  // 0 x 0 if it does not start with a header.
 
-// At least the first `rows` rows, as Pillow turns them into RGB: without alpha, and with no colour
-// correction.
-Picture decode_png(Bytes file, Size size, int64_t rows, Scratch& scratch);
+// At least the first `rows` rows, as Pillow turns them into RGB, with no colour correction.
+Picture decode_png(const Source& source, int64_t rows, Scratch& scratch);
 
 // Rows of pixels without padding, whose channels lie side by side.
 struct Numbers {

@@ -51,8 +51,7 @@ Picture decode(const Source& source, const Rect& region, bool needs_slack, Scrat
   const Bytes data = bytes_at(source.data, source.data_size);
   if (source.encoding == Encoding::kJpeg || (source.encoding == Encoding::kOther && jpeg::is_jpeg(data)))
     return decode_jpeg(source, region, scratch);
-  if (source.encoding == Encoding::kOther)
-    return decode_png(data, source.stored(), region.top + region.height, scratch);
+  if (source.encoding == Encoding::kOther) return decode_png(source, region.top + region.height, scratch);
   const Plane raw{data.data(), 0, 0, source.width * kRgb, kRgb};
   const uint8_t* end = raw.at(region.left + region.width, region.top + region.height - 1);
   if (!needs_slack || data.data() + data.size() - end >= kPlaneSlack) return {Layout::kInterleavedRgb, {raw}};

@@ -1,6 +1,9 @@
 """Views, slices, and steps that apply to some images only."""
 
+import io
+
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
@@ -76,3 +79,25 @@ def test_branches_that_end_at_one_size_are_stacked(rng):
     assert np.array_equal(canvas.finish().permute(0, 2, 3, 1), [pixels[1:3, 3:5], pixels[:2, :2]])
     canvas.branch(np.array([0, 0]), [lambda: None, lambda: canvas.resize((5, 5))])
     assert canvas.size is None
+
+
+def test_a_list_takes_blocks_of_few_sizes(rng, monkeypatch):
+    monkeypatch.setattr("tensoryard.image._render._BLOCK_BYTES", 1024)
+    pixels, asked = [noise(rng, 9, width) for width in (10, 11, 12, 50, 20, 19, 3)], []
+    column = canvas_of(*pixels).finish(lambda size: asked.append(size) or np.empty(size, np.uint8))
+    assert asked == [1024, 1408, 1024, 1024]
+    assert all(np.array_equal(ours.permute(1, 2, 0), each) for ours, each in zip(column, pixels, strict=True))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "RGB"])
+def test_transparent_pixels_are_blended_as_by_pillow(rng, kind, mode):
+    image, file = PIL.Image.fromarray(rng.integers(0, 256, (60, 70, 4), np.uint8)), io.BytesIO()
+    (image.quantize() if mode == "P" else image.convert(mode)).save(file, kind)
+    stored = PIL.Image.open(file).convert("RGBA")
+    batch = batch_of(Source(file.getvalue(), stored, Encoding.OTHER))
+    plain, blended = (Canvas(batch, None, np.arange(1)) for _ in range(2))
+    blended.blend_alpha_on(200)
+    expected = stored, PIL.Image.alpha_composite(PIL.Image.new("RGBA", stored.size, (200, 200, 200)), stored)
+    for (ours,), theirs in zip(finish_together([plain, blended[:]]), expected):
+        assert np.array_equal(ours.permute(1, 2, 0), theirs.convert("RGB"))

@@ -5,23 +5,30 @@ from __future__ import annotations
 import io
 import struct
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 
 from tensoryard._native import images
 from tensoryard.errors import CorruptError
 from tensoryard.format import DType, Spans, address_of, dtype_of
-from tensoryard.image._files import MAX_PIXELS, identify, rgb_of
+from tensoryard.image._files import MAX_PIXELS, decoding, identify, rgb_of
 from tensoryard.image._render import Allocate, Column, Program, Read, Tiles, render
 from tensoryard.image._steps import DTYPES, NUMBER_TYPES, SOURCE, Content, Encoding, Step
 
 INSTANCES_HEADER = struct.Struct("<4I")  # Version, objects, height and width.
 
 
-def _read_rgb(file: bytes) -> np.ndarray:
-    return rgb_of(identify(io.BytesIO(file)))
+def _read_rgb(file: bytes, background: int | None = None) -> np.ndarray:
+    image = identify(io.BytesIO(file))
+    with decoding():
+        if background is not None and image.has_transparency_data:
+            behind = PIL.Image.new("RGBA", image.size, (background, background, background, 255))
+            image = PIL.Image.alpha_composite(behind, image.convert("RGBA"))
+    return rgb_of(image)
 
 
 def shapes_of_files(files: Spans) -> np.ndarray:
@@ -177,6 +184,14 @@ class ImageBatch:
 
     def joined(self, tiles: int, steps: Sequence[Step], ids: np.ndarray) -> ImageBatch:
         return self._with(tiles=Tiles(tiles, steps, ids))
+
+    def blended_on(self, level: int) -> ImageBatch:
+        """RGB images whose files' transparent pixels show this grey."""
+        if self.content != Content.RGB or not 0 <= level <= 255:
+            raise ValueError(f"only RGB images are blended, and on a level from 0 to 255; got {level}")
+        sources = self.sources.copy()
+        sources["blends_alpha"], sources["background"] = True, level
+        return self._with(sources=sources, _read=partial(_read_rgb, background=level))
 
     def keeping(self, kept: np.ndarray) -> ImageBatch:
         """Instance masks without some objects. `kept` has a bool for each stored one."""

@@ -214,6 +214,10 @@ class Canvas:
         if geometry.steps or geometry.tile_steps:
             self.sizes, self.size = geometry.after, geometry.size
 
+    def blend_alpha_on(self, level: int) -> None:
+        """Decode transparent files onto this grey, whenever it is called. Else their alpha is dropped."""
+        self._source = self._source.blended_on(level)
+
     def keep(self, kept: np.ndarray) -> None:
         """Leave out instances. `kept` has a bool for each stored object of each row, or of each tile."""
         self._source = self._source.keeping(kept)

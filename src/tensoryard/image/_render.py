@@ -22,7 +22,7 @@ Column = torch.Tensor | list[Any]
 Allocate = Callable[[int], np.ndarray]  # From a number of bytes to a uint8 array.
 Read = Callable[[bytes], np.ndarray]  # From a file to its raw pixels.
 
-_ALIGNMENT, _LARGEST_UNIT = 64, 256 << 20
+_ALIGNMENT, _BLOCK_BYTES = 64, 64 << 20
 
 _pillow_counts: Counter[str] = Counter()
 
@@ -224,16 +224,22 @@ def _new_stack(shape: tuple[int, ...], dtype: DType, allocate: Allocate | None) 
 
 
 def _new_arrays(shapes: np.ndarray, dtype: DType, allocate: Allocate | None) -> list[np.ndarray]:
-    """In one block, which `allocate` recycles: fresh pages would cost more than filling them."""
+    """In blocks that `allocate` recycles: fresh pages would cost more than filling them."""
     if allocate is None:
         return list(map(partial(np.empty, dtype=dtype.carrier), shapes.tolist()))
     sizes = -(-shapes.prod(1) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-    # Totals differ from batch to batch, and a pool finds a used block only among a few sizes.
-    total = int(sizes.sum())
-    unit = min(1 << (total - 1).bit_length(), _LARGEST_UNIT)
-    block, starts = allocate(-(-total // unit) * unit), sizes.cumsum() - sizes
+    ends = sizes.cumsum()
+    starts = ends - sizes
+    arrays: list[np.ndarray] = []
     view: Callable[..., np.ndarray] = np.ndarray
-    return list(map(view, shapes.tolist(), repeat(dtype.carrier), repeat(block), starts.tolist()))
+    while (first := len(arrays)) < len(sizes):
+        # A pool finds a used block only if it is asked for few different sizes.
+        wanted = int(max(min(ends[-1], _BLOCK_BYTES), sizes[first], 1))
+        block = allocate(1 << (wanted - 1).bit_length() if wanted <= _BLOCK_BYTES else wanted)
+        rows = slice(first, ends.searchsorted(starts[first] + len(block), "right"))
+        offsets = (starts[rows] - starts[first]).tolist()
+        arrays += map(view, shapes[rows].tolist(), repeat(dtype.carrier), repeat(block), offsets)
+    return arrays
 
 
 def _tensors(arrays: Iterable[np.ndarray], dtype: DType) -> list[torch.Tensor]:

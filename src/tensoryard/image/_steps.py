@@ -20,6 +20,8 @@ SOURCE = np.dtype(
         ("content", "i8"),
         ("planes", "i8"),
         ("type", "i8"),
+        ("blends_alpha", "i4"),
+        ("background", "i4"),
     ]
 )
 STEP = np.dtype(

@@ -93,9 +93,16 @@ def decode(data: bytes | memoryview, checks: bool = False) -> Sound:
     slack = _MP3_SLACK if container == "mp3" else 0.5
     if checks and states_its_length(container, bytes(data)) and whole.samples < stated - slack:
         raise DecodeError(f"the audio is cut: it has {whole.samples:,} of {round(stated):,} samples")
-    numbers = whole.to_ndarray()
-    channels = numbers if whole.format.is_planar else numbers.reshape(whole.samples, -1).T
-    return Sound(mono(channels), whole.rate)
+    return Sound(mono(_channels_of(av, whole)), whole.rate)
+
+
+def _channels_of(av: Any, frame: Any) -> np.ndarray:
+    """(channels, samples). PyAV 15's to_ndarray crashes on eight planes."""
+    if not frame.format.is_planar:
+        return frame.to_ndarray().reshape(frame.samples, -1).T
+    dtype = av.audio.frame.format_dtypes[frame.format.name]
+    planes = (av.audio.plane.AudioPlane(frame, number) for number in range(frame.layout.nb_channels))
+    return np.stack([np.frombuffer(plane, dtype, frame.samples) for plane in planes])
 
 
 def decode_stored(data: memoryview, length: int) -> np.ndarray:

@@ -5,6 +5,7 @@ A `Canvas` records steps for an `ImageBatch`. Its `Geometry` is a value that oth
 
 from tensoryard.image._batch import INSTANCES_HEADER, ImageBatch, shapes_of_files
 from tensoryard.image._canvas import Canvas, finish_together
+from tensoryard.image._clips import ClipBatch
 from tensoryard.image._files import (
     EXTENSIONS,
     MAX_PIXELS,

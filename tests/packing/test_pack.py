@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import random
 import signal
@@ -207,6 +208,27 @@ def test_workers_do_not_share_the_position_in_a_datasets_file(tmp_path):
 
         table = ty.pack(Computed(64, item), None, workers=3)
     assert table.take(range(64))["data"].tolist() == list(range(64))
+
+
+def test_workers_leave_the_parents_garbage_alone():
+    finalized = []
+
+    class Cycle:
+        def __del__(self):
+            finalized.append(1)
+
+    def item(_):
+        gc.collect()
+        return len(finalized)
+
+    gc.disable()
+    try:
+        garbage = Cycle()
+        garbage.itself = garbage
+        del garbage
+        assert ty.pack(Computed(1, item), None, workers=1)[0]["data"] == 0
+    finally:
+        gc.enable()
 
 
 def test_items_that_raise_can_be_skipped():

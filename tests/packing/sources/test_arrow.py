@@ -2,6 +2,9 @@
 
 import datetime
 import importlib.util
+import io
+import json
+import wave
 
 import numpy as np
 import pytest
@@ -250,3 +253,17 @@ def test_chats_with_nulls_and_lists_of_images(datasets, tmp_path):
         seen = []
         pack(source, {"n": ty.Array("int64")}, map=lambda row, seen=seen: seen.append(row) or {"n": 0})
         assert seen == [dict(zip(content, row)) for row in zip(*content.values())]
+
+
+def test_audio_keeps_the_rate_of_its_feature(pa, tmp_path):
+    pytest.importorskip("av")
+    with wave.open(sound := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes(bytes(1600))
+    info = {"info": {"features": {"audio": {"_type": "Audio", "sampling_rate": 16000}}}}
+    table = pa.table({"audio": [{"bytes": sound.getvalue(), "path": None}]})
+    pa.parquet.write_table(
+        table.replace_schema_metadata({"huggingface": json.dumps(info)}), tmp_path / "a.parquet"
+    )
+    packed = pack(tmp_path)
+    assert packed.schema == {"audio": ty.Audio(rate=16000)} and len(packed[0]["audio"]) == 1600

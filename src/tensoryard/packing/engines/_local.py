@@ -7,6 +7,7 @@ fresh interpreters instead.
 from __future__ import annotations
 
 import fcntl
+import gc
 import importlib
 import multiprocessing
 import os
@@ -94,6 +95,8 @@ def _own_file_positions() -> None:
 
 
 def _serve(parent: Connection, parent_id: int, work: Work, storage: Any) -> NoReturn:
+    gc.freeze()  # Finalizing the parent's garbage may wait for threads that are not here.
+    gc.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and ends us.
     start_thread(partial(_exit_without, parent_id), "pack", daemon=True)
     torch.set_num_threads(1)  # The parent's OpenMP threads are not here.
@@ -128,7 +131,13 @@ class _Worker:
             self._process = multiprocessing.get_context("fork").Process(
                 target=_serve, args=(theirs, os.getpid(), work, reached), daemon=True
             )
-            self._process.start()
+            collects = gc.isenabled()
+            gc.disable()  # In the child, until it has set the parent's garbage aside.
+            try:
+                self._process.start()
+            finally:
+                if collects:
+                    gc.enable()
 
     def run(self, task: Any) -> Outcome:
         try:

@@ -124,7 +124,7 @@ def arrow_fields(table: Any, features: Mapping[str, Any], has_map: bool) -> Sche
     fields = {}
     for name in table.schema.names:
         with naming(f"column {name!r}"):
-            field = _field(table.column(name), features.get(name, {}).get("_type"))
+            field = _field(table.column(name), features.get(name, {}))
         if field is None and not has_map:
             raise SchemaError(
                 f"column {name!r}: no field type holds {table.column(name).type}; take it apart with map=, "
@@ -134,16 +134,17 @@ def arrow_fields(table: Any, features: Mapping[str, Any], has_map: bool) -> Sche
     return fields
 
 
-def _field(column: Any, feature: Any) -> Field | None:
+def _field(column: Any, feature: Mapping[str, Any]) -> Field | None:
     field = _required_field(column, feature)
     return nullable(field) if field and column.null_count else field
 
 
-def _required_field(column: Any, feature: Any) -> Field | None:
+def _required_field(column: Any, feature: Mapping[str, Any]) -> Field | None:
     tensor_shape, column = _tensor_shape(column.type), _plain(column)
     if _is_file(column.type):
+        said = feature.get("_type")
         return (
-            field_for_feature(feature) if isinstance(feature, str) else _field_of_files(column)
+            field_for_feature(said, feature) if isinstance(said, str) else _field_of_files(column)
         ) or Bytes()
     if _is_text(column.type):
         return Text()

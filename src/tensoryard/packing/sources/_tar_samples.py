@@ -10,7 +10,18 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensoryard.errors import CorruptError, SchemaError
-from tensoryard.fields import Array, Bytes, Field, Json, Schema, Text, field_for_file, naming, required
+from tensoryard.fields import (
+    Array,
+    Bytes,
+    Field,
+    Json,
+    Optional,
+    Schema,
+    Text,
+    field_for_file,
+    naming,
+    required,
+)
 from tensoryard.packing.sources._arrays import parsed_npy
 from tensoryard.packing.sources._infer import UNKNOWN, infer_schema
 from tensoryard.packing.sources._sink import Reading
@@ -137,6 +148,12 @@ def sample_record(sample: Sample, reading: Reading, encoding: str | None) -> dic
     if reading.as_is and reading.all_fields:
         schema = {name: schema.get(name) or member_field(name, data or b"") for name, data in members.items()}
     elif not reading.as_is and members.keys() != schema.keys():
+        needed = [name for name, field in schema.items() if not isinstance(field, Optional)]
+        if needed and members.keys().isdisjoint(schema):
+            raise SchemaError(
+                f"field {needed[0]!r} is missing; fields are called by their files' endings, and these are "
+                f"{list(members)}"
+            )
         try:
             check_fields(members, schema, reading.all_fields)
         except SchemaError as error:

@@ -1,12 +1,15 @@
 """`compat.transformers.convert`, against each processor's own output."""
 
+import io
+
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
 import tensoryard as ty
 from tensoryard import transforms as T
-from tests.samples import images, picture, same, table_of
+from tests.samples import encoded, images, picture, same, table_of
 from tests.transforms.support import load
 
 pytestmark = pytest.mark.peers
@@ -95,6 +98,14 @@ def test_limits_that_are_set_on_qwens_processor_later_count():
     assert_as_the_processor(
         load(images(PICTURES), convert(processor)), processor(PICTURES, return_tensors="pt")
     )
+
+
+@pytest.mark.parametrize("family", ["CLIP", "Qwen2VL"])
+def test_transparent_pixels_are_blended_on_white(family):
+    pixels, processor = np.dstack([PICTURES[3], PICTURES[3][::-1, :, 0]]), made(family)
+    files = [encoded(pixels, "PNG"), encoded(pixels, "WEBP", lossless=True)]
+    expected = processor([PIL.Image.open(io.BytesIO(file)) for file in files], return_tensors="pt")
+    assert_as_the_processor(load(images(files), [T.RandomHorizontalFlip(0), convert(processor)]), expected)
 
 
 def test_videomae_takes_a_list_of_frames():

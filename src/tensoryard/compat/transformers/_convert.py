@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from tensoryard.compat.transformers._resizing import (
     ResizeWithinEdges,
 )
 from tensoryard.compat.transformers._whisper import is_whisper, whisper_step
+from tensoryard.image import Canvas
 
 _FILTERS = range(4)  # Pillow's nearest, Lanczos, bilinear and bicubic.
 
@@ -48,7 +50,16 @@ def convert(processor: Any) -> T.Compose:
     options = _Options(processor)
     options.allow("data_format", None, "channels_first")
     options.allow("pad_size", None)
-    return T.Compose(_FAMILIES[family](options))
+    steps = _FAMILIES[family](options)
+    return T.Compose([OnWhite(), *steps] if options["do_convert_rgb"] else steps)
+
+
+@dataclass(frozen=True)
+class OnWhite(T.ImageTransform):
+    """Has transparent pixels decoded as a processor's conversion to RGB shows them."""
+
+    def draw(self, canvas: Canvas, draws: T.Draws) -> None:
+        canvas.blend_alpha_on(255)
 
 
 class _Options:

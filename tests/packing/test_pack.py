@@ -326,3 +326,5 @@ def test_annotations_of_torchvision_follow_their_image(wrap):
     mirrored = {"image": [ty.RandomHorizontalFlip(1)]}
     (batch,) = ty.Loader(table.drop(["objects"]), 3, transforms=mirrored)
     assert batch["boxes"][0].tolist() == [[3, 0, 1, 4]] and batch["classes"][0][0].tolist() == [0, 0, 0, 1]
+    with pytest.raises(ty.SchemaError, match="field 'points': .*ty.Keypoints"):
+        ty.pack(wrap([{"points": tv_tensors.KeyPoints([[1, 2]], canvas_size=(4, 4))}]), None, workers=0)

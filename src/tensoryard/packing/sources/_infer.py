@@ -139,6 +139,12 @@ def _annotation_of(value: Any) -> Field | None:
     """torchvision's types say what they are. As plain arrays they would stay behind when the image moves."""
     if type(value).__name__ == "BoundingBoxes":
         return Boxes(value.format.name.lower())
+    if type(value).__name__ == "KeyPoints":
+        raise SchemaError(
+            "torchvision's KeyPoints say neither what is visible nor which points a flip swaps; give them as "
+            "(objects, points, 3) with ty.Keypoints(flip_pairs=...) in schema=, or ty.Array there if they "
+            "stay"
+        )
     if type(value).__name__ != "Mask":
         return None
     if value.ndim == 2 or (value.ndim == 3 and len(value) == 1 and value.dtype != torch.bool):

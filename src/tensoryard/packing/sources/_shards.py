@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from tensoryard.errors import CorruptError, Error, MismatchError, SchemaError
-from tensoryard.fields import Field, Schema, in_context
+from tensoryard.fields import Field, Optional, Schema, in_context
 from tensoryard.packing.sources._infer import infer_schema, readable
 from tensoryard.packing.sources._sink import Sink
 from tensoryard.packing.sources._source import (
@@ -134,10 +134,9 @@ class ShardSource(Source):
         return sample[0].merged([one for one in fields if isinstance(one, Mapping) and one])
 
     def pieces(self, schema: Schema) -> Iterator[Piece]:
-        if self._usual_columns and self._choices.wanted:  # Or a misspelt Optional field would be all None.
-            check_wanted(
-                chain(*(shard.columns or () for shard in self._shards.values())), self._choices.wanted
-            )
+        optional = [name for name in self._choices.wanted or () if isinstance(schema.get(name), Optional)]
+        if self._usual_columns and optional:  # A misspelt one would be all None.
+            check_wanted(chain(*(shard.columns or () for shard in self._shards.values())), optional)
         refused = [*self._refused, *(name for name in self._shards if self._misfit(name, schema))]
         yield from (Piece(name, None) for name in refused)  # First, so that packing fails early.
         size = sum(file.size for file in self.about.files)

@@ -86,12 +86,6 @@ def run_together(source: ImageBatch, works: Sequence[Work], allocate: Allocate |
     try:
         columns = source.run([work.first_pass() for work in works], allocate)
     except UnreadableSample as error:
-        # The steps may be to blame. Only the kernels know which images between them are held whole.
-        for work in works:
-            views = len(work.ids) // len(source)
-            failed = slice(error.row * views, (error.row + 1) * views)
-            for step in work.recording.moves():
-                _check_pixel_counts(step.rows["size"][failed], work.ids[failed])
         error.row //= source.copies
         raise
     return [work.second_pass(column, allocate) for work, column in zip(works, columns)]
@@ -100,6 +94,4 @@ def run_together(source: ImageBatch, works: Sequence[Work], allocate: Allocate |
 def _check_pixel_counts(sizes: np.ndarray, ids: np.ndarray) -> None:
     for row in np.flatnonzero(sizes.prod(1, np.float64) > MAX_PIXELS):
         width, height = sizes[row]
-        raise ValueError(
-            f"record {ids[row]} would be {width} x {height}, over {MAX_PIXELS:,} pixels"
-        ) from None
+        raise ValueError(f"record {ids[row]} would be {width} x {height}, over {MAX_PIXELS:,} pixels")

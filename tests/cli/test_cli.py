@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import tensoryard as ty
 from tensoryard.cli import main
 from tensoryard.storage import open_storage
+from tests.format.support import killed_writer
 from tests.samples import image_folder, numbers
 
 
@@ -64,10 +65,8 @@ def test_verify_names_each_damaged_file(location, small_parts):
     assert len(facts("verify", location, code=1)["damaged"]) == 2
 
 
-def test_clean_deletes_what_a_killed_writer_left(location, small_parts):
-    killed = ty.TableWriter(location, {"x": ty.Array("int64")})
-    killed.put_batch([range(3_000)])
-    killed._closed = True
+def test_clean_deletes_what_a_killed_writer_left(location):
+    killed_writer(location)
     assert facts("clean", location, "--dry-run")["deleted"] == facts("clean", location)["deleted"] != []
     assert facts("clean", location)["bytes"] == 0
     run("info", location, code=1)

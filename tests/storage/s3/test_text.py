@@ -34,7 +34,8 @@ def test_a_rank_downloads_at_most_twice_its_share(url, in_ram, proxy, method):
     rows, expected = (ty.sequences(table, 2048, method=method, eos=0) for table in (ty.open(url), in_ram))
     count = 0
     for batch in ty.Loader(rows, 2, "quasi_random", rank=3, world_size=RANKS):
-        assert same(dict(batch), expected.take(batch.ids))
+        columns = expected.take(batch.ids)
+        assert same({name: batch[name] for name in columns}, columns)
         count += len(batch.ids)
     assert 0.9 < proxy.downloaded() / (2 * LENGTHS.sum() / RANKS) <= 2
     assert len(proxy.seen) < count / 2

@@ -127,8 +127,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inh
 writer = ty.TableWriter(None, {"x": ty.Image()})
 writer.put_batch([[np.zeros((500, 500, 3), np.uint8)] * 4])
 table = writer.close()
-steps = [lambda x: x.neg()] * 99999
-busy = iter(ty.Loader(table, 2, indices=[0] * 99, workers=4, processes=0, transforms={"x": steps}))
+steps = [lambda x: [x.neg() for _ in range(20)][0]] * 999
+busy = iter(ty.Loader(table, 2, indices=[0] * 999, workers=4, processes=0, transforms={"x": steps}))
 stuck = iter(ty.Loader(table, 1, processes=0, transforms={"x": [lambda x: time.sleep(999)]}))
 print(flush=True)
 """
@@ -209,8 +209,10 @@ def test_default_workers_use_many_cores_for_images_that_fit(
 
 def test_the_work_grows_no_faster_than_the_number_of_fields():
     def lines_run(count):
-        def trace(*_):
-            lines[0] += 1
+        def trace(frame, *_):
+            # What the shared buffers cost depends on the loaders that came before.
+            name = frame.f_globals.get("__name__", "")
+            lines[0] += name.startswith("tensoryard.") and not name.endswith("_buffers")
             return trace
 
         table, lines = table_of({f"f{n}": ty.Array("int64") for n in range(count)}, [range(2)] * count), [0]

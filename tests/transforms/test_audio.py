@@ -114,6 +114,12 @@ def test_steps_in_the_wrong_place_are_refused(field, steps, cause):
         ty.Loader(table_of({"audio": field}, [[]]), 1, transforms={"audio": steps})
 
 
+def test_samples_that_are_not_finite_do_not_become_silence():
+    table = sounds([voice(900), np.zeros(900)], rate=16000)
+    with pytest.raises(ValueError, match="record 1.*not finite"):
+        batch_of(table, lambda samples: samples / samples.abs().max(), T.LogMel())
+
+
 def test_masks_are_drawn_uniformly_within_the_sound():
     table, mel = sounds([voice(6400)], rate=16000).select([0] * 600), T.LogMel(length=9600)
     plain = batch_of(table.select([0]), mel)["audio"]

@@ -101,7 +101,7 @@ class LogMel(ColumnTransform):
         if self.length is not None:
             stack = context.output.empty((count, self.mels, self._frames(self.length)), _FLOAT32)
         results, real = [], np.empty(count, np.int64)
-        for row, samples in enumerate(_sounds(draft, rate, context.output)):
+        for row, samples in enumerate(_sounds(draft, rate, context)):
             length = self.length or len(samples)
             if len(samples) > length and not self.truncate:
                 raise ValueError(
@@ -138,14 +138,18 @@ def _is_samples(field: Field) -> bool:
     return isinstance(field, Array) and len(field.shape) == 1 and field.dtype.is_floating_point
 
 
-def _sounds(draft: Draft, rate: int, output: Output) -> Iterator[np.ndarray]:
+def _sounds(draft: Draft, rate: int, context: Context) -> Iterator[np.ndarray]:
     if isinstance(draft.values, AudioColumn):
         yield from draft.values.sounds(rate)
         return
-    for value in draft.decoded(output):
+    for record, value in zip(context.ids, draft.decoded(context.output)):
         samples = as_numpy(value)
         if samples.ndim != 1 or samples.dtype.kind != "f":
             raise ValueError(f"LogMel takes floats of (samples,); got {samples.dtype} {samples.shape}")
+        if not np.isfinite(samples).all():  # The kernel would make silence of them.
+            raise ValueError(
+                f"record {record}, column {draft.name!r}: LogMel got samples that are not finite"
+            )
         own_rate = getattr(draft.field, "rate", None) or rate
         yield Sound(np.ascontiguousarray(samples, np.float32), own_rate).at(rate).samples
 

@@ -43,8 +43,8 @@ class SpecAugment(ColumnTransform):
             checked_integer(name, getattr(self, name), 0, 1024)
         if not isinstance(self.time_width, float):
             checked_integer("time_width", self.time_width, 0, 1 << 29)
-        elif not 0 <= self.time_width <= 1:
-            raise ValueError(f"time_width is a share from 0 to 1, or whole frames; got {self.time_width}")
+        elif not 0 <= self.time_width < 1:
+            raise ValueError(f"time_width is a share below 1, or an integer of frames; got {self.time_width}")
 
     def check(self, field: Field, earlier: Sequence[ColumnTransform]) -> None:
         if any(isinstance(step, Collation) for step in earlier):

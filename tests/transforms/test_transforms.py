@@ -251,8 +251,8 @@ def test_bad_parameters_are_refused_at_once(make):
         make()
 
 
-def test_too_many_pixels_between_steps_are_a_value_error():
+def test_too_many_pixels_between_steps_are_refused():
     table = images([picture()])
     assert load(table, ty.Resize(11_000), ty.CenterCrop(4))["image"].shape == (1, 3, 4, 4)
-    with pytest.raises(ValueError, match="record 0 would be 14666 x 11000, over 134,217,728 pixels"):
+    with pytest.raises(ty.DecodeError, match="record 0.*would be 14666 x 11000, over 134,217,728 pixels"):
         load(table, ty.Resize(11_000), ty.ColorJitter(0.1), ty.CenterCrop(4))

@@ -97,6 +97,7 @@ def test_files_in_a_bucket(tmp_path, bucket):
         )
         assert_alike(indexed, copied)
         assert same(batches(indexed, "quasi_random"), batches(copied, "quasi_random"))
+    assert_alike(ty.open(tmp_path / "3", source=f"{bucket}/data/plain.parquet"), ty.open(tmp_path / "3"))
     whole = (tmp_path / "data/shards/1.tar").read_bytes()
     for damaged, cause in (whole[:600], "has 600 bytes"), (whole[:900] + b"?" + whole[901:], "checksum"):
         upload(write(tmp_path / "new", {"1.tar": damaged}), bucket + "/data/shards")
@@ -127,8 +128,10 @@ def test_views_appends_and_copies(tmp_path):
     ty.pack(tmp_path / "images", tmp_path / "t", workers=0, mode="append")
     grown = index(shutil.copytree(tmp_path / "images", tmp_path / "more"), tmp_path / "t", mode="append")
     assert_alike(grown, ty.concat([copied] * 3))
-    with pytest.raises(ValueError, match="several folders"):
-        ty.open(tmp_path / "t", source=tmp_path)
+    (tmp_path / "new").mkdir()
+    for name in "images", "more":
+        (tmp_path / name).rename(tmp_path / "new" / name)
+    assert_alike(ty.open(tmp_path / "t", source=tmp_path / "new"), ty.concat([copied] * 3))
 
 
 def test_nulls_lists_masks_bytes_and_map(tmp_path):
@@ -219,7 +222,7 @@ def test_what_cannot_stay_in_place_is_refused(tmp_path):
         (pack(folder), {}, "does not lie in a file"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            index(source, tmp_path / "t", **options)
+            index(source, tmp_path / "t", on_error="skip", **options)
 
 
 def test_a_resume_and_a_clean_spare_the_source(tmp_path):

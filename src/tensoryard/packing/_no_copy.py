@@ -34,4 +34,9 @@ class IndexSink(PartSink):
     def __init__(self, writer: IndexWriter, reading: Reading, skip: bool) -> None:
         super().__init__(cast(PartWriter, writer), reading, skip)
 
+    def reject(self, place: str, error: Exception) -> None:
+        if isinstance(error, IndexWriter.NeedsCopy):
+            raise error
+        super().reject(place, error)
+
     put_columns, put_cells = Sink.put_columns, Sink.put_cells

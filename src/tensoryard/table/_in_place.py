@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -14,7 +14,7 @@ from tensoryard.errors import CorruptError
 from tensoryard.fields import Schema, Strip, strips_of
 from tensoryard.format import Blocks, Extents, PartEntry, PartSet, SpanArrays, Spans, address_of, counted_from
 from tensoryard.runtime import BufferPool, for_each
-from tensoryard.storage import Location, Storage, open_storage
+from tensoryard.storage import Location, Storage, file_at, is_url, joined, open_storage
 from tensoryard.table._chained import Chained
 from tensoryard.table._foreign import ForeignFiles, Stretches
 from tensoryard.table._index_writer import PLACE, IndexStrips, index_schema
@@ -23,6 +23,7 @@ from tensoryard.table._ranges import ids_of, in_chunks, ranges_of
 from tensoryard.table._records import Records, Summary
 from tensoryard.table._stored import Stored
 
+Allocate = Callable[[int], np.ndarray]
 OpenFolder = Callable[[str], Storage]
 _READS_AT_ONCE = 4  # Of a read ahead from a disk, where each small file may cost a seek or a round trip.
 _RECORDS_TO_VERIFY, _BYTES_TO_VERIFY = 4096, 32 << 20  # At a time.
@@ -37,14 +38,9 @@ def records_of(
 ) -> Records:
     """Those of a table with parts in place. `source` is where the folder of their files has moved to."""
     roots = list(dict.fromkeys(entry["in_place"]["root"] for entry in entries if "in_place" in entry))
-    if source is not None and len(roots) != 1:
-        cause = f"indexes several folders, {roots[:3]}" if roots else "holds its files itself"
-        raise ValueError(f"{storage.where()} {cause}, so it takes no source")
-
-    if source is not None:  # A source of one file may be given as that.
-        source = open_storage(
-            os.path.dirname(os.path.abspath(source)) if os.path.isfile(source) else source
-        ).where()
+    if source is not None and not roots:
+        raise ValueError(f"{storage.where()} holds its files itself, so it takes no source")
+    folders = dict(zip(roots, roots if source is None else _moved(roots, os.fsdecode(source))))
 
     def key(entry: PartEntry) -> tuple[str, list[str]] | None:
         return (entry["in_place"]["root"], list(entry["in_place"]["strips"])) if "in_place" in entry else None
@@ -54,10 +50,20 @@ def records_of(
         if alike is None:
             pieces.append(Stored(storage, schema, list(some)))
         else:
-            pieces.append(
-                InPlace(storage, schema, list(some), ForeignFiles(str(source or alike[0]), open_folder))
-            )
+            pieces.append(InPlace(storage, schema, list(some), ForeignFiles(folders[alike[0]], open_folder)))
     return pieces[0] if len(pieces) == 1 else Chained(pieces)
+
+
+def _moved(roots: Sequence[str], source: str) -> list[str]:
+    """The roots' new places, if `source` is that of the deepest folder that holds them all."""
+    names = [root.rstrip("/").split("/") for root in roots]
+    depth = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*names))))
+    if depth < (3 if is_url(roots[0]) else 1):
+        raise ValueError(f"the table indexes {roots[:3]}, which lie in no one folder that source could name")
+    is_bucket = is_url(source) and source.rstrip("/").count("/") == 2
+    if not is_bucket and not os.path.isdir(source) and (file := file_at(source)).size:
+        source = file.storage.where()  # A source of one file may be given as that.
+    return [joined(open_storage(source).where(), "/".join(own[depth:])) for own in names]
 
 
 class InPlace(Records):
@@ -115,7 +121,11 @@ class InPlace(Records):
 
 
 class _Places(NamedTuple):
-    """The files of some cells."""
+    """The files of some cells.
+
+    A list's cell of file A, 16 bytes of its own, and file B has those 16 bytes as its `rest`, and two
+    stretches, whose `ats` are 0 and len(A) + 16.
+    """
 
     rest: Spans  # What the index has of each cell.
     rows: np.ndarray  # The cell of each stretch, and where in that cell it goes.
@@ -126,7 +136,11 @@ class _Places(NamedTuple):
 
 
 class _Cells:
-    """One strip's cells. Towards the loader it stands for a `Stored`, and for its `PartSet` too."""
+    """One strip's cells.
+
+    It has what the loader reads of a `Stored` (`reads_files`, `storage`, `verify`, `parts`) and what the
+    loader and `Locations` use of a `PartSet` (`size`, `remote`, `in_ram`, `all_checked`, `locate`, `hold`).
+    """
 
     reads_files, in_ram, all_checked = True, False, False  # Each read is checked, since files may change.
 
@@ -159,8 +173,8 @@ class _Cells:
             owners.append(blocks.extents[self._key].owner)
         if (missing := addresses == 0).any():
             places = self._places(ids[missing], blocks)
-            buffer = self._buffers.take(int(places.sizes.sum()) + 1)
-            addresses[missing], sizes[missing] = self._read(places, buffer, 1), places.sizes
+            buffer, addresses[missing] = self._read(places, self._buffers.take, 1)
+            sizes[missing] = places.sizes
             owners.append(buffer)
         return Spans(addresses, sizes, owners)
 
@@ -170,8 +184,7 @@ class _Cells:
         ids = ids[: blocks.reserve(self._places(ids, blocks).sizes)] if len(ids) else ids
         if len(ids):
             places = self._places(ids, blocks)
-            buffer = blocks.allocate(int(places.sizes.sum()) + 1)
-            addresses = self._read(places, buffer, 1 if self.remote else _READS_AT_ONCE)
+            buffer, addresses = self._read(places, blocks.allocate, 1 if self.remote else _READS_AT_ONCE)
             blocks.add(self._key, Extents(ids, ids + 1, addresses, buffer))
 
     def locate(self, ids: np.ndarray, starts: np.ndarray, sizes: np.ndarray, blocks: Blocks | None) -> Spans:
@@ -183,8 +196,7 @@ class _Cells:
         rows, ats, ends = places.rows, places.ats, places.ats + places.stretches.sizes
         touched = (ats < (starts + sizes)[rows]) & (ends > starts[rows]) & (sizes[rows] > 0)
         rows, ats, stretches = rows[touched], ats[touched], places.stretches.where(touched)
-        buffer = self._buffers.take(int(stretches.sizes.sum()) + 1)
-        targets = address_of(buffer) + np.cumsum(stretches.sizes) - stretches.sizes
+        buffer, targets = _room_for(stretches.sizes, self._buffers.take)
         self._files.read(stretches, targets)
         addresses = np.full(len(ids), address_of(buffer))
         addresses[rows] = targets - ats + starts[rows]  # The same from each of a cell's stretches.
@@ -223,9 +235,9 @@ class _Cells:
         )
         return _Places(rest, rows, ats, stretches, whole, names)
 
-    def _read(self, places: _Places, buffer: np.ndarray, threads: int) -> np.ndarray:
-        """Put the cells together in `buffer`, and return their addresses."""
-        addresses = address_of(buffer) + np.cumsum(places.sizes) - places.sizes
+    def _read(self, places: _Places, allocate: Allocate, threads: int) -> tuple[np.ndarray, np.ndarray]:
+        """Put the cells together in a new buffer, and return it with their addresses."""
+        buffer, addresses = _room_for(places.sizes, allocate)
         targets = addresses[places.rows] + places.ats
 
         def read(some: slice) -> None:
@@ -234,7 +246,7 @@ class _Cells:
         for_each(read, in_chunks(len(targets), max(1, -(-len(targets) // threads))), threads)
         for row in np.flatnonzero(places.rest.sizes).tolist():
             _fill_around_files(places, row, addresses.item(row))
-        return addresses
+        return buffer, addresses
 
     def verify(self) -> None:
         if damage := next(self.damage(), None):
@@ -256,16 +268,20 @@ class _Cells:
                         yield found
 
     def _damage_in(self, stretches: Stretches) -> str | None:
-        buffer = self._buffers.take(int(stretches.sizes.sum()) + 1)
+        _buffer, addresses = _room_for(stretches.sizes, self._buffers.take)
         try:
-            self._files.read(
-                stretches, address_of(buffer) + np.cumsum(stretches.sizes) - stretches.sizes, afresh=True
-            )
+            self._files.read(stretches, addresses, afresh=True)
             if not self.storage.is_local:
                 self._files.check_sizes(stretches)
         except CorruptError as error:
             return str(error)
         return None
+
+
+def _room_for(sizes: np.ndarray, allocate: Allocate) -> tuple[np.ndarray, np.ndarray]:
+    """A buffer, and the addresses in it of spans of these sizes."""
+    buffer = allocate(max(int(sizes.sum()), 1))  # Empty spans need an address too, since 0 means none.
+    return buffer, address_of(buffer) + np.cumsum(sizes) - sizes
 
 
 def _fill_around_files(places: _Places, row: int, address: int) -> None:

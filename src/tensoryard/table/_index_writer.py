@@ -13,7 +13,6 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from tensoryard._native import mixing
-from tensoryard.errors import SchemaError
 from tensoryard.fields import Annotation, Bytes, Field, FileField, Schema, Strip, strips_of
 from tensoryard.format import INT64, RESERVED_PREFIX, UINT8, PartEntry
 from tensoryard.storage import Buffer, Storage, is_url
@@ -25,6 +24,10 @@ _SMALLEST_BYTES = 4096  # Smaller values of a Bytes field are stored, since a re
 # A larger file has a checksum for each stretch, so that a video's clip can be read alone.
 _MOST_WHOLE_BYTES, _STRETCH_BYTES = 1 << 20, 256 << 10
 _NO_OFFSETS = np.empty(0, np.int64)
+
+
+class NeedsCopyError(ValueError):
+    """A good input that cannot stay in place. It is no bad input, which a pack might skip."""
 
 
 class Located(bytes):
@@ -100,6 +103,8 @@ class IndexWriter:
     Its parts' entries have the sizes and digests that a copy's would, so loaders cannot tell the two apart.
     """
 
+    NeedsCopy = NeedsCopyError
+
     def __init__(self, storage: Storage, schema: Schema, root: str, writer: str, *numbers: int) -> None:
         self.schema, self._root = schema, root
         self._names = [name for name, field in schema.items() if may_stay_in_place(field)]
@@ -121,8 +126,10 @@ class IndexWriter:
             whole = bytes(cells[position])
             try:
                 rest, *index = self._cut(whole, list(self._files_in(record[name], self.schema[name])))
-            except SchemaError as error:
-                raise SchemaError(f"{place}, field {name!r}: {error}; pack it without copy=False") from None
+            except NeedsCopyError as error:
+                raise NeedsCopyError(
+                    f"{place}, field {name!r}: {error}; pack it without copy=False"
+                ) from None
             cells[position] = rest
             places.append((index[0], index[1]))
             sizes.append(len(whole))
@@ -139,7 +146,9 @@ class IndexWriter:
         elif isinstance(value, Located):
             yield value
         else:
-            raise SchemaError("it does not lie in a file as it is, but is compressed there or was computed")
+            raise NeedsCopyError(
+                "it does not lie in a file as it is, but is compressed there or was computed"
+            )
 
     def _cut(self, cell: bytes, files: Sequence[Located]) -> tuple[bytes, bytes, bytes]:
         """What is left of a cell without these files, and its cells of places and of names."""
@@ -147,7 +156,7 @@ class IndexWriter:
         for file in files:
             at = done if cell.startswith(file, done) else cell.find(file, done)
             if at < 0:
-                raise SchemaError("its field does not keep this file as it is")
+                raise NeedsCopyError("its field does not keep this file as it is")
             name = os.fsencode(self._name_of(file.location))
             step = _STRETCH_BYTES if len(file) > _MOST_WHOLE_BYTES else len(file)
             for first in range(0, len(file), step):
@@ -160,7 +169,7 @@ class IndexWriter:
 
     def _name_of(self, location: str) -> str:
         if _bucket_of(location) != _bucket_of(self._root):
-            raise SchemaError(f"{location} is not on the disk or in the bucket of {self._root}")
+            raise NeedsCopyError(f"{location} is not on the disk or in the bucket of {self._root}")
         if is_url(location):
             return posixpath.relpath("/" + location, "/" + self._root)
         return os.path.relpath(location, self._root)

@@ -152,10 +152,28 @@ def test_a_group_with_fewer_samples_than_ranks():
 
 @pytest.mark.parametrize("order", ORDERS[1:])
 def test_drop_last_leaves_only_full_batches_and_drops_other_samples_each_epoch(order):
-    loader = ty.Loader(numbers(27), 4, order, drop_last=True, group_by=[0] * 14 + [1] * 11 + [2] * 2)
+    with pytest.warns(UserWarning, match="2 samples are never used"):
+        loader = ty.Loader(numbers(27), 4, order, drop_last=True, group_by=[0] * 14 + [1] * 11 + [2] * 2)
     epochs = [[batch.ids.tolist() for batch in loader] for _ in range(12)]
     assert all(list(map(len, epoch)) == [4] * 5 for epoch in epochs)
     assert set(flat(epochs)) == set(range(25))
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_key_that_is_rare_in_every_pool_is_neither_lost_nor_padded(order, small_pools):
+    keys = np.where(np.arange(400) % 31 == 0, 1, 0)
+    keys[[1, 2, 3, 399]] = 2
+    table, options = numbers(400), {"order": order, "group_by": keys}
+    steps, padding, _ = run(table, 3, 2, **options)
+    assert sorted(flat(steps)) == list(range(400)) and not padding
+
+    loader = ty.Loader(table, 4, drop_last=True, workers=0, **options)
+    assert len(loader) == sum(np.bincount(keys) // 4)
+    seen = set()
+    for _ in range(8):
+        seen |= set(loader.sampler)
+        loader.set_epoch(loader.epoch + 1)
+    assert len(seen) == (4 * len(loader) if order == "sequential" else 400)
 
 
 def test_buckets_and_weights_in_quasi_random_order():

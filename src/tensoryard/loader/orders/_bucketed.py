@@ -37,6 +37,8 @@ class Bucketed(Order):
     """Cuts `base` into pools, sorts each by `values`, cuts it into global batches, and shuffles those.
 
     A last batch that is not full stays out of the pools, or `drop_last` would always drop the longest.
+    Unlike `Grouped`, it works on any base order, such as a weighted one, and its global batches do not depend
+    on the ranks; but a rank's samples are not neighbours.
     """
 
     def __init__(self, base: Order, values: np.ndarray, seed: int) -> None:

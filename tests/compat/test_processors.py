@@ -1,6 +1,8 @@
 """`compat.transformers.convert`, against each processor's own output."""
 
 import io
+from types import SimpleNamespace
+from typing import TypedDict
 
 import numpy as np
 import PIL.Image
@@ -144,6 +146,22 @@ def test_other_steps_and_annotations_go_with_a_processor():
 def test_what_is_not_reproduced_is_refused(family, options, message):
     with pytest.raises(ValueError, match=message):
         convert(made(family, **options))
+
+
+def test_an_unknown_option_and_a_whole_processor_that_differs_are_refused():
+    later = made("ViT")
+    later.valid_kwargs, later.do_flip = TypedDict("Later", {"do_flip": bool}), True
+    with pytest.raises(ValueError, match="do_flip=True"):
+        convert(later)
+    tokenizer = transformers.Qwen2Tokenizer({"a": 0}, [])
+    assert convert(transformers.Siglip2Processor(made("Siglip2"), tokenizer)) == convert(made("Siglip2"))
+    with pytest.raises(ValueError, match="max_num_patches=256, where that has 30"):
+        convert(transformers.Siglip2Processor(made("Siglip2", max_num_patches=30), tokenizer))
+    both = SimpleNamespace(
+        image_processor=made("ViT"), feature_extractor=transformers.WhisperFeatureExtractor()
+    )
+    with pytest.raises(ValueError, match="images and sounds"):
+        convert(both)
 
 
 def test_a_subclass_and_native_pixels_are_refused():

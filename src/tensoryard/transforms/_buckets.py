@@ -94,9 +94,8 @@ class ResizeToBucket(GroupedRecording):
     def shapes(self) -> np.ndarray:
         """The (height, width) of each bucket, from tall to wide."""
         given = self._within_area() if self.buckets is None else set(map(checked_size, self.buckets))
-        by_ratio = {
-            width / height: (height, width) for height, width in sorted(given)
-        }  # The largest of each.
+        # Of several with one ratio, the largest stays.
+        by_ratio = {width / height: (height, width) for height, width in sorted(given)}
         if self.buckets is not None and len(by_ratio) < len(given):
             raise ValueError(
                 f"buckets are chosen by aspect ratio, so no two may have the same; got {self.buckets}"

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,9 +149,10 @@ class Chain:
         A new one begins where steps turn native or stop being so, around a Python step, and after padding.
         """
 
+        pads_before = list(accumulate(map(_pads, self.steps), initial=0))
+
         def kind(at: int) -> tuple[bool, int, int | None]:
-            pads = sum(_pads(step) for step in self.steps[:at])
-            return self.is_native[at], pads, at if self.steps[at].runs_python else None
+            return self.is_native[at], pads_before[at], at if self.steps[at].runs_python else None
 
         runs = groupby(range(self.planned_steps or 0, len(self.steps)), kind)
         stages = [_Stage(list(positions), is_native) for (is_native, *_), positions in runs]

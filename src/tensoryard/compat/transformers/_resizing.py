@@ -81,7 +81,7 @@ class ResizeToPatches(_Resize):
         self._resize(canvas, grid(low) * self.patch, draws)
 
 
-class CenterCrop(T.CenterCrop):
+class CenterCropRoundedDown(T.CenterCrop):
     """An odd margin is rounded down, where torchvision rounds it to even."""
 
     def draw(self, canvas: Canvas, draws: T.Draws) -> None:

@@ -13,7 +13,6 @@ HERE = Path(__file__).parent
 WORKLOADS = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.py"))
 # Found by their text, since they cannot be imported in the other environment.
 NEED_PEERS = [name for name in WORKLOADS if "\nNEEDS_PEERS = True" in (HERE / f"bench_{name}.py").read_text()]
-NEED_PEERS += ["one_import", "processes"]
 
 
 def run(name):

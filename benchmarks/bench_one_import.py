@@ -14,6 +14,8 @@ from benchmarks.photos import photo_folder
 from benchmarks.recipes import BATCH
 from tensoryard.compat.torch import DataLoader
 
+NEEDS_PEERS = True
+
 
 class OwnFolder(ImageFolder):
     """A subclass may do anything, and so is not native."""

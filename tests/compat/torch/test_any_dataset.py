@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import random
 from collections import namedtuple
 
@@ -239,3 +240,43 @@ def test_it_says_once_why_it_is_not_native():
     with pytest.warns(UserWarning, match="a Records is not an ImageFolder") as caught:
         list(loader), list(loader)
     assert len(caught) == 1 and caught[0].filename == __file__
+
+
+def test_a_peek_or_a_whole_pass_inside_the_loop_leaves_the_position():
+    old, new = (DataLoader(Noisy(), 4, shuffle=True) for _ in range(2))
+    batches = iter(old)
+    next(batches), next(batches), next(iter(old)), list(old)
+    new.load_state_dict(old.state_dict())
+    assert same(list(new), list(batches))
+
+
+def test_only_one_peek_after_loading_is_free():
+    old, new = (DataLoader(Noisy(), 4, shuffle=True) for _ in range(2))
+    next(iter(old))
+    new.load_state_dict(old.state_dict())
+    first, second, third = (next(iter(new)) for _ in range(3))
+    assert same(first, second) and not same(second, third)
+
+
+def test_the_state_of_an_ended_epoch_gives_the_next_without_the_global_generators():
+    seed_all(0)
+    old, new = (DataLoader(Noisy(), 4, shuffle=True) for _ in range(2))
+    list(old)
+    state, second = old.state_dict(), list(old)
+    seed_all(0)
+    new.load_state_dict(state)
+    assert same(list(new), second)
+
+
+def test_lasting_workers_end_with_their_loader():
+    before = set(multiprocessing.active_children())
+    loader = DataLoader[int](range(6), 2, num_workers=1, persistent_workers=True)
+    assert len(list(loader)) == 3 and set(multiprocessing.active_children()) > before
+    del loader
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_a_loop_that_sets_no_epoch_and_leaves_early_gets_new_draws():
+    loader = DataLoader(Noisy(), 2, sampler=data.DistributedSampler(Noisy(), 2, 0))
+    first, second = (list(itertools.islice(loader, 3)) for _ in range(2))
+    assert ids_of(first) == ids_of(second) and not same(first[0][1], second[0][1])

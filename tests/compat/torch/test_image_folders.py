@@ -29,6 +29,8 @@ def folder(tmp_path_factory):
     (root / "b/really a png.jpg").write_bytes(encoded(picture(70, 50), "PNG"))
     PIL.Image.fromarray(picture()).convert("CMYK").save(root / "c/cmyk.jpg")
     PIL.Image.fromarray(picture()).convert("P").save(root / "c/palette.bmp")
+    (root / "c/deep.png").write_bytes(encoded(picture()[..., 0].astype(np.uint16) * 2, "PNG"))
+    (root / "c/8.jpg").unlink()
     return root
 
 
@@ -128,3 +130,30 @@ def test_a_bad_file_is_named(tmp_path, content):
     (tmp_path / "a/bad.jpg").write_bytes(content)
     with pytest.raises(ty.DecodeError, match="a/bad.jpg: "):
         list(DataLoader(ImageFolder(tmp_path, EVALUATION), 2))
+
+
+class Following(data.Sampler):
+    """Gives whatever the training loop last asked for."""
+
+    wanted = 0
+
+    def __iter__(self):
+        return (self.wanted for _ in range(6))
+
+
+@pytest.mark.parametrize(("workers", "expected"), [(0, [0, 0, 2, 2, 2, 2]), (1, [0, 0, 0, 0, 2, 2])])
+def test_a_sampler_of_ones_own_is_not_read_far_ahead(folder, workers, expected):
+    seen, sampler = [], Following()
+    for _, labels in DataLoader(ImageFolder(folder, EVALUATION), 2, sampler=sampler, num_workers=workers):
+        seen += labels.tolist()
+        sampler.wanted = 13
+    assert seen == expected
+
+
+def test_what_the_native_path_would_pass_over_is_named(folder):
+    dataset = ImageFolder(folder, EVALUATION)
+    with pytest.warns(UserWarning, match="worker_init_fn needs torch's workers"):
+        next(iter(DataLoader(dataset, num_workers=1, worker_init_fn=int)))
+    with pytest.raises(RuntimeError, match="replaced in mid-epoch"):
+        for _ in DataLoader(dataset, 2):
+            dataset.transform = TRAINING

@@ -66,9 +66,12 @@ class SharedEpoch(Epoch):
         self._round, self._start = 0, 0
         if before is not None and before["number"] == sampler.epoch:
             goes_on = loaded is not None and not loaded["has_ended"]
-            self._round = before["round"] + (before["has_ended"] and not goes_on)
+            was_used = before["has_ended"] or before["samples"] > batches.batch_size * sampler.num_replicas
+            self._round = before["round"] + (1 if was_used and not goes_on else 0)
             self._start = before["samples"] if goes_on else 0
-        self.seed = key_of(sampler.seed, sampler.epoch, self._round, sampler.rank)
+        # Not from the global generator, whose seed may differ between the ranks that share one state.
+        own_seed = 0 if loader.generator is None else loader.generator.initial_seed()
+        self.seed = key_of(sampler.seed, own_seed, sampler.epoch, self._round, sampler.rank)
         self.steps = self._steps(batches, sampler)
 
     def _steps(self, batches: BatchSampler, sampler: DistributedSampler[Any]) -> Iterator[Step]:
@@ -96,7 +99,7 @@ class ReplayedEpoch(Epoch):
     """Any other sampler's. It is run again from the generators' states at its start, and checked."""
 
     def __init__(self, loader: DataLoader[Any], loaded: State | None, last: Epoch | None) -> None:
-        own = [each for each in (getattr(one, "generator", None) for one in _samplers(loader)) if each]
+        own = [each for each in (getattr(one, "generator", None) for one in samplers_of(loader)) if each]
         self._own = list({id(each): each for each in own if isinstance(each, torch.Generator)}.values())
         self._number = getattr(_with_epochs(loader), "epoch", None)
         self._rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
@@ -105,19 +108,21 @@ class ReplayedEpoch(Epoch):
             for generator, state in zip(self._own, loaded["generators"]):
                 generator.set_state(_as_tensor(state))
         self._generators = self._own_states()
-        if loaded is None or loaded["has_ended"]:
-            self._globals = _global_states()
-            self._begin(loader, 0, 0)
+        self._globals = _global_states()
+        goes_on = loaded is not None and not loaded["has_ended"]
+        position = (loaded["steps"], loaded["digest"]) if loaded and goes_on else (0, 0)
+        if loaded is None or (not goes_on and loaded["globals"] == self._globals):
+            self._begin(loader, *position)
         else:
             self._globals = loaded["globals"]
             with globals_kept():
                 _set_global_states(self._globals)
-                self._begin(loader, loaded["steps"], loaded["digest"])
+                self._begin(loader, *position)
 
     def _check(self, loaded: State) -> None:
         if len(loaded["generators"]) != len(self._own):
             raise MismatchError("only one of the state and this loader has a generator")
-        if loaded["rank"] != self._rank and not loaded["has_ended"]:
+        if loaded["rank"] != self._rank:
             raise MismatchError(
                 f"this is rank {self._rank}, and the state is rank {loaded['rank']}'s; save each rank's own, "
                 "or use a DistributedSampler, whose state serves all ranks"
@@ -149,7 +154,8 @@ class ReplayedEpoch(Epoch):
         self._generators = self._own_states()  # Those that the next epoch starts with.
 
     def state(self) -> dict[str, Any]:
-        start = {"rank": self._rank, "generators": self._generators, "globals": self._globals}
+        found = _global_states() if self.has_ended else self._globals  # By the epoch that a resume serves.
+        start = {"rank": self._rank, "generators": self._generators, "globals": found}
         progress = {"number": self._number, **self._position(), "has_ended": self.has_ended}
         return {"kind": type(self).__name__, **start, **progress}
 
@@ -162,15 +168,15 @@ def _digested(batches: Any) -> Iterator[Step]:
         yield Step(number, indices, digest)
 
 
-def _samplers(loader: Any) -> list[Any]:
+def samplers_of(loader: Any) -> list[Any]:
     """The loader, and the samplers that wrap one another under it."""
     inner = getattr(loader, "batch_sampler", None)
     inner = getattr(loader, "sampler", None) if inner is None else inner
-    return [loader] if inner is None else [loader, *_samplers(inner)]
+    return [loader] if inner is None else [loader, *samplers_of(inner)]
 
 
 def _with_epochs(loader: DataLoader[Any]) -> Any:
-    counting = (each for each in _samplers(loader) if isinstance(getattr(each, "epoch", None), int))
+    counting = (each for each in samplers_of(loader) if isinstance(getattr(each, "epoch", None), int))
     return next((each for each in counting if hasattr(each, "set_epoch")), None)
 
 

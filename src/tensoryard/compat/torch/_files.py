@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tensoryard.errors import DecodeError, SchemaError
-from tensoryard.fields import Image, Strip
+from tensoryard.fields import Image, Strip, naming
 from tensoryard.format import Blocks, Spans, address_of
-from tensoryard.image import Encoding, identify
+from tensoryard.image import Encoding, identify, shapes_of_files
 from tensoryard.table import Locations, Records, Stored, Summary, Table
 
 _FIELD = Image(exif=False, pixels="rgb8")  # As Pillow's convert("RGB") sees a file.
+_JPEG = b"\xff\xd8"
 
 
 def table_of_files(paths: Sequence[Any]) -> Table:
@@ -31,21 +33,18 @@ class _ImageFiles(Records):
         return len(self._paths)
 
     def find(self, strips: Sequence[Strip], ids: np.ndarray, blocks: Blocks | None = None) -> list[Spans]:
-        files, info = [], np.empty((len(ids), 4), np.int32)
-        for row, number in enumerate(ids.tolist()):
-            with open(self._paths[number], "rb", buffering=0) as file:
-                data = file.read()
-            try:
-                image = identify(io.BytesIO(data))
-            except (DecodeError, SchemaError) as error:
-                raise DecodeError(f"{self._paths[number]}: {error}") from None
-            info[row] = image.height, image.width, 1, Encoding.OTHER
-            files.append(np.frombuffer(data, np.uint8))
-        addresses = np.array(list(map(address_of, files)), np.int64)
+        paths = [self._paths[number] for number in ids.tolist()]
+        files = [Path(path).read_bytes() for path in paths]
+        info = np.empty((len(ids), 4), np.int32)
+        info[:, :2], info[:, 2:] = shapes_of_files(_spans(files)), (1, Encoding.OTHER)
+        for row, file in enumerate(files):
+            if not (info[row, 0] and file.startswith(_JPEG)):
+                with naming(os.fspath(paths[row])):
+                    files[row], info[row] = _by_pillow(file)
         cells = [
-            Spans(addresses, np.array(list(map(len, files)), np.int64), files),
+            _spans(files),
             Spans(address_of(info) + info.strides[0] * np.arange(len(ids)), info.strides[0], [info]),
-            Spans(addresses, np.zeros(len(ids), np.int64), files),  # No seek index.
+            _spans([b""] * len(ids)),  # No seek index.
         ]
         return [cells[self.strips.index(strip)] for strip in strips]
 
@@ -71,3 +70,16 @@ class _ImageFiles(Records):
     @classmethod
     def merged(cls, pieces: Sequence[Any]) -> Records:
         return cls([path for piece in pieces for path in piece._paths])
+
+
+def _spans(files: list[bytes]) -> Spans:
+    arrays = [np.frombuffer(file, np.uint8) for file in files]
+    return Spans(np.array(list(map(address_of, arrays)), np.int64), np.array(list(map(len, files))), arrays)
+
+
+def _by_pillow(file: bytes) -> tuple[bytes, tuple[int, ...]]:
+    """A file's cell and its row of info. We would scale deep grey, which torchvision's datasets clip."""
+    image = identify(io.BytesIO(file))
+    if image.mode[0] not in "IF":
+        return file, (image.height, image.width, 1, Encoding.OTHER)
+    return image.convert("RGB").tobytes(), (image.height, image.width, 1, Encoding.RAW)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, TensorDataset, get_worker_info
+from torch.utils.data import DataLoader, TensorDataset, default_collate, get_worker_info
 
 from tensoryard.compat.torch._epochs import Step, globals_kept
 from tensoryard.transforms import HeldGenerators, key_of
@@ -30,13 +30,12 @@ class Workers:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._feed, self._seeds, self.in_use = _Feed(), torch.Generator("cpu"), False
         self._loader = DataLoader(**arguments_of(loader), batch_sampler=self._feed, generator=self._seeds)
-        self._given = loader
 
-    def batches(self, seed: int, steps: Iterator[Step]) -> Iterator[Any]:
+    def batches(self, given: DataLoader[Any], seed: int, steps: Iterator[Step]) -> Iterator[Any]:
         loader = self._loader
-        loader.collate_fn, loader.worker_init_fn = self._given.collate_fn, self._given.worker_init_fn
+        loader.collate_fn, loader.worker_init_fn = given.collate_fn, given.worker_init_fn
         # A TensorDataset draws nothing, and is quicker than seeding is.
-        is_seeded = type(loader.dataset) is not TensorDataset
+        is_seeded = type(loader.dataset) is not TensorDataset or loader.collate_fn is not default_collate
         held = HeldGenerators(loader.dataset) if is_seeded and not loader.num_workers else None
         batches = (
             _Seeding(step.indices, key_of(seed, step.number), held) if is_seeded else step.indices
@@ -47,7 +46,7 @@ class Workers:
         try:
             yield from self._keeping_globals(batches) if held else loader
         finally:
-            self.in_use = False
+            self._feed.batches, self.in_use = iter(()), False  # The steps refer to the user's loader.
 
     def _keeping_globals(self, batches: Iterator[list[Any]]) -> Iterator[Any]:
         """Seeding in the training loop's own process must change neither its draws nor the sampler's."""

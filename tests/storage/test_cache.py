@@ -136,6 +136,11 @@ def test_ranks_keep_one_bound_even_if_one_is_killed(tmp_path):
     assert sum(path.stat().st_size for path in chunks_in(cache)) <= 2 * CHUNK
 
 
+def test_a_cache_that_is_too_small_says_so(location, downloads, tmp_path):
+    with pytest.warns(UserWarning, match="raise cache_bytes"):
+        epoch(ty.open(location, cache=tmp_path / "cache", cache_bytes=2 * CHUNK))
+
+
 def test_bad_arguments(tmp_path):
     (tmp_path / "file").touch()
     for options, error, cause in (

@@ -70,6 +70,8 @@ def test_tables_weights_and_sources_are_read(url):
         assert ty.load(f"{url}/{name}")["w"].tolist() == list(range(9))
     for source in "rows", "rows/a.jsonl", "rows/*.jsonl":
         assert column(ty.pack(f"{url}/{source}", None, NUMBERS, workers=0)) == [1, 2]
+    if url.startswith("memory"):  # Which only a fork can see.
+        assert column(ty.pack(f"{url}/rows", None, NUMBERS, workers=1)) == [1, 2]
     with pytest.raises(FileNotFoundError, match="No table has been committed"):
         ty.open(f"{url}/absent")
     for write in lambda: ty.TableWriter(f"{url}/new", NUMBERS), lambda: ty.save({}, f"{url}/new"):

@@ -226,7 +226,7 @@ def open_parts(storage: Storage, entries: Sequence[PartEntry], *, mapped: bool =
             else:
                 _check_size(storage, entry, len(file))
                 ends.append((file.data[:data_start], file.data[data_stop:], file.data[data_start:data_stop]))
-        storage.read_checked(ranges, check)
+        storage.read_checked(ranges, check, {entry["name"]: file_size(entry) for entry in entries})
     for part, (_, _, data) in zip(parts, ends):
         part.mapped = data
     return parts

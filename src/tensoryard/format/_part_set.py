@@ -282,7 +282,9 @@ class PartSet:
                     ours += own
                     tables += [address_of(np.frombuffer(part._checksums, np.uint8))] * len(own)
                 check = partial(self._check, runs.where(np.array(ours)), addresses[ours], np.array(tables))
-                storage.read_checked(ranges, check)
+                storage.read_checked(
+                    ranges, check, {part.entry["name"]: file_size(part.entry) for part in parts}
+                )
 
         self._in_each_folder(read_from, list(runs_of), blocks)
         positions = self._layout.positions(runs)

@@ -7,7 +7,7 @@ import operator
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from xxhash import xxh3_128_hexdigest
@@ -21,7 +21,6 @@ from tensoryard.storage._urls import is_url, open_storage
 
 CHUNK_BYTES = 1 << 20
 _DOWNLOADS_AT_ONCE = 16  # For each call; the loader makes several at once.
-_SIZES_KEPT = 4096
 
 
 def storage_opener(cache: Location | None, cache_bytes: int | None) -> Callable[[Location], Storage]:
@@ -59,7 +58,6 @@ class Cached(ReadOnly):
 
     def __init__(self, origin: Storage, chunks: ChunkFolder) -> None:
         self._origin, self._chunks, self.is_fork_safe = origin, chunks, origin.is_fork_safe
-        self._sizes: dict[str, int] = {}
 
     def origin(self) -> Storage:
         return self._origin
@@ -88,7 +86,9 @@ class Cached(ReadOnly):
     def read_ranges(self, ranges: Sequence[Range]) -> None:
         self._origin.read_ranges(ranges)
 
-    def read_checked(self, ranges: Sequence[Range], check: Callable[[], None]) -> None:
+    def read_checked(
+        self, ranges: Sequence[Range], check: Callable[[], None], sizes: Mapping[str, int] | None = None
+    ) -> None:
         wanted: dict[tuple[str, int], list[Range]] = defaultdict(list)  # By file and chunk, from its start.
         for name, start, into in ranges:
             while len(into):
@@ -98,14 +98,14 @@ class Cached(ReadOnly):
                 start, into = start + size, into[size:]
 
         def download(chunk: tuple[str, int]) -> None:
-            self._download(*chunk, wanted[chunk])
+            size = sizes[chunk[0]] if sizes else self._origin.size(chunk[0])
+            self._download(*chunk, size, wanted[chunk])
 
         missing = [chunk for chunk, pieces in wanted.items() if not self._read_chunk(*chunk, pieces)]
         for_each(download, missing, _DOWNLOADS_AT_ONCE)
         try:
             check()
         except CorruptError:  # If it fails again, the files themselves are at fault.
-            self._sizes = {}
             for_each(download, wanted, _DOWNLOADS_AT_ONCE)
             check()
 
@@ -116,14 +116,9 @@ class Cached(ReadOnly):
         key = self._key(name, number)
         return all(self._chunks.read(key, start, into) for _, start, into in pieces)
 
-    def _download(self, name: str, number: int, pieces: list[Range]) -> None:
+    def _download(self, name: str, number: int, size: int, pieces: list[Range]) -> None:
         first = number * CHUNK_BYTES
-        if (size := self._sizes.get(name)) is None:
-            if len(self._sizes) >= _SIZES_KEPT:
-                self._sizes = {}
-            size = self._sizes[name] = self._origin.size(name)
         if any(first + start + len(into) > size for _, start, into in pieces):
-            self._sizes = {}  # The file may be restored.
             raise EOFError(self.where(name))
         data = memoryview(bytearray(min(CHUNK_BYTES, size - first)))
         self._origin.read_ranges([Range(name, first, data)])
@@ -133,3 +128,9 @@ class Cached(ReadOnly):
             self._chunks.write(self._key(name, number), data)
         except OSError as error:
             _warn_of_downloads(self._chunks.path, error)
+        if self._chunks.is_outgrown:
+            warnings.warn(
+                f"this job reads more than the cache {self._chunks.path} holds, so chunks are downloaded "
+                "again and again; raise cache_bytes, or leave the cache out",
+                stacklevel=1,
+            )

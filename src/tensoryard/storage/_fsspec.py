@@ -34,6 +34,7 @@ class FsspecFolder(ReadOnly):
                 "one that fsspec knows"
             )
         self.url = url.rstrip("/")
+        self.is_fork_safe = scheme in ("memory", "file")  # Nothing is written, and these have no client.
         self._system, root = fsspec.url_to_fs(self.url)
         self._root = root.rstrip("/")
 

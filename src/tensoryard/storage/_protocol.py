@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -102,10 +102,13 @@ class Storage(ABC):
     def read_ranges(self, ranges: Sequence[Range]) -> None:
         """Fill every range. A file that ends too soon is an EOFError whose argument is `where(name)`."""
 
-    def read_checked(self, ranges: Sequence[Range], check: Callable[[], None]) -> None:
+    def read_checked(
+        self, ranges: Sequence[Range], check: Callable[[], None], sizes: Mapping[str, int] | None = None
+    ) -> None:
         """`read_ranges`, and then `check`, which raises CorruptError unless all those bytes are right.
 
         Only such reads go through a cache, since nothing else could tell that it is damaged or out of date.
+        The files' `sizes`, by name, spare it a request for each.
         """
         self.read_ranges(ranges)
         check()

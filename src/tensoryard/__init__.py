@@ -27,12 +27,13 @@ if TYPE_CHECKING:
         Mask,
         Optional,
         Text,
+        Video,
     )
     from tensoryard.loader import Batch, Loader
     from tensoryard.mixture import mix
     from tensoryard.packing import pack
     from tensoryard.store import Store, connect
-    from tensoryard.table import RankWriter, Table, TableWriter, concat, open
+    from tensoryard.table import RankWriter, Table, TableWriter, concat, open, windows
     from tensoryard.text import sequences
     from tensoryard.transfer import HostRows, Stream, async_read, async_write
     from tensoryard.transforms import (
@@ -54,12 +55,12 @@ _NAMES = {
     "checkpoint": "Checkpoints RandomState export load save save_async",
     "errors": "CorruptError DecodeError Error KeyExistsError MismatchError PeerError SchemaError "
     "StoreTimeout",
-    "fields": "Array Audio Boxes Bytes Image InstanceMasks Json Keypoints ListOf Mask Optional Text",
+    "fields": "Array Audio Boxes Bytes Image InstanceMasks Json Keypoints ListOf Mask Optional Text Video",
     "loader": "Batch Loader",
     "mixture": "mix",
     "packing": "pack",
     "store": "Store connect",
-    "table": "RankWriter Table TableWriter concat open",
+    "table": "RankWriter Table TableWriter concat open windows",
     "text": "sequences",
     "transfer": "HostRows Stream async_read async_write",
     "transforms": "CenterCrop ColorJitter Cutout Normalize Pad RandomCrop RandomHorizontalFlip "

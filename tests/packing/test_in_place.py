@@ -142,7 +142,7 @@ def test_nulls_lists_masks_bytes_and_map(tmp_path):
     ]
     write(write(tmp_path, ["0.jpg", "1.jpg", "2.jpg"]), {"a.jsonl": "\n".join(map(json.dumps, rows))})
     write(tmp_path, {"m.png": mask_file(np.ones((16, 16))), "b.csv": "image,mask\n0.jpg,m.png\n"})
-    clips = tar(tmp_path / "a.tar", {"0.mp4": os.urandom(5000), "1.mp4": b"short", "2.mp4": b""})
+    clips = tar(tmp_path / "a.tar", {"0.flv": os.urandom(5000), "1.flv": b"short", "2.flv": b""})
     for source, options in [
         (tmp_path / "a.jsonl", {}),
         (tmp_path / "b.csv", {"schema": {"image": ty.Image(), "mask": ty.Mask()}}),
@@ -152,7 +152,7 @@ def test_nulls_lists_masks_bytes_and_map(tmp_path):
     ]:
         assert_alike(index(source, None, **options), pack(source, **options))
     indexed, copied = index(clips, None), pack(clips)
-    assert indexed.lengths("mp4").tolist() == copied.lengths("mp4").tolist() == [5000, 5, 0]
+    assert indexed.lengths("flv").tolist() == copied.lengths("flv").tolist() == [5000, 5, 0]
 
 
 @pytest.mark.parametrize(

@@ -542,9 +542,9 @@ def test_a_huge_member_is_refused_before_it_is_read(tmp_path, monkeypatch):
     with pytest.raises(ty.CorruptError, match="^a.tar.gz: a header .*limit"):
         pack(write(tmp_path, {"a.tar.gz": gzip.compress(header.tobuf())}))
     monkeypatch.setattr("tensoryard.packing.sources._tar_samples.MOST_SAMPLE_BYTES", 5000)
-    members = {"x.mp4": bytes(1 << 20), "y.mp4": b"y"}
+    members = {"x.flv": bytes(1 << 20), "y.flv": b"y"}
     packed, (skipped,) = skipping(tar(tmp_path / "b.tar.gz", members, "w:gz"))
-    assert packed["mp4"] == [b"y"] and skipped.startswith("b.tar.gz, sample 'x'")
-    assert columns(quietly(tar(tmp_path / "b.tar", members)))["mp4"] == list(members.values())
-    noise = {"x.mp4": np.random.default_rng(0).bytes(9000)}
-    assert columns(quietly(tar(tmp_path / "c.tar.gz", noise, "w:gz")))["mp4"] == list(noise.values())
+    assert packed["flv"] == [b"y"] and skipped.startswith("b.tar.gz, sample 'x'")
+    assert columns(quietly(tar(tmp_path / "b.tar", members)))["flv"] == list(members.values())
+    noise = {"x.flv": np.random.default_rng(0).bytes(9000)}
+    assert columns(quietly(tar(tmp_path / "c.tar.gz", noise, "w:gz")))["flv"] == list(noise.values())

@@ -79,8 +79,8 @@ _SOURCE_FLAGS = {List: ("image", "label", "root"), Coco: ("images", "crowds"), T
 @click.option("--max-side", type=click.IntRange(1), help="Shrink images that are larger.")
 @click.option(
     "--encode",
-    type=click.Choice(["jpeg", "png", "raw", "pcm"]),
-    help="Re-encode every image, or audio to pcm.",
+    type=click.Choice(["jpeg", "png", "raw", "pcm", "fast"]),
+    help="Re-encode every image, audio to pcm, or videos to fast.",
 )
 @click.option("--rate", type=click.IntRange(1), metavar="HZ", help="The sample rate of every audio field.")
 @click.option(

@@ -19,9 +19,10 @@ from tensoryard.cli._pipelines import imported, steps_of, training_transforms, t
 from tensoryard.cli._terminal import printable
 from tensoryard.cli._tiles import Tile, sheet_of
 from tensoryard.conversion import converted
-from tensoryard.fields import Array, Boxes, Field, Image, Keypoints, Nested, images_followed, required
+from tensoryard.fields import Array, Boxes, Field, Image, Keypoints, Nested, Video, images_followed, required
 
 _MOST_TILES = 4096
+_FRAMES_SHOWN = 8
 
 
 @click.command()
@@ -49,7 +50,7 @@ def show(
 ) -> None:
     """Draw a table's images, with their ids, labels, masks, boxes and keypoints, on a contact sheet."""
     table = ty.open(path)
-    image_fields = [name for name, kind in table.schema.items() if isinstance(kind.leaf, Image)]
+    image_fields = [name for name, kind in table.schema.items() if isinstance(kind.leaf, Image | Video)]
     field = field or next(iter(image_fields), None)
     if field is None or field not in image_fields:
         raise ValueError(
@@ -60,6 +61,8 @@ def show(
     if not len(ids := _spread(table, field, count)):
         raise ValueError(f"{path} has no records to show")
     steps = imported(pipeline) if pipeline else training_transforms(size) if augment else []
+    if isinstance(table.schema[field].leaf, Video) and not pipeline:
+        steps = [T.Clip(_FRAMES_SHOWN, start="center"), *steps]
     given = converted(steps if isinstance(steps, dict) else {field: steps}, table) or {}
     asked = {name: _to_draw(entry) for name, entry in given.items() if not isinstance(entry, T.Measure)}
     if boxes:
@@ -113,14 +116,14 @@ def _tiles(
         picture: [
             chain
             for chain in chains
-            if not isinstance(chain.field, Image)
+            if not isinstance(chain.field, Image | Video)
             and (
                 chain in picture.followers
                 or (not picture.moves and images.get(chain.source) == [picture.source])
             )
         ]
         for picture in chains
-        if isinstance(picture.field, Image)
+        if isinstance(picture.field, Image | Video)
     }
     for batch in ty.Loader(table, 1, seed=seed, indices=ids, fields=fields, transforms=entries, world_size=1):
         caption = _caption(table, int(batch.ids))
@@ -148,7 +151,7 @@ def _pixels(image: Any, field: Any, steps: list[Any], name: str) -> np.ndarray:
     """uint8 (H, W, 3), with any Normalize undone."""
     if isinstance(image, PIL.Image.Image):
         return np.array(image.convert("RGB"))
-    if isinstance(image, torch.Tensor) and image.ndim == 3 and field.keeps_bands:
+    if isinstance(image, torch.Tensor) and image.ndim == 3 and isinstance(field, Image) and field.keeps_bands:
         return field.picture_of(image if image.dtype == torch.uint8 else image.float())
     if not isinstance(image, torch.Tensor) or image.shape[:-2] not in ((1,), (3,)):
         raise ValueError(

@@ -6,6 +6,7 @@ from tensoryard.fields._arrow import import_pyarrow, in_numpy
 from tensoryard.fields._audio import Audio, AudioColumn, checked_rate
 from tensoryard.fields._boxes import Boxes, Keypoints
 from tensoryard.fields._field import Cells, Field, FileField, LazyColumn, Outline, Strip, in_context, naming
+from tensoryard.fields._frames import CodedFrame, Frame, Frames
 from tensoryard.fields._image import Image
 from tensoryard.fields._instances import InstanceMasks
 from tensoryard.fields._links import images_followed, renamed, required, rows_with_boxes
@@ -32,3 +33,6 @@ from tensoryard.fields._schema import (
     strips_of,
 )
 from tensoryard.fields._sound import Sound
+from tensoryard.fields._video import Video, VideoColumn
+from tensoryard.fields._video_decoder import packet_in_decoder
+from tensoryard.fields._video_file import VideoIndex, indexed_video

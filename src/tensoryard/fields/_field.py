@@ -79,6 +79,9 @@ class Field(ABC):
     Only the first three methods must be written.
     """
 
+    # The numbers of strips that a lazy column may get unread, to fetch only `pieces(firsts, sizes)` of them.
+    ranged_strips: ClassVar[tuple[int, ...]] = ()
+
     @abstractmethod
     def strips(self, name: str) -> list[Strip]:
         """The tensors that hold the field in a part. The first holds the values themselves."""

@@ -11,11 +11,13 @@ from tensoryard.fields._array import Array
 from tensoryard.fields._audio import Audio
 from tensoryard.fields._boxes import Boxes, Keypoints
 from tensoryard.fields._field import Field, FileField, Strip
+from tensoryard.fields._frames import Frame, Frames
 from tensoryard.fields._image import Image
 from tensoryard.fields._instances import InstanceMasks
 from tensoryard.fields._mask import Mask
 from tensoryard.fields._nested import ListOf, Nested, Optional
 from tensoryard.fields._plain import Bytes, Json, Text
+from tensoryard.fields._video import Video
 from tensoryard.format import INT64, RESERVED_PREFIX
 
 Schema = dict[str, Field]
@@ -28,6 +30,9 @@ _KINDS: tuple[Any, ...] = (
     Array,
     Audio,
     Image,
+    Video,
+    Frame,
+    Frames,
     Mask,
     Boxes,
     Keypoints,
@@ -73,7 +78,7 @@ def checked_schema(schema: Mapping[str, Field]) -> Schema:
         if name.startswith(RESERVED_PREFIX) or name == "__metadata__":
             raise SchemaError(f"the field name {name!r} is reserved; choose another")
         if type(field) not in _KINDS or type(field.leaf) not in _KINDS:
-            kinds = ", ".join(f"ty.{kind.__name__}(...)" for kind in _KINDS)
+            kinds = ", ".join(f"ty.{kind.__name__}(...)" for kind in _KINDS if not issubclass(kind, Frame))
             raise SchemaError(f"field {name!r} is {field!r}; use one of {kinds}")
     return dict(schema)
 
@@ -112,7 +117,8 @@ def _from_json(field: dict[str, Any], name: str) -> Field:
 
 
 def _common_field(one: Field, other: Field) -> Field | None:
-    return other.common_with(one) if isinstance(other, Optional) else one.common_with(other)
+    knows_more = isinstance(other, Optional) or (isinstance(other, Frame) and type(one) is Image)
+    return other.common_with(one) if knows_more else one.common_with(other)
 
 
 def common_schema(ours: Schema, theirs: Schema) -> Schema | None:

@@ -24,16 +24,17 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
-from tensoryard.fields import LazyColumn
+from tensoryard.fields import LazyColumn, packet_in_decoder
 from tensoryard.format import Output, Spans
 from tensoryard.loader._batch import Batch
 from tensoryard.loader._channel import Channel, SharedMemory
 from tensoryard.loader._plan import Group, Samples
 from tensoryard.runtime import BufferPool, start_thread
-from tensoryard.transforms import Pipeline
+from tensoryard.transforms import Pipeline, cells_in_memory
 
 _CHANNELS_EACH = 2  # So that a process has its next job while the parent collects the last.
 _POLL_SECONDS = 0.2
+_STUCK_POLLS = 300  # A minute on one packet of a video. Polls are counted, since a job may be suspended.
 _ON_THREADS = "pass processes=0 to run the steps on threads"
 
 
@@ -64,7 +65,7 @@ class Processes:
 
     def __init__(self, count: int, pipeline: Pipeline, batch_size: int, lasting: bool) -> None:
         self.channels, self._parent, self._lasting = count * _CHANNELS_EACH, os.getpid(), lasting
-        self.in_use = False
+        self.in_use, self._pipeline = False, pipeline
         self._pids: list[int] = []
         self._kill = weakref.finalize(self, _kill, self._pids, self._parent)
         channels = [self._fork(pipeline, batch_size) for _ in range(count)]
@@ -98,11 +99,12 @@ class Processes:
         """Have a process make some rows. No more threads than there are `channels` may call this."""
         each = samples.records.shape[1]
         records = slice(rows.start * each, rows.stop * each)
-        cells = {name: [spans[records] for spans in source.spans] for name, source in sources.items()}
+        samples = samples.cut(rows)
+        cells = cells_in_memory(self._pipeline, sources, records, samples.ids, samples.draws)
         free = self._free
         pid, channel = free.get_nowait()
         try:
-            channel.send(_Job(cells, samples.cut(rows)))
+            channel.send(_Job(cells, samples))
             while not channel.wait(_POLL_SECONDS):
                 if _fate(pid):  # Its own children may keep its end of the channel open.
                     raise EOFError
@@ -190,9 +192,14 @@ def _live(channels: list[Channel], pipeline: Pipeline, batch_size: int, parent: 
         _unlock_cached_properties()
         # On a new thread, since this one has the loop's own modes, such as autocast and a default device.
         serving = start_thread(lambda: _serve(channels, pipeline, batch_size), "loader", daemon=True)
+        packet, polls = None, 0
         while os.getppid() == parent:
             if serving.wait(_POLL_SECONDS):
                 serving.result()
+            before, packet = packet, packet_in_decoder()
+            polls = polls + 1 if packet is not None and packet is before else 0
+            if polls == _STUCK_POLLS:
+                raise TimeoutError("the video decoder is stuck on a packet")
     except (EOFError, ConnectionError):
         pass
     except BaseException:

@@ -11,6 +11,7 @@ from tensoryard.packing.engines import ENGINES, engine_named
 from tensoryard.packing.sources import (
     About,
     Coco,
+    LeRobot,
     List,
     Sink,
     Source,

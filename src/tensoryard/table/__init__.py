@@ -24,4 +24,5 @@ from tensoryard.table._table import (
     with_schema,
 )
 from tensoryard.table._views import Projected
+from tensoryard.table._windows import windows
 from tensoryard.table._writer import TableWriter

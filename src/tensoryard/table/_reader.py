@@ -14,6 +14,7 @@ from tensoryard.format import Blocks, Spans
 from tensoryard.table._ranges import in_chunks
 from tensoryard.table._records import Records, Summary
 from tensoryard.table._stored import Stored
+from tensoryard.table._unread import Unread
 
 _SIZES_AT_A_TIME = 1 << 16
 
@@ -49,7 +50,16 @@ class Reader:
 
     def hold(self, names: Iterable[str], ranges: np.ndarray, blocks: Blocks) -> None:
         """Read these fields of ranges of records ahead into `blocks`."""
-        self.records.hold(self.strips(names), ranges, blocks)
+        self.records.hold(self._whole_strips(names), ranges, blocks)
+
+    def _whole_strips(self, names: Iterable[str]) -> list[Strip]:
+        """Without those of which their field reads only pieces."""
+        return [
+            strip
+            for name in names
+            for number, strip in enumerate(self._strips_of(name))
+            if number not in self.schema[name].ranged_strips
+        ]
 
     def locate(self, name: str, ids: np.ndarray, blocks: Blocks | None = None) -> list[Spans]:
         """A field's stored cells, strip by strip."""
@@ -60,11 +70,17 @@ class Reader:
     ) -> dict[str, LazyColumn]:
         """Bring the fields' cells into memory and check them, in one pass over the views."""
         names = list(names)
-        found = iter(self.records.find(self.strips(names), ids, blocks))
-        return {
-            name: self.schema[name].lazy_column(list(islice(found, len(self._strips_of(name)))), ids)
-            for name in names
-        }
+        found, columns = iter(self.records.find(self._whole_strips(names), ids, blocks)), {}
+        for name in names:
+            field = self.schema[name]
+            spans = [
+                cast(Spans, Unread(self.records.locations(strip, ids, blocks, ahead=False)))
+                if number in field.ranged_strips
+                else next(found)
+                for number, strip in enumerate(self._strips_of(name))
+            ]
+            columns[name] = field.lazy_column(spans, ids)
+        return columns
 
     def cells(self, record_id: int) -> dict[str, list[memoryview]]:
         """One record's stored cells, by field."""

@@ -17,6 +17,7 @@ from tensoryard.transforms._arguments import checked_fill, drawn_interpolation
 from tensoryard.transforms._auto_augment import Operation, RandAugment, TrivialAugmentWide, Warp, record_layer
 from tensoryard.transforms._boxes import BoxesOf, ConvertBoundingBoxFormat, SanitizeBoundingBoxes
 from tensoryard.transforms._buckets import ResizeToBucket
+from tensoryard.transforms._clip import Clip
 from tensoryard.transforms._colour import (
     ColorJitter,
     GaussianBlur,
@@ -39,6 +40,7 @@ from tensoryard.transforms._crop import (
 )
 from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._erase import Cutout, RandomErasing
+from tensoryard.transforms._fetching import cells_in_memory
 from tensoryard.transforms._fields import refuse_channels_last
 from tensoryard.transforms._flatten import Flatten
 from tensoryard.transforms._follow import GeometryOf
@@ -78,6 +80,7 @@ from tensoryard.transforms._transform import (
 __all__ = [
     "BoxesOf",
     "CenterCrop",
+    "Clip",
     "ColorJitter",
     "Compose",
     "ConvertBoundingBoxFormat",

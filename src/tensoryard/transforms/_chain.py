@@ -174,7 +174,8 @@ class Chain:
         recordings = [step for step in leaves_of(self.steps) if isinstance(step, Recording)]
         largest = max((step.sample_bytes for step in recordings), default=0)
         shape = self.field.decoded_shape if self.decodes_files else (0,)
-        if self.decodes_files and isinstance(required(self.stored), ListOf):
+        has_frames = len(shape or ()) > 3
+        if self.decodes_files and (has_frames or isinstance(required(self.stored), ListOf)):
             return None
         if shape is None or None in shape:
             is_sized = any(isinstance(step, Recording) and step.output_size for step in self.steps)
@@ -196,7 +197,7 @@ class Chain:
     ) -> Draft:
         """Take the `planned_steps`. The drafts of the leaders are among `planned`."""
         canvas = sources.read(self.source).canvas(self.count or 1)
-        context, draft = self._for_rows(context), Draft(self.name, self.field, canvas)
+        context, draft = self.for_rows(context), Draft(self.name, self.field, canvas)
         self._read_followers(draft, canvas.sizes, sources, context)
         draft.begin(canvas)
         draft.leaders = {name: planned[name].track for name in self.leaders if name in planned}
@@ -240,7 +241,7 @@ class Chain:
         watch: Stopwatch,
     ) -> tuple[dict[str, Column], Lead]:
         ids = context.ids if draft else sources.read(self.source, self.tiles, self.count or 1).ids
-        context = self._for_rows(context)
+        context = self.for_rows(context)
         draft = draft or self._draft(sources, context)
         draft.leaders = leads
         with naming_records(self.source, ids):
@@ -280,7 +281,7 @@ class Chain:
         leaders[self.name] = Leader(lead, nesting.only(led))
         return {name: nesting.around(each) for name, each in columns.items()}
 
-    def _for_rows(self, context: Context) -> Context:
+    def for_rows(self, context: Context) -> Context:
         context = context.of(self.name)
         return context if self.count is None else _repeated(context, self.count)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tensoryard.fields import Field, Image, LazyColumn, Rendered, VaryingColumn
+from tensoryard.fields import Field, Image, LazyColumn, Rendered, VaryingColumn, Video
 
 _CHANNELS = (1, 3, 4)
 _NAMES = dict.fromkeys(["box", "boxes", "bbox", "bboxes"], "Boxes") | dict.fromkeys(
@@ -17,8 +17,8 @@ _NAMES = dict.fromkeys(["box", "boxes", "bbox", "bboxes"], "Boxes") | dict.fromk
 
 
 def is_rgb(field: Field | None) -> bool:
-    """Whether the values are uint8 (3, H, W) images."""
-    return isinstance(field, Image) and not field.keeps_bands
+    """Whether the values are uint8 (3, H, W) images, or clips of them."""
+    return isinstance(field, Video) or (isinstance(field, Image) and not field.keeps_bands)
 
 
 def annotation_named(name: str) -> str | None:

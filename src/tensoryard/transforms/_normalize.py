@@ -108,7 +108,7 @@ class Normalize(Recording):
             raise ValueError(f"Normalize would turn the class numbers of {field} into fractions")
 
     def is_native(self, field: Field, earlier: Sequence[ColumnTransform]) -> bool:
-        if isinstance(field, Image):
+        if isinstance(field, Image) or (is_rgb(field) and earlier):
             return super().is_native(field, earlier)
         return not earlier and None not in (field.decoded_shape or ())  # One call for the stacked column.
 

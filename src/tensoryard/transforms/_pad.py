@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tensoryard._native import memory, text
-from tensoryard.fields import Field, Image, Mask, VaryingColumn, exactly_as, naming
+from tensoryard.fields import Field, Image, Mask, VaryingColumn, Video, exactly_as, naming
 from tensoryard.format import INT64, UINT8, DType, Output, address_of, dtype_of, host_array
 from tensoryard.image import Canvas
 from tensoryard.transforms._draft import Batches, Draft
@@ -105,7 +105,8 @@ class Pad(Collation):
             )
 
     def apply(self, draft: Draft, context: Context) -> None:
-        if isinstance(draft.values, Canvas) and isinstance(draft.field, Image | Mask) and self.dtype is None:
+        has_pixels = isinstance(draft.field, Image | Mask | Video)
+        if isinstance(draft.values, Canvas) and has_pixels and self.dtype is None:
             self._pad_canvas(draft, draft.values, context)
             return
         arrays, field = _arrays_of(draft, context.output), draft.field

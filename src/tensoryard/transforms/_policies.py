@@ -12,7 +12,7 @@ import numpy as np
 import PIL.Image
 import torch
 
-from tensoryard.fields import Field
+from tensoryard.fields import Field, Video
 from tensoryard.transforms._arguments import checked_probability, finite_numbers
 from tensoryard.transforms._boxes import ConvertBoundingBoxFormat
 from tensoryard.transforms._buckets import GroupedRecording
@@ -181,6 +181,8 @@ class _MixingPolicy(_Runner, BatchTransform):
 
 class _ColumnPolicy(_Runner, ColumnTransform):
     def check(self, field: Field, earlier: Sequence[ColumnTransform]) -> None:
+        if isinstance(field, Video) and not earlier:
+            raise ValueError(f"{self.name} takes a clip of a video; put T.Clip(frames, ...) before it")
         for branch in self.policy.branches:
             for at, step in enumerate(branch):
                 step.check(field, [*earlier, *branch[:at]])

@@ -5,6 +5,7 @@ from tensoryard.packing.sources._coco import Coco
 from tensoryard.packing.sources._datasets import seeded
 from tensoryard.packing.sources._detect import rewritten, source_of
 from tensoryard.packing.sources._left_out import LeftOut, Unused
+from tensoryard.packing.sources._lerobot import LeRobot
 from tensoryard.packing.sources._masks import check_no_masks
 from tensoryard.packing.sources._rows import List
 from tensoryard.packing.sources._sink import PartSink, Reading, Sink, peek

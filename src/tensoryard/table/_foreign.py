@@ -115,7 +115,8 @@ class ForeignFiles:
             folder.read_ranges(ranges)
             deliver()
         else:
-            folder.read_checked(ranges, deliver)
+            sizes = {one.name: stretches.file_sizes.item(run.members[0]) for one, run in zip(ranges, runs)}
+            folder.read_checked(ranges, deliver, sizes)
 
     def _locate(self, name: str) -> tuple[Storage, str]:
         """A list may name images above its own folder."""

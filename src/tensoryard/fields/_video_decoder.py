@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensoryard._native.video import yuv_to_rgb
 from tensoryard.errors import CorruptError, DecodeError
 from tensoryard.format import address_of
 from tensoryard.image import MAX_PIXELS, Encoding, ImageBatch
@@ -17,6 +18,10 @@ from tensoryard.storage import Buffer
 
 # The codecs whose packets are kept, by the names of their decoders. Tables store these names.
 DECODERS = frozenset(["h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mjpeg"])
+LIMITED_RANGE, FULL_RANGE = 1, 2
+# Of red and blue, by FFmpeg's number for the matrix.
+_LUMA_WEIGHTS = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593)}
+_BT601 = (0.299, 0.114)
 _HEADER = struct.Struct("<12s6id")
 
 _in_decoder: dict[int, Any] = {}  # By process, since a fork may catch another thread at work.
@@ -121,9 +126,18 @@ class Decoder:
                 f"the video's size changes from {stream.width} x {stream.height} to {frame.width} x "
                 f"{frame.height}; pack it as ty.Video(encode='fast'), which scales all frames to the first"
             )
-        frame.colorspace, frame.color_range = stream.matrix, stream.range
+        is_full = stream.range == FULL_RANGE or frame.format.name.startswith("yuvj")
+        if frame.format.name in ("yuv420p", "yuvj420p") and frame.height % 2 == frame.width % 2 == 0:
+            y, u, v = ((np.frombuffer(plane, np.uint8), plane.line_size) for plane in frame.planes)
+            pixels = np.empty((frame.height, frame.width, 3), np.uint8)
+            yuv_to_rgb(*y, *u, *v, *_LUMA_WEIGHTS.get(stream.matrix, _BT601), is_full, pixels)
+            return pixels
+        # FFmpeg interpolates the chroma of other forms, so only its conversion gives a plain decode.
+        # RGB has no range, but PyAV 15 ignores the matrix unless the two ranges differ.
+        frame.colorspace = stream.matrix
+        ranges = (FULL_RANGE, LIMITED_RANGE) if is_full else (LIMITED_RANGE, FULL_RANGE)
         rgb = self._reformatter.reformat(
-            frame, format="rgb24", src_color_range=stream.range, **self._one_thread
+            frame, format="rgb24", src_color_range=ranges[0], dst_color_range=ranges[1], **self._one_thread
         )
         return np.ascontiguousarray(rgb.to_ndarray())
 

@@ -6,7 +6,7 @@ import io
 from fractions import Fraction
 from typing import Any
 
-from tensoryard.fields._video_decoder import import_av
+from tensoryard.fields._video_decoder import FULL_RANGE, LIMITED_RANGE, import_av
 from tensoryard.fields._video_file import all_frames, opened, orientation_of
 
 # Short closed GOPs, in which three frames of four are no reference and can be skipped.
@@ -17,7 +17,7 @@ _X264 = {
     "x264-params": "keyint=16:bframes=3:b-adapt=0:b-pyramid=none:scenecut=0",
 }
 _TICK = Fraction(1, 90_000)
-_BT601, _LIMITED, _FULL = 6, 1, 2
+_BT601 = 6
 _TURNS: dict[int, list[tuple[str, str | None]]] = {
     1: [],
     2: [("hflip", None)],
@@ -66,8 +66,8 @@ class _Scaler:
         self._format = "yuv444p" if self._width % 2 or self._height % 2 else "yuv420p"
         is_rgb = first.format.is_rgb or first.format.has_palette
         self._matrix = _BT601 if is_rgb else int(first.colorspace)
-        self._range = _FULL if first.color_range == _FULL and not is_rgb else _LIMITED
-        self._scale = f"{self._width}:{self._height}:flags=bicubic:out_range={self._range}"
+        self._range = FULL_RANGE if first.color_range == FULL_RANGE and not is_rgb else LIMITED_RANGE
+        self._scale = f"{self._width}:{self._height}:threads=1:flags=bicubic:out_range={self._range}"
         self._scale += ":out_color_matrix=bt601" if is_rgb else ""
         self._graphs: dict[tuple[Any, ...], Any] = {}
 
@@ -83,7 +83,6 @@ class _Scaler:
         form = frame.width, frame.height, frame.format.name, int(frame.colorspace), int(frame.color_range)
         if form not in self._graphs:
             graph = import_av().filter.Graph()
-            graph.threads = 1
             source = "video_size={}x{}:pix_fmt={}:colorspace={}:range={}:time_base=1/1".format(*form)
             steps = [("buffer", source), *_TURNS[self._orientation], ("scale", self._scale)]
             steps += [("format", self._format), ("buffersink", None)]

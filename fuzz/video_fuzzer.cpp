@@ -1,0 +1,53 @@
+// A libFuzzer target for yuv_to_rgb(). Besides what the sanitizers catch, it checks that the AVX2 and portable
+// kernels agree, and are within a level of the formula.
+#include <algorithm>
+#include <cmath>
+
+#include "choices.h"
+#include "image/kernels.h"
+#include "image/yuv.h"
+
+using namespace tensoryard::image;
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  if (size == 0) return 0;
+  Choices choose({data, size});
+  const int64_t width = choose.between(1, 100), height = choose.between(1, 5);
+  Buffer planes[3];
+  const auto plane = [&](Buffer& bytes, int64_t across, int64_t down) {
+    const int64_t stride = across + choose.between(0, 9);
+    bytes.resize((down - 1) * stride + across);
+    for (uint8_t& byte : bytes) byte = choose.between(0, 255);
+    return YuvFrame::Plane{bytes.data(), stride};
+  };
+  const YuvFrame frame{plane(planes[0], width, height),
+                       plane(planes[1], (width + 1) / 2, (height + 1) / 2),
+                       plane(planes[2], (width + 1) / 2, (height + 1) / 2),
+                       width,
+                       height,
+                       choose.between(0, 300) / 1000.0,
+                       choose.between(0, 300) / 1000.0,
+                       choose.between(0, 1) == 1};
+  Buffer portable(width * height * 3), fast(portable);
+  force_portable(true);
+  yuv_to_rgb(frame, portable.data());
+  force_portable(false);
+  yuv_to_rgb(frame, fast.data());
+  check(portable == fast, "both kernels agree");
+
+  const int64_t x = choose.between(0, width - 1), y = choose.between(0, height - 1);
+  const auto chroma = [&](YuvFrame::Plane of) {
+    return (of.data[y / 2 * of.stride + x / 2] - 128) * (frame.is_full_range ? 1 : 255.0 / 224);
+  };
+  const int stored = frame.y.data[y * frame.y.stride + x];
+  const double luma = frame.is_full_range ? stored : (stored - 16) * 255.0 / 219;
+  const double red = luma + 2 * (1 - frame.red_weight) * chroma(frame.v);
+  const double blue = luma + 2 * (1 - frame.blue_weight) * chroma(frame.u);
+  const double green =
+      (luma - frame.red_weight * red - frame.blue_weight * blue) / (1 - frame.red_weight - frame.blue_weight);
+  const uint8_t* level = &fast[(y * width + x) * 3];
+  for (const double exact : {red, green, blue}) {
+    check(std::abs(*level++ - std::clamp(exact, 0.0, 255.0)) < 1, "a level is that of the formula");
+  }
+  return 0;
+}

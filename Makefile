@@ -40,6 +40,7 @@ bench: $(BENCH_VENV)/has-bench
 	tests/isolated $(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
 
 bench-peers: $(PEERS_VENV)/has-peers
+	scripts/system-packages ffmpeg
 	tests/isolated $(PEERS_VENV)/bin/python -m benchmarks --peers $(ARGS)
 
 wheel:

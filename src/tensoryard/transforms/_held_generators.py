@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import pickle
 import random
+import sys
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -90,12 +91,18 @@ def _held_by(value: Any) -> Iterable[Any]:
     if issubclass(kind, ModuleType | np.random.RandomState | np.ndarray | torch.Tensor):
         return ()
     if issubclass(kind, type):
-        return [*vars(value).values(), *value.__bases__]
+        return () if _is_of_library(value) else [*vars(value).values(), *value.__bases__]
     if kind in (list, tuple, dict) and len(value) > _LONGEST_SEARCHED:
         return ()
     if kind is np.random.Generator:
         return [value.bit_generator]
     return () if kind in (set, frozenset) else gc.get_referents(value)  # A set's order differs between runs.
+
+
+def _is_of_library(kind: type) -> bool:
+    """Such classes hold no generator of the user's, and searching them would take far the longest."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "builtins" or (file or "").startswith(_LIBRARIES)
 
 
 def _globals_of(function: FunctionType) -> list[Any]:

@@ -28,9 +28,9 @@ def scenes(count, height=48, width=64, seed=0):
 def video_file(
     pictures, codec="libx264", options=H264, container="mp4", pix_fmt="yuv420p", ticks=None, rate=30, **tags
 ):
-    """`ticks` are the frames' times in units of 1 / rate. The tags are matrix, range, and rotation."""
+    """`ticks` are the frames' times in units of 1 / rate. The tags are matrix, range, rotation and muxer."""
     pictures, file = list(pictures), io.BytesIO()
-    with av.open(file, "w", format=container) as output:
+    with av.open(file, "w", format=container, options=tags.get("muxer", {})) as output:
         stream = output.add_stream(codec, rate, dict(options))
         stream.height, stream.width = pictures[0].shape[:2]
         stream.pix_fmt, stream.codec_context.thread_count = pix_fmt, 1

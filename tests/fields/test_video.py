@@ -27,6 +27,7 @@ KINDS = {
     "limited 709": {"matrix": 1, "range": 1},
     "full 601": {"matrix": 6, "range": 2},
     "10 bits": {"pix_fmt": "yuv420p10le", "matrix": 1, "range": 1},
+    "fragments": {"muxer": {"movflags": "frag_keyframe+empty_moov"}},
     "4:4:4": {"pix_fmt": "yuv444p"},
     "HEVC": {"codec": "libx265", "options": {"x265-params": X265}},
     "HEVC 10 bits": {"codec": "libx265", "options": {"x265-params": X265}, "pix_fmt": "yuv420p10le"},
@@ -142,6 +143,14 @@ def test_cut_and_damaged_files_are_refused(container, encode):
     start = data.index(b"x264") + 1200
     with pytest.raises(ty.DecodeError, match="damaged|cannot be decoded"):
         field.to_cells(data[:start] + b"\xff" * 300 + data[start + 300 :])
+
+
+def test_a_cut_within_a_fragment_is_refused():
+    data = video_file(scenes(27), **KINDS["fragments"])
+    moof, mdat = data.rindex(b"moof") - 4, data.rindex(b"mdat") - 4
+    for size in moof + 1, moof + 7, moof + 8, mdat, mdat + 6, mdat + 12:
+        with pytest.raises(ty.DecodeError, match="is cut"):
+            ty.Video().to_cells(data[:size])
 
 
 def test_what_is_no_video_is_refused():

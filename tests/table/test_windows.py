@@ -54,8 +54,10 @@ def test_windows_are_tables(table, tmp_path):
         ty.Loader(ty.windows(table, {"x": [2, 0], "image": [0, 1]}), 2).load_state_dict(state)
 
 
-def test_records_that_are_no_neighbours_are_refused(table):
-    for view in table.select([0, 2]), table.select([0, 3, 1]), ty.concat([table, table]):
+def test_records_that_are_no_neighbours_are_refused(table, tmp_path):
+    selections = table.select([1, 2]), table.drop(["frame_index"]).select([0, 2]).rename({"name": "other"})
+    stored = ty.pack(table.select([0, 2]), tmp_path, workers=1)
+    for view in *selections, stored, ty.concat([table, table]):
         with pytest.raises(ValueError, match="windows of each whole table first"):
             ty.windows(view, {"x": [0, 1]})
 

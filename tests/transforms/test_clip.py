@@ -57,6 +57,15 @@ def test_which_frames_are_taken(table, record, clip, numbers):
     assert numbers_of(table, record, clip) == [numbers]
 
 
+def test_a_dropped_frame_does_not_shift_the_others_in_matroska(tmp_path):
+    data = video_file(scenes(20), container="matroska", ticks=[*range(18), 19, 20])
+    with ty.TableWriter(tmp_path, {"video": ty.Video()}) as writer:
+        writer.put({"video": data})
+    table = ty.open(tmp_path)
+    assert numbers_of(table, 0, T.Clip(21, fps=30)) == [[*range(18), 17, 18, 19]]
+    assert numbers_of(table, 0, T.Clip(5, fps=15, start=2)) == [[2, 4, 6, 8, 10]]
+
+
 def test_a_random_start_is_any_at_which_the_clip_fits(table):
     assert {tuple(each) for each in numbers_of(table, 1, T.Clip(2, 2), 40)} == {(0, 2), (1, 3), (2, 4)}
     assert {each[0] for each in numbers_of(table, 2, T.Clip(2, fps=0.6), 40)} == {0, 1}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tensoryard.errors import DecodeError
-from tensoryard.fields._audio_containers import _end_of_mp4
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 _EBML, _SEGMENT, _CLUSTER = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
@@ -23,6 +22,19 @@ def check_whole(container: str, data: bytes) -> None:
     end = {"mp4": _end_of_mp4, "avi": _end_of_avi, "matroska": _end_of_matroska}[container](data)
     if end > len(data):
         raise DecodeError(f"the video is cut: the file has {len(data):,} bytes, and needs {end:,} or more")
+
+
+def _end_of_mp4(data: bytes) -> int:
+    """Each fragment is a moof, and then an mdat."""
+    at, last, has_fragments = 0, b"", False
+    while at + 8 <= len(data) and (name := data[at + 4 : at + 8]).isalnum():
+        size = int.from_bytes(data[at : at + 4], "big")
+        size = int.from_bytes(data[at + 8 : at + 16].ljust(8, b"\xff"), "big") if size == 1 else size
+        if size < 8:  # The box runs to the file's end.
+            return len(data)
+        at, last, has_fragments = at + size, name, has_fragments or name == b"moof"
+    is_within_a_header = has_fragments and 0 < len(data) - at < 8
+    return at + 8 if last == b"moof" or is_within_a_header else at
 
 
 def _end_of_avi(data: bytes) -> int:

@@ -30,7 +30,7 @@ from tensoryard.table._ranges import ids_of, in_chunks, ranges_of
 from tensoryard.table._records import Records, Summary
 from tensoryard.table._stored import Stored
 from tensoryard.table._table import Table
-from tensoryard.table._views import Joined, Projected
+from tensoryard.table._views import Joined, Projected, Selected
 
 _MOST_OFFSETS = 4096
 _FIRST = "make the windows of each whole table first, and then select, split or concat them"
@@ -56,6 +56,8 @@ def windows(
         raise TypeError(
             f"offsets must map fields to lists, like {{'action': range(50)}}; got {offsets!r:.60}"
         )
+    if _is_selection(table._records):
+        raise ValueError(f"the table is a selection, whose records need not be neighbours; {_FIRST}")
     schema, borders = table.schema, _borders(table, episode)
     sides: list[Records] = []
     for name, field in chosen_fields(schema, offsets).items():
@@ -69,6 +71,15 @@ def windows(
         sides.append(Projected(table._records, {strip: strip for strip in kept}))
     records = Projected(Joined(*sides), {strip: strip for strip in strips_of(checked_schema(schema))})
     return Table(records, schema, table.metadata, table._given_ids, by_rank=table._by_rank)
+
+
+def _is_selection(records: Records) -> bool:
+    """Columns that were joined later may be selected just to line up with the first."""
+    if isinstance(records, Chained):
+        return any(map(_is_selection, records.pieces))
+    if isinstance(records, Joined):
+        return _is_selection(records.sides[0])
+    return _is_selection(records.base) if isinstance(records, Projected) else isinstance(records, Selected)
 
 
 def _checked_offsets(name: str, offsets: Iterable[int]) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._transform import ColumnTransform, Context
 
 _MOST_FRAMES = 4096
-_ROUNDING = 2e-3  # Seconds by which a file's times may miss their beat.
 
 
 @dataclass(frozen=True)
@@ -86,11 +85,17 @@ class Clip(ColumnTransform):
 
     def _at_moments(self, moments: np.ndarray, videos: VideoColumn, place: np.ndarray) -> np.ndarray:
         rates = np.array([stream.rate for stream in videos.streams()])[:, None]
-        offsets = np.floor(moments * rates + np.minimum(_ROUNDING * rates, 0.25))
+        offsets = np.floor((moments + _slack(1 / np.maximum(rates, 1))) * rates)
         numbers = self._at_offsets(offsets, videos.info()[:, 0], place)
         for row in np.flatnonzero(rates[:, 0] == 0).tolist():  # Only a rate that varies needs all the times.
             seconds = videos.seconds(row)
-            choices = np.searchsorted(seconds, seconds[-1] - moments[-1] + 1e-6)
+            slack = _slack(np.median(np.diff(seconds)) if len(seconds) > 1 else 0) + 1e-6
+            choices = np.searchsorted(seconds, seconds[-1] - moments[-1] + slack)
             first = min(int(self._first(choices, place[row])), len(seconds) - 1)
-            numbers[row] = np.searchsorted(seconds, seconds[first] + moments + 1e-6) - 1
+            numbers[row] = np.searchsorted(seconds, seconds[first] + moments + slack) - 1
         return numbers
+
+
+def _slack(interval: Any) -> Any:
+    """Seconds that a frame may come late and still be a moment's: Matroska rounds times to milliseconds."""
+    return np.minimum(2e-3, interval / 4)

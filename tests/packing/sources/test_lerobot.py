@@ -78,6 +78,8 @@ def test_an_episode_whose_video_lacks_frames_is_named_or_left_out_whole(tmp_path
 
 def test_files_that_are_cut_missing_or_old_are_named(tmp_path):
     robot_dataset(root := tmp_path / "robot")
+    with pytest.raises(ValueError, match="leave out copy=False"):
+        packed(tmp_path, "index", copy=False)
     video = root / f"videos/{WRIST}/chunk-000/file-000.mp4"
     video.write_bytes(video.read_bytes()[:-99])
     with pytest.raises(ty.DecodeError, match="episode 0: .*wrist.*is cut"):

@@ -68,6 +68,8 @@ class LeRobotSource(Source):
     def __init__(self, folder: str, choices: Choices) -> None:
         if choices.classes is not None:
             raise ValueError("a LeRobot dataset has no classes")
+        if choices.in_place:
+            raise ValueError("a LeRobot dataset's frames cannot stay in their files; leave out copy=False")
         storage = open_storage(folder)
         self._folder, self._files = folder, {file.name: file for file in walk(storage)}
         info = self._json("meta/info.json")

@@ -18,7 +18,9 @@ def check_can_stay(schema: Schema) -> None:
             f"{list(schema)} holds such; pack this source without it"
         )
     for name, field in staying.items():
-        if changes := [option for option in ("encode", "max_side") if field.leaf.options().get(option)]:
+        if changes := [
+            option for option in ("encode", "max_side", "short_side") if field.leaf.options().get(option)
+        ]:
             raise SchemaError(f"field {name!r} would change its files for {changes[0]}, so it needs a copy")
 
 

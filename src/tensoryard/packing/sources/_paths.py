@@ -170,6 +170,8 @@ def _chosen(path: str, found: Mapping[Format, list[File]], has_readme: bool) -> 
         kinds = [kind for kind in kinds if kind in MEDIA]
     if has_readme and len(kinds) > 1 and 0 < len(found.get(IMAGES, ())) <= _MOST_ILLUSTRATIONS:
         kinds.remove(IMAGES)
+    if any(file.name.startswith("meta/episodes/") for file in found.get(PARQUET, ())):
+        raise ValueError(f"{path} is a LeRobot dataset; pack it with ty.pack(ty.sources.LeRobot(path), ...)")
     if len(kinds) > 1:
         examples = " and ".join(f"{kind.name} ({found[kind][0].name})" for kind in kinds)
         example = "**/*" + os.path.splitext(found[kinds[0]][0].name)[1]

@@ -13,6 +13,7 @@ import tensoryard as ty
 from tensoryard import transforms as T
 from tests.samples import encoded, images, picture, same, table_of
 from tests.transforms.support import load
+from tests.videos import scenes, video_file
 
 pytestmark = pytest.mark.peers
 pytest.importorskip("torchvision")
@@ -117,6 +118,13 @@ def test_videomae_takes_a_list_of_frames():
     assert_as_the_processor(batch, processor(clips, return_tensors="pt"))
     with pytest.raises(ValueError, match="record 0 has 2, and record 1 has 1"):
         load(table_of(schema, [[clips[0], clips[1][:1]]]), convert(processor))
+
+
+def test_videomae_takes_a_clip():
+    table, processor = table_of({"image": ty.Video()}, [[video_file(scenes(4))]]), made("VideoMAE")
+    frames = list(table[0]["image"][::2].permute(0, 2, 3, 1).numpy())
+    batch = load(table, [T.Clip(2, 2, start=0), convert(processor)])
+    assert_as_the_processor(batch, processor([frames], return_tensors="pt"))
 
 
 def test_other_steps_and_annotations_go_with_a_processor():

@@ -111,6 +111,7 @@ class Pad(Collation):
             return
         arrays, field = _arrays_of(draft, context.output), draft.field
         is_image = isinstance(field, Image | Mask) and arrays.shapes.shape[1] == len(field.decoded_shape)
+        is_image |= isinstance(field, Video) and bool(draft.canvases) and arrays.shapes.shape[1] == 4
         if is_image:
             self._check_for_images()
             draft.padded = int(arrays.shapes[:, -1].max()), int(arrays.shapes[:, -2].max())

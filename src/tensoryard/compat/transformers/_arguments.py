@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tensoryard import transforms as T
-from tensoryard.fields import Field, Image
+from tensoryard.fields import Field, Image, Video
 from tensoryard.format import dtype_of
 from tensoryard.image import write_patches
 
@@ -76,9 +76,14 @@ class Images(_OfImages):
 
 
 class Clips(Images):
-    """(batch, frames, 3, H, W), from a list of frames in each record."""
+    """(batch, frames, 3, H, W), from a clip or a list of frames in each record."""
+
+    def check(self, field: Field, earlier: Sequence[T.ColumnTransform]) -> None:
+        super().check(Image() if isinstance(field, Video) else field, earlier)
 
     def arguments(self, column: Any, batch: Mapping[str, Any], context: T.Context) -> dict[str, Any]:
+        if isinstance(column, torch.Tensor) and column.ndim == 5:
+            return {self.key: column.contiguous()}
         counts = [len(list(_values(clip))) if isinstance(clip, list) else 0 for clip in column]
         for record, count in zip(context.ids, counts):
             if count != counts[0] or not count:

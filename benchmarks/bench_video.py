@@ -1,6 +1,7 @@
 """16 frames at stride 4 of 340 x 256 H.264, beside a DataLoader with torchcodec and torchvision.
 
-The footage is ten seconds of a camera that wanders over a photo, encoded with x264's defaults.
+The footage is ten seconds of a camera that wanders over a photo, encoded with x264's defaults. Both
+loaders keep their processes from one epoch to the next.
 """
 
 import threading
@@ -73,7 +74,7 @@ def run(scratch):
 
     def ours(table, more):
         steps = [T.Clip(FRAMES, STRIDE), T.RandomResizedCrop(224), *more, T.Normalize(MEAN, STD)]
-        return drain(ty.Loader(table, BATCH, "random", transforms={"video": steps}, workers=WORKERS))
+        return drain(ty.Loader(table, BATCH, "random", transforms={"video": steps}, processes=WORKERS))
 
     def theirs(more):
         clips = Clips(paths, [v2.RandomResizedCrop(224), *more])

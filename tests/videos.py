@@ -69,7 +69,7 @@ def distance(one, other):
     return (one.int() - other.int()).abs().max().item()
 
 
-def robot_dataset(folder, lengths=(7, 5, 6), seed=0, frames_lacking=0, fps=10):
+def robot_dataset(folder, lengths=(7, 5, 6), seed=0, frames_lacking=0, fps=10, gop=2):
     """Two cameras. The top one has a file for each two episodes. Returns each camera's frames."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -91,7 +91,7 @@ def robot_dataset(folder, lengths=(7, 5, 6), seed=0, frames_lacking=0, fps=10):
         episodes[f"videos/{key}/from_timestamp"] = (starts - firsts) / fps
         for file in np.unique(files):
             some = pictures[starts[files == file][0] : stops[files == file][-1]]
-            data = video_file(some, options={"g": "2"}, rate=fps)
+            data = video_file(some, options={"g": str(gop), "sc_threshold": "0"}, rate=fps)
             written(f"videos/{key}/chunk-000/file-{file:03d}.mp4").write_bytes(data)
             decoded.append(plain_decode(data))
         frames[key] = torch.cat(decoded)

@@ -10,6 +10,7 @@ import torch
 import tensoryard as ty
 from tensoryard import transforms as T
 from tensoryard.cli import main
+from tensoryard.fields._video_decoder import Decoder
 from tensoryard.table import reader_of
 from tests.sounds import audio_file, voice
 from tests.videos import H264, distance, plain_decode, scenes, video_file
@@ -37,6 +38,15 @@ KINDS = {
     "MPEG-4 in AVI": {"codec": "mpeg4", "options": {"g": "9", "bf": "2"}, "container": "avi"},
     "H.264 in AVI": {"container": "avi"},
 }
+
+
+for name in "HEVC", "VP9", "AV1":
+    KINDS[f"{name}, full 709"] = KINDS[name] | {"matrix": 1, "range": 2}
+for name in "HEVC", "AV1":  # PyAV's wheels cannot write VP9 in 10 bits.
+    KINDS[f"{name}, 10 bits, varying rate"] = KINDS[name] | {
+        "pix_fmt": "yuv420p10le",
+        "ticks": KINDS["varying rate"]["ticks"],
+    }
 
 
 def table_of(path, files, field=None):
@@ -118,11 +128,27 @@ def test_all_colours_are_converted_as_ffmpeg_does(tmp_path, tags):
     assert distance(table_of(tmp_path, [data])[0]["video"], plain_decode(data)) <= 3
 
 
+@pytest.mark.parametrize("kind", ["H.264", "HEVC"])
+def test_frames_that_nothing_refers_to_are_skipped(tmp_path, monkeypatch, kind):
+    table, decoded, made = (
+        table_of(tmp_path, [video_file(scenes(8, 64, 80), **KINDS[kind])]),
+        Decoder._decoded,
+        [],
+    )
+    monkeypatch.setattr(Decoder, "_decoded", lambda *given: made.append(decoded(*given)) or made[-1])
+    frames_at(table, [[0, 7]])
+    assert 2 <= sum(map(len, made)) <= 5 < len(made) - 1
+
+
 def test_short_side_shrinks_only_what_is_larger(tmp_path):
     files = [video_file(scenes(3, *shape)) for shape in [(48, 64), (64, 48), (24, 32)]]
-    table = table_of(tmp_path, files, ty.Video(short_side=33))
+    table = table_of(tmp_path / "table", files, ty.Video(short_side=33))
     assert table.sizes("video").tolist() == [[33, 44], [44, 33], [24, 32]]
     assert table.take([2], decode=False)["video"] == files[2:]
+    unkept = video_file(scenes(3), "ffv1", {}, "matroska")
+    assert table_of(tmp_path / "ffv1", [unkept], ty.Video(short_side=24)).sizes("video").tolist() == [
+        [24, 32]
+    ]
 
 
 def test_a_codec_that_is_not_kept_names_the_way_in(tmp_path):

@@ -54,6 +54,16 @@ def test_windows_are_tables(table, tmp_path):
         ty.Loader(ty.windows(table, {"x": [2, 0], "image": [0, 1]}), 2).load_state_dict(state)
 
 
+@pytest.mark.parametrize("episode", ["episode_index", "name"])
+def test_whole_episodes_may_be_selected_first(table, episode):
+    for ids in [4, 5, 0, 1, 2], [3], range(6):
+        first = ty.windows(table.select(ids).rename({"x": "y"}), {"y": [-1, 1]}, episode)
+        later = ty.windows(table, {"x": [-1, 1]}, episode)
+        assert torch.equal(first.take(range(len(ids)))["y"], later.take(ids)["x"])
+    with pytest.raises(ValueError, match="parts of episodes"):
+        ty.windows(table.select([2, 0]), {"x": [1]}, None)
+
+
 def test_records_that_are_no_neighbours_are_refused(table, tmp_path):
     selections = table.select([1, 2]), table.drop(["frame_index"]).select([0, 2]).rename({"name": "other"})
     stored = ty.pack(table.select([0, 2]), tmp_path, workers=1)

@@ -50,9 +50,6 @@ class CodedFrame(NamedTuple):
         """(H, W, 3), as coded."""
         return decoder.exactly(self.packets, [len(self.packets) - 1])[0]
 
-    def decoded(self) -> torch.Tensor:
-        return self.stream.images([self.pixels(Decoder(self.stream))]).render(None)[0]
-
 
 class _FrameBatch(ImageBatch):
     """Coded frames are decoded just before the kernels run. Any other images among them are left alone."""

@@ -18,7 +18,7 @@ from tensoryard.fields._field import Field, FileField, LazyColumn, Outline, Stri
 from tensoryard.fields._video_containers import container_of
 from tensoryard.fields._video_decoder import Decoder, Stream
 from tensoryard.fields._video_encoder import encoded_fast
-from tensoryard.fields._video_file import FRAME, PACKET, indexed_video
+from tensoryard.fields._video_file import FRAME, PACKET, indexed_video, shorter_side
 from tensoryard.format import INT64, RESERVED_PREFIX, UINT8, DType, Output, Spans
 from tensoryard.image import ClipBatch, Column, ImageBatch, UnreadableSample
 from tensoryard.storage import Buffer
@@ -93,10 +93,10 @@ class Video(FileField):
                 return self.to_cells(Path(value).read_bytes())
         if not isinstance(value, bytes | bytearray | memoryview):
             raise SchemaError(f"a video is a file's bytes or path; got {type(value).__name__}")
-        data = encoded_fast(bytes(value), self.short_side) if self.encode else bytes(value)
+        data = bytes(value)
+        if self.encode or (self.short_side and shorter_side(data) > self.short_side):
+            data = encoded_fast(data, self.short_side)
         index = indexed_video(data)
-        if self.short_side and min(index.stream.upright_shape) > self.short_side:
-            index = indexed_video(data := encoded_fast(data, self.short_side))
         info = _INFO.pack(len(index.frames), *index.stream.upright_shape)
         return data, info, index.stream.packed(), index.frames.tobytes() + index.packets.tobytes()
 
@@ -238,7 +238,7 @@ class VideoColumn(LazyColumn):
 
 
 def _pieces(cells: Any, rows: np.ndarray, firsts: np.ndarray, sizes: np.ndarray) -> Spans:
-    """Of cells that are in memory, or that the table has left unread."""
+    """`sizes` bytes from `firsts` on, of the `rows` of `cells`, which are in memory or still unread."""
     cells = cells[rows]
     if ((firsts < 0) | (sizes <= 0) | (firsts > cells.sizes - sizes)).any():
         raise CorruptError("the index of a stored video points outside of it")

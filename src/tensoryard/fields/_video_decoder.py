@@ -95,6 +95,7 @@ class Decoder:
         context.width, context.height, context.thread_count = stream.width, stream.height, 1
         context.extradata = stream.extradata or None
         self._reformatter = self._av.video.reformatter.VideoReformatter()
+        # Later versions of PyAV convert on all cores unless they are told, and earlier ones cannot be told.
         self._one_thread = {"threads": 1} if "threads" in self._reformatter.reformat.__doc__ else {}
 
     def frames(self, packets: Sequence[Buffer], wanted: Container[int]) -> Iterator[tuple[int, np.ndarray]]:

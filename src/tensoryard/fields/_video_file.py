@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from tensoryard.errors import DecodeError
 from tensoryard.fields._video_containers import check_whole, container_of
@@ -44,6 +45,27 @@ class VideoIndex(NamedTuple):
         _, packet, key = self.frames[frame].tolist()
         rows = self.packets[key : packet + 1].tolist()
         return [memoryview(data)[start : start + size] for start, size in rows]
+
+    def frames_in_order(self, data: bytes) -> Callable[[int], torch.Tensor]:
+        """A function from a frame's number to its pixels, which decodes each packet once if numbers rise."""
+        keys, shown = self.frames["key"].copy(), self.frames["packet"]
+        last = -1
+        run: Iterator[tuple[int, np.ndarray]] = iter(())
+
+        def frame_at(number: int) -> torch.Tensor:
+            nonlocal last, run
+            key = keys[number]
+            if last < 0 or number <= last or key != keys[last]:
+                stop = keys.searchsorted(key, "right")
+                packets = self.packets_for(number + int(shown[number:stop].argmax()), data)
+                run = Decoder(self.stream).frames(packets, set((shown[number:stop] - key).tolist()))
+            last = number
+            for packet, pixels in run:
+                if packet == shown[number] - key:
+                    return self.stream.images([pixels]).render(None)[0]
+            raise DecodeError(f"the decoder left out frame {number:,}")
+
+        return frame_at
 
 
 @contextmanager
@@ -86,6 +108,13 @@ def all_frames(video: Any, packets: list[Any]) -> Iterator[Any]:
             yield frame
     if not shown:
         raise DecodeError("the video has no frames")
+
+
+def shorter_side(data: bytes) -> int:
+    """That of the first frame."""
+    with opened(data) as video:
+        first = next(all_frames(video, []))
+        return min(first.width, first.height)
 
 
 def orientation_of(frame: Any) -> int:
@@ -148,7 +177,7 @@ def _stream_of(video: Any, first: Any) -> Stream:
 
 
 def _gives(stream: Stream, packets: list[bytes], pixels: np.ndarray) -> bool:
-    """Whether a new decoder makes just this of the last packet. Files call other frames keyframes too."""
+    """Whether the last of `packets` decodes to `pixels` with no others. A keyframe's flag may lie."""
     with suppress(DecodeError):
         return np.array_equal(Decoder(stream).exactly(packets, [len(packets) - 1])[0], pixels)
     return False

@@ -56,9 +56,9 @@ def windows(
         raise TypeError(
             f"offsets must map fields to lists, like {{'action': range(50)}}; got {offsets!r:.60}"
         )
-    if _is_selection(table._records):
-        raise ValueError(f"the table is a selection, whose records need not be neighbours; {_FIRST}")
     schema, borders = table.schema, _borders(table, episode)
+    judged = episode if episode and len(table) else next(iter(schema))
+    _check_whole_episodes(table._records, schema[judged].strips(judged)[0], episode is None)
     sides: list[Records] = []
     for name, field in chosen_fields(schema, offsets).items():
         if f"{name}_is_pad" in schema:
@@ -73,13 +73,27 @@ def windows(
     return Table(records, schema, table.metadata, table._given_ids, by_rank=table._by_rank)
 
 
-def _is_selection(records: Records) -> bool:
-    """Columns that were joined later may be selected just to line up with the first."""
+def _check_whole_episodes(records: Records, strip: Strip, is_one_episode: bool) -> None:
+    """A selection may leave off only where the episodes, whose names `strip` holds, change."""
     if isinstance(records, Chained):
-        return any(map(_is_selection, records.pieces))
-    if isinstance(records, Joined):
-        return _is_selection(records.sides[0])
-    return _is_selection(records.base) if isinstance(records, Projected) else isinstance(records, Selected)
+        for piece in records.pieces:
+            _check_whole_episodes(piece, strip, is_one_episode)
+    elif isinstance(records, Joined):
+        _check_whole_episodes(records._side_of(strip), strip, is_one_episode)
+    elif isinstance(records, Projected) and isinstance(origin := records.origins[strip], Strip):
+        _check_whole_episodes(records.base, origin, is_one_episode)
+    elif isinstance(records, Selected) and len(ids := records.ids):
+        jumps = np.flatnonzero(np.diff(ids) != 1)
+        cuts = np.r_[ids[0], ids[jumps + 1], ids[jumps] + 1, ids[-1] + 1]
+        cuts = cuts[(cuts > 0) & (cuts < len(records.base))]
+        if is_one_episode:
+            is_cut = len(jumps) > 0
+        else:
+            before, after = (records.base.find([strip], each)[0].copies() for each in (cuts - 1, cuts))
+            is_cut = any(map(operator.eq, before, after))
+        if is_cut:
+            raise ValueError(f"the table is a selection that leaves out parts of episodes; {_FIRST}")
+        _check_whole_episodes(records.base, strip, is_one_episode)
 
 
 def _checked_offsets(name: str, offsets: Iterable[int]) -> np.ndarray:
@@ -165,7 +179,7 @@ class _Windows(Records):
             self._base.hold(self._stored, ranges_of(self._neighbours(ids_of(ranges)).ravel()), blocks)
 
     def locations(self, strip: Strip, ids: np.ndarray, blocks: Blocks | None, ahead: bool) -> Locations:
-        """Only their sizes: they lie nowhere."""
+        """Windows are in no part, so only the sizes of these locations can be used."""
         sizes = self.bytes_before(strip, ids + 1) - self.bytes_before(strip, ids)
         return Locations([], SpanArrays(ids, np.zeros_like(ids), sizes))
 

@@ -22,7 +22,7 @@ class Clip(ColumnTransform):
     """Take so many `frames` of a `ty.Video`, as (frames, 3, H, W). Only what they need is read and decoded.
 
     It comes first, and image steps after it draw once for the whole clip. A short video repeats its last
-    frame. With neither `stride` nor `fps`, the frames are spread evenly over the video.
+    frame. With neither `stride` nor `fps`, the frames are spread over the video, and repeat evenly.
 
     Args:
         stride: The distance from one frame to the next: 1 takes neighbours.
@@ -74,7 +74,7 @@ class Clip(ColumnTransform):
         draft.begin(Canvas(clips, None, context.ids))
 
     def _first(self, choices: np.ndarray, place: np.ndarray) -> np.ndarray:
-        """Of so many first frames with which the clip fits."""
+        """Each clip's first frame, given how many `choices` of it let the clip fit."""
         if not isinstance(self.start, str):
             return np.full(np.shape(place), self.start)
         choices = np.maximum(choices, 1)

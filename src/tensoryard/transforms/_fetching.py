@@ -19,25 +19,38 @@ from tensoryard.transforms._transform import Context
 
 
 @dataclass
-class _Kept:
-    """Unread cells that keep the pieces which are read of them. Without `cells`, they give those again."""
+class _Fetched:
+    """Some cells' pieces that were read before, for a worker that asks for the same ones."""
 
-    cells: Any
     rows: np.ndarray
-    sizes: np.ndarray
-    pieces_read: list[Spans]
-    places: dict[tuple[int, int, int], tuple[int, int]]  # In `pieces_read`, by row, first byte and size.
+    sizes: np.ndarray  # Of the whole cells.
+    reads: list[Spans]
+    places: dict[tuple[int, int, int], tuple[int, int]]  # From (row, first byte, size) to a span in `reads`.
 
-    def __getitem__(self, chosen: slice | np.ndarray) -> _Kept:
+    def __getitem__(self, chosen: slice | np.ndarray) -> _Fetched:
         return replace(self, rows=self.rows[chosen], sizes=self.sizes[chosen])
 
+    def _keys(self, firsts: np.ndarray, sizes: np.ndarray) -> list[tuple[int, int, int]]:
+        return list(zip(self.rows.tolist(), firsts.tolist(), sizes.tolist()))
+
     def pieces(self, firsts: np.ndarray, sizes: np.ndarray) -> Spans:
-        keys = list(zip(self.rows.tolist(), firsts.tolist(), sizes.tolist()))
-        if self.cells is not None:
-            self.places.update((key, (len(self.pieces_read), at)) for at, key in enumerate(keys))
-            self.pieces_read.append(self.cells[self.rows].pieces(firsts, sizes))
-        addresses = [self.pieces_read[read].addresses[at] for read, at in map(self.places.__getitem__, keys)]
-        return Spans(np.array(addresses, np.int64), sizes, self.pieces_read)
+        places = [self.places[key] for key in self._keys(firsts, sizes)]
+        return Spans(np.array([self.reads[read].addresses[at] for read, at in places]), sizes, self.reads)
+
+
+@dataclass
+class _Fetching(_Fetched):
+    """Reads pieces of `unread` cells from storage, and keeps them."""
+
+    unread: Any
+
+    def pieces(self, firsts: np.ndarray, sizes: np.ndarray) -> Spans:
+        self.places.update((key, (len(self.reads), at)) for at, key in enumerate(self._keys(firsts, sizes)))
+        self.reads.append(self.unread[self.rows].pieces(firsts, sizes))
+        return self.reads[-1]
+
+    def done(self) -> _Fetched:
+        return _Fetched(self.rows, self.sizes, self.reads, self.places)
 
 
 def cells_in_memory(
@@ -54,11 +67,12 @@ def cells_in_memory(
                 spans[number] = spans[number].whole
             continue
         for number in field.ranged_strips:
-            spans[number] = _Kept(spans[number], np.arange(len(spans[number])), spans[number].sizes, [], {})
+            unread = spans[number]
+            spans[number] = _Fetching(np.arange(len(unread)), unread.sizes, [], {}, unread)
         stored = Sources({name: field.lazy_column(spans, sources[name].ids[rows])}, 1 + pipeline.partners)
         for chain in chains:  # A clip is fetched as it is drawn, and decoded only later.
             draft = Draft(chain.name, field, stored.read(name, views=chain.count or 1))
             chain.steps[0].apply(draft, chain.for_rows(Context(ids, draws, Output())).of(0))
         for number in field.ranged_strips:
-            spans[number].cells = None
+            spans[number] = spans[number].done()
     return cells

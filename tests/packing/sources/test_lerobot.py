@@ -76,6 +76,14 @@ def test_an_episode_whose_video_lacks_frames_is_named_or_left_out_whole(tmp_path
     assert len(packed(tmp_path, "blind", fields=["action"])) == 18
 
 
+def test_far_keyframes_are_refused_and_can_be_stored_as_images(tmp_path):
+    frames = robot_dataset(tmp_path / "robot", (20, 9, 11), gop=25)
+    with pytest.raises(ty.SchemaError, match="keyframes are far apart.*ty.Image"):
+        packed(tmp_path)
+    images = packed(tmp_path, "images", schema={TOP: ty.Image(), WRIST: ty.Image()}).take(range(40))
+    assert all(distance(torch.stack(list(images[name])), frames[name]) <= 3 for name in frames)
+
+
 def test_files_that_are_cut_missing_or_old_are_named(tmp_path):
     robot_dataset(root := tmp_path / "robot")
     with pytest.raises(ValueError, match="leave out copy=False"):

@@ -30,6 +30,7 @@ from tensoryard.packing.sources._source import About, Choices, Described, Source
 from tensoryard.packing.sources._values import check_fields
 from tensoryard.storage import File, Location, open_storage, walk
 
+_MOST_PACKETS = 6  # For a frame, on average: a keyframe on every tenth frame is just within it.
 _TOLERANCE = 1e-4  # Seconds between a row's time and its frame's, as in LeRobot.
 
 
@@ -215,7 +216,12 @@ class LeRobotSource(Source):
                 file, start = episode.videos[name]
                 data, index = latest(name, file, self._video)
                 frames = _frames_at(index, start, rows["timestamp"].to_numpy(), file)
-                columns[name] = [partial(_frame, data, index, number, field) for number in frames]
+                if isinstance(field.leaf, Frame):
+                    _check_short_runs(index, frames, name)
+                    columns[name] = [partial(_coded_frame, data, index, number) for number in frames]
+                else:
+                    pictures = index.frames_in_order(data)
+                    columns[name] = [partial(pictures, number) for number in frames]
             elif name == "task" and name not in self._features:
                 columns[name] = [self._task(number) for number in rows["task_index"].to_pylist()]
             elif isinstance(self._schema[name], Image):
@@ -262,6 +268,15 @@ def _frames_at(index: VideoIndex, start: float, timestamps: np.ndarray, file: st
     return nearest.tolist()
 
 
-def _frame(data: bytes, index: VideoIndex, number: int, field: Field) -> Any:
-    frame = CodedFrame(index.stream._replace(rate=0), index.packets_for(number, data))
-    return frame if isinstance(field.leaf, Frame) else frame.decoded()
+def _check_short_runs(index: VideoIndex, frames: list[int], name: str) -> None:
+    """Each record repeats the packets since its keyframe, so the room grows with their square."""
+    runs = index.frames["packet"][frames] - index.frames["key"][frames] + 1
+    if len(runs) and runs.mean() > _MOST_PACKETS:
+        raise SchemaError(
+            f"a frame of {name!r} takes {runs.mean():.0f} packets to decode, since its keyframes are far "
+            "apart; give the camera the type ty.Image(encode='jpeg') in schema="
+        )
+
+
+def _coded_frame(data: bytes, index: VideoIndex, number: int) -> CodedFrame:
+    return CodedFrame(index.stream._replace(rate=0), index.packets_for(number, data))

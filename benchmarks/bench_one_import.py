@@ -1,7 +1,6 @@
 """`compat.torch.DataLoader` beside torch's, with the same dataset and arguments."""
 
 import warnings
-from functools import partial
 
 import timm.data
 import torch
@@ -36,9 +35,7 @@ class Rows(data.Dataset):
 def ratio(dataset):
     options = {"shuffle": True, "num_workers": WORKERS, "persistent_workers": True}
     kinds = {"ours": DataLoader, "torch": data.DataLoader}
-    seconds = median_seconds(
-        {name: partial(drain, kinds[name](dataset, BATCH, **options)) for name in kinds}, 3
-    )
+    seconds = median_seconds({name: drain(kinds[name](dataset, BATCH, **options)) for name in kinds}, 3)
     return seconds["torch"] / seconds["ours"]
 
 

@@ -22,7 +22,7 @@ Column = torch.Tensor | list[Any]
 Allocate = Callable[[int], np.ndarray]  # From a number of bytes to a uint8 array.
 Read = Callable[[bytes], np.ndarray]  # From a file to its raw pixels.
 
-_ALIGNMENT, _BLOCK_BYTES = 64, 64 << 20
+_ALIGNMENT, _BLOCK_BYTES = 64, 128 << 20
 
 _pillow_counts: Counter[str] = Counter()
 

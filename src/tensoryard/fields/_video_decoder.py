@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ class Stream(NamedTuple):
     def unpacked(cell: Buffer) -> Stream:
         data = bytes(cell)
         name, *numbers = _HEADER.unpack_from(data.ljust(_HEADER.size, b"\0"))
-        values = [name.rstrip(b"\0").decode("latin-1"), *numbers, data[_HEADER.size :]]
+        values: list[Any] = [name.rstrip(b"\0").decode("latin-1"), *numbers, data[_HEADER.size :]]
         stream = Stream(*values)
         has_size = min(stream.height, stream.width) > 0 and stream.height * stream.width <= MAX_PIXELS
         if stream.decoder not in DECODERS or not has_size or not 1 <= stream.orientation <= 8:
@@ -89,7 +90,8 @@ def packet_in_decoder() -> Any:
 class Decoder:
     """It works on the calling thread alone, and may be used for one run of packets after another."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, allocate: Callable[[int], np.ndarray] | None = None) -> None:
+        self._allocate = allocate or partial(np.empty, dtype=np.uint8)
         self._av, self._stream = import_av(), stream
         self._context = context = self._av.CodecContext.create(stream.decoder, "r")
         context.width, context.height, context.thread_count = stream.width, stream.height, 1
@@ -130,7 +132,7 @@ class Decoder:
         is_full = stream.range == FULL_RANGE or frame.format.name.startswith("yuvj")
         if frame.format.name in ("yuv420p", "yuvj420p") and frame.height % 2 == frame.width % 2 == 0:
             y, u, v = ((np.frombuffer(plane, np.uint8), plane.line_size) for plane in frame.planes)
-            pixels = np.empty((frame.height, frame.width, 3), np.uint8)
+            pixels = self._allocate(frame.height * frame.width * 3).reshape(frame.height, frame.width, 3)
             yuv_to_rgb(*y, *u, *v, *_LUMA_WEIGHTS.get(stream.matrix, _BT601), is_full, pixels)
             return pixels
         # FFmpeg interpolates the chroma of other forms, so only its conversion gives a plain decode.

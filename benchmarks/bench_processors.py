@@ -73,7 +73,8 @@ def run(scratch):
         ours = ty.Loader(
             table, BATCH, "random", fields=["image"], transforms={"image": steps}, workers=WORKERS
         )
-        seconds = median_seconds({"tensoryard": drain(ours), "DataLoader": drain(theirs)}, rounds=2)
+        # The peer forks first. A later fork would make our recycled buffers copy-on-write for an epoch.
+        seconds = median_seconds({"DataLoader": drain(theirs), "tensoryard": drain(ours)}, rounds=3)
         yield from (Figure(f"{name}: {who}", len(paths) / time, "images/s") for who, time in seconds.items())
         yield Figure(
             f"{name}: to DataLoader", seconds["DataLoader"] / seconds["tensoryard"], "x", at_least=least

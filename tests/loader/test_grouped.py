@@ -142,6 +142,17 @@ def test_resize_to_bucket_groups_by_itself(order):
         loader.transforms = {"image": [T.ResizeToBucket(buckets=shapes[:2])]}
 
 
+def test_lengths_are_read_through_views_in_chunks(monkeypatch):
+    monkeypatch.setattr("tensoryard.loader.orders._columns._AT_ONCE", 4)
+    table = table_of({"tokens": ty.Array("int32", (None,))}, [[[0] * (1 + n % 7) for n in range(11)]])
+    view = ty.concat([table, table.select([9, 2, 5]), table.select(slice(3, 10))])
+    lengths = [len(view[n]["tokens"]) for n in range(len(view))]
+    by_name, given = (ty.Loader(view, order="random", bucket_by=by, budget=9) for by in ("tokens", lengths))
+    assert by_name.state_dict() == given.state_dict()
+    with pytest.raises(ValueError, match="no length"):
+        ty.Loader(numbers(3), bucket_by="x", budget=9)
+
+
 def test_a_group_with_fewer_samples_than_ranks():
     options = {"group_by": [0] * 9 + [1] * 2}
     steps, padding, _ = run(numbers(11), 3, 2, order="random", **options)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensoryard.table import Table
+from tensoryard.table import Table, reader_of
 
 Numbers = Sequence[float] | np.ndarray | torch.Tensor
 Keys = Sequence[Hashable] | np.ndarray | torch.Tensor
@@ -57,8 +57,10 @@ def numbers_of(name: str, given: Numbers, size: int) -> np.ndarray:
 def values_of(bucket_by: str | Numbers, table: Table, indices: np.ndarray | None) -> np.ndarray:
     if not isinstance(bucket_by, str):
         return numbers_of("bucket_by", bucket_by, len(table if indices is None else indices))
-    chunks = [table.select(rows) if len(table) > _AT_ONCE else table for rows in _chunks(len(table))]
-    lengths = np.concatenate([_narrowed(chunk.lengths(bucket_by).numpy()) for chunk in chunks])
+    table.select(slice(0)).lengths(bucket_by)  # It refuses a field that is missing or has no length.
+    reader, field = reader_of(table), table.schema[bucket_by]
+    chunks = (field.lengths(reader.outline(bucket_by, rows)) for rows in _chunks(len(table)))
+    lengths = np.concatenate([_narrowed(np.asarray(chunk)) for chunk in chunks])
     return lengths if indices is None else lengths[indices]
 
 

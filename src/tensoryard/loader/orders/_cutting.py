@@ -131,14 +131,22 @@ class Cutter:
     def _ordered(self, piece: _Piece, values: np.ndarray | None, chance: np.ndarray | None) -> np.ndarray:
         members = piece.members
         if chance is not None:
-            members = members[np.argsort(chance[0, members], kind="stable")]
+            members = members[_by_chance(chance[0, members])]
         if values is None:
             return members
-        shuffled_rank = np.argsort(-values[members].astype(np.float64), kind="stable")
+        # Narrow integers stay narrow, which NumPy sorts by radix.
+        descending = ~values[members] if values.dtype.kind == "u" else -values[members]
+        shuffled_rank = np.argsort(descending, kind="stable")
         if chance is not None and self._limits.budget:  # Or the same samples would meet in every epoch.
             ends = np.cumsum([row.samples for row in piece.rows])
             shuffled_rank = np.concatenate([np.sort(row) for row in np.split(shuffled_rank, ends[:-1])])
         return members[shuffled_rank]
+
+
+def _by_chance(numbers: np.ndarray) -> np.ndarray:
+    """A stable argsort. The unstable one is several times as fast, and the same unless two are equal."""
+    order = np.argsort(numbers)
+    return order if np.diff(numbers[order]).all() else np.argsort(numbers, kind="stable")
 
 
 def _of(values: np.ndarray, members: np.ndarray) -> np.ndarray:

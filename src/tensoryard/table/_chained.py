@@ -113,6 +113,13 @@ class Chained(Records):
             before[rows] += group.bytes_before(strip, own)
         return before
 
+    def cell_sizes(self, strip: Strip, first: int, stop: int) -> np.ndarray:
+        number = int(self._pieces_of(np.array(first)))
+        start = self._first_ids.item(number)
+        if first < stop <= self._first_ids.item(number + 1):  # Within one piece, no id needs translating.
+            return self.pieces[number].cell_sizes(strip, first - start, stop - start)
+        return super().cell_sizes(strip, first, stop)
+
     def read(self, record_id: int) -> list[memoryview]:
         groups, number = self._groups, int(self._first_ids.searchsorted(record_id, side="right")) - 1
         group = groups.merged[groups.of_piece.item(number)]

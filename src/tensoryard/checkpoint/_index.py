@@ -65,6 +65,10 @@ class ChunkTable:
         in_order = map(chunks.__getitem__, self._order.tolist())
         self.boxes = np.fromiter(chain.from_iterable((*c.offsets, *c.sizes) for c in in_order), np.int64)
 
+    @staticmethod
+    def of(chunks: Sequence[Chunk]) -> ChunkTable:
+        return ChunkTable(chunks)
+
     def rows(self, places: np.ndarray) -> np.ndarray:
         """Each chunk's tensor, part and start. `places` has the last two, in the chunks' first order."""
         return self.sorted(np.column_stack([self._tensors, places]))

@@ -19,7 +19,10 @@ if(NOT PNG_FOUND OR NOT XXHASH_HEADER)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+# The instruction sets of an architecture are in native/kernels/ARCHITECTURE.
+list(FILTER sources EXCLUDE REGEX "native/kernels/[^/]+/")
+file(GLOB_RECURSE sets CONFIGURE_DEPENDS native/kernels/${CMAKE_SYSTEM_PROCESSOR}/*.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources} ${sets})
 target_include_directories(_native PRIVATE native ${XXHASH_HEADER})
 # Fused multiply-adds would move colour edits by a level on Arm.
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)

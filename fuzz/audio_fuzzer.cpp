@@ -1,5 +1,5 @@
 // A libFuzzer target for decode_flac(), and for log_mel() on whatever that gives. Besides what the sanitizers
-// catch, it checks that the AVX2 and portable kernels give the same numbers.
+// catch, it checks that every instruction set gives the same numbers.
 //
 // An input is eight bytes of choices, and then the frames of a FLAC file, whose start is made here.
 #include <cstdlib>
@@ -7,7 +7,7 @@
 
 #include "audio/flac.h"
 #include "audio/log_mel.h"
-#include "image/kernels.h"
+#include "kernels/table.h"
 
 using namespace tensoryard;
 
@@ -45,9 +45,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (size < kChoices) return 0;
   const std::span<const uint8_t> choices(data, kChoices);
   const std::vector<uint8_t> file = file_of(choices, {data + kChoices, size - kChoices});
-  image::force_portable(true);
+  use_instruction_set("portable");
   const std::vector<float> portable = features_of(choices, file);
-  image::force_portable(false);
-  if (features_of(choices, file) != portable) std::abort();
+  for (const std::string& set : instruction_sets()) {
+    use_instruction_set(set);
+    if (set != "portable" && features_of(choices, file) != portable) std::abort();
+  }
   return 0;
 }

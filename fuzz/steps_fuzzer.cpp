@@ -1,7 +1,7 @@
 // A libFuzzer target for programs of steps on every kind of content, alone or in mosaics, and for mixing and
 // patches. Besides what the sanitizers catch, it checks that
 //  - sound steps on a sound image are not refused, and any others are at worst refused;
-//  - the AVX2 and portable kernels give the same bytes, and write all of them;
+//  - every instruction set gives the same bytes, and writes all of them;
 //  - a job gives the same bytes alone as beside another view;
 //  - instance masks come back as they were stored.
 //
@@ -15,12 +15,13 @@
 
 #include "choices.h"
 #include "image/instances.h"
-#include "image/kernels.h"
 #include "image/mix.h"
 #include "image/numbers.h"
 #include "image/patches.h"
 #include "image/render.h"
+#include "kernels/table.h"
 
+using namespace tensoryard;
 using namespace tensoryard::image;
 
 namespace {
@@ -196,7 +197,7 @@ struct Work {
   Statistics statistics = {};
 
   // The first program's output, or nothing if the work is refused. Every buffer has exactly its size.
-  std::optional<Buffer> run(std::span<const Program> programs, bool portable) const {
+  std::optional<Buffer> run(std::span<const Program> programs, const std::string& set) const {
     std::deque<Buffer> outs;
     std::vector<Job> jobs;
     for (const Program& program : programs) {
@@ -205,11 +206,11 @@ struct Work {
                                       ? kRgb * lookup.item_size
                                       : source.planes * item_size_of(job.type_of_planes(source));
       Buffer& out = outs.emplace_back(program.size.width * program.size.height * pixel_bytes,
-                                      portable && source.content != Content::kInstances);
+                                      set == "portable" && source.content != Content::kInstances);
       job.target = {reinterpret_cast<int64_t>(out.data()), std::ssize(out), program.size};
     }
     Scratch scratch(0);
-    force_portable(portable);
+    use_instruction_set(set);
     try {
       tiles.empty() ? render(source, jobs, scratch) : render_mosaic(tiles, jobs[0], scratch);
     } catch (const std::invalid_argument&) {
@@ -219,7 +220,13 @@ struct Work {
   }
 };
 
+std::string choose_set(Choices& choose) {
+  const std::vector<std::string> sets = instruction_sets();
+  return sets[sets.size() - 1 - choose.between(0, sets.size() - 1)];
+}
+
 void fuzz_steps(Choices& choose) {
+  const std::string set = choose_set(choose);
   const Kind kind = choose_kind(choose);
   std::deque<Image> images;
   Work work{images.emplace_back(kind, choose).source};
@@ -227,7 +234,7 @@ void fuzz_steps(Choices& choose) {
   Size size = work.source.upright();
   if (kind.content == Content::kInstances && whole) {
     const Program nothing{{}, size};
-    check(work.run({&nothing, 1}, false) == images[0].kept_masks, "instances come back");
+    check(work.run({&nothing, 1}, set) == images[0].kept_masks, "instances come back");
   }
 
   std::deque<Program> tile_programs;
@@ -265,7 +272,7 @@ void fuzz_steps(Choices& choose) {
   const Program programs[] = {choose_program(choose, size, kind.content, floats),
                               choose_program(choose, size, kind.content, floats)};
 
-  const auto alone = work.run({programs, 1}, false), together = work.run(programs, true);
+  const auto alone = work.run({programs, 1}, set), together = work.run(programs, "portable");
   sound &= programs[0].sound;
   check(alone || !whole || !sound, "sound steps are not refused");
   const bool exact = whole && (sound || kind.content != Content::kSamples);
@@ -280,7 +287,7 @@ void fuzz_mixing(Choices& choose) {
          second = choose_bytes(choose, layout.image_bytes());
   Step step = sound_step(choose, StepKind::kErase, layout.size);
   spoil(step, choose);
-  force_portable(choose.between(0, 1));
+  use_instruction_set(choose_set(choose));
   try {
     mix_pair(first.data(), second.data(), layout, choose.between(0, 1) ? step.values[0] : 1, step.rect);
   } catch (const std::invalid_argument&) {

@@ -1,12 +1,13 @@
-// A libFuzzer target for yuv_to_rgb(). Besides what the sanitizers catch, it checks that the AVX2 and portable
-// kernels agree, and are within a level of the formula.
+// A libFuzzer target for yuv_to_rgb(). Besides what the sanitizers catch, it checks that all instruction
+// sets agree, and are within a level of the formula.
 #include <algorithm>
 #include <cmath>
 
 #include "choices.h"
-#include "image/kernels.h"
 #include "image/yuv.h"
+#include "kernels/table.h"
 
+using namespace tensoryard;
 using namespace tensoryard::image;
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
@@ -29,11 +30,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
                        choose.between(0, 300) / 1000.0,
                        choose.between(0, 1) == 1};
   Buffer portable(width * height * 3), fast(portable);
-  force_portable(true);
+  use_instruction_set("portable");
   yuv_to_rgb(frame, portable.data());
-  force_portable(false);
-  yuv_to_rgb(frame, fast.data());
-  check(portable == fast, "both kernels agree");
+  for (const std::string& set : instruction_sets()) {
+    use_instruction_set(set);
+    yuv_to_rgb(frame, fast.data());
+    check(portable == fast, "the instruction sets agree");
+  }
 
   const int64_t x = choose.between(0, width - 1), y = choose.between(0, height - 1);
   const auto chroma = [&](YuvFrame::Plane of) {

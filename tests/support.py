@@ -1,9 +1,12 @@
 """Small tools that several test files use."""
 
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+
+from tensoryard._native import images
 
 
 def sample_data(name):
@@ -18,6 +21,16 @@ def require(present, install_command):
     """Skip a test whose server or package is absent, except in CI, which installs them all."""
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs: {install_command}")
+
+
+@contextmanager
+def instruction_set(name):
+    """Runs the kernels of one of `images.instruction_sets()`, in place of the best."""
+    images.use_instruction_set(name)
+    try:
+        yield
+    finally:
+        images.use_instruction_set(images.instruction_sets()[-1])
 
 
 def flip_bit(path, position):

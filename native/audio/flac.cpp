@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "image/kernels.h"
+#include "kernels/vectorised.h"
 
 namespace tensoryard::audio {
 namespace {
@@ -243,7 +243,7 @@ bool decode(std::span<const uint8_t> file, std::span<float> out) {
 
 bool decode_flac(std::span<const uint8_t> file, std::span<float> out) {
   bool is_decoded = false;
-  image::run_vectorised([&] { is_decoded = decode(file, out); });
+  run_vectorised([&] { is_decoded = decode(file, out); });
   return is_decoded;
 }
 

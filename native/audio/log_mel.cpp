@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "fft.h"
-#include "image/kernels.h"
+#include "kernels/vectorised.h"
 
 namespace tensoryard::audio {
 namespace {
@@ -114,7 +114,7 @@ void run(const Job& job) {
 }  // namespace
 
 void log_mel(const Job& job) {
-  image::run_vectorised([&] { run(job); });
+  run_vectorised([&] { run(job); });
 }
 
 }  // namespace tensoryard::audio

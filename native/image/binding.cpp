@@ -274,6 +274,8 @@ static void bind_images(nb::module_ module) {
              nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   module.def("scan_jpeg", &scan_jpeg);
   module.def("kernel_counts", &image::kernel_counts);
+  module.def("instruction_sets", &instruction_sets);
+  module.def("use_instruction_set", &use_instruction_set);
   module.def("force_portable", &image::force_portable);
   module.def("use_avx2", &image::use_avx2);
 #ifdef TENSORYARD_AVX2

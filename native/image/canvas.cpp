@@ -3,11 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels.h"
-
-#ifdef TENSORYARD_AVX2
-#include "avx2.h"
-#endif
+#include "kernels/table.h"
 
 namespace tensoryard::image {
 namespace {
@@ -31,30 +27,6 @@ void copy_strided(const uint8_t* first, int64_t step, int64_t stride, const Surf
   }
 }
 
-#ifdef TENSORYARD_AVX2
-constexpr int64_t kMirrorGroup = 5;  // Pixels in 16 bytes.
-
-// Needs a width above kMirrorGroup. The spare 16th byte always lies inside the row, and is written again.
-TENSORYARD_AVX2 void mirror_avx2(const uint8_t* first, int64_t stride, const Surface out) {
-  const __m128i spare_last = _mm_setr_epi8(13, 14, 15, 10, 11, 12, 7, 8, 9, 4, 5, 6, 1, 2, 3, 0);
-  const __m128i row_end = _mm_setr_epi8(-1, 12, 13, 14, 9, 10, 11, 6, 7, 8, 3, 4, 5, 0, 1, 2);
-  const auto at = [](const uint8_t* bytes) { return reinterpret_cast<const __m128i_u*>(bytes); };
-  const int64_t size = out.width * kRgb;
-  for (int64_t y = 0; y < out.height; ++y) {
-    const uint8_t* source = first + y * stride + kRgb - size;
-    uint8_t* row = out.row(y);
-    _mm_storeu_si128(reinterpret_cast<__m128i_u*>(row + size - 16),
-                     _mm_shuffle_epi8(_mm_loadu_si128(at(source)), row_end));
-    int64_t done = 0;
-    for (; done + 16 <= size; done += kMirrorGroup * kRgb) {
-      _mm_storeu_si128(reinterpret_cast<__m128i_u*>(row + done),
-                       _mm_shuffle_epi8(_mm_loadu_si128(at(source + size - done - 16)), spare_last));
-    }
-    row[done] = source[size - done - kRgb];
-  }
-}
-#endif
-
 }  // namespace
 
 Colour colour_of(const Step& step) {
@@ -75,10 +47,12 @@ void copy_pixels(const uint8_t* first, int64_t step, int64_t stride, const Surfa
     for (int64_t y = 0; y < out.height; ++y) std::memcpy(out.row(y), first + y * stride, out.width * kRgb);
     return;
   }
-#ifdef TENSORYARD_AVX2
-  if (step == -kRgb && out.width > kMirrorGroup && use_avx2()) return mirror_avx2(first, stride, out);
-#endif
+  if (step == -kRgb) return kernels().mirror(first, stride, out);
   copy_strided(first, step, stride, out);
+}
+
+void mirror_portable(const uint8_t* first, int64_t stride, const Surface& out) {
+  copy_strided(first, -kRgb, stride, out);
 }
 
 }  // namespace tensoryard::image

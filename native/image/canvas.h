@@ -16,4 +16,7 @@ void fill(const Surface& surface, Colour colour);
 // Pixel (x, y) of `out` is the one at first + x * step + y * stride. Either distance may be negative.
 void copy_pixels(const uint8_t* first, int64_t step, int64_t stride, const Surface& out);
 
+// The same for a step of one pixel to the left.
+void mirror_portable(const uint8_t* first, int64_t stride, const Surface& out);
+
 }  // namespace tensoryard::image

@@ -36,6 +36,11 @@ struct Filter {
 // the box.
 Filter resize_filter(const Axis& axis, Interpolation interpolation, Scratch& scratch);
 
+// Passes these samples through.
+inline Filter identity_filter(int64_t start, int64_t length, Scratch& scratch) {
+  return resize_filter({start, length, length, 0, length, false}, Interpolation::kBilinear, scratch);
+}
+
 // Bilinear, and never widened: output i shows the position start + i * step of `length` inputs. These are
 // in 2^-32 of a pixel, and lie inside.
 Filter sampling_filter(int64_t start, int64_t step, int64_t outputs, int64_t length, Scratch& scratch);

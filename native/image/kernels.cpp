@@ -9,7 +9,7 @@ namespace {
 // In the order of Kernel.
 constexpr const char* kNames[] = {"seek-index decode (AVX2)",
                                   "libjpeg-turbo cropped decode",
-                                  "resize (AVX2)",
+                                  "resize",
                                   "resize (portable)",
                                   "copy without resizing",
                                   "libpng decode",
@@ -21,7 +21,6 @@ constexpr const char* kNames[] = {"seek-index decode (AVX2)",
                                   "decode without a stored index (AVX2)"};
 
 std::atomic<int64_t> runs[std::size(kNames)];
-std::atomic<bool> portable_only;
 
 }  // namespace
 
@@ -33,15 +32,8 @@ std::map<std::string, int64_t> kernel_counts() {
   return counts;
 }
 
-bool use_avx2() {
-#ifdef TENSORYARD_AVX2
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
-         !portable_only.load(std::memory_order_relaxed);
-#else
-  return false;
-#endif
-}
+bool use_avx2() { return kernels().vector_bits >= 256; }
 
-void force_portable(bool on) { portable_only = on; }
+void force_portable(bool on) { use_instruction_set(on ? "portable" : instruction_sets().back()); }
 
 }  // namespace tensoryard::image

@@ -9,10 +9,6 @@
 #include "noise.h"
 #include "numbers.h"
 
-#ifdef TENSORYARD_AVX2
-#include "avx2.h"
-#endif
-
 namespace tensoryard::image {
 namespace {
 
@@ -41,53 +37,6 @@ void look_up_items(const uint8_t* pixels, int64_t count, const uint8_t* table, u
   }
 }
 
-// Each channel's mean and deviation, repeated as the channels of a row are.
-struct RowStatistics {
-  static constexpr int64_t kRun = 64 * kRgb;
-
-  explicit RowStatistics(const float* values) {
-    for (int64_t i = 0; i < kRun + kRgb; ++i)
-      means[i] = values[i % kRgb], deviations[i] = values[kRgb + i % kRgb];
-  }
-
-  float means[kRun + kRgb], deviations[kRun + kRgb];
-};
-
-void normalise(const uint8_t* __restrict levels, int64_t begin, int64_t end, const RowStatistics& statistics,
-               float* __restrict out) {
-  const float *means = statistics.means + begin % kRgb, *deviations = statistics.deviations + begin % kRgb;
-  for (int64_t start = begin; start < end; start += RowStatistics::kRun) {
-    for (int64_t i = 0, count = std::min(RowStatistics::kRun, end - start); i < count; ++i) {
-      out[start + i] = (levels[start + i] / 255.0f - means[i]) / deviations[i];
-    }
-  }
-}
-
-#ifdef TENSORYARD_AVX2
-// A batch is far larger than the cache, so these stores go around it, and nothing is read for them first.
-TENSORYARD_AVX2 void normalise_avx2(const uint8_t* levels, int64_t count, const RowStatistics& statistics,
-                                    float* out) {
-  constexpr int64_t kLanes = sizeof(Vec) / sizeof(float);
-  int64_t done = std::min<int64_t>(-reinterpret_cast<uintptr_t>(out) % sizeof(Vec) / sizeof(float), count);
-  normalise(levels, 0, done, statistics, out);
-  __m256 means[kRgb], deviations[kRgb];
-  for (int k = 0; k < kRgb; ++k) {
-    means[k] = _mm256_loadu_ps(statistics.means + done % kRgb + k * kLanes);
-    deviations[k] = _mm256_loadu_ps(statistics.deviations + done % kRgb + k * kLanes);
-  }
-  // Two products whose sum rounds to level / 255, since the first is exact.
-  const __m256 most = _mm256_set1_ps(257.0f / 65536), rest = _mm256_set1_ps(1.0 / 255 - 257.0 / 65536);
-  while (done + kRgb * kLanes <= count) {
-    for (int k = 0; k < kRgb; ++k, done += kLanes) {
-      const __m256 level = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(levels + done)));
-      _mm256_stream_ps(out + done, (level * most + level * rest - means[k]) / deviations[k]);
-    }
-  }
-  _mm_sfence();
-  normalise(levels, done, count, statistics, out);
-}
-#endif
-
 // `count` is of levels, which are red, green and blue in turn.
 void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t* out) {
   if (!lookup.statistics) {
@@ -97,11 +46,7 @@ void look_up(const uint8_t* pixels, int64_t count, const Lookup& lookup, uint8_t
   require(lookup.type == NumberType::kFloat32 && lookup.item_size == sizeof(float),
           "only a lookup of float32 has statistics");
   const RowStatistics statistics(lookup.statistics);
-  float* const numbers = reinterpret_cast<float*>(out);
-#ifdef TENSORYARD_AVX2
-  if (use_avx2()) return normalise_avx2(pixels, count, statistics, numbers);
-#endif
-  normalise(pixels, 0, count, statistics, numbers);
+  kernels().normalise(pixels, count, statistics, reinterpret_cast<float*>(out));
 }
 
 // Rows of `width` levels without padding, to rows of `out_width` items.
@@ -160,6 +105,20 @@ void erase(const Step& step, const Rect& rect, const Job& job, Scratch& scratch)
 }
 
 }  // namespace
+
+void normalise_range(const uint8_t* __restrict levels, int64_t begin, int64_t end,
+                     const RowStatistics& statistics, float* __restrict out) {
+  const float *means = statistics.means + begin % kRgb, *deviations = statistics.deviations + begin % kRgb;
+  for (int64_t start = begin; start < end; start += RowStatistics::kRun) {
+    for (int64_t i = 0, count = std::min(RowStatistics::kRun, end - start); i < count; ++i) {
+      out[start + i] = (levels[start + i] / 255.0f - means[i]) / deviations[i];
+    }
+  }
+}
+
+void normalise_portable(const uint8_t* levels, int64_t count, const RowStatistics& statistics, float* out) {
+  normalise_range(levels, 0, count, statistics, out);
+}
 
 void write_output(const Surface& canvas, const Job& job, Steps after_lookup, Scratch& scratch) {
   const auto [width, height] = job.target.size;

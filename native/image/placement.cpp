@@ -34,11 +34,6 @@ void mirror_axis(Axis& axis, int64_t length) {
   axis.reversed = !axis.reversed;
 }
 
-// Passes these samples through.
-Filter unchanged(int64_t start, int64_t length, Scratch& scratch) {
-  return resize_filter({start, length, length, 0, length, false}, Interpolation::kBilinear, scratch);
-}
-
 // The pixels of `surface`, as the rectangle of a larger image that starts at (left, top).
 Picture placed(const Surface& surface, int64_t left, int64_t top) {
   return {Layout::kInterleavedRgb, {{surface.data, left, top, surface.stride, kRgb}}};
@@ -151,9 +146,9 @@ void Placement::draw_scaled(const Picture& picture, const Surface& out, Scratch&
   const Size half_done{filters_.horizontal.outputs, region_.height};
   check_pixel_count(half_done);
   const Surface between = new_surface(half_done, scratch);
-  const Filters across{filters_.horizontal, unchanged(region_.top, region_.height, scratch)};
-  resize(rgb, across, across, between, scratch);
-  const Filters down{unchanged(0, between.width, scratch), filters_.vertical};
+  const Filters across{filters_.horizontal, identity_filter(region_.top, region_.height, scratch)};
+  kernels().resize(rgb, across, across, between, scratch);
+  const Filters down{identity_filter(0, between.width, scratch), filters_.vertical};
   draw_filtered(placed(between, 0, region_.top), down, out, scratch);
 }
 
@@ -167,13 +162,7 @@ Picture Placement::in_rgb(const Picture& picture, Scratch& scratch) const {
 // The region, with the very pixels that libjpeg gives.
 void Placement::convert(Picture picture, const Surface& out, Scratch& scratch) const {
   if (picture.half_width) picture = jpeg::upsample_chroma(picture, stored_, region_, scratch);
-#ifdef TENSORYARD_AVX2
-  if (use_avx2() && picture.layout == Layout::kYCbCr && region_.width >= kLeastWidthToConvert)
-    return convert_avx2(picture, region_, out);
-#endif
-  const Filters same{unchanged(region_.left, region_.width, scratch),
-                     unchanged(region_.top, region_.height, scratch)};
-  resize(picture, same, same, out, scratch);
+  kernels().convert_colours(picture, region_, out, scratch);
 }
 
 void Placement::draw_copied(const Plane& plane, const Surface& out) const {
@@ -190,9 +179,9 @@ void Placement::draw_filtered(const Picture& picture, const Filters& full, const
   Filters chroma = full;
   if (picture.half_width) chroma.horizontal = fold_upsampling(full.horizontal, stored_.width, scratch);
   if (picture.half_height) chroma.vertical = fold_upsampling(full.vertical, stored_.height, scratch);
-  if (!transposed_) return resize(picture, full, chroma, out, scratch);
+  if (!transposed_) return kernels().resize(picture, full, chroma, out, scratch);
   const Surface sideways = new_surface({out.height, out.width}, scratch);
-  resize(picture, full, chroma, sideways, scratch);
+  kernels().resize(picture, full, chroma, sideways, scratch);
   copy_pixels(sideways.data, sideways.stride, kRgb, out);
 }
 

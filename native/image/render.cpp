@@ -4,7 +4,6 @@
 
 #include "blur.h"
 #include "checks.h"
-#include "edits.h"
 #include "instances.h"
 #include "jpeg/decoder.h"
 #include "jpeg/index.h"
@@ -130,7 +129,7 @@ class Run {
     steps_ = steps_.subspan(1);
     if (step.kind == StepKind::kErase) return fill(canvas_.part(step.rect), colour_of(step));
     if (step.kind == StepKind::kSkip) return;
-    if (!makes_canvas(step)) return edit_colours(step, canvas_);
+    if (!makes_canvas(step)) return kernels().edit_colours(step, canvas_);
     canvas_ = new_canvas(step.moves_pixels() ? step.rect.size() : before.size(), scratch);
     draw_step(before, step, canvas_, scratch);
   }

@@ -50,8 +50,11 @@ void convert_to_rgb(Layout layout, uint8_t* pixels, int64_t count) {
   }
 }
 
+}  // namespace
+
 void resize_portable(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
                      Scratch& scratch) {
+  count_run(Kernel::kResizePortable);
   const auto width = [](const Filters& filters) { return filters.horizontal.end - filters.horizontal.begin; };
   const int64_t longest = std::max(width(full), width(chroma)) * picture.planes[0].step;
   int32_t* sums = scratch.take<int32_t>(longest);
@@ -69,20 +72,10 @@ void resize_portable(const Picture& picture, const Filters& full, const Filters&
   }
 }
 
-}  // namespace
-
-void resize(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
-            Scratch& scratch) {
-#ifdef TENSORYARD_AVX2
-  // That kernel holds 32 rows at a time, which for a long thin image is far more than the image itself.
-  constexpr int64_t kMaxWidth = 1 << 18;
-  if (use_avx2() && std::max(full.horizontal.end - full.horizontal.begin, out.width) <= kMaxWidth) {
-    count_run(Kernel::kResizeAvx2);
-    return resize_avx2(picture, full, chroma, out, scratch);
-  }
-#endif
-  count_run(Kernel::kResizePortable);
-  resize_portable(picture, full, chroma, out, scratch);
+void convert_by_resizing(const Picture& picture, const Rect& region, const Surface& out, Scratch& scratch) {
+  const Filters same{identity_filter(region.left, region.width, scratch),
+                     identity_filter(region.top, region.height, scratch)};
+  kernels().resize(picture, same, same, out, scratch);
 }
 
 }  // namespace tensoryard::image

@@ -16,15 +16,10 @@ constexpr int kColourBits = 16;
 constexpr int kCrToRed = 91881, kCbToGreen = -22554, kCrToGreen = -46802, kCbToBlue = 116130;
 
 // `full` is for the first plane and `chroma` for the others. Both have as many outputs as `out` has pixels.
-void resize(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
-            Scratch& scratch);
+void resize_portable(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
+                     Scratch& scratch);
 
-// The same without any filter, for `region` of a YCbCr picture whose planes are of one size.
-constexpr int64_t kLeastWidthToConvert = 32;
-void convert_avx2(const Picture& picture, const Rect& region, const Surface& out);
-
-// The same bytes as the portable code gives.
-void resize_avx2(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
-                 Scratch& scratch);
+// The same without any filter, for `region` of a grey or YCbCr picture whose planes are of one size.
+void convert_by_resizing(const Picture& picture, const Rect& region, const Surface& out, Scratch& scratch);
 
 }  // namespace tensoryard::image

@@ -9,4 +9,7 @@ namespace tensoryard::image {
 // have kPlaneSlack.
 void warp(const Surface& source, const Step& step, const Surface& out, Scratch& scratch);
 
+// The same from `wider`, which is the source with its edges repeated twice on each side.
+void warp_rows_portable(const Surface& wider, const Step& step, const Surface& out, Scratch& scratch);
+
 }  // namespace tensoryard::image

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "kernels.h"
+#include "kernels/vectorised.h"
 
 namespace tensoryard::image {
 namespace {
@@ -21,7 +21,9 @@ Factors factors_of(const YuvFrame& frame) {
   const double luma = frame.is_full_range ? 1 : 255.0 / 219, chroma = frame.is_full_range ? 1 : 255.0 / 224;
   const double red = 2 * (1 - frame.red_weight) * chroma, blue = 2 * (1 - frame.blue_weight) * chroma;
   const double green_weight = 1 - frame.red_weight - frame.blue_weight;
-  const auto fixed = [](double factor) { return static_cast<int32_t>(std::lround(factor * (1 << kFineBits))); };
+  const auto fixed = [](double factor) {
+    return static_cast<int32_t>(std::lround(factor * (1 << kFineBits)));
+  };
   return {static_cast<uint16_t>(fixed(luma)),
           fixed(0.5 + 1.0 / (1 << kBits) - (frame.is_full_range ? 0 : 16 * luma)),
           fixed(red),
@@ -31,9 +33,8 @@ Factors factors_of(const YuvFrame& frame) {
 }
 
 // The loops are written so that compilers vectorize them.
-[[gnu::always_inline]] inline void chroma_row(const uint8_t* __restrict u, const uint8_t* __restrict v,
-                                              int64_t pairs, Factors factors, int16_t* __restrict red,
-                                              int16_t* __restrict green, int16_t* __restrict blue) {
+void chroma_row(const uint8_t* __restrict u, const uint8_t* __restrict v, int64_t pairs, Factors factors,
+                int16_t* __restrict red, int16_t* __restrict green, int16_t* __restrict blue) {
   constexpr int kShift = kFineBits - kBits;
   for (int64_t x = 0; x < pairs; ++x) {
     const int32_t cb = u[x] - 128, cr = v[x] - 128;
@@ -43,13 +44,10 @@ Factors factors_of(const YuvFrame& frame) {
   }
 }
 
-[[gnu::always_inline]] inline uint8_t level_of(int16_t sum) {
-  return std::clamp<int16_t>(sum >> kBits, 0, 255);
-}
+uint8_t level_of(int16_t sum) { return std::clamp<int16_t>(sum >> kBits, 0, 255); }
 
-[[gnu::always_inline]] inline void pixel_row(const uint8_t* __restrict y, int64_t width, uint16_t factor,
-                                             const int16_t* __restrict red, const int16_t* __restrict green,
-                                             const int16_t* __restrict blue, uint8_t* __restrict out) {
+void pixel_row(const uint8_t* __restrict y, int64_t width, uint16_t factor, const int16_t* __restrict red,
+               const int16_t* __restrict green, const int16_t* __restrict blue, uint8_t* __restrict out) {
   for (int64_t x = 0; x < width; ++x) {
     const int16_t luma = (uint32_t{static_cast<uint16_t>(y[x] << 8)} * factor) >> 16;
     out[3 * x] = level_of(luma + red[x]);
@@ -58,7 +56,7 @@ Factors factors_of(const YuvFrame& frame) {
   }
 }
 
-[[gnu::always_inline]] inline void convert(const YuvFrame& frame, uint8_t* out) {
+void convert(const YuvFrame& frame, uint8_t* out) {
   const Factors factors = factors_of(frame);
   const int64_t pairs = (frame.width + 1) / 2;
   std::vector<int16_t> terms(6 * pairs);
@@ -73,17 +71,10 @@ Factors factors_of(const YuvFrame& frame) {
   }
 }
 
-#ifdef TENSORYARD_AVX2
-TENSORYARD_AVX2 void convert_avx2(const YuvFrame& frame, uint8_t* out) { convert(frame, out); }
-#endif
-
 }  // namespace
 
 void yuv_to_rgb(const YuvFrame& frame, uint8_t* out) {
-#ifdef TENSORYARD_AVX2
-  if (use_avx2()) return convert_avx2(frame, out);
-#endif
-  convert(frame, out);
+  run_vectorised([&] { convert(frame, out); });
 }
 
 }  // namespace tensoryard::image

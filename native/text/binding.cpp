@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <type_traits>
 
-#include "image/kernels.h"
+#include "kernels/vectorised.h"
 #include "text/best_fit.h"
 
 namespace tensoryard::text {
@@ -101,7 +101,7 @@ void trim(const Numbers& borders, const Numbers& skips, const Numbers& lengths, 
 // Calls `write(piece, out)` for each piece that is not empty, and `pad(out, end)` for the rest of each row.
 void each_piece(const Numbers& borders, const Numbers& counts, int64_t capacity, int64_t* out, auto write,
                 auto pad) {
-  image::run_vectorised([&] {
+  run_vectorised([&] {
     for (size_t row = 0; row + 1 < borders.size(); ++row) {
       int64_t *to = out + row * capacity, *end = to + capacity;
       for (int64_t piece = borders(row); piece < borders(row + 1); to += counts(piece++)) {

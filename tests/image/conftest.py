@@ -2,16 +2,14 @@ import numpy as np
 import pytest
 
 from tensoryard._native import images
+from tests.support import instruction_set
 
 
-@pytest.fixture(params=["AVX2", "portable"])
+@pytest.fixture(params=images.instruction_sets())
 def kernels(request):
     """Runs a test on each set of kernels that this CPU has."""
-    if request.param == "AVX2" and not images.use_avx2():
-        pytest.skip("needs AVX2")
-    images.force_portable(request.param == "portable")
-    yield request.param
-    images.force_portable(False)
+    with instruction_set(request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -100,7 +100,7 @@ def test_crops_are_bit_equal_to_pillows_in_every_orientation(kernels, rng, sampl
         before = kernel_counts()
         assert_crops_are_exact(source, rng, 7)
         ran = kernel_counts() - before
-        assert (ran[INDEXED], ran[LIBJPEG] + ran[SCOUTED]) == ((8, 8) if kernels == "AVX2" else (0, 16))
+        assert (ran[INDEXED], ran[LIBJPEG] + ran[SCOUTED]) == ((8, 8) if kernels != "portable" else (0, 16))
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS[:3])

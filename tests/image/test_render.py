@@ -19,7 +19,6 @@ from tests.image.support import (
     Source,
     by_kernels,
     by_pillow,
-    needs_avx2,
     noise,
     padded,
     psnr,
@@ -30,7 +29,7 @@ from tests.image.support import (
     step,
 )
 from tests.samples import encoded, picture
-from tests.support import memory_mb
+from tests.support import instruction_set, memory_mb
 
 
 def random_source(rng):
@@ -83,20 +82,19 @@ def test_a_window_or_a_flip_changes_no_pixel(kernels, rng):
         assert np.array_equal(by_kernels(source, crop), expected), crop
 
 
-@needs_avx2
-def test_portable_and_avx2_kernels_give_the_same_bytes(rng):
+@pytest.mark.parametrize("name", images.instruction_sets()[1:])
+def test_every_instruction_set_gives_the_portable_bytes(name, rng):
     for _ in range(300):
         source = random_source(rng)
         crop = Crop.random(rng, source.image.size, scaled=True)
         edits = [edit(kind, rng.uniform(0, 2)) for kind in rng.choice(list(Edit), 4)]
-        before, fast = kernel_counts(), by_kernels(source, crop, then=edits)
-        images.force_portable(True)
-        try:
-            assert np.array_equal(by_kernels(source, crop, then=edits), fast), crop
-        finally:
-            images.force_portable(False)
+        before = kernel_counts()
+        with instruction_set("portable"):
+            expected = by_kernels(source, crop, then=edits)
+        with instruction_set(name):
+            assert np.array_equal(by_kernels(source, crop, then=edits), expected), crop
         if crop.resized != crop.box[2:]:
-            assert kernel_counts() - before == {"resize (AVX2)": 1, "resize (portable)": 1}
+            assert kernel_counts() - before == {"resize": 1, "resize (portable)": 1}
 
 
 def test_nothing_is_read_outside_the_pixels(kernels, rng):

@@ -10,6 +10,7 @@ from tensoryard import transforms as T
 from tensoryard._native import images
 from tests.samples import same, table_of
 from tests.sounds import audio_file, tone, voice
+from tests.support import instruction_set
 
 
 def sounds(values, **options):
@@ -48,11 +49,9 @@ def test_log_mels_equal_an_exact_transform(options):
     results = batch_of(table, T.LogMel(**options))["audio"]
     for result, samples in zip(results, values, strict=True):
         torch.testing.assert_close(result, by_torch(samples, **options), atol=2e-4, rtol=0)
-    images.force_portable(True)
-    try:
-        assert same(batch_of(table, T.LogMel(**options))["audio"], results)
-    finally:
-        images.force_portable(False)
+    for name in images.instruction_sets()[:-1]:
+        with instruction_set(name):
+            assert same(batch_of(table, T.LogMel(**options))["audio"], results)
 
 
 def test_a_length_fills_with_silence_and_cuts_only_on_request():

@@ -5,18 +5,17 @@
 //   4. transpose back.
 // Channels are separated and interleaved for free, by the choice of vector in step 3. Between steps 1
 // and 4 samples are signed (less 128), as the byte multiplication wants.
-#include "kernels.h"
-
-#ifdef TENSORYARD_AVX2
+#include "image/resize.h"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 
-#include "avx2.h"
-#include "resize.h"
+#include "entries.h"
+#include "image/kernels.h"
+#include "vectors.h"
 
-namespace tensoryard::image {
+namespace tensoryard::avx2 {
 namespace {
 
 constexpr int64_t kStrip = sizeof(Vec);  // Rows in a strip.
@@ -267,9 +266,7 @@ struct Plan {
         horizontal(pair_up(filters.horizontal, plane.step * sizeof(Vec), scratch)) {}
 };
 
-}  // namespace
-
-TENSORYARD_AVX2 static void convert_rows(const Picture picture, const Rect region, const Surface out) {
+TENSORYARD_AVX2 void convert_rows(const Picture picture, const Rect region, const Surface out) {
   for (int64_t y = 0; y < region.height; ++y) {
     for (int64_t next = 0; next < region.width; next += kStrip) {
       const int64_t x = std::min(next, region.width - kStrip);  // The last run overlaps the one before.
@@ -278,12 +275,21 @@ TENSORYARD_AVX2 static void convert_rows(const Picture picture, const Rect regio
   }
 }
 
-void convert_avx2(const Picture& picture, const Rect& region, const Surface& out) {
+}  // namespace
+
+void convert_colours(const Picture& picture, const Rect& region, const Surface& out, Scratch& scratch) {
+  if (picture.layout != Layout::kYCbCr || region.width < kStrip)
+    return convert_by_resizing(picture, region, out, scratch);
   convert_rows(picture, region, out);
 }
 
-void resize_avx2(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
-                 Scratch& scratch) {
+void resize(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
+            Scratch& scratch) {
+  // A strip of a long thin image is far larger than the image itself.
+  constexpr int64_t kMaxWidth = 1 << 18;
+  if (std::max(full.horizontal.end - full.horizontal.begin, out.width) > kMaxWidth)
+    return resize_portable(picture, full, chroma, out, scratch);
+  count_run(Kernel::kResize);
   const Plan full_plan(picture.planes[0], full, scratch);
   const Plane& chroma_plane = picture.planes[picture.plane_count() - 1];
   const bool alike = !picture.half_width && chroma_plane.stride == picture.planes[0].stride;
@@ -318,6 +324,4 @@ void resize_avx2(const Picture& picture, const Filters& full, const Filters& chr
   }
 }
 
-}  // namespace tensoryard::image
-
-#endif
+}  // namespace tensoryard::avx2

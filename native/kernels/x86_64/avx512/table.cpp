@@ -1,0 +1,18 @@
+#include "kernels/table.h"
+
+namespace tensoryard::avx512 {
+namespace {
+
+bool is_supported() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
+         __builtin_cpu_supports("avx512vnni");
+}
+
+void fill(Kernels& table) { table.vector_bits = 512; }
+
+const InstructionSet set("AVX-512", "AVX2", is_supported, fill);
+
+}  // namespace
+}  // namespace tensoryard::avx512

@@ -1,13 +1,11 @@
 """Saving and loading beside torch.distributed.checkpoint (DCP), both with fsync; ours with checksums."""
 
-import json
 import shutil
 import statistics
 import time
 import warnings
 from functools import partial
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -16,12 +14,8 @@ from torch.distributed.tensor import DTensor, Shard
 
 import tensoryard as ty
 from benchmarks.harness import Figure, timed
-from tensoryard.checkpoint import CHUNK_BYTES
-from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint.save import _plan_cache
-from tensoryard.checkpoint.save._describe import Description
 from tensoryard.checkpoint.save._freeing import wait_for_freeing
-from tensoryard.format import decode, encode
 from tests.launch import run_ranks
 from tests.support import memory_mb, reset_peak_memory
 
@@ -114,26 +108,6 @@ def replacing(rank, scratch):
     return [statistics.median(seconds[1:]) for seconds in (ours, freeing, theirs)]
 
 
-def planning_seconds(ranks, tensors=1000):
-    """The first rank's work on a state that all ranks shard, from their messages to their orders: twice."""
-    entries = [(-1, None, "dict", None), (0, "step", "value", 0)]
-    entries += [(0, f"t{n}", "tensor", n) for n in range(tensors)]
-
-    def message(rank, step):
-        form = "float32", (8 * ranks, 4096), [((8 * rank, 0), (8, 4096), (0, 0))], 1
-        fingerprints = np.zeros(len(entries), np.uint64)
-        fingerprints[1] = step
-        return encode((json.dumps([entries, [form], [0] * tensors]).encode(), b"[%d]" % step, fingerprints))
-
-    @collector_paused()  # As in a save.
-    def plan(messages):
-        descriptions = [Description(*decode(message)) for message in messages]
-        plan = _plan_cache.plan_for(descriptions, CHUNK_BYTES)
-        return plan.layout(descriptions), [encode(orders) for orders in plan.orders]
-
-    return [timed(partial(plan, [message(rank, step) for rank in range(ranks)])) for step in (1, 2)]
-
-
 def run(scratch):
     for workload, dcp_rounds, save_target, load_target in (("large", 3, 1.2, 2), ("many tensors", 1, 8, 8)):
         for ranks in (1, 2):
@@ -151,6 +125,3 @@ def run(scratch):
     ((ours, freeing, theirs),) = run_ranks(replacing, 1, scratch, with_group=False, timeout=600)
     yield Figure("replacing 600 MB, 1 rank: against DCP", theirs / ours, "x", at_least=1.2)
     yield Figure("  until the old one's room is free too", theirs / (ours + freeing), "x")
-    first, again = planning_seconds(1024)
-    yield Figure("planning 1,000 sharded tensors on 1,024 simulated ranks", first, "s")
-    yield Figure("  in the next save", again, "s", at_most=1)

@@ -25,4 +25,13 @@ from tensoryard.checkpoint._shards import finish_device_work, shard_of
 from tensoryard.checkpoint._steps import Checkpoints
 from tensoryard.checkpoint.export import export
 from tensoryard.checkpoint.load import Reads, WholeState, load, new_tensor, read_newest
-from tensoryard.checkpoint.save import ChunkData, Draft, FlatState, Written, save, save_alone, save_async
+from tensoryard.checkpoint.save import (
+    ChunkData,
+    ChunkWriter,
+    Draft,
+    FlatState,
+    Written,
+    save,
+    save_alone,
+    save_async,
+)

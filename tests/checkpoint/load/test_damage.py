@@ -7,7 +7,7 @@ import torch
 
 import tensoryard as ty
 from tensoryard.checkpoint import Chunk, ChunkTable, Reads, _index, read_index
-from tensoryard.checkpoint.save import _draft, _save
+from tensoryard.checkpoint.save import _chunk_writer, _draft, _save
 from tensoryard.format._manifest import manifest_name, read_manifest
 from tensoryard.storage import LocalFolder, open_storage
 from tests.checkpoint.support import assert_same, data_parts, flipped, rewrite, state_at
@@ -21,7 +21,7 @@ def either_way(request, monkeypatch):
 
 @pytest.fixture
 def tiny_parts(monkeypatch):
-    monkeypatch.setattr(_draft, "PART_BYTES", 50_000)
+    monkeypatch.setattr(_chunk_writer, "PART_BYTES", 50_000)
 
 
 def test_a_flipped_byte_anywhere_names_its_file(location, either_way):
@@ -84,7 +84,7 @@ def test_an_index_that_lies_is_refused(location, monkeypatch, lie):
         if lie in ("start", "part"):
             places[0, int(lie == "start")] = 1 << 40
         elif lie == "box":
-            chunks = ChunkTable([Chunk(0, (1,), (3,))])
+            chunks = ChunkTable.of([Chunk(0, (1,), (3,))])
         return _index.write_index(storage, name, layout, chunks, places)
 
     def to_json(document):

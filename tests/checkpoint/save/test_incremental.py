@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import tensoryard as ty
-from tensoryard.checkpoint.save import Increment, _draft, _plan_cache
+from tensoryard.checkpoint.save import Increment, _chunk_writer, _plan_cache
 from tensoryard.storage import open_storage
 from tests.checkpoint.support import assert_same, data_parts, flipped, leftovers, rewrite
 from tests.launch import run_ranks
@@ -16,7 +16,7 @@ from tests.launch import run_ranks
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(_draft, "PART_BYTES", 100_000)
+    monkeypatch.setattr(_chunk_writer, "PART_BYTES", 100_000)
     monkeypatch.setattr(Increment, "chunk_bytes", 20_000)
 
 
@@ -101,7 +101,7 @@ def test_damaged_bytes_are_never_linked(location, damage):
 
 
 def on_ranks(rank, folder):
-    _draft.PART_BYTES, Increment.chunk_bytes = 100_000, 20_000
+    _chunk_writer.PART_BYTES, Increment.chunk_bytes = 100_000, 20_000
     for step in range(3):
         # The ranks' own values grow by turns, which hands the shared tensors to other writers.
         written = save(

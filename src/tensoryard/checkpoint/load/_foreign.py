@@ -195,6 +195,6 @@ def _index(
             chunks.append(Chunk(number, offsets, sizes))
             chunk_places.append((part, start))
             start += TensorType(dtype, sizes).nbytes
-    table = ChunkTable(chunks)
+    table = ChunkTable.of(chunks)
     rows = table.rows(np.array(chunk_places, np.int64).reshape(-1, 2))
     return Index(storage, parts, layout, rows, table.boxes, where, is_foreign=True)

@@ -1,33 +1,24 @@
-"""The storage side of one save: make room, write parts, commit, and remove what the commit replaced."""
+"""The storage side of one save: make room, name the parts, commit, and remove what the commit replaced."""
 
 from __future__ import annotations
 
 import errno
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from tensoryard.checkpoint._boxes import Shape
-from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._index import KIND, ChunkTable, write_index
-from tensoryard.checkpoint._layout import Layout, TensorType
-from tensoryard.checkpoint._shards import Shard, stream_bytes
+from tensoryard.checkpoint._layout import Layout
 from tensoryard.checkpoint.save._freeing import freed_later, wait_for_freeing
 from tensoryard.errors import Error
 from tensoryard.format import (
-    CHECKSUMS,
-    PART_BYTES,
     Change,
-    DType,
     FencedError,
     Manifest,
-    NewTensor,
     PartEntry,
     clean,
     commit,
@@ -37,37 +28,13 @@ from tensoryard.format import (
     part_name,
     read_manifest,
     unmark,
-    write_part,
     writer_id,
 )
 from tensoryard.runtime import for_each, polls
 from tensoryard.storage import Storage
 
 LATE_FILE_SECONDS = 10.0  # How long a network disk may take to show another machine's file.
-_THREADS = 3  # Enough to keep a disk busy; on S3 each holds up to a part.
-_BLOCKS_PER_PART = 64  # Blocks of a full part are large enough for xxhash to release the GIL.
-_SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 8 << 10, 1 << 20
-# Together these keep the header of a part of tiny tensors under safetensors' limit.
-_LEAST_CHUNK_WEIGHT, _LONGEST_NAME = 2048, 200
-
-
-@dataclass(slots=True)
-class ChunkData:
-    name: str  # In its part. Only people and other tools read that.
-    dtype: DType
-    sizes: Shape
-    values: torch.Tensor
-
-    @staticmethod
-    def of(
-        name: str, whole: TensorType | Shard, offsets: Sequence[int], sizes: Shape, values: torch.Tensor
-    ) -> ChunkData:
-        name = name[-_LONGEST_NAME:]
-        if not name.isascii():
-            name = name.encode(errors="replace").decode()
-        if sizes != whole.shape:
-            name = f"{name}@{','.join(map(str, offsets))}"
-        return ChunkData(name, whole.dtype, sizes, values)
+_THREADS = 3
 
 
 class Written(NamedTuple):
@@ -96,38 +63,6 @@ def _replaceable(storage: Storage, head: Manifest) -> Manifest:
     return head if head.kind is None else head.expect(KIND, storage)
 
 
-class _NewPart(NamedTuple):
-    chunks: list[int]  # By their numbers.
-    tensors: list[NewTensor]
-    starts: list[int]
-    block_size: int
-
-
-@collector_paused()
-def _pack_into_parts(chunks: Sequence[ChunkData]) -> list[_NewPart]:
-    groups: list[list[int]] = []
-    room = 0
-    for number, chunk in enumerate(chunks):
-        weight = max(chunk.values.nbytes, _LEAST_CHUNK_WEIGHT)
-        if weight > room:
-            groups.append([])
-            room = PART_BYTES
-        groups[-1].append(number)
-        room -= weight
-    return [_new_part(chunks, group) for group in groups]
-
-
-def _new_part(chunks: Sequence[ChunkData], numbers: list[int]) -> _NewPart:
-    numbers.sort(key=lambda number: -chunks[number].dtype.itemsize)  # As write_part will.
-    tensors, starts, names = [], [0], {CHECKSUMS, "__metadata__"}
-    for chunk in map(chunks.__getitem__, numbers):
-        names.add(name := unique_name(chunk.name, names))
-        tensors.append(NewTensor(name, chunk.dtype, chunk.sizes, stream_bytes(chunk.values)))
-        starts.append(starts[-1] + chunk.values.nbytes)
-    block_size = max(1 << (starts.pop() // _BLOCKS_PER_PART).bit_length(), _SMALLEST_BLOCK_BYTES)
-    return _NewPart(numbers, tensors, starts, min(block_size, _LARGEST_BLOCK_BYTES))
-
-
 class Draft:
     """A checkpoint that is being written. The other ranks join the first one's under its `writer`.
 
@@ -153,13 +88,13 @@ class Draft:
                     unmark(self.storage, self.writer)
             raise
 
-    def _mark(self) -> None:
+    def mark(self) -> None:
         if not self._is_marked:
             mark(self.storage, self.writer)
             self._is_marked = True
 
     def new_file(self, *numbers: int) -> str:
-        self._mark()
+        self.mark()
         self._own.append(part_name(self.writer, *numbers))
         return part_name(self.writer, *numbers)
 
@@ -171,7 +106,7 @@ class Draft:
     def share(self) -> None:
         """Let other ranks join. They look for the marker in `check_shared`."""
         self._is_shared = True
-        self._mark()
+        self.mark()
 
     def check_shared(self, timeout: float) -> None:
         self._await_file(
@@ -188,20 +123,7 @@ class Draft:
                 return
         raise FileNotFoundError(errno.ENOENT, complaint, self.storage.where(name))
 
-    def write(self, rank: int, chunks: Sequence[ChunkData]) -> Written:
-        parts, places = _pack_into_parts(chunks), np.empty((len(chunks), 2), np.int64)
-
-        def write(number: int) -> PartEntry:
-            part = parts[number]
-            places[part.chunks, 0], places[part.chunks, 1] = number, part.starts
-            entry = write_part(self.storage, self.new_file(rank, number), part.tensors, part.block_size)
-            self._check_marked()
-            return entry
-
-        self._mark()
-        return Written(for_each(write, range(len(parts)), _THREADS), places)
-
-    def _check_marked(self) -> None:
+    def check_marked(self) -> None:
         """A part that came after another job removed this save would look like a committed one."""
         try:
             self.storage.size(self._marker)

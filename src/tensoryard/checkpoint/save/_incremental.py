@@ -12,8 +12,8 @@ import numpy as np
 from xxhash import xxh3_128
 
 from tensoryard.checkpoint._index import HASH_BYTES, KIND, Index, read_index
-from tensoryard.checkpoint._shards import stream_bytes
-from tensoryard.checkpoint.save._draft import ChunkData, Draft, Written
+from tensoryard.checkpoint.save._chunk_writer import ChunkData
+from tensoryard.checkpoint.save._draft import Draft, Written
 from tensoryard.errors import CorruptError
 from tensoryard.format import PART_BYTES, PartEntry, read_manifest, verify_part
 from tensoryard.ranks import Agreement
@@ -26,8 +26,8 @@ _NO_LINK = (errno.EXDEV, errno.EMLINK, errno.EPERM)
 
 
 def _hash(chunk: ChunkData) -> bytes:
-    digest = xxh3_128(seed=chunk.values.itemsize)  # Equal bytes may lie too unaligned for a wider dtype.
-    for piece in stream_bytes(chunk.values):
+    digest = xxh3_128(seed=chunk.dtype.itemsize)  # Equal bytes may lie too unaligned for a wider dtype.
+    for piece in chunk.pieces():
         digest.update(piece)
     return digest.digest()
 

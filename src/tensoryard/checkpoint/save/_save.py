@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -14,10 +13,12 @@ from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._folders import storage_at
 from tensoryard.checkpoint._index import CHUNK_BYTES
 from tensoryard.checkpoint._shards import Shard, finish_device_work
+from tensoryard.checkpoint.save._chunk_writer import ChunkData, ChunkWriter
 from tensoryard.checkpoint.save._describe import Description, describe
-from tensoryard.checkpoint.save._draft import ChunkData, Draft, Written
+from tensoryard.checkpoint.save._draft import Draft, Written
 from tensoryard.checkpoint.save._flatten import FlatState
 from tensoryard.checkpoint.save._incremental import Increment
+from tensoryard.checkpoint.save._orders import read_orders
 from tensoryard.checkpoint.save._plan import make_plan
 from tensoryard.checkpoint.save._plan_cache import plan_for
 from tensoryard.format import check_can_commit
@@ -64,8 +65,7 @@ def save_alone(state: Any, path: Location) -> None:
     descriptions = [describe(flat, [0])]
     plan = make_plan(descriptions, CHUNK_BYTES)
     draft.make_room()
-    with draft.deleted_on_failure():
-        written = draft.write(0, _ordered_chunks(flat, plan.orders[0]))
+    written = ChunkWriter(draft, 0).write(_ordered_chunks(flat, plan.orders[0]))
     draft.commit(plan.layout(descriptions), plan.chunks, written)
 
 
@@ -126,7 +126,7 @@ class Save:
             chunks = _ordered_chunks(state, orders)
             if self._increment:
                 chunks = self._increment.changed(agreement, draft, chunks)
-            written = draft.write(agreement.rank, chunks)
+        written = ChunkWriter(draft, agreement.rank).write(chunks)
         agreement.decide(tuple(written), self._commit)
 
     def _deal_orders(self, messages: list[Any]) -> list[tuple[str, bytes]]:
@@ -153,8 +153,8 @@ class Save:
 @collector_paused()
 def _ordered_chunks(state: FlatState, orders: bytes) -> list[ChunkData]:
     chunks = []
-    for number, name, offsets, sizes in json.loads(orders):
-        shard, sizes = state.shards[number], tuple(sizes)
+    for number, name, offsets, sizes in read_orders(state, orders):
+        shard = state.shards[number]
         chunks.append(ChunkData.of(name, shard, offsets, sizes, shard.view(offsets, sizes)))
     return chunks
 

@@ -20,6 +20,7 @@ from tensoryard.checkpoint import (
     Chunk,
     ChunkData,
     ChunkTable,
+    ChunkWriter,
     Draft,
     Entry,
     Layout,
@@ -108,9 +109,7 @@ class StorageWriter(AtPath, dcp.StorageWriter, BlockingAsyncStager):
             results.append(WriteResult(item.index, data.nbytes, None))
         finish_device_work(shards)
         # A writer id of its own: a plan may be a cached one, so it cannot carry this save's.
-        draft = Draft(self._storage)
-        with draft.deleted_on_failure():
-            report = _Report(types, chunks, draft.write(0, values))
+        report = _Report(types, chunks, ChunkWriter(Draft(self._storage), 0).write(values))
         return done(
             [*(dataclasses.replace(first, storage_data=report) for first in results[:1]), *results[1:]]
         )
@@ -132,7 +131,7 @@ class StorageWriter(AtPath, dcp.StorageWriter, BlockingAsyncStager):
         ]
         content = {} if nested else {"planner_data": to_tree(metadata.planner_data, path=("planner_data",))}
         written = Written.by_all(report.written for report in reports)
-        Draft(self._storage).commit(layout, ChunkTable(chunks), written, b"", **content)
+        Draft(self._storage).commit(layout, ChunkTable.of(chunks), written, b"", **content)
 
 
 def _nested(leaves: dict[str, Any], paths: Any) -> dict[Any, Any] | None:

@@ -142,6 +142,32 @@ def test_optional_videos_and_concatenated_tables(table, tmp_path):
     assert all(torch.equal(clip[0], table[i]["video"][2]) for clip, i in zip(clips, [1, 2, 1]))
 
 
+@pytest.mark.parametrize("processes", [0, 1])
+def test_nested_videos_give_the_clips_of_their_values(tmp_path, processes):
+    files = [video_file(scenes(12, seed=seed)) for seed in range(3)]
+    plain = [plain_decode(data) for data in files]
+    maybe = ty.Optional(ty.Video())
+    schema = {"one": maybe, "some": ty.ListOf(maybe), "groups": ty.Optional(ty.ListOf(ty.ListOf(ty.Video())))}
+    with ty.TableWriter(tmp_path, schema) as writer:
+        writer.put({"one": None, "some": [], "groups": None})
+        writer.put({"one": None, "some": [None], "groups": [[]]})
+        writer.put({"one": files[0], "some": [files[1], None, files[2]], "groups": [files[:2], [files[2]]]})
+    table = ty.open(tmp_path)
+    entries = {name: [T.Clip(2, 3)] for name in schema} | {"views": T.Views("some", [T.Clip(2, 3)], count=2)}
+    empty, full = ty.Loader(table, 2, transforms=entries, processes=processes)
+    assert (empty["one"], empty["some"], empty["groups"]) == ([None, None], [[], [None]], [None, [[]]])
+    (one,), (some,), (groups,), (views,) = (full[name] for name in entries)
+    assert some[1] is None and views[1] is None
+    clips = [one, some[0], some[2], *groups[0], *groups[1], *views[0], *views[2]]
+    for clip, number in zip(clips, [0, 1, 2, 0, 1, 2, 1, 1, 2, 2], strict=True):
+        assert min(distance(clip, plain[number][[first, first + 3]]) for first in range(9)) <= 3
+    whole = load(table, {}, processes=processes)
+    assert distance(whole["groups"][2][1][0], plain[2]) <= 3 and distance(table[2]["some"][0], plain[1]) <= 3
+    assert table.take([0, 1], decode=False)["some"] == [[], [None]]
+    assert table.take([2], decode=False)["groups"] == [[files[:2], [files[2]]]]
+    ty.export(tmp_path, tmp_path / "all.parquet")
+
+
 @pytest.mark.parametrize(
     ("entries", "words"),
     [

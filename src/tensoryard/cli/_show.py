@@ -19,7 +19,7 @@ from tensoryard.cli._pipelines import imported, steps_of, training_transforms, t
 from tensoryard.cli._terminal import printable
 from tensoryard.cli._tiles import Tile, sheet_of
 from tensoryard.conversion import converted
-from tensoryard.fields import Array, Boxes, Field, Image, Keypoints, Nested, Video, images_followed, required
+from tensoryard.fields import Array, Boxes, Field, Image, Keypoints, Nested, images_followed, required
 
 _MOST_TILES = 4096
 _FRAMES_SHOWN = 8
@@ -50,7 +50,7 @@ def show(
 ) -> None:
     """Draw a table's images, with their ids, labels, masks, boxes and keypoints, on a contact sheet."""
     table = ty.open(path)
-    image_fields = [name for name, kind in table.schema.items() if isinstance(kind.leaf, Image | Video)]
+    image_fields = [name for name, kind in table.schema.items() if _has_pictures(kind)]
     field = field or next(iter(image_fields), None)
     if field is None or field not in image_fields:
         raise ValueError(
@@ -61,7 +61,7 @@ def show(
     if not len(ids := _spread(table, field, count)):
         raise ValueError(f"{path} has no records to show")
     steps = imported(pipeline) if pipeline else training_transforms(size) if augment else []
-    if isinstance(table.schema[field].leaf, Video) and not pipeline:
+    if table.schema[field].leaf.needs_clip and not pipeline:
         steps = [T.Clip(_FRAMES_SHOWN, start="center"), *steps]
     given = converted(steps if isinstance(steps, dict) else {field: steps}, table) or {}
     asked = {name: _to_draw(entry) for name, entry in given.items() if not isinstance(entry, T.Measure)}
@@ -84,6 +84,10 @@ def show(
         raise ValueError(f"{pipeline} transforms no image field; those are {image_fields}")
     sheet_of(tiles).save(out, "PNG")
     click.echo(f"Wrote {len(tiles)} images to {printable(out)}")
+
+
+def _has_pictures(field: Field) -> bool:
+    return isinstance(field.leaf.per_frame, Image)
 
 
 def _spread(table: ty.Table, name: str, count: int) -> np.ndarray:
@@ -116,14 +120,14 @@ def _tiles(
         picture: [
             chain
             for chain in chains
-            if not isinstance(chain.field, Image | Video)
+            if not _has_pictures(chain.field)
             and (
                 chain in picture.followers
                 or (not picture.moves and images.get(chain.source) == [picture.source])
             )
         ]
         for picture in chains
-        if isinstance(picture.field, Image | Video)
+        if _has_pictures(picture.field)
     }
     for batch in ty.Loader(table, 1, seed=seed, indices=ids, fields=fields, transforms=entries, world_size=1):
         caption = _caption(table, int(batch.ids))

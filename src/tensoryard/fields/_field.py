@@ -79,9 +79,6 @@ class Field(ABC):
     Only the first three methods must be written.
     """
 
-    # The numbers of strips that a lazy column may get unread, to fetch only `pieces(firsts, sizes)` of them.
-    ranged_strips: ClassVar[tuple[int, ...]] = ()
-
     @abstractmethod
     def strips(self, name: str) -> list[Strip]:
         """The tensors that hold the field in a part. The first holds the values themselves."""
@@ -118,6 +115,16 @@ class Field(ABC):
     def holds_gil(self) -> bool:
         """Whether decoding is slow and keeps taking the GIL, so that loaders should use processes."""
         return False
+
+    @property
+    def per_frame(self) -> Field:
+        """The field of one frame, which is what image steps see. A field without frames is its own."""
+        return self
+
+    @property
+    def needs_clip(self) -> bool:
+        """Whether `T.Clip` must choose frames before any image step."""
+        return self.per_frame is not self
 
     @property
     def leaf(self) -> Field:
@@ -188,6 +195,11 @@ class Field(ABC):
         return self.strips(name)
 
     # Quicker ways for many values.
+
+    @property
+    def ranged_strips(self) -> tuple[int, ...]:
+        """The numbers of strips that a lazy column may get unread, to fetch only `pieces_of` their cells."""
+        return ()
 
     def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> LazyColumn:
         return LazyColumn(self, spans, ids)

@@ -17,6 +17,7 @@ from tensoryard.errors import CorruptError, DecodeError, SchemaError
 from tensoryard.fields._annotation import Annotation
 from tensoryard.fields._arrow import arrow_list, import_pyarrow
 from tensoryard.fields._field import Field, LazyColumn, Outline, Strip, about_value, shortened, spans_of
+from tensoryard.fields._pieces import Within, pieces_of
 from tensoryard.format import INT64, RESERVED_PREFIX, UINT8, Output, Spans, dtype_of
 from tensoryard.image import Column, UnreadableSample
 from tensoryard.storage import Buffer
@@ -126,6 +127,10 @@ class Optional(Nested):
     def strips(self, name: str) -> list[Strip]:
         return [*self.field.strips(name), Strip(f"{RESERVED_PREFIX}present/{name}", dtype_of("bool"), ())]
 
+    @property
+    def ranged_strips(self) -> tuple[int, ...]:
+        return self.field.ranged_strips
+
     @cached_property
     def _cells_of_none(self) -> list[bytes]:
         return [*(bytes(strip.cell_bytes or 0) for strip in self.inner_strips), b"\0"]
@@ -233,6 +238,10 @@ class ListOf(Nested):
     def strips(self, name: str) -> list[Strip]:
         return [Strip(name, UINT8, None), Strip(f"{RESERVED_PREFIX}sizes/{name}", INT64, None)]
 
+    @property
+    def ranged_strips(self) -> tuple[int, ...]:
+        return (0,) if self.field.ranged_strips else ()
+
     def to_cells(self, value: Any) -> Sequence[Buffer]:
         is_stack = isinstance(value, np.ndarray | torch.Tensor) and value.ndim > len(
             self.field.decoded_shape or ()
@@ -308,16 +317,16 @@ class _ListColumn(NestedColumn):
         if (sizes < 0).any() or (totals != data.sizes).any() or any((a != b).any() for a, b in fixed):
             raise self._corrupt()
         starts = sizes.cumsum().reshape(sizes.shape) - sizes
-        firsts = data.addresses - (totals.cumsum() - totals).astype(np.int64)
-        spans = [
-            Spans(
-                firsts[rows] + starts[:, at],
-                sizes[:, at].copy() if strip.cell_bytes is None else strip.cell_bytes,
-                data.owners,
-            )
-            for at, strip in enumerate(strips)
-        ]
-        return self.field.field.lazy_column(spans, self.ids[rows])
+        starts -= (totals.cumsum() - totals).astype(np.int64)[rows, None]
+        inner, lists = self.field.field, data[rows]
+        spans: list[Any] = []
+        for at, strip in enumerate(strips):
+            if at in inner.ranged_strips:
+                spans.append(Within(lists, starts[:, at], sizes[:, at]))
+                continue
+            cells = pieces_of(lists, starts[:, at], sizes[:, at].copy())
+            spans.append(cells if strip.cell_bytes is None else replace(cells, sizes=strip.cell_bytes))
+        return inner.lazy_column(spans, self.ids[rows])
 
     def regrouped(self, values: Column) -> list[Any]:
         values = list(values)

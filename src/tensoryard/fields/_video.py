@@ -15,6 +15,8 @@ import torch
 from tensoryard.errors import CorruptError, DecodeError, SchemaError
 from tensoryard.fields._arrow import arrow_files
 from tensoryard.fields._field import Field, FileField, LazyColumn, Outline, Strip, naming, spans_of
+from tensoryard.fields._image import Image
+from tensoryard.fields._pieces import pieces_of
 from tensoryard.fields._video_containers import container_of
 from tensoryard.fields._video_decoder import Decoder, Stream
 from tensoryard.fields._video_encoder import encoded_fast
@@ -51,7 +53,6 @@ class Video(FileField):
     endings = frozenset([".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi"])
     feature = "Video"
     encodings = ("fast",)
-    ranged_strips = (0, 3)
 
     def __post_init__(self) -> None:
         if self.encode not in (None, *self.encodings):
@@ -70,6 +71,14 @@ class Video(FileField):
     @property
     def holds_gil(self) -> bool:
         return True  # PyAV takes it for every packet.
+
+    @property
+    def per_frame(self) -> Field:
+        return Image()
+
+    @property
+    def ranged_strips(self) -> tuple[int, ...]:
+        return 0, 3
 
     @property
     def decoded_shape(self) -> tuple[int | None, ...]:
@@ -242,6 +251,4 @@ def _pieces(cells: Any, rows: np.ndarray, firsts: np.ndarray, sizes: np.ndarray)
     cells = cells[rows]
     if ((firsts < 0) | (sizes <= 0) | (firsts > cells.sizes - sizes)).any():
         raise CorruptError("the index of a stored video points outside of it")
-    if isinstance(cells, Spans):
-        return Spans(cells.addresses + firsts, sizes, cells.owners)
-    return cells.pieces(firsts, sizes)
+    return pieces_of(cells, firsts, sizes)

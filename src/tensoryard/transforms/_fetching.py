@@ -10,9 +10,10 @@ import numpy as np
 
 from tensoryard.fields import LazyColumn
 from tensoryard.format import Output, Spans
-from tensoryard.transforms._chain import Sources
+from tensoryard.transforms._chain import Chain, Sources
 from tensoryard.transforms._clip import Clip
 from tensoryard.transforms._draft import Draft
+from tensoryard.transforms._nesting import Nesting
 from tensoryard.transforms._pipeline import Pipeline
 from tensoryard.transforms._random import Draws
 from tensoryard.transforms._transform import Context
@@ -35,7 +36,8 @@ class _Fetched:
 
     def pieces(self, firsts: np.ndarray, sizes: np.ndarray) -> Spans:
         places = [self.places[key] for key in self._keys(firsts, sizes)]
-        return Spans(np.array([self.reads[read].addresses[at] for read, at in places]), sizes, self.reads)
+        addresses = np.array([self.reads[read].addresses[at] for read, at in places], np.int64)
+        return Spans(addresses, sizes, self.reads)
 
 
 @dataclass
@@ -62,7 +64,7 @@ def cells_in_memory(
         field, chains = pipeline.fields[name], [chain for chain in pipeline.chains if chain.source == name]
         if not field.ranged_strips:
             continue
-        if not all(chain.steps and isinstance(chain.steps[0], Clip) for chain in chains):
+        if not all(map(_takes_only_clips, chains)):
             for number in field.ranged_strips:
                 spans[number] = spans[number].whole
             continue
@@ -71,8 +73,17 @@ def cells_in_memory(
             spans[number] = _Fetching(np.arange(len(unread)), unread.sizes, [], {}, unread)
         stored = Sources({name: field.lazy_column(spans, sources[name].ids[rows])}, 1 + pipeline.partners)
         for chain in chains:  # A clip is fetched as it is drawn, and decoded only later.
-            draft = Draft(chain.name, field, stored.read(name, views=chain.count or 1))
-            chain.steps[0].apply(draft, chain.for_rows(Context(ids, draws, Output())).of(0))
+            nesting, videos = Nesting.of(stored.read(name), chain.field)
+            if len(videos):
+                views = Sources({name: videos}).read(name, views=chain.count or 1)
+                context = chain.for_rows(nesting.for_values(Context(ids, draws, Output())))
+                chain.steps[0].apply(Draft(chain.name, chain.field, views), context.of(0))
         for number in field.ranged_strips:
             spans[number] = spans[number].done()
     return cells
+
+
+def _takes_only_clips(chain: Chain) -> bool:
+    """A value that follows another column stays whole where that one is None."""
+    may_stay_whole = any(leader.is_nested for leader in chain.leaders.values())
+    return bool(chain.steps) and isinstance(chain.steps[0], Clip) and not may_stay_whole

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tensoryard.fields import Field, Image, LazyColumn, Rendered, VaryingColumn, Video
+from tensoryard.fields import Field, Image, LazyColumn, Rendered, VaryingColumn
 
 _CHANNELS = (1, 3, 4)
 _NAMES = dict.fromkeys(["box", "boxes", "bbox", "bboxes"], "Boxes") | dict.fromkeys(
@@ -18,7 +18,13 @@ _NAMES = dict.fromkeys(["box", "boxes", "bbox", "bboxes"], "Boxes") | dict.fromk
 
 def is_rgb(field: Field | None) -> bool:
     """Whether the values are uint8 (3, H, W) images, or clips of them."""
-    return isinstance(field, Video) or (isinstance(field, Image) and not field.keeps_bands)
+    frame = field and field.per_frame
+    return isinstance(frame, Image) and not frame.keeps_bands
+
+
+def refuse_whole_video(field: Field, user: str) -> None:
+    if field.needs_clip:
+        raise ValueError(f"{user} takes a clip of a video; put T.Clip(frames, ...) before it")
 
 
 def annotation_named(name: str) -> str | None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tensoryard._native import memory, text
-from tensoryard.fields import Field, Image, Mask, VaryingColumn, Video, exactly_as, naming
+from tensoryard.fields import Field, Image, Mask, VaryingColumn, exactly_as, naming
 from tensoryard.format import INT64, UINT8, DType, Output, address_of, dtype_of, host_array
 from tensoryard.image import Canvas
 from tensoryard.transforms._draft import Batches, Draft
@@ -105,13 +105,13 @@ class Pad(Collation):
             )
 
     def apply(self, draft: Draft, context: Context) -> None:
-        has_pixels = isinstance(draft.field, Image | Mask | Video)
+        has_pixels = draft.field and isinstance(draft.field.per_frame, Image | Mask)
         if isinstance(draft.values, Canvas) and has_pixels and self.dtype is None:
             self._pad_canvas(draft, draft.values, context)
             return
         arrays, field = _arrays_of(draft, context.output), draft.field
         is_image = isinstance(field, Image | Mask) and arrays.shapes.shape[1] == len(field.decoded_shape)
-        is_image |= isinstance(field, Video) and bool(draft.canvases) and arrays.shapes.shape[1] == 4
+        is_image |= bool(field and field.needs_clip and draft.canvases) and arrays.shapes.shape[1] == 4
         if is_image:
             self._check_for_images()
             draft.padded = int(arrays.shapes[:, -1].max()), int(arrays.shapes[:, -2].max())

@@ -12,11 +12,12 @@ import numpy as np
 import PIL.Image
 import torch
 
-from tensoryard.fields import Field, Video
+from tensoryard.fields import Field
 from tensoryard.transforms._arguments import checked_probability, finite_numbers
 from tensoryard.transforms._boxes import ConvertBoundingBoxFormat
 from tensoryard.transforms._buckets import GroupedRecording
 from tensoryard.transforms._draft import Draft
+from tensoryard.transforms._fields import refuse_whole_video
 from tensoryard.transforms._handover import Handover
 from tensoryard.transforms._mix import Pairs, PairTransform, mixed
 from tensoryard.transforms._python import PerBatch, PerSample, Step, as_transform
@@ -181,8 +182,8 @@ class _MixingPolicy(_Runner, BatchTransform):
 
 class _ColumnPolicy(_Runner, ColumnTransform):
     def check(self, field: Field, earlier: Sequence[ColumnTransform]) -> None:
-        if isinstance(field, Video) and not earlier:
-            raise ValueError(f"{self.name} takes a clip of a video; put T.Clip(frames, ...) before it")
+        if not earlier:
+            refuse_whole_video(field, self.name)
         for branch in self.policy.branches:
             for at, step in enumerate(branch):
                 step.check(field, [*earlier, *branch[:at]])

@@ -18,12 +18,12 @@ import numpy as np
 import PIL.Image
 import torch
 
-from tensoryard.fields import Boxes, Field, Keypoints, Rendered, Video
+from tensoryard.fields import Boxes, Field, Keypoints, Rendered
 from tensoryard.format import Output
 from tensoryard.image import Canvas, Column, Interpolation, checked_size
 from tensoryard.transforms._arguments import interpolations
 from tensoryard.transforms._draft import Draft, as_tensor
-from tensoryard.transforms._fields import refuse_channels_last
+from tensoryard.transforms._fields import refuse_channels_last, refuse_whole_video
 from tensoryard.transforms._random import Draws
 
 
@@ -133,8 +133,8 @@ class Recording(ColumnTransform):
             draft.stacked = False
 
     def check(self, field: Field, earlier: Sequence[ColumnTransform]) -> None:
-        if isinstance(field, Video) and not earlier:
-            raise ValueError(f"{self.name} takes a clip of a video; put T.Clip(frames, ...) before it")
+        if not earlier:
+            refuse_whole_video(field, self.name)
         if not any(step.runs_python for step in earlier):
             if isinstance(field, Boxes | Keypoints):
                 raise ValueError(f"{self.name} is for images; give it to the image, and its {field} follow")
@@ -143,7 +143,7 @@ class Recording(ColumnTransform):
     def is_native(self, field: Field, earlier: Sequence[ColumnTransform]) -> bool:
         on_floats = list(dropwhile(lambda step: not step.makes_floats, [*earlier, self]))[1:]
         only_erases = not any(step.runs_python or step.moves or step.makes_floats for step in on_floats)
-        return isinstance(field, Rendered | Video) and only_erases
+        return isinstance(field.per_frame, Rendered) and only_erases
 
     @property
     def output_size(self) -> tuple[int, int] | None:

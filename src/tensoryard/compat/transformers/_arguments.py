@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tensoryard import transforms as T
-from tensoryard.fields import Field, Image, Video
+from tensoryard.fields import Field, Image
 from tensoryard.format import dtype_of
 from tensoryard.image import write_patches
 
@@ -79,7 +79,7 @@ class Clips(Images):
     """(batch, frames, 3, H, W), from a clip or a list of frames in each record."""
 
     def check(self, field: Field, earlier: Sequence[T.ColumnTransform]) -> None:
-        super().check(Image() if isinstance(field, Video) else field, earlier)
+        super().check(field.per_frame, earlier)
 
     def arguments(self, column: Any, batch: Mapping[str, Any], context: T.Context) -> dict[str, Any]:
         if isinstance(column, torch.Tensor) and column.ndim == 5:

@@ -14,21 +14,25 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (size == 0) return 0;
   Choices choose({data, size});
   const int64_t width = choose.between(1, 100), height = choose.between(1, 5);
+  YuvFrame frame{};
+  frame.width = width;
+  frame.height = height;
+  frame.bits = choose.between(0, 1) ? 8 : choose.between(9, 16);
+  frame.is_half_wide = choose.between(0, 1);
+  frame.is_half_high = choose.between(0, 1);
+  frame.red_weight = choose.between(0, 300) / 1000.0;
+  frame.blue_weight = choose.between(0, 300) / 1000.0;
+  frame.is_full_range = choose.between(0, 1);
   Buffer planes[3];
   const auto plane = [&](Buffer& bytes, int64_t across, int64_t down) {
-    const int64_t stride = across + choose.between(0, 9);
-    bytes.resize((down - 1) * stride + across);
+    const int64_t row_bytes = across * frame.sample_bytes(), stride = row_bytes + choose.between(0, 9);
+    bytes.resize((down - 1) * stride + row_bytes);
     for (uint8_t& byte : bytes) byte = choose.between(0, 255);
     return YuvFrame::Plane{bytes.data(), stride};
   };
-  const YuvFrame frame{plane(planes[0], width, height),
-                       plane(planes[1], (width + 1) / 2, (height + 1) / 2),
-                       plane(planes[2], (width + 1) / 2, (height + 1) / 2),
-                       width,
-                       height,
-                       choose.between(0, 300) / 1000.0,
-                       choose.between(0, 300) / 1000.0,
-                       choose.between(0, 1) == 1};
+  frame.y = plane(planes[0], width, height);
+  frame.u = plane(planes[1], frame.chroma_width(), frame.chroma_height());
+  frame.v = plane(planes[2], frame.chroma_width(), frame.chroma_height());
   Buffer portable(width * height * 3), fast(portable);
   use_instruction_set("portable");
   yuv_to_rgb(frame, portable.data());
@@ -39,10 +43,16 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   }
 
   const int64_t x = choose.between(0, width - 1), y = choose.between(0, height - 1);
-  const auto chroma = [&](YuvFrame::Plane of) {
-    return (of.data[y / 2 * of.stride + x / 2] - 128) * (frame.is_full_range ? 1 : 255.0 / 224);
+  const auto level_at = [&](YuvFrame::Plane of, int64_t column, int64_t row) {
+    const uint8_t* bytes = of.data + row * of.stride + column * frame.sample_bytes();
+    const int sample = frame.bits == 8 ? bytes[0] : bytes[0] | bytes[1] << 8;
+    return std::ldexp(sample % (1 << frame.bits), 8 - frame.bits);
   };
-  const int stored = frame.y.data[y * frame.y.stride + x];
+  const auto chroma = [&](YuvFrame::Plane of) {
+    const double level = level_at(of, frame.is_half_wide ? x / 2 : x, frame.is_half_high ? y / 2 : y);
+    return (level - 128) * (frame.is_full_range ? 1 : 255.0 / 224);
+  };
+  const double stored = level_at(frame.y, x, y);
   const double luma = frame.is_full_range ? stored : (stored - 16) * 255.0 / 219;
   const double red = luma + 2 * (1 - frame.red_weight) * chroma(frame.v);
   const double blue = luma + 2 * (1 - frame.blue_weight) * chroma(frame.u);

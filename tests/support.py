@@ -41,9 +41,9 @@ def flip_bit(path, position):
         file.write(bytes([byte ^ 1]))
 
 
-def memory_mb(kind):
-    """A figure of this process from /proc: VmRSS, VmHWM (its peak), RssAnon (the heap)..."""
-    lines = Path("/proc/self/status").read_text().splitlines()
+def memory_mb(kind, process="self"):
+    """A figure of a process from /proc: VmRSS, VmHWM (its peak), RssAnon (the heap)..."""
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(kind + ":")) / 1024
 
 

@@ -1,4 +1,4 @@
-// A video's frame, from its 8-bit 4:2:0 planes to RGB.
+// A video's frame, from its three planes to RGB.
 #pragma once
 
 #include <cstdint>
@@ -8,16 +8,22 @@ namespace tensoryard::image {
 struct YuvFrame {
   struct Plane {
     const uint8_t* data;
-    int64_t stride;
+    int64_t stride;  // In bytes.
   };
 
-  Plane y, u, v;  // The last two have a sample for each 2 x 2 pixels, rounded up.
+  Plane y, u, v;
   int64_t width, height;
-  double red_weight, blue_weight;  // Of luma, which define the matrix. Each is from 0 to 0.3.
+  int bits;                         // From 8 to 16. A sample of over 8 bits takes two bytes.
+  bool is_half_wide, is_half_high;  // Of the chroma planes, rounded up.
+  double red_weight, blue_weight;   // Of luma, which define the matrix. Each is from 0 to 0.3.
   bool is_full_range;
+
+  int64_t sample_bytes() const { return bits > 8 ? 2 : 1; }
+  int64_t chroma_width() const { return is_half_wide ? (width + 1) / 2 : width; }
+  int64_t chroma_height() const { return is_half_high ? (height + 1) / 2 : height; }
 };
 
-// Writes height x width x 3 bytes, each within a level of the exact value. Chroma is repeated, as FFmpeg does.
+// Writes height x width x 3 bytes, each within a level of the exact value. Chroma is repeated.
 void yuv_to_rgb(const YuvFrame& frame, uint8_t* out);
 
 }  // namespace tensoryard::image

@@ -121,10 +121,32 @@ def test_encoding_keeps_frames_times_and_colours(tmp_path, kind):
     assert_is_plain(fast, plain_decode(fast.take([0], decode=False)["video"][0]))
 
 
-@pytest.mark.parametrize("tags", [{}, {"matrix": 1, "range": 1}, {"matrix": 1, "range": 2}, {"matrix": 9}])
-def test_all_colours_are_converted_as_ffmpeg_does(tmp_path, tags):
+@pytest.mark.parametrize("depth", ["", "10le"])
+@pytest.mark.parametrize("sampling", ["420", "422", "444"])
+def test_all_colours_are_converted_as_ffmpeg_does(tmp_path, sampling, depth):
     noise = np.random.default_rng(0).integers(0, 256, (2, 50, 51, 3), np.uint8).repeat(2, 1).repeat(2, 2)
-    data = video_file(noise, options={"qp": "1"}, **tags)
+    files = [
+        video_file(noise, options={"qp": "1"}, pix_fmt=f"yuv{sampling}p{depth}", **tags)
+        for tags in ({}, {"matrix": 1, "range": 1}, {"matrix": 1, "range": 2}, {"matrix": 9})
+    ]
+    for record, data in zip(table_of(tmp_path, files), files):
+        assert distance(record["video"], plain_decode(data)) <= 3
+
+
+@pytest.mark.parametrize(
+    ("codec", "pix_fmt", "shape"),
+    [
+        ("libvpx-vp9", "yuv420p", (33, 48)),
+        ("libvpx-vp9", "yuv420p", (32, 47)),
+        ("libx264", "yuv444p", (33, 47)),
+        ("libx264", "gray", (32, 48)),
+        ("libx264rgb", "rgb24", (32, 48)),
+        ("mjpeg", "yuvj422p", (33, 48)),
+    ],
+)
+def test_odd_sizes_and_other_layouts(tmp_path, codec, pix_fmt, shape):
+    noise = np.random.default_rng(0).integers(0, 256, (2, *shape, 3), np.uint8)
+    data = video_file(noise, codec, {}, "matroska", pix_fmt, **{"range": 2} if codec == "mjpeg" else {})
     assert distance(table_of(tmp_path, [data])[0]["video"], plain_decode(data)) <= 3
 
 

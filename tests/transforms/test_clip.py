@@ -1,6 +1,3 @@
-import os
-import time
-
 import numpy as np
 import pytest
 import torch
@@ -189,13 +186,3 @@ def test_misplaced_steps_are_refused(table, entries, words):
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match="stride|fps|start"):
         T.Clip(4, **options)
-
-
-@pytest.mark.parametrize(
-    "fault", [lambda: time.sleep(600), lambda: os.kill(os.getpid(), 9)], ids=["stuck", "crashed"]
-)
-def test_a_decoder_that_is_stuck_or_crashes_is_an_error(table, monkeypatch, fault):
-    monkeypatch.setattr("tensoryard.fields._video_decoder.Decoder.rgb_of", lambda *_: fault())
-    monkeypatch.setattr("tensoryard.loader._processes._STUCK_POLLS", 2)
-    with pytest.raises(RuntimeError, match="worker process .* while it made a batch"):
-        load(table, [T.Clip(2)], processes=1)

@@ -34,5 +34,4 @@ from tensoryard.fields._schema import (
 )
 from tensoryard.fields._sound import Sound
 from tensoryard.fields._video import Video, VideoColumn
-from tensoryard.fields._video_decoder import packet_in_decoder
 from tensoryard.fields._video_file import VideoIndex, indexed_video

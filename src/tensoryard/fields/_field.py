@@ -186,6 +186,10 @@ class Field(ABC):
         """The value as the bytes of the file that it was given as; None if the cells hold no file."""
         return None
 
+    def kept_of(self, value: Any) -> Sequence[Any]:
+        """What the first cell holds of a value byte for byte, in order. `copy=False` leaves it in place."""
+        return [value]
+
     def common_with(self, other: Field) -> Field | None:
         """A field that can read the values of both, for `concat`; None if there is none."""
         return self if self == other else None

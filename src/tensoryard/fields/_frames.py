@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from tensoryard.fields._field import Field, LazyColumn, Strip
 from tensoryard.fields._image import EncodedImage, Image
 from tensoryard.fields._picture import INFO
 from tensoryard.fields._video_decoder import Decoder, Stream
+from tensoryard.fields._video_watch import watched
 from tensoryard.format import INT64, RESERVED_PREFIX, Spans, address_of
 from tensoryard.image import ClipBatch, Column, Encoding, ImageBatch, UnreadableSample
 from tensoryard.storage import Buffer
@@ -25,7 +26,8 @@ _MAGIC = b"TYVF"
 _COUNTS = struct.Struct("<4sI")  # The magic, and how many sizes follow: the stream's, then the packets'.
 
 
-class CodedFrame(NamedTuple):
+@dataclass(frozen=True)
+class CodedFrame:
     """A frame as the packets from its keyframe up to its own, so that it needs no other record."""
 
     stream: Stream
@@ -50,27 +52,40 @@ class CodedFrame(NamedTuple):
         """(H, W, 3), as coded."""
         return decoder.exactly(self.packets, [len(self.packets) - 1])[0]
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        """Upright (H, W, 3), for a pack's `map`."""
+        (image,) = self.stream.images([watched(self.pixels)(Decoder(self.stream))]).render(None)
+        return np.asarray(image.permute(1, 2, 0).numpy(), dtype)
+
 
 class _FrameBatch(ImageBatch):
     """Coded frames are decoded just before the kernels run. Any other images among them are left alone."""
 
     def run(self, programs: Sequence[Any], allocate: Any = None) -> list[Column]:
-        decoded, decoders, held = copy.copy(self), dict[Stream, Decoder](), []
-        decoded.sources = sources = self.sources.copy()
         cells = Spans(self.sources["data"], self.sources["data_size"], ()).views()
-        for row in np.flatnonzero(sources["info"][:, 3] == Encoding.OTHER).tolist():
-            if cells[row][: len(_MAGIC)] != _MAGIC:
-                continue
-            frame = CodedFrame.unpacked(cells[row])
-            if frame.stream not in decoders:
-                decoders[frame.stream] = Decoder(frame.stream)
-            try:
-                held.append(frame.pixels(decoders[frame.stream]))
-            except DecodeError as error:
-                raise UnreadableSample(row // self.tiles.each, str(error)) from None
-            sources["data"][row], sources["data_size"][row] = address_of(held[-1]), held[-1].nbytes
+        others = np.flatnonzero(self.sources["info"][:, 3] == Encoding.OTHER).tolist()
+        coded = {
+            row: CodedFrame.unpacked(cells[row]) for row in others if cells[row][: len(_MAGIC)] == _MAGIC
+        }
+        decoded, pixels = copy.copy(self), self._decode(coded) if coded else {}
+        decoded.sources = sources = self.sources.copy()
+        for row, each in pixels.items():
+            sources["data"][row], sources["data_size"][row] = address_of(each), each.nbytes
             sources["info"][row, 3] = Encoding.RAW
         return ImageBatch.run(decoded, programs, allocate)
+
+    @watched
+    def _decode(self, frames: dict[int, CodedFrame]) -> dict[int, np.ndarray]:
+        decoders, pixels = (
+            {stream: Decoder(stream) for stream in {each.stream for each in frames.values()}},
+            {},
+        )
+        for row, frame in frames.items():
+            try:
+                pixels[row] = frame.pixels(decoders[frame.stream])
+            except DecodeError as error:
+                raise UnreadableSample(row // self.tiles.each, str(error)) from None
+        return pixels
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,6 +123,9 @@ class Frame(Image):
             raise SchemaError(f"the frame's (height, width) is {shape}, and the schema says {self.size}")
         info = INFO.pack(stream.height, stream.width, stream.orientation, Encoding.OTHER)
         return EncodedImage([value.packed(), info, b""], shape, shape)
+
+    def kept_of(self, value: Any) -> Sequence[Any]:
+        return value.packets if isinstance(value, CodedFrame) else [value]
 
     def stored_file(self, cells: Sequence[memoryview]) -> bytes | None:
         return None if cells[0][: len(_MAGIC)] == _MAGIC else super().stored_file(cells)

@@ -21,6 +21,7 @@ from tensoryard.fields._video_containers import container_of
 from tensoryard.fields._video_decoder import Decoder, Stream
 from tensoryard.fields._video_encoder import encoded_fast
 from tensoryard.fields._video_file import FRAME, PACKET, indexed_video, shorter_side
+from tensoryard.fields._video_watch import watched
 from tensoryard.format import INT64, RESERVED_PREFIX, UINT8, DType, Output, Spans
 from tensoryard.image import ClipBatch, Column, ImageBatch, UnreadableSample
 from tensoryard.storage import Buffer
@@ -179,6 +180,7 @@ class VideoColumn(LazyColumn):
         streams, info = self.streams(), self.info()
         runs, fetched = self._runs(numbers, info[:, 0])
 
+        @watched
         def frames_of(row: int, alive: Spans = fetched) -> ImageBatch:
             decoder = Decoder(streams[row], allocate)
             return streams[row].images([pixels for run in runs[row] for pixels in run.frames(decoder)])

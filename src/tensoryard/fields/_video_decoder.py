@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import struct
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import numpy as np
 
 from tensoryard._native.video import yuv_to_rgb
 from tensoryard.errors import CorruptError, DecodeError
+from tensoryard.fields._video_watch import note_progress
 from tensoryard.format import address_of
 from tensoryard.image import MAX_PIXELS, Encoding, ImageBatch
 from tensoryard.storage import Buffer
@@ -25,7 +25,26 @@ _LUMA_WEIGHTS = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.
 _BT601 = (0.299, 0.114)
 _HEADER = struct.Struct("<12s6id")
 
-_in_decoder: dict[int, Any] = {}  # By process, since a fork may catch another thread at work.
+
+class _Layout(NamedTuple):
+    """Of a frame's three planes."""
+
+    bits: int
+    is_half_wide: bool  # The chroma.
+    is_half_high: bool
+
+    def divides(self, width: int, height: int) -> bool:
+        return not (self.is_half_wide and width % 2) and not (self.is_half_high and height % 2)
+
+
+# Those that our kernel converts, by FFmpeg's names without their "yuv" or "yuvj".
+_LAYOUTS = {
+    "420p": _Layout(8, True, True),
+    "422p": _Layout(8, True, False),
+    "444p": _Layout(8, False, False),
+    "444p10le": _Layout(10, False, False),
+    "444p12le": _Layout(12, False, False),
+}
 
 
 class Stream(NamedTuple):
@@ -82,13 +101,8 @@ def decoding_video() -> Iterator[None]:
         raise DecodeError(f"the video cannot be decoded: {error.strerror}") from None
 
 
-def packet_in_decoder() -> Any:
-    """What this process is decoding now, or None. Another thread can tell by it that a decoder is stuck."""
-    return _in_decoder.get(os.getpid())
-
-
 class Decoder:
-    """It works on the calling thread alone, and may be used for one run of packets after another."""
+    """It works on the calling thread, which must be `watched`, and takes one run of packets after another."""
 
     def __init__(self, stream: Stream, allocate: Callable[[int], np.ndarray] | None = None) -> None:
         self._allocate = allocate or partial(np.empty, dtype=np.uint8)
@@ -105,11 +119,11 @@ class Decoder:
         with decoding_video():
             try:
                 for number in range(len(packets) + 1):
+                    note_progress()
                     for frame in self._decoded(packets, number, number in wanted):
                         if frame.pts in wanted:
                             yield frame.pts, self.rgb_of(frame)
             finally:
-                _in_decoder.pop(os.getpid(), None)
                 self._context.flush_buffers()
 
     def _decoded(self, packets: Sequence[Buffer], number: int, is_wanted: bool) -> list[Any]:
@@ -117,7 +131,7 @@ class Decoder:
             return self._context.decode(None)
         packet = self._av.Packet(len(packets[number]))  # With the padding that FFmpeg reads beyond its end.
         packet.update(packets[number])
-        packet.pts, _in_decoder[os.getpid()] = number, packet
+        packet.pts = number
         if self._stream.skips:
             self._context.skip_frame = "DEFAULT" if is_wanted else "NONREF"
         return self._context.decode(packet)
@@ -129,13 +143,16 @@ class Decoder:
                 f"the video's size changes from {stream.width} x {stream.height} to {frame.width} x "
                 f"{frame.height}; pack it as ty.Video(encode='fast'), which scales all frames to the first"
             )
-        is_full = stream.range == FULL_RANGE or frame.format.name.startswith("yuvj")
-        if frame.format.name in ("yuv420p", "yuvj420p") and frame.height % 2 == frame.width % 2 == 0:
+        name = frame.format.name
+        is_full = stream.range == FULL_RANGE or name.startswith("yuvj")
+        layout = _LAYOUTS.get(name.removeprefix("yuv").removeprefix("j"))
+        if layout and layout.divides(frame.width, frame.height):
             y, u, v = ((np.frombuffer(plane, np.uint8), plane.line_size) for plane in frame.planes)
             pixels = self._allocate(frame.height * frame.width * 3).reshape(frame.height, frame.width, 3)
-            yuv_to_rgb(*y, *u, *v, *_LUMA_WEIGHTS.get(stream.matrix, _BT601), is_full, pixels)
+            yuv_to_rgb(*y, *u, *v, *layout, *_LUMA_WEIGHTS.get(stream.matrix, _BT601), is_full, pixels)
             return pixels
-        # FFmpeg interpolates the chroma of other forms, so only its conversion gives a plain decode.
+        # FFmpeg interpolates the chroma of other forms, and each release in its own way, so only its
+        # conversion gives a plain decode.
         # RGB has no range, but PyAV 15 ignores the matrix unless the two ranges differ.
         frame.colorspace = stream.matrix
         ranges = (FULL_RANGE, LIMITED_RANGE) if is_full else (LIMITED_RANGE, FULL_RANGE)

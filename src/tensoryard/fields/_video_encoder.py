@@ -8,6 +8,7 @@ from typing import Any
 
 from tensoryard.fields._video_decoder import FULL_RANGE, LIMITED_RANGE, import_av
 from tensoryard.fields._video_file import all_frames, opened, orientation_of
+from tensoryard.fields._video_watch import watched
 
 # Short closed GOPs, in which three frames of four are no reference and can be skipped.
 _X264 = {
@@ -30,6 +31,7 @@ _TURNS: dict[int, list[tuple[str, str | None]]] = {
 }
 
 
+@watched
 def encoded_fast(data: bytes, short_side: int | None) -> bytes:
     """An upright MP4 of 8-bit H.264 with the same frames at the same times, and no sound."""
     av, file = import_av(), io.BytesIO()

@@ -14,6 +14,7 @@ import torch
 from tensoryard.errors import DecodeError
 from tensoryard.fields._video_containers import check_whole, container_of
 from tensoryard.fields._video_decoder import DECODERS, Decoder, Stream, decoding_video, import_av
+from tensoryard.fields._video_watch import note_progress, watched
 from tensoryard.image import MAX_PIXELS
 
 # Rows of the index. `packet` and `key` are numbers of packets, in the order of decoding.
@@ -41,10 +42,12 @@ class VideoIndex(NamedTuple):
     frames: np.ndarray  # Of FRAME, as they are shown. Decoding from `key` up to `packet` gives one.
     packets: np.ndarray  # Of PACKET: where each lies in the file.
 
-    def packets_for(self, frame: int, data: bytes) -> list[memoryview]:
+    def places_for(self, frame: int) -> np.ndarray:
         _, packet, key = self.frames[frame].tolist()
-        rows = self.packets[key : packet + 1].tolist()
-        return [memoryview(data)[start : start + size] for start, size in rows]
+        return self.packets[key : packet + 1]
+
+    def packets_for(self, frame: int, data: bytes) -> list[memoryview]:
+        return [memoryview(data)[start : start + size] for start, size in self.places_for(frame).tolist()]
 
     def frames_in_order(self, data: bytes) -> Callable[[int], torch.Tensor]:
         """A function from a frame's number to its pixels, which decodes each packet once if numbers rise."""
@@ -52,6 +55,7 @@ class VideoIndex(NamedTuple):
         last = -1
         run: Iterator[tuple[int, np.ndarray]] = iter(())
 
+        @watched
         def frame_at(number: int) -> torch.Tensor:
             nonlocal last, run
             key = keys[number]
@@ -94,6 +98,7 @@ def all_frames(video: Any, packets: list[Any]) -> Iterator[Any]:
     """
     shown = 0
     for packet in video.container.demux(video):
+        note_progress()
         if packet.is_corrupt:
             raise DecodeError(f"the video is cut or damaged, after {shown:,} frames")
         if packet.size:
@@ -110,6 +115,7 @@ def all_frames(video: Any, packets: list[Any]) -> Iterator[Any]:
         raise DecodeError("the video has no frames")
 
 
+@watched
 def shorter_side(data: bytes) -> int:
     """That of the first frame."""
     with opened(data) as video:
@@ -135,6 +141,7 @@ def nanoseconds_of(video: Any, stamps: list[int | None]) -> np.ndarray:
     return np.rint(np.sort(np.array(stamps)) * float(video.time_base * 10**9)).astype(np.int64)
 
 
+@watched
 def indexed_video(data: bytes) -> VideoIndex:
     """DecodeError if the file is cut or damaged, or if its packets cannot be decoded on their own."""
     packets: list[Any] = []

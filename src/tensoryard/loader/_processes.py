@@ -24,7 +24,7 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
-from tensoryard.fields import LazyColumn, packet_in_decoder
+from tensoryard.fields import LazyColumn
 from tensoryard.format import Output, Spans
 from tensoryard.loader._batch import Batch
 from tensoryard.loader._channel import Channel, SharedMemory
@@ -34,7 +34,6 @@ from tensoryard.transforms import Pipeline, cells_in_memory
 
 _CHANNELS_EACH = 2  # So that a process has its next job while the parent collects the last.
 _POLL_SECONDS = 0.2
-_STUCK_POLLS = 300  # A minute on one packet of a video. Polls are counted, since a job may be suspended.
 _ON_THREADS = "pass processes=0 to run the steps on threads"
 
 
@@ -192,14 +191,9 @@ def _live(channels: list[Channel], pipeline: Pipeline, batch_size: int, parent: 
         _unlock_cached_properties()
         # On a new thread, since this one has the loop's own modes, such as autocast and a default device.
         serving = start_thread(lambda: _serve(channels, pipeline, batch_size), "loader", daemon=True)
-        packet, polls = None, 0
         while os.getppid() == parent:
             if serving.wait(_POLL_SECONDS):
                 serving.result()
-            before, packet = packet, packet_in_decoder()
-            polls = polls + 1 if packet is not None and packet is before else 0
-            if polls == _STUCK_POLLS:
-                raise TimeoutError("the video decoder is stuck on a packet")
     except (EOFError, ConnectionError):
         pass
     except BaseException:

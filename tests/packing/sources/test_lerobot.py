@@ -2,11 +2,13 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import tensoryard as ty
 from tensoryard import transforms as T
+from tests.support import flip_bit
 from tests.videos import distance, plain_decode, robot_dataset
 
 TOP, WRIST = "observation.images.top", "observation.images.wrist"
@@ -47,6 +49,13 @@ def test_cameras_can_be_images_and_be_copied_joined_and_exported(robot):
         assert torch.equal(*both.take([9, 27])[TOP])
 
 
+def test_a_map_hands_frames_on_or_looks_at_them(robot):
+    folder, table, _ = robot
+    mapped = packed(folder, "rows", map=lambda row: {TOP: row[TOP], "corner": np.asarray(row[TOP])[0, 0]})
+    assert type(mapped.schema[TOP]) is type(table.schema[TOP]) and torch.equal(mapped[9][TOP], table[9][TOP])
+    assert torch.equal(mapped[9]["corner"], table[9][TOP][:, 0, 0])
+
+
 def test_windows_of_cameras_draw_once_and_datasets_mix(robot, tmp_path):
     _, table, _ = robot
     robot_dataset(tmp_path / "robot", (4, 4), seed=5)
@@ -65,6 +74,21 @@ def test_windows_of_cameras_draw_once_and_datasets_mix(robot, tmp_path):
     assert batch[TOP].shape == (8, 2, 3, 16, 16) and batch["action_is_pad"].shape == (8, 4)
     theirs = others.take(range(8))["action"]
     assert sum(any(torch.equal(action, each) for each in theirs) for action in batch["action"]) == 4
+
+
+def test_packets_can_stay_in_their_videos(tmp_path):
+    robot_dataset(tmp_path / "robot")
+    copy, index = packed(tmp_path), packed(tmp_path, "index", copy=False)
+    (tmp_path / "robot").rename(tmp_path / "moved")
+    index = ty.open(tmp_path / "index", source=tmp_path / "moved")
+    (ours,), (theirs,) = (ty.Loader(ty.windows(t, {TOP: [-1, 0]}), 18, workers=1) for t in (index, copy))
+    assert torch.equal(ours[TOP], theirs[TOP]) and torch.equal(ours[WRIST], theirs[WRIST])
+    video = tmp_path / f"moved/videos/{WRIST}/chunk-000/file-000.mp4"
+    flip_bit(video, video.read_bytes().index(b"x264") + 900)
+    with pytest.raises(ty.CorruptError, match="wrist/chunk-000/file-000.mp4"):
+        ty.open(tmp_path / "index", source=tmp_path / "moved")[0]
+    with pytest.raises(ValueError, match="without copy=False"):
+        ty.pack(ty.sources.LeRobot(tmp_path / "moved"), tmp_path / "images", {TOP: ty.Image()}, 0, copy=False)
 
 
 def test_an_episode_whose_video_lacks_frames_is_named_or_left_out_whole(tmp_path):
@@ -86,8 +110,6 @@ def test_far_keyframes_are_refused_and_can_be_stored_as_images(tmp_path):
 
 def test_files_that_are_cut_missing_or_old_are_named(tmp_path):
     robot_dataset(root := tmp_path / "robot")
-    with pytest.raises(ValueError, match="leave out copy=False"):
-        packed(tmp_path, "index", copy=False)
     video = root / f"videos/{WRIST}/chunk-000/file-000.mp4"
     video.write_bytes(video.read_bytes()[:-99])
     with pytest.raises(ty.DecodeError, match="episode 0: .*wrist.*is cut"):

@@ -18,8 +18,10 @@ from tensoryard.fields import (
     Array,
     Boxes,
     Bytes,
+    CodedFrame,
     Field,
     FileField,
+    Frame,
     Image,
     InstanceMasks,
     Json,
@@ -109,6 +111,8 @@ def guess_field(key: Any, value: Any) -> Field | None:
         return field_for_file(os.fsdecode(value)) or Image()
     if isinstance(value, PIL.Image.Image):
         return Image()
+    if isinstance(value, CodedFrame):
+        return Frame()
     if isinstance(value, str):
         return Text()
     if isinstance(value, bytes | bytearray | memoryview):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -28,7 +28,8 @@ from tensoryard.fields import (
 from tensoryard.packing.sources._sink import Sink
 from tensoryard.packing.sources._source import About, Choices, Described, Source
 from tensoryard.packing.sources._values import check_fields
-from tensoryard.storage import File, Location, open_storage, walk
+from tensoryard.storage import Buffer, File, Location, open_storage, walk
+from tensoryard.table import Located
 
 _MOST_PACKETS = 6  # For a frame, on average: a keyframe on every tenth frame is just within it.
 _TOLERANCE = 1e-4  # Seconds between a row's time and its frame's, as in LeRobot.
@@ -69,10 +70,9 @@ class LeRobotSource(Source):
     def __init__(self, folder: str, choices: Choices) -> None:
         if choices.classes is not None:
             raise ValueError("a LeRobot dataset has no classes")
-        if choices.in_place:
-            raise ValueError("a LeRobot dataset's frames cannot stay in their files; leave out copy=False")
         storage = open_storage(folder)
         self._folder, self._files = folder, {file.name: file for file in walk(storage)}
+        self._in_place = choices.in_place
         info = self._json("meta/info.json")
         if not str(version := info.get("codebase_version")).startswith("v3."):
             raise SchemaError(
@@ -218,7 +218,9 @@ class LeRobotSource(Source):
                 frames = _frames_at(index, start, rows["timestamp"].to_numpy(), file)
                 if isinstance(field.leaf, Frame):
                     _check_short_runs(index, frames, name)
-                    columns[name] = [partial(_coded_frame, data, index, number) for number in frames]
+                    columns[name] = [
+                        partial(self._coded_frame, file, data, index, number) for number in frames
+                    ]
                 else:
                     pictures = index.frames_in_order(data)
                     columns[name] = [partial(pictures, number) for number in frames]
@@ -229,6 +231,13 @@ class LeRobotSource(Source):
             else:
                 columns[name] = _values_of(rows[name].to_pylist(), self._schema[name])
         return columns
+
+    def _coded_frame(self, file: str, data: bytes, index: VideoIndex, number: int) -> CodedFrame:
+        packets: Sequence[Buffer] = index.packets_for(number, data)
+        if self._in_place:
+            where, starts = self._file(file).where, index.places_for(number)["start"].tolist()
+            packets = [Located.at(each, where, start, len(data)) for each, start in zip(packets, starts)]
+        return CodedFrame(index.stream._replace(rate=0), packets)
 
     def _task(self, number: Any) -> str:
         if type(number) is not int or not 0 <= number < len(self._tasks):
@@ -276,7 +285,3 @@ def _check_short_runs(index: VideoIndex, frames: list[int], name: str) -> None:
             f"a frame of {name!r} takes {runs.mean():.0f} packets to decode, since its keyframes are far "
             "apart; give the camera the type ty.Image(encode='jpeg') in schema="
         )
-
-
-def _coded_frame(data: bytes, index: VideoIndex, number: int) -> CodedFrame:
-    return CodedFrame(index.stream._replace(rate=0), index.packets_for(number, data))

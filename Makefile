@@ -4,6 +4,8 @@ VENV := .venv
 BENCH_VENV := .venv-bench
 # The second environment: a CUDA build of torch, with torchvision, timm and the training frameworks.
 PEERS_VENV := .venv-peers
+# Only LeRobot, which tests and benchmarks start as a program.
+LEROBOT_VENV := .venv-lerobot
 NATIVE := pyproject.toml CMakeLists.txt $(shell find native -type f)
 # Where .ci/run puts the S3 server.
 export PATH := $(PATH):$(CURDIR)/build/seaweedfs/bin
@@ -14,7 +16,7 @@ export NO_ALBUMENTATIONS_UPDATE := 1
 unexport DATA
 export DEMO_DATA := $(value DATA)
 
-.PHONY: demo test test-peers test-cuda lint bench bench-peers wheel
+.PHONY: demo test test-peers test-cuda test-lerobot lint bench bench-peers bench-lerobot wheel
 .SECONDARY:
 
 demo: $(VENV)/has-demo
@@ -30,6 +32,11 @@ test-cuda: $(PEERS_VENV)/has-peers
 	tests/isolated tests/cuda/standin/run $(PEERS_VENV)/bin/python -m pytest -m "gpu and not nccl" $(ARGS)
 	tests/isolated tests/cuda/standin/run $(PEERS_VENV)/bin/python -m tests.cuda.without_waits
 
+test-lerobot bench-lerobot: export LEROBOT_PYTHON := $(CURDIR)/$(LEROBOT_VENV)/bin/python
+
+test-lerobot: $(VENV)/has-test $(LEROBOT_VENV)/has-lerobot
+	tests/isolated $(VENV)/bin/python -m pytest tests/packing/sources/test_lerobot_peer.py $(ARGS)
+
 lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -42,6 +49,9 @@ bench: $(BENCH_VENV)/has-bench
 bench-peers: $(PEERS_VENV)/has-peers
 	scripts/system-packages ffmpeg
 	tests/isolated $(PEERS_VENV)/bin/python -m benchmarks --peers $(ARGS)
+
+bench-lerobot: $(VENV)/has-test $(LEROBOT_VENV)/has-lerobot
+	tests/isolated $(VENV)/bin/python -m benchmarks lerobot
 
 wheel:
 	scripts/system-packages
@@ -71,4 +81,9 @@ $(BENCH_VENV)/has-bench: $(BENCH_VENV)/has-package $(wildcard requirements/*.txt
 
 $(PEERS_VENV)/has-peers: $(PEERS_VENV)/has-package $(wildcard requirements/*.txt)
 	$(PEERS_VENV)/bin/pip install -q -r requirements/peers.txt
+	touch $@
+
+$(LEROBOT_VENV)/has-lerobot: $(wildcard requirements/lerobot.*)
+	micromamba create -q -y -p "$$PWD/$(LEROBOT_VENV)" -f requirements/lerobot.yml
+	$(LEROBOT_VENV)/bin/python -m pip install -q -r requirements/lerobot.txt
 	touch $@

@@ -5,30 +5,25 @@ loaders keep their processes from one epoch to the next.
 """
 
 import threading
+from pathlib import Path
 
 import numpy as np
-import PIL.Image
 import torch
 from torchcodec.decoders import VideoDecoder
 from torchvision.transforms import v2
 
 import tensoryard as ty
-from benchmarks.harness import Figure, median_seconds
+from benchmarks.footage import footage
+from benchmarks.harness import Figure, in_fresh_process, median_seconds
 from benchmarks.peers import WORKERS, drain
 from benchmarks.photos import original_photos
 from tensoryard import transforms as T
-from tests.videos import video_file
+from tests.support import memory_mb
+from tests.videos import scenes, video_file
 
 NEEDS_PEERS = True
 DISTINCT, CLIPS, BATCH, FRAMES, STRIDE = 2, 48, 4, 16, 4
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-
-
-def footage(photo):
-    image = PIL.Image.open(photo).convert("RGB").resize((600, 450))
-    for time in np.arange(300) / 30:
-        left, top, zoom = 70 + 70 * np.sin(time), 50 + 50 * np.cos(1.3 * time), 1.15 + 0.15 * np.sin(2 * time)
-        yield np.asarray(image.resize((340, 256), box=(left, top, left + 340 * zoom, top + 256 * zoom)))
 
 
 class Clips(torch.utils.data.Dataset):
@@ -60,11 +55,31 @@ def beside_a_busy_thread(work):
         thread.join()
 
 
+def memory_growth(scratch):
+    """In MB, from the 2,000th clip to the 20,000th, of this process and its workers. The clips are small."""
+    with ty.TableWriter(scratch / "small", {"video": ty.Video()}) as writer:
+        writer.put_batch({"video": [video_file(scenes(12, 32 + 2 * n, 48 + 4 * n)) for n in range(20)]})
+    table = ty.open(scratch / "small").select(np.arange(2000) % 20)
+    steps = [T.Clip(2, 2), T.RandomResizedCrop(32), T.RandAugment(), T.Normalize(MEAN, STD)]
+    epoch, used = drain(ty.Loader(table, 20, "random", transforms={"video": steps}, processes=WORKERS)), []
+    for _ in range(10):
+        epoch()
+        workers = [
+            pid for each in Path("/proc/self/task").glob("*/children") for pid in each.read_text().split()
+        ]
+        assert len(workers) == WORKERS
+        used.append(sum(memory_mb("VmRSS", process) for process in ["self", *workers]))
+    return used[-1] - used[0]
+
+
 def run(scratch):
+    growth = in_fresh_process(memory_growth, scratch)
+    yield Figure("Video: memory's growth over 20,000 clips", growth, "MB", at_most=10)
+
     (folder := scratch / "videos").mkdir()
     paths = [folder / f"{number}.mp4" for number in range(DISTINCT)]
     for path, photo in zip(paths, original_photos(scratch)):
-        path.write_bytes(video_file(footage(photo), options={}))
+        path.write_bytes(video_file(footage(photo, 340, 256, 300), options={}))
     kept, fast = (
         ty.pack(folder, scratch / str(encode), {"video": ty.Video(encode)}).select(
             np.arange(CLIPS) % DISTINCT

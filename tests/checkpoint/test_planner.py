@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensoryard as ty
-from tensoryard.checkpoint._boxes import cover_fault, slabs
+from tensoryard.checkpoint._boxes import cover_fault, cut_into_slabs, slabs
 from tensoryard.checkpoint.planner import (
     ChunkStorageMetadata,
     MetadataIndex,
@@ -66,6 +66,7 @@ def test_one_large_copy_is_cut_and_spread():
         (item("t", (4,), (1,), (2,)), "overlap"),
         (item("t", (4,), (3,), (2,)), "outside"),
         (item("t", (4,), (0,), (4,)), "hold 6 of 4"),
+        (item("t", (4,), (2, 0), (2, 1)), "another number of dimensions"),
         (item("t", (5,), (2,), (3,)), "on rank 0 and .* on rank 1"),
         (item("t", (4,), (2,), (2,), torch.int8), "uint8.* on rank 0 and .*int8"),
     ],
@@ -88,6 +89,14 @@ def test_slabs_follow_each_other(shape, limit):
     assert np.concatenate(pieces, axis=None).tolist() == list(range(whole.size))
 
 
+@given(shapes, st.integers(0, 40), st.integers(0, 40))
+def test_many_boxes_are_cut_as_each_alone(shape, first_limit, second_limit):
+    boxes, limits = [(shape, shape), ((1,) * len(shape), shape[::-1])], [first_limit, second_limit]
+    expected = [(slab, n) for n in (0, 1) for slab in slabs(*boxes[n], limits[n])]
+    found, sources = cut_into_slabs(np.array(boxes, np.int64), np.array(limits))
+    assert [(tuple(map(tuple, slab)), n) for slab, n in zip(found.tolist(), sources)] == expected
+
+
 @given(shapes.filter(len), st.randoms(use_true_random=False))
 def test_the_cover_check_agrees_with_counting(shape, random):
     cuts = [pairwise(sorted({0, length, random.randint(0, length)})) for length in shape]
@@ -98,7 +107,7 @@ def test_the_cover_check_agrees_with_counting(shape, random):
     counts = np.zeros([length + 2 for length in shape], int)
     for box in boxes:
         counts[tuple(slice(a, a + n) for a, n in zip(*box))] += 1
-    assert (cover_fault(shape, boxes) is None) == (counts[tuple(map(slice, shape))] == 1).all()
+    assert (cover_fault(shape, np.array(boxes)) is None) == (counts[tuple(map(slice, shape))] == 1).all()
 
 
 @pytest.mark.parametrize("limit", [0, -1])

@@ -1,11 +1,13 @@
-"""Geometry. A box is a block of a tensor: its offsets and its sizes."""
+"""Geometry. A box is a block of a tensor: its offsets and its sizes. Many are an array (boxes, 2, ndim)."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import product
+
+import numpy as np
+
+from tensoryard.format import counted_from
 
 Shape = tuple[int, ...]
 Box = tuple[Shape, Shape]
@@ -30,28 +32,47 @@ def slabs(offsets: Shape, sizes: Shape, most_elements: int) -> Iterator[Box]:
         yield (offsets[0] + row, *offsets[1:]), (min(rows, sizes[0] - row), *sizes[1:])
 
 
-def cover_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:
+def cut_into_slabs(boxes: np.ndarray, most_elements: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`slabs` of many boxes, each with its own bound. Also gives, for each slab, the box that it is from."""
+    sources = np.arange(len(boxes))
+    for dim in range(boxes.shape[2]):
+        lengths = boxes[:, 1, dim]
+        steps = np.clip(most_elements[sources] // boxes[:, 1, dim + 1 :].prod(1), 1, lengths)
+        counts = -(-lengths // steps)
+        boxes, sources, steps = (np.repeat(array, counts, axis=0) for array in (boxes, sources, steps))
+        skipped = counted_from(np.zeros_like(counts), counts) * steps
+        boxes[:, 0, dim] += skipped
+        boxes[:, 1, dim] = np.minimum(steps, boxes[:, 1, dim] - skipped)
+    return boxes, sources
+
+
+def cover_fault(shape: Shape, boxes: np.ndarray) -> str | None:
     """What keeps non-empty `boxes` from holding each element of a tensor exactly once, if anything does."""
-    if len(boxes) == 1 and boxes[0] == (origin(shape), shape):
-        return None
-    if any(len(offsets) != len(shape) or len(sizes) != len(shape) for offsets, sizes in boxes):
-        return "a chunk has another number of dimensions"
-    held, needed = sum(math.prod(sizes) for _, sizes in boxes), math.prod(shape)
+    held, needed = int(boxes[:, 1].prod(1).sum()), math.prod(shape)
     if held != needed:
         return f"its chunks hold {held:,} of {needed:,} elements"
-    if not boxes:
+    if not held:
         return None
     # A sum of boxes is fixed by its corners, signed alternately. So those of a tiling cancel against the
-    # whole tensor's, which takes linear time where comparing pairs would not.
-    edges = [
-        [*((offsets[dim], offsets[dim] + sizes[dim]) for offsets, sizes in boxes), (0, length)]
-        for dim, length in enumerate(shape)
-    ]
-    cut_edges = [of_dim for of_dim in edges if len(set(of_dim)) > 1]
-    corners: dict[Shape, int] = defaultdict(int)
-    for sides in product((0, 1), repeat=len(cut_edges)):
-        sign = (-1) ** sum(sides)
-        points = list(zip(*([edge[side] for edge in of_dim] for of_dim, side in zip(cut_edges, sides))))
-        for point, weight in zip(points, [sign] * len(boxes) + [-sign]):
-            corners[point] += weight
-    return "its chunks overlap or lie outside it" if any(corners.values()) else None
+    # whole tensor's, which takes a sort where comparing pairs would take quadratic time.
+    boxes = np.concatenate([boxes, np.array([(origin(shape), shape)], np.int64)])
+    signs = np.append(np.ones(len(boxes) - 1, np.int64), -1)
+    is_cut = [(boxes[:, :, dim] != boxes[-1, :, dim]).any() for dim in range(len(shape))]
+    corners, sizes = boxes[:, 0, is_cut], boxes[:, 1, is_cut]
+    for dim in range(sum(is_cut)):
+        opposite = corners.copy()
+        opposite[:, dim] += sizes[:, dim]
+        corners, sizes = np.concatenate([corners, opposite]), np.concatenate([sizes, sizes])
+        signs = np.concatenate([signs, -signs])
+    order, starts = sorted_rows(corners)
+    return "its chunks overlap or lie outside it" if np.add.reduceat(signs[order], starts).any() else None
+
+
+def sorted_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The stable order of a matrix's rows, and the places in it at which a new row begins."""
+    columns = [column for column in rows.T if (column != column[:1]).any()]
+    order = np.lexsort(columns[::-1]) if columns else np.arange(len(rows))
+    is_new = np.arange(len(rows)) == 0
+    for column in columns:
+        is_new[1:] |= np.diff(column[order]) != 0
+    return order, np.flatnonzero(is_new)

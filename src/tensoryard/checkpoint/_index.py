@@ -56,25 +56,28 @@ class PlacedChunk:
     sizes: Shape
 
 
+@dataclass
 class ChunkTable:
     """Many chunks as arrays, sorted by their tensors."""
 
-    def __init__(self, chunks: Sequence[Chunk]) -> None:
-        self._tensors = np.array([chunk.tensor for chunk in chunks], np.int64)
-        self._order = np.argsort(self._tensors, kind="stable")
-        in_order = map(chunks.__getitem__, self._order.tolist())
-        self.boxes = np.fromiter(chain.from_iterable((*c.offsets, *c.sizes) for c in in_order), np.int64)
+    tensors: np.ndarray
+    boxes: np.ndarray  # Flat: each chunk's offsets and then its sizes.
+    order: np.ndarray  # For each chunk, its place in the order in which they are written.
 
     @staticmethod
     def of(chunks: Sequence[Chunk]) -> ChunkTable:
-        return ChunkTable(chunks)
+        tensors = np.array([chunk.tensor for chunk in chunks], np.int64)
+        order = np.argsort(tensors, kind="stable")
+        in_order = map(chunks.__getitem__, order.tolist())
+        boxes = np.fromiter(chain.from_iterable((*c.offsets, *c.sizes) for c in in_order), np.int64)
+        return ChunkTable(tensors[order], boxes, order)
 
     def rows(self, places: np.ndarray) -> np.ndarray:
-        """Each chunk's tensor, part and start. `places` has the last two, in the chunks' first order."""
-        return self.sorted(np.column_stack([self._tensors, places]))
+        """Each chunk's tensor, part and start. `places` has the last two, in the order of writing."""
+        return np.column_stack([self.tensors, self.sorted(places)])
 
-    def sorted(self, by_chunk: np.ndarray) -> np.ndarray:
-        return by_chunk[self._order]
+    def sorted(self, as_written: np.ndarray) -> np.ndarray:
+        return as_written.take(self.order, axis=0)
 
 
 @dataclass

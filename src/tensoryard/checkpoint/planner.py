@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import enum
-import heapq
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
+import numpy as np
 import torch
 
-from tensoryard.checkpoint._boxes import cover_fault, slabs
+from tensoryard.checkpoint._assignment import Assigner, Sharding, cover_error
+from tensoryard.checkpoint._boxes import Box, origin
 from tensoryard.errors import MismatchError
 
 __all__ = [
@@ -24,9 +25,6 @@ __all__ = [
     "WriteItemType",
     "plan_writes",
 ]
-
-_SMALLEST_CUT_BYTES = 64 << 10
-_CUTS_PER_RANK = 16  # Leaves ranks within about a sixteenth of each other.
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -112,80 +110,71 @@ def plan_writes(
     """
     if max_chunk_bytes is not None and max_chunk_bytes <= 0:
         raise ValueError(f"max_chunk_bytes must be positive, or None for no limit, not {max_chunk_bytes}")
-    by_holders = _group_by_holders(items_by_rank)
+    values = _values(items_by_rank)
+    assigner = Assigner(len(items_by_rank))
+    chunks = assigner.assign([value.sharding(assigner) for value in values], max_chunk_bytes, bundle_bytes=0)
     plans: list[list[WriteItem]] = [[] for _ in items_by_rank]
-    loads = [0] * len(plans)
-    # Those with the least choice go first, and the rest even them out.
-    for holders in sorted(by_holders, key=len):
-        items, limit = by_holders[holders], max_chunk_bytes or math.inf
-        weights = [_weight(item) for item in items]
-        if len(holders) > 1:
-            limit = min(limit, max(sum(weights) // (len(holders) * _CUTS_PER_RANK), _SMALLEST_CUT_BYTES))
-        if max(weights) > limit:
-            items = [piece for item in items for piece in _cut(item, int(limit))]
-            weights = [_weight(item) for item in items]
-        if len(holders) == 1:
-            plans[holders[0]] += items
-            loads[holders[0]] += sum(weights)
-            continue
-        lightest = sorted((loads[rank], rank) for rank in holders)
-        writers = [0] * len(items)
-        for place in sorted(range(len(items)), key=weights.__getitem__, reverse=True):
-            writers[place] = rank = lightest[0][1]
-            loads[rank] += weights[place]
-            heapq.heapreplace(lightest, (loads[rank], rank))
-        for item, rank in zip(items, writers):  # In the state's order, which is how they are read.
-            plans[rank].append(item)
+    numbers = iter(chunks.boxes.tolist())
+    for place, rank in zip(chunks.tensors.tolist(), chunks.writers.tolist()):
+        plans[rank].append(values[place].next_item(numbers))
     return plans
 
 
-def _weight(item: WriteItem) -> int:
-    return item.tensor_storage_size() or (item.bytes_io_data.nbytes if item.bytes_io_data else 1)
+@dataclass
+class _Value:
+    """The items that all ranks have under one name."""
 
+    first_rank: int
+    first: WriteItem
+    items: dict[Box, WriteItem] = field(default_factory=dict)
+    held: dict[tuple[int, Box], None] = field(default_factory=dict)  # An ordered set of ranks with boxes.
 
-def _cut(item: WriteItem, limit: int) -> list[WriteItem]:
-    data = item.tensor_data
-    if data is None or _weight(item) <= limit:
-        return [item]
-    pieces = []
-    for box in slabs(data.chunk.offsets, data.chunk.sizes, limit // data.properties.dtype.itemsize):
-        chunk = ChunkStorageMetadata(*map(torch.Size, box))
+    def add(self, rank: int, item: WriteItem) -> None:
+        fqn, data = item.index.fqn, item.tensor_data
+        if _form(item) != _form(self.first):
+            raise MismatchError(
+                f"{fqn!r} is {_form(self.first)} on rank {self.first_rank} and {_form(item)} on rank {rank}"
+            )
+        offsets, sizes = box = (tuple(data.chunk.offsets), tuple(data.chunk.sizes)) if data else ((), ())
+        if 0 in sizes:
+            return
+        if data and not len(offsets) == len(sizes) == len(data.size):
+            raise cover_error(fqn, data.size, "a chunk has another number of dimensions")
+        self.items.setdefault(box, item)
+        self.held[rank, box] = None
+
+    def sharding(self, assigner: Assigner) -> Sharding:
+        ranks, data = [rank for rank, _ in self.held], self.first.tensor_data
+        if data is None:  # As one element, which cannot be cut.
+            nbytes = self.first.bytes_io_data.nbytes if self.first.bytes_io_data else 1
+            return assigner.whole((), max(nbytes, 1), ranks)
+        shape, itemsize = tuple(data.size), data.properties.dtype.itemsize
+        if list(self.items) == [(origin(shape), shape)]:
+            return assigner.whole(shape, itemsize, ranks)
+        boxes = np.array([box for _, box in self.held], np.int64).reshape(len(ranks), 2, len(shape))
+        return assigner.sharded(self.first.index.fqn, shape, itemsize, np.array(ranks, np.int64), boxes)
+
+    def next_item(self, numbers: Iterator[int]) -> WriteItem:
+        """The item for the box whose offsets and sizes come next. It is the caller's own if uncut."""
+        data = self.first.tensor_data
+        if data is None:
+            return self.first
+        offsets, sizes = tuple(islice(numbers, len(data.size))), tuple(islice(numbers, len(data.size)))
+        if item := self.items.get((offsets, sizes)):
+            return item
+        chunk = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
         piece = TensorWriteData(chunk, data.properties, data.size)
-        pieces.append(
-            WriteItem(MetadataIndex(item.index.fqn, chunk.offsets), WriteItemType.SHARD, None, piece)
-        )
-    return pieces
+        return WriteItem(MetadataIndex(self.first.index.fqn, chunk.offsets), WriteItemType.SHARD, None, piece)
 
 
-def _group_by_holders(items_by_rank: Sequence[Iterable[WriteItem]]) -> dict[tuple[int, ...], list[WriteItem]]:
-    """The distinct items, checked, by the ranks that hold them."""
-    values: dict[str, tuple[int, WriteItem, object, dict[object, list]]] = {}
+def _values(items_by_rank: Sequence[Iterable[WriteItem]]) -> list[_Value]:
+    values: dict[str, _Value] = {}
     for rank, items in enumerate(items_by_rank):
         for item in items:
-            fqn, data = item.index.fqn, item.tensor_data
-            if (known := values.get(fqn)) is None:
-                known = values[fqn] = rank, item, _form(item), {}
-            first_rank, first, form, chunks = known
-            if data is not first.tensor_data and _form(item) != form:
-                raise MismatchError(
-                    f"{fqn!r} is {form} on rank {first_rank} and {_form(item)} on rank {rank}"
-                )
-            if data is None or 0 not in data.chunk.sizes:
-                box = data and (data.chunk.offsets, data.chunk.sizes)
-                if (copies := chunks.get(box)) is None:
-                    chunks[box] = [item, rank]
-                elif copies[-1] != rank:
-                    copies.append(rank)
-    by_holders = defaultdict(list)
-    for fqn, (_, first, _, chunks) in values.items():
-        if first.tensor_data and (fault := cover_fault(first.tensor_data.size, list(chunks))):  # type: ignore[arg-type]
-            raise MismatchError(
-                f"cannot save {fqn!r} of shape {tuple(first.tensor_data.size)}: {fault}; "
-                "every rank that holds a shard of it must be in the group and save it under this key"
-            )
-        for copies in chunks.values():
-            by_holders[tuple(copies[1:])].append(copies[0])
-    return by_holders
+            if item.index.fqn not in values:
+                values[item.index.fqn] = _Value(rank, item)
+            values[item.index.fqn].add(rank, item)
+    return list(values.values())
 
 
 def _form(item: WriteItem) -> object:

@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
+import numpy as np
+
+from tensoryard.checkpoint._assignment import narrowed
 from tensoryard.checkpoint._boxes import Shape
-from tensoryard.checkpoint.save._flatten import FlatState
+from tensoryard.checkpoint._index import key_of
+from tensoryard.checkpoint._layout import ROOT
+from tensoryard.checkpoint.save._flatten import FlatEntry, FlatState
+
+
+def encode_orders(entries: np.ndarray, boxes: np.ndarray) -> bytes:
+    """`entries` has each chunk's entry on that rank, and `boxes`, flat, its offsets and sizes."""
+    numbers = narrowed(np.concatenate([[len(entries)], entries, boxes]))
+    return numbers.dtype.char.encode() + numbers.tobytes()
 
 
 def read_orders(state: FlatState, orders: bytes) -> Iterator[tuple[int, str, Shape, Shape]]:
     """For each chunk that this rank writes: the number of its shard, its name, its offsets and its sizes."""
-    for shard, name, offsets, sizes in json.loads(orders):
-        yield shard, name, tuple(offsets), tuple(sizes)
+    numbers = iter(np.frombuffer(orders[1:], chr(orders[0])).tolist())
+    entries, names = list(islice(numbers, next(numbers))), _names(state.entries)
+    for entry in entries:
+        shard = state.entries[entry].detail
+        ndim = len(state.shards[shard].shape)
+        yield shard, names[entry], tuple(islice(numbers, ndim)), tuple(islice(numbers, ndim))
+
+
+def _names(entries: Sequence[FlatEntry]) -> list[str]:
+    names = ["state"]
+    for parent, tree, _, _ in entries[1:]:
+        names.append(str(key_of(tree)) if parent == ROOT else f"{names[parent]}/{key_of(tree)}")
+    return names

@@ -9,9 +9,8 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from tensoryard.checkpoint.save._describe import Description
+from tensoryard.checkpoint.save._merge import first_equals
 from tensoryard.checkpoint.save._plan import Plan, make_plan
-
-_ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it spreads numbers, and keeps them apart.
 
 
 class _Kept(NamedTuple):
@@ -40,9 +39,7 @@ def plan_for(descriptions: Sequence[Description], chunk_bytes: int) -> Plan:
 
 
 def _equal_values(plan: Plan, descriptions: Sequence[Description]) -> np.ndarray:
-    """For every entry of every rank, the first one that has the same key and the same fingerprint."""
+    """The entries of all ranks that have a fingerprint, and for each the first that is equal to it."""
     fingerprints = np.concatenate([description.fingerprints for description in descriptions])
-    _, firsts, groups = np.unique(
-        fingerprints ^ plan.entry_numbers * _ODD, return_index=True, return_inverse=True
-    )
-    return firsts[groups]
+    compared = np.flatnonzero(fingerprints)
+    return np.stack([compared, first_equals(plan.entry_numbers[compared], fingerprints[compared])])

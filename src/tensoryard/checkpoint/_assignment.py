@@ -46,6 +46,7 @@ class Assignment(NamedTuple):
 
     tensors: np.ndarray
     writers: np.ndarray
+    is_small: np.ndarray  # Enough to be bundled.
     boxes: np.ndarray  # Flat: each chunk's offsets and then its sizes, one for each dimension.
 
 
@@ -88,14 +89,13 @@ class Assigner:
         limits = np.minimum(self._limits_for_balance(uses), min(most_bytes or _NO_LIMIT, _NO_LIMIT))
         cut = {sharding: sharding.cut(limits[sharding.holders]) for sharding in uses}
         nbytes = {sharding: cut[sharding].nbytes() for sharding in uses}
-        writers = self._writers(
-            _joined([cut[sharding].holders for sharding in shardings]),
-            _joined([nbytes[sharding] for sharding in shardings]),
-            bundle_bytes,
-        )
+        holders = _joined([cut[sharding].holders for sharding in shardings])
+        weights = _joined([nbytes[sharding] for sharding in shardings])
+        writers = self._writers(holders, weights, bundle_bytes)
         counts = np.array([len(nbytes[sharding]) for sharding in shardings], np.int64)
         boxes = _joined([cut[sharding].boxes for sharding in shardings])
-        return Assignment(np.repeat(np.arange(len(shardings)), counts), writers, boxes)
+        tensors = np.repeat(np.arange(len(shardings)), counts)
+        return Assignment(tensors, writers, _is_small(weights, bundle_bytes), boxes)
 
     def _limits_for_balance(self, uses: Counter[Sharding]) -> np.ndarray:
         """For each set of holders, the size of a chunk that is small enough to spread evenly among them."""
@@ -149,9 +149,13 @@ def _joined(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, np.int64), *arrays], axis=None)
 
 
+def _is_small(nbytes: np.ndarray, bundle_bytes: int) -> np.ndarray:
+    return nbytes <= bundle_bytes // 4
+
+
 def _bundled(nbytes: np.ndarray, bundle_bytes: int) -> tuple[np.ndarray, np.ndarray]:
     """Each chunk's bundle, and each bundle's bytes. A large chunk is a bundle by itself."""
-    is_small = nbytes <= bundle_bytes // 4
+    is_small = _is_small(nbytes, bundle_bytes)
     small_bundles = (np.cumsum(nbytes[is_small]) - 1) // max(bundle_bytes, 1)
     large_count = len(nbytes) - len(small_bundles)
     bundles = np.empty_like(nbytes)

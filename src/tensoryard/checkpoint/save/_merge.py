@@ -130,8 +130,9 @@ class Merged:
         own = (
             "the module inside DistributedDataParallel" if self.form(copy).mesh is None else "its to_local()"
         )
+        name, ranks = self.name(self.keys[copy]), self.ranks
         return MismatchError(
-            f"cannot save {self.name(self.keys[copy])!r}: ranks {self.ranks[original]} and {self.ranks[copy]} "
+            f"cannot save {name!r}: ranks {ranks[original]} and {ranks[copy]} "
             "should hold replicas of it, but their values differ, as after unequal seeds or gradients that "
             f"were not reduced; if each rank's own is meant, save {own}, and pass rank= to load or export one"
         )

@@ -107,7 +107,8 @@ class _Tensors:
         entries = self._writers_entries(chunks)
         widths = np.array([2 * len(tensor.shape) for tensor in self.types], np.int64)[chunks.tensors]
         box_starts = widths.cumsum() - widths
-        by_rank = split_by(chunks.writers, self._world_size)
+        small_first = np.argsort(~chunks.is_small, kind="stable")  # They then share a part.
+        by_rank = [small_first[own] for own in split_by(chunks.writers[small_first], self._world_size)]
         orders = [
             encode_orders(entries[own], chunks.boxes[counted_from(box_starts[own], widths[own])])
             for own in by_rank

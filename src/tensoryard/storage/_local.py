@@ -11,19 +11,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import wraps
 from itertools import groupby
-from typing import ParamSpec, TypeVar
+from typing import BinaryIO, ParamSpec, TypeVar
 
 import numpy as np
 
 from tensoryard._native import memory
 from tensoryard.runtime import for_each
-from tensoryard.storage._direct import read_directly
+from tensoryard.storage._direct import read_directly, write_directly
 from tensoryard.storage._drafts import check_links, draft_of, link, new_file, touch, write_behind
 from tensoryard.storage._protocol import Buffer, FileInfo, NameTest, Range, Storage, pieces_of
 
 # Half of Linux's default vm.max_map_count: the allocator and libraries need mappings too.
 MAX_MAPPINGS = 32768
 _DIRECT_READS_AT_ONCE, _DIRECT_READ_BYTES = 8, 2 << 20
+_SMALLEST_DIRECT_FILE = 4 << 20
 _STALE_LOOKS = 3
 
 _Arguments = ParamSpec("_Arguments")
@@ -152,7 +153,10 @@ class LocalFolder(Storage):
 
     def write(self, name: str, chunks: Iterable[Buffer], size: int) -> None:
         with new_file(self.where(name), os.replace) as file:
-            write_behind(file, chunks)
+            self._fill(file, chunks, size)
+
+    def _fill(self, file: BinaryIO, chunks: Iterable[Buffer], size: int) -> None:
+        write_behind(file, chunks)
 
     def touch(self, name: str) -> None:
         touch(self.where(name))
@@ -192,3 +196,9 @@ class _UncachedFolder(LocalFolder):
     def _read_range(self, request: Range) -> None:
         if not read_directly(self.where(request.name), request.start, request.into):
             super().read_ranges([request])
+
+    def _fill(self, file: BinaryIO, chunks: Iterable[Buffer], size: int) -> None:
+        if size < _SMALLEST_DIRECT_FILE:
+            super()._fill(file, chunks, size)
+        else:
+            write_directly(file.fileno(), chunks)

@@ -122,7 +122,7 @@ class Storage(ABC):
         return self
 
     def uncached(self) -> Storage:
-        """The same files, for bytes that are read once: many ranges at a time, and past the page cache."""
+        """The same files, for bytes that pass once: many ranges at a time, and past the page cache."""
         return self
 
     @abstractmethod

@@ -11,6 +11,7 @@ import torch
 
 from tensoryard.checkpoint._boxes import Shape
 from tensoryard.checkpoint._collector import collector_paused
+from tensoryard.checkpoint._folders import is_own_disk
 from tensoryard.checkpoint._layout import TensorType
 from tensoryard.checkpoint._shards import Shard, stream_bytes
 from tensoryard.checkpoint.save._draft import Draft, Written, unique_name
@@ -18,7 +19,8 @@ from tensoryard.format import CHECKSUMS, PART_BYTES, DType, NewTensor, PartEntry
 from tensoryard.runtime import for_each
 from tensoryard.storage import Repeatable
 
-_THREADS = 3  # Enough to keep a disk busy; on S3 each holds up to a part.
+DISK_WRITERS = 6  # Each waits for its own writes, so it takes several to keep a disk busy.
+_NETWORK_WRITERS = 3  # On S3 each has several uploads under way.
 _BLOCKS_PER_PART = 64  # Blocks of a full part are large enough for xxhash to release the GIL.
 _SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 8 << 10, 1 << 20
 # Together these keep the header of a part of tiny tensors under safetensors' limit.
@@ -72,13 +74,16 @@ class ChunkWriter:
         def write(number: int) -> PartEntry:
             part, name = parts[number], draft.new_file(self._rank, first + number)
             places[part.chunks, 0], places[part.chunks, 1] = number, part.starts
-            entry = write_part(draft.storage, name, part.tensors, part.block_size)
+            entry = write_part(storage, name, part.tensors, part.block_size)
             draft.check_marked()
             return entry
 
         with draft.deleted_on_failure():
             draft.mark()
-            entries = for_each(write, range(len(parts)), _THREADS)
+            # A network disk gets buffered writes, which its client gathers and overlaps.
+            is_direct = is_own_disk(draft.storage)
+            storage = draft.storage.uncached() if is_direct else draft.storage
+            entries = for_each(write, range(len(parts)), DISK_WRITERS if is_direct else _NETWORK_WRITERS)
         self._written = Written.by_all([self._written, Written(entries, places)])
         return self._written
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import errno
+import math
 import operator
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from functools import partial
+from numbers import Real
 from typing import Any, Literal
 
 import torch
@@ -26,7 +28,7 @@ from tensoryard.checkpoint._preemption import Preemption, checked_signals
 from tensoryard.checkpoint._retention import STORED, checked_metrics, given_rules
 from tensoryard.checkpoint._run import Run
 from tensoryard.checkpoint.load import LoadOptions, Rename, load_into
-from tensoryard.checkpoint.save import Increment, Save
+from tensoryard.checkpoint.save import Increment, Save, Stage
 from tensoryard.errors import CorruptError
 from tensoryard.format import read_manifest, verify_part
 from tensoryard.ranks import TIMEOUT, Agreement, SharedError
@@ -39,6 +41,14 @@ def _as_step(step: Any) -> int:
     return step
 
 
+def _checked_cap(host_memory: Any, has_stage: bool) -> float:
+    if host_memory is None:
+        return 0 if has_stage else math.inf
+    if isinstance(host_memory, bool) or not isinstance(host_memory, Real) or not float(host_memory) >= 0:
+        raise ValueError(f"host_memory must be a number of bytes, such as 8 << 30, not {host_memory!r}")
+    return float(host_memory)
+
+
 class Checkpoints:
     """The steps of a run, each an ordinary checkpoint in a sub-folder of `folder`.
 
@@ -48,6 +58,10 @@ class Checkpoints:
 
     With `incremental`, what has not changed since the step before is linked and not written again. After one
     of `signals` has come to any rank, `stop_requested` turns true on all.
+
+    A save copies the rank's state to host memory, and returns. With `host_memory` it copies at most that many
+    bytes, and writes the rest first. With `stage`, a folder on the host's own disk, that rest (by default
+    everything) is written there, and goes on to `folder` in the background.
 
     Every rank of `group` must make the same calls in the same order, and waits `timeout` seconds for the
     others. A kill at any moment leaves the latest committed step whole.
@@ -76,6 +90,8 @@ class Checkpoints:
         keep_best: tuple[str, Literal["min", "max"], int] | Literal["stored"] | None = STORED,
         incremental: bool = False,
         signals: Iterable[int] = (),
+        stage: Location | None = None,
+        host_memory: int | None = None,
     ) -> None:
         timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if not timeout > 0:
@@ -84,6 +100,8 @@ class Checkpoints:
         self._run = Run(self._folder, given_rules(keep, keep_every, keep_best))
         self._needs_metric = True  # Until the first save has found that the run has no `keep_best`.
         self._incremental = incremental
+        self._host_memory = _checked_cap(host_memory, has_stage=stage is not None)
+        self._stage = None if stage is None else Stage(stage)
         self._pending: tuple[int, Saving] | None = None
         self._failed: Saving | None = None  # Until its error is raised.
         self._latest: int | None = None  # As the ranks last agreed, so that `save` need not wait for them.
@@ -92,7 +110,7 @@ class Checkpoints:
             self._preemption = Preemption(numbers, Agreement("Checkpoints(signals=)", group, timeout))
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
-        """Copy the state and write it in the background. Older steps go only once it is committed.
+        """Return once the state may change; the save ends in the background. Older steps go only then.
 
         `metrics` are numbers by name; their means over the ranks are stored with the step. They must hold the
         metric of `keep_best`, or None for it. Only a step that this object saved or restored may be saved
@@ -121,7 +139,7 @@ class Checkpoints:
             increment=Increment(self._folder, partial(run.most_similar, step)) if self._incremental else None,
             note=numbers,
         )
-        saving = job.prepare(state)
+        saving = job.prepare(state, self._host_memory, self._stage)
         self._settle()  # A signal handler may have begun a save while the state was copied.
         self._pending = step, saving
         saving._start()

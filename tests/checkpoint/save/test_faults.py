@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import signal
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -66,9 +67,17 @@ class Steps(OnePath):
 class Linked(Steps):
     """Links a part at every save, and has rules of retention that must read metrics."""
 
+    def limits(self):
+        return {}
+
     def save(self, step):
         checkpoints = ty.Checkpoints(
-            self.path, 1, timeout=self.timeout, keep_best=("step", "max", 1), incremental=True
+            self.path,
+            1,
+            timeout=self.timeout,
+            keep_best=("step", "max", 1),
+            incremental=True,
+            **self.limits(),
         )
         checkpoints.save(step, {**state_at(step), "frozen": FROZEN}, metrics={"step": step})
         checkpoints.wait()
@@ -83,6 +92,20 @@ class Linked(Steps):
         assert step == 0 or any(
             part["name"].count("-") == 3 for part in data_parts(f"{self.path}/step-{step:08d}")
         )
+
+
+class Capped(Steps):
+    """Writes some of its chunks before `save` returns, and some after."""
+
+    def save(self, step):
+        checkpoints = ty.Checkpoints(self.path, keep=1, timeout=self.timeout, host_memory=50_000)
+        checkpoints.save(step, state_at(step))
+        checkpoints.wait()
+
+
+class Staged(Linked):
+    def limits(self):
+        return {"stage": tempfile.gettempdir()}
 
 
 def fail_every_call(rank, path, kind, mode, victim):
@@ -118,8 +141,13 @@ def test_a_failure_at_any_storage_call_leaves_the_old_or_the_new(tmp_path, kind,
     assert fail_every_call(0, tmp_path, kind, mode, 0) > 15
 
 
+@pytest.mark.parametrize("kind", [Capped, Staged])
+def test_so_does_a_kill_at_any_call_with_a_cap_or_a_stage(tmp_path, kind):
+    assert fail_every_call(0, tmp_path, kind, "killed", 0) > 15
+
+
 def fail_on_each_rank(rank, folder):
-    cases = [(OnePath, "killed", 0), (Steps, "before", 1), (Linked, "after", 1)]
+    cases = [(OnePath, "killed", 0), (Steps, "before", 1), (Linked, "after", 1), (Capped, "before", 1)]
     return [fail_every_call(rank, f"{folder}/{number}", *case) for number, case in enumerate(cases)]
 
 
@@ -160,8 +188,11 @@ def test_a_kill_while_going_back_leaves_the_old_latest_or_the_new(tmp_path, new)
 
 
 def save_until_killed(rank, folder, victims, seed):
-    """Saves in turns to one path and to a folder of steps. Returns the last step that was acknowledged."""
-    savers, step = (OnePath(f"{folder}/one"), Linked(f"{folder}/steps")), 10_000 * seed
+    """Saves in turns to one path and to a folder of steps. Returns the last step that was acknowledged.
+
+    The second rank has a stage.
+    """
+    savers, step = (OnePath(f"{folder}/one"), (Linked, Staged)[rank](f"{folder}/steps")), 10_000 * seed
     start = time.monotonic()
     for saver in savers:
         saver.save(step)

@@ -5,3 +5,4 @@ from tensoryard.checkpoint.save._draft import Draft, Written, after_commit
 from tensoryard.checkpoint.save._flatten import FlatState
 from tensoryard.checkpoint.save._incremental import Increment
 from tensoryard.checkpoint.save._save import Save, save, save_alone, save_async
+from tensoryard.checkpoint.save._stage import Stage

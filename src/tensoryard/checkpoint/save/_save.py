@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from itertools import accumulate, compress
+from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 
 from tensoryard.checkpoint._background import Saving, wait_for_background
@@ -21,8 +25,10 @@ from tensoryard.checkpoint.save._incremental import Increment
 from tensoryard.checkpoint.save._orders import read_orders
 from tensoryard.checkpoint.save._plan import make_plan
 from tensoryard.checkpoint.save._plan_cache import plan_for
+from tensoryard.checkpoint.save._stage import Stage
 from tensoryard.format import check_can_commit
 from tensoryard.ranks import Agreement
+from tensoryard.runtime import ALIGNMENT
 from tensoryard.storage import Location, Storage
 from tensoryard.transfer import host_copies
 
@@ -99,48 +105,88 @@ class Save:
             check_can_commit(self._draft.storage)
         return flat
 
-    def prepare(self, state: Any) -> Saving:
-        """Copy the state, and return the rest of the save, not yet started."""
+    def prepare(self, state: Any, host_memory: float = math.inf, stage: Stage | None = None) -> Saving:
+        """Let go of the state, and return the rest of the save, not yet started.
+
+        Up to `host_memory` bytes are copied. The others are written: to `stage`, or else to their parts.
+        """
         wait_for_background()
-        with ExitStack() as stack:
-            stack.enter_context(self.agreement)  # Tells the others if this rank gets no further.
-            copied = [self.flatten(state)]
-            _copy_to_host(copied[0].shards)
-            stack.pop_all()
+        staged = ExitStack()
+        with ExitStack() as on_failure:
+            on_failure.enter_context(self.agreement)  # Tells the others if this rank gets no further.
+            on_failure.push(staged)
+            rest = [self._let_go(self.flatten(state), host_memory, stage, staged)]
+            on_failure.pop_all()
 
         def finish() -> None:
-            with self.agreement:
-                self.run(copied.pop())  # So that the copy is freed as soon as it is written.
+            with self.agreement, staged:
+                rest.pop()()  # Popped, so that the copy is freed as soon as it is written.
 
         return Saving(finish, self._draft.storage.where())
 
     def run(self, state: FlatState) -> None:
+        """All steps, in order. Ranks may differ in which of them they take in the background."""
+        self._write_and_commit(self._chunks_of(state))
+
+    def _let_go(
+        self, state: FlatState, host_memory: float, stage: Stage | None, staged: ExitStack
+    ) -> Callable[[], None]:
+        if sum(_room_for(shard.local.nbytes) for shard in state.shards) <= host_memory:
+            _copy_shards(state.shards)
+            return partial(self.run, state)
+        finish_device_work(state.shards)
+        chunks = self._chunks_of(state)  # Of what several ranks hold, each needs only its share.
+        live = chunks[: len(chunks) - _copy_last_chunks(chunks, host_memory)]
+        if stage:
+            stage.put(live, staged)
+        if stage or not live:
+            return partial(self._write_and_commit, chunks)
+        writer, is_changed = self._open(chunks)
+        writer.write(list(compress(live, is_changed)))
+        copied = list(compress(chunks[len(live) :], is_changed[len(live) :]))
+        return partial(self._finish, writer, copied)
+
+    def _chunks_of(self, state: FlatState) -> list[ChunkData]:
+        """Those that this rank is to write. No storage is touched yet."""
+        orders = self.agreement.deal(tuple(describe(state, self._ranks)), self._deal_orders)
+        return _ordered_chunks(state, orders)
+
+    def _write_and_commit(self, chunks: list[ChunkData]) -> None:
+        writer, is_changed = self._open(chunks)
+        self._finish(writer, list(compress(chunks, is_changed)))
+
+    def _open(self, chunks: list[ChunkData]) -> tuple[ChunkWriter, list[bool]]:
+        """Begin in the storage. Returns which of `chunks` must be written, as no linked part holds them."""
         agreement, draft = self.agreement, self._draft
         with draft.deleted_on_failure():
-            message = tuple(describe(state, self._ranks)), self._note
-            writer, orders = agreement.deal(message, self._deal_orders)
+            writer = agreement.decide(self._note, self._begin_draft)
         if agreement.rank != 0:
             draft = Draft(draft.storage, writer)
             draft.check_shared(agreement.timeout / 2)
-        with draft.deleted_on_failure():
-            chunks = _ordered_chunks(state, orders)
-            if self._increment:
-                chunks = self._increment.changed(agreement, draft, chunks)
-        written = ChunkWriter(draft, agreement.rank).write(chunks)
-        agreement.decide(tuple(written), self._commit)
+        is_changed = [True] * len(chunks)
+        if self._increment:
+            with draft.deleted_on_failure():
+                is_changed = self._increment.changed(agreement, draft, chunks)
+        return ChunkWriter(draft, agreement.rank), is_changed
 
-    def _deal_orders(self, messages: list[Any]) -> list[tuple[str, bytes]]:
-        descriptions = [Description(*description) for description, _ in messages]
+    def _finish(self, writer: ChunkWriter, chunks: list[ChunkData]) -> None:
+        self.agreement.decide(tuple(writer.write(chunks)), self._commit)
+
+    def _deal_orders(self, messages: list[Any]) -> Sequence[bytes]:
+        descriptions = [Description(*description) for description in messages]
         with collector_paused():
             self._plan = plan_for(
                 descriptions, self._increment.chunk_bytes if self._increment else CHUNK_BYTES
             )
             self._layout = self._plan.layout(descriptions)
-        self._content = self._before([note for _, note in messages])
+        return self._plan.orders
+
+    def _begin_draft(self, notes: list[Any]) -> str:
+        self._content = self._before(notes)
         self._draft.make_room()
-        if len(descriptions) > 1:
+        if len(notes) > 1:
             self._draft.share()
-        return [(self._draft.writer, orders) for orders in self._plan.orders]
+        return self._draft.writer
 
     def _commit(self, reports: list[Any]) -> None:
         written, hashes = Written.by_all(Written(*report) for report in reports), b""
@@ -160,6 +206,21 @@ def _ordered_chunks(state: FlatState, orders: bytes) -> list[ChunkData]:
 
 
 @collector_paused()
-def _copy_to_host(shards: list[Shard]) -> None:
+def _copy_shards(shards: list[Shard]) -> None:
     for shard, copy in zip(shards, host_copies([shard.local for shard in shards])):
         shard.local = copy
+
+
+@collector_paused()
+def _copy_last_chunks(chunks: list[ChunkData], host_memory: float) -> int:
+    """Copy as many as fit, and say how many did."""
+    totals = accumulate(_room_for(chunk.values.nbytes) for chunk in reversed(chunks))
+    count = sum(total <= host_memory for total in totals)
+    last = chunks[len(chunks) - count :]
+    for chunk, copy in zip(last, host_copies([cast(torch.Tensor, chunk.values) for chunk in last])):
+        chunk.values = copy
+    return count
+
+
+def _room_for(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT

@@ -63,21 +63,25 @@ nb::list copies(const Vector<const int64_t>& addresses, const Vector<const int64
 // A block of a BufferPool that is in use. A finalizer written in Python could return it too, but would
 // swallow each Ctrl-C that arrives while it runs.
 struct Loan {
-  static constexpr size_t kMaxIdleBlocks = 64;
-  static constexpr size_t kLargeBlocks = 4;  // Room for this many of the largest block, beyond spare_bytes.
+  static constexpr size_t kLargeBlocks = 4;  // This many of the largest block may be idle beyond the rooms.
 
   uintptr_t address;
   nb::object block;
   nb::weakref shelf;  // A dict of idle blocks by address, oldest first.
-  size_t spare_bytes;
+  nb::dict rooms;     // Its values are numbers of bytes and of blocks, which add up to what may be idle.
 
   bool overfull(nb::dict idle) const {
-    size_t total = 0, largest = 0;
+    if (idle.size() <= kLargeBlocks) return false;
+    size_t total = 0, largest = 0, most_bytes = 0, most_blocks = 0;
     for (auto [_, other] : idle) {
       total += nb::len(other);
       largest = std::max(largest, nb::len(other));
     }
-    return idle.size() > kMaxIdleBlocks || total > spare_bytes + kLargeBlocks * largest;
+    for (auto [_, room] : rooms) {
+      most_bytes += nb::cast<size_t>(room[0]);
+      most_blocks += nb::cast<size_t>(room[1]);
+    }
+    return idle.size() > most_blocks || total > most_bytes + kLargeBlocks * largest;
   }
 
   void give_back() const {
@@ -93,8 +97,8 @@ struct Loan {
 };
 
 nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> lend(uintptr_t address, size_t size, nb::object block,
-                                                  nb::handle shelf, size_t spare_bytes) {
-  nb::capsule owner(new Loan{address, block, nb::weakref(shelf), spare_bytes}, [](void* pointer) noexcept {
+                                                  nb::handle shelf, nb::dict rooms) {
+  nb::capsule owner(new Loan{address, block, nb::weakref(shelf), rooms}, [](void* pointer) noexcept {
     nb::error_scope exception_in_flight;
     auto* loan = static_cast<Loan*>(pointer);
     try {

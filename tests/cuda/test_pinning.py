@@ -6,9 +6,12 @@ import pytest
 import torch
 
 import tensoryard as ty
+from tensoryard.loader import _loader, _plan
+from tensoryard.runtime import _buffers
 from tensoryard.transfer import _pinning, _staging, host_bytes, host_copies, pool_for, upload_buffer
 from tests.cuda.support import late_copy
 from tests.launch import run_alone
+from tests.samples import encoded, images, picture
 
 pytestmark = pytest.mark.gpu
 
@@ -82,6 +85,17 @@ def test_save_and_load_go_through_a_little_pinned_memory(pins, tmp_path):
     ty.load(tmp_path / "saved", into={"weights": loaded})
     assert len(pins) > for_saving and sum(pins) < 200 << 20
     assert torch.equal(loaded, weights)
+
+
+def test_a_loader_with_many_workers_pins_its_buffers_once(pins, monkeypatch, tmp_path):
+    monkeypatch.setattr(_buffers, "SPARE_BYTES", 0)
+    monkeypatch.setattr(_loader, "_pools", {})
+    monkeypatch.setattr(_plan, "_CHUNK_STEPS", 1)
+    images([encoded(picture(16, 16))] * 160, tmp_path)
+    loader = ty.Loader(tmp_path, 4, workers=16, device="cuda", transforms={"image": [ty.Resize((256, 256))]})
+    for _ in range(5):
+        assert sum(len(batch["image"]) for batch in loader) == 160
+    assert 4 < pins.count(4 * 3 * 256 * 256) <= 16 + 8
 
 
 @pytest.mark.parametrize("count", [0, 1, 999, 1000, 3001])

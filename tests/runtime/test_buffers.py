@@ -1,12 +1,14 @@
+import copy
 import gc
 import os
 import threading
+from collections import deque
 
 import numpy as np
 import pytest
 import torch
 
-from tensoryard.runtime._buffers import SPARE_BYTES, BufferPool
+from tensoryard.runtime._buffers import SPARE_BYTES, BufferPool, Claim
 from tests.support import memory_mb
 
 MB = 1 << 20
@@ -87,6 +89,56 @@ def test_idle_memory_is_bounded():
     assert len(pool._idle) == 64
 
 
+def counting_pool(sizes, **options):
+    return BufferPool(lambda size: sizes.append(size) or np.empty(size, np.uint8), **options)
+
+
+def run_jobs(claim, jobs, at_once):
+    """Each job is a list of sizes."""
+    held = deque(maxlen=at_once - 1)
+    for sizes in jobs:
+        held.append([claim.take(size) for size in sizes])
+        claim.count_jobs(1, at_once)
+
+
+def test_a_claim_keeps_what_its_jobs_need_at_once_until_it_dies():
+    made = []
+    pool = counting_pool(made)
+    claim = Claim(pool)
+    for _ in range(3):
+        run_jobs(claim, [[70 * MB, 70 * MB, 50 * MB, 100]] * 60, at_once=40)
+        assert len(made) == 4 * 40
+    del claim
+    pool.take(100)
+    assert idle_bytes(pool) <= SPARE_BYTES + 4 * 70 * MB
+
+
+def test_results_that_were_kept_do_not_enlarge_a_claim():
+    pool, kept = counting_pool([]), []
+    claim = Claim(pool)
+    for _ in range(200):
+        kept.append(claim.take(50 * MB))
+        claim.count_jobs(1, at_once=3)
+    kept.clear()
+    assert idle_bytes(pool) <= SPARE_BYTES + (4 + 2 * 3) * 50 * MB
+
+
+def test_jobs_of_varying_sizes_seldom_need_a_new_block():
+    made, sizes = [], np.random.default_rng(0).lognormal(np.log(80 * MB), 0.4, (2, 1000, 1)).astype(int)
+    pool = counting_pool(made)
+    claim = Claim(pool)
+    run_jobs(claim, sizes[0].tolist(), at_once=10)
+    made.clear()
+    run_jobs(claim, sizes[1].tolist(), at_once=10)
+    assert len(made) < 20 and idle_bytes(pool) < 4 * 10 * sizes.mean()
+
+
+def test_a_copy_of_a_pool_has_its_own_memory():
+    claim = Claim(BufferPool())
+    claim.take(1000)
+    assert copy.deepcopy(claim).take(1000).ctypes.data != claim.take(1000).ctypes.data
+
+
 def test_a_dead_pool_releases_its_memory_but_not_what_is_in_use():
     pool = BufferPool()
     kept, idle = pool.take(50 * MB), pool.take(50 * MB)
@@ -101,7 +153,7 @@ def test_a_dead_pool_releases_its_memory_but_not_what_is_in_use():
 
 def test_a_growing_pool_makes_few_blocks_and_frees_the_outgrown():
     sizes = []
-    pool = BufferPool(lambda size: sizes.append(size) or np.empty(size, np.uint8), growing=True)
+    pool = counting_pool(sizes, growing=True)
     for size in (1000, 10, 1040, 2000, 2001, 5):
         assert len(pool.take(size)) == size
     assert sizes == [2000, 4002] and idle_bytes(pool) == 4002

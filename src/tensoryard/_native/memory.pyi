@@ -7,12 +7,17 @@ def create_file(name: str, /) -> int:
     """The descriptor of a new, empty file in memory that has no path."""
 
 def lend(
-    address: int, size: int, block: np.ndarray, shelf: dict[int, np.ndarray], spare_bytes: int, /
+    address: int,
+    size: int,
+    block: np.ndarray,
+    shelf: dict[int, np.ndarray],
+    rooms: dict[object, tuple[int, int]],
+    /,
 ) -> np.ndarray:
     """An array over `block`. When its last view dies, `shelf[address] = block`, if the shelf still lives.
 
-    The oldest blocks then leave the shelf until it holds at most 64 of them, and at most `spare_bytes`
-    more than four times its largest.
+    The values of `rooms` then add up to a number of bytes and one of blocks. The oldest blocks leave the
+    shelf until it holds at most that many, and at most those bytes more than four times its largest.
     """
 
 def copy(address: int, size: int, /) -> bytes: ...

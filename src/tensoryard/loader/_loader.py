@@ -16,7 +16,6 @@ from xxhash import xxh3_64_hexdigest
 
 from tensoryard.conversion import converted, converted_for_batches
 from tensoryard.fields import LazyColumn, Schema
-from tensoryard.format import Output
 from tensoryard.loader._adapters import load_adapters
 from tensoryard.loader._arguments import (
     check_budgeted_field,
@@ -48,7 +47,7 @@ from tensoryard.loader.orders import (
     Share,
     order_of,
 )
-from tensoryard.runtime import BufferPool, local_ranks, rank_cores, usable_memory
+from tensoryard.runtime import BufferPool, Claim, local_ranks, rank_cores, usable_memory
 from tensoryard.storage import Location
 from tensoryard.table import Ids, Table, checked_ids, reader_of
 from tensoryard.table import open as open_table
@@ -187,8 +186,8 @@ class Loader:
             )
         self._split(chosen)
 
+        self._pool = _pools.setdefault(self.device, pool_for(self.device))
         self._use(pipeline, transforms)
-        self._output = Output(_pools.setdefault(self.device, pool_for(self.device)).take)
         self._made = True
         load_adapters()
 
@@ -330,7 +329,7 @@ class Loader:
             progress.share,
             pipeline,
             self.seed,
-            self._output,
+            self._buffers,
             self.device,
         )
 
@@ -357,6 +356,7 @@ class Loader:
         vars(self).update(workers=workers, processes=processes)
         self._stats = Stats(pipeline.steps, python_on_threads=pipeline.runs_python and not processes)
         self._processes: Processes | None = None
+        self._buffers = Claim(self._pool)
 
     def _first_records(self, fields: Schema) -> dict[str, LazyColumn]:
         ids = np.arange(min(len(self.table), _RECORDS_CHECKED)) if self._indices is None else self._indices

@@ -17,6 +17,7 @@ import torch
 from tensoryard.format import Output
 from tensoryard.loader._batch import Batch, labelled
 from tensoryard.loader.orders import Epoch, Order, Share
+from tensoryard.runtime import Claim
 from tensoryard.table import Reader
 from tensoryard.text import add_model_arguments
 from tensoryard.transforms import Draws, Pipeline, Plan
@@ -60,8 +61,12 @@ class EpochPlan:
     share: Share
     pipeline: Pipeline
     seed: int
-    output: Output
+    buffers: Claim
     device: torch.device | None
+
+    @property
+    def output(self) -> Output:
+        return Output(self.buffers.take)
 
     def ids_at(self, places: np.ndarray) -> np.ndarray:
         return places if self.indices is None else self.indices[places]

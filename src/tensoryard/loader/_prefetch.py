@@ -27,6 +27,7 @@ from tensoryard.runtime import Task, Threads
 # Makes batches of some rows of a group, whose records are in memory.
 _Maker = Callable[[slice], list[Batch]]
 _Chunk = Task[list[Staged]]
+_CHUNKS_IN_THE_LOOP = 2  # The one that it is handed, and the one before, which its variable still holds.
 
 
 class _OpenRead(NamedTuple):
@@ -49,6 +50,7 @@ class Prefetcher:
         self._open: deque[_OpenRead] = deque()
         self._pending: deque[_Chunk] = deque()
         self._steps_made, self._process = 0, os.getpid()
+        self._begun = 0  # Chunks since the last one was taken.
         self._seeds_here = not workers and plan.pipeline.runs_python and plan.pipeline.seed_globals
 
     def start(self) -> None:
@@ -65,6 +67,8 @@ class Prefetcher:
                 self._submit(1)
         batches = self._pending.popleft().result()
         self._steps_made += len(batches)
+        self._plan.buffers.count_jobs(self._begun, self._ahead + _CHUNKS_IN_THE_LOOP)
+        self._begun = 0
         if self._steps_made == self._plan.share.steps:
             self.close()
         else:
@@ -97,6 +101,7 @@ class Prefetcher:
         for _, chunks in self._open:
             while len(self._pending) < count and (chunk := next(chunks, None)):
                 self._pending.append(chunk)
+                self._begun += 1
 
     def _chunks(self, read: Read, blocks: Task[Blocks] | None) -> Iterator[_Chunk]:
         """Jobs begin in order, so a chunk never waits for a group that no worker has taken."""

@@ -5,6 +5,7 @@ from tensoryard.runtime._buffers import (
     HUGE_PAGE,
     PAGE,
     BufferPool,
+    Claim,
     aligned,
     as_tensor,
     zeroed_pages,

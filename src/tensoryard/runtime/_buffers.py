@@ -5,8 +5,12 @@ from __future__ import annotations
 import math
 import mmap
 import os
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +20,7 @@ from tensoryard._native import memory
 ALIGNMENT = 64
 PAGE = 4096  # What the offset, size and memory of a direct read are aligned to.
 HUGE_PAGE = 2 << 20
-SPARE_BYTES = 256 << 20  # What a pool may keep idle in sizes that nobody asks for any more.
+SPARE_BYTES, _SPARE_BLOCKS = 256 << 20, 64  # What a pool may keep idle that nobody has claimed.
 _MOST_HEADROOM = 32 << 20
 
 
@@ -61,14 +65,20 @@ class _IdleBlocks(dict[int, np.ndarray]):
 class BufferPool:
     """Recycles buffers, since a copy into fresh pages is several times slower than one into used pages.
 
-    `allocate(nbytes)` makes a new block; transfer/ passes one that pins it. A block serves requests of nearly
-    its size. In a `growing` pool it has headroom and serves all smaller ones, so that few are ever made.
+    `allocate(nbytes)` makes a new block; transfer/ passes one that pins it. A block serves requests of half
+    its size or more. In a `growing` pool it has headroom and serves all smaller ones, so that few are ever
+    made. Idle blocks are freed, the oldest first, beyond a little spare room and that of each `Claim`.
     The pool takes no lock (whoever pops a block owns it), so threads, the collector and fork cannot jam it.
     """
 
     def __init__(self, allocate: Callable[[int], np.ndarray] | None = None, *, growing: bool = False) -> None:
         self._allocate, self._growing = allocate or _ordinary_memory, growing
         self._idle, self._process = _IdleBlocks(), os.getpid()
+        self._rooms: dict[object, tuple[int, int]] = {None: (SPARE_BYTES, _SPARE_BLOCKS)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts empty, or it would lend the addresses of this pool's blocks."""
+        return partial(BufferPool, growing=self._growing), (self._allocate,)
 
     def take(self, nbytes: int) -> np.ndarray:
         """Uninitialised, aligned bytes, which return to the pool when their last view is gone."""
@@ -77,20 +87,25 @@ class BufferPool:
         if self._process != os.getpid():  # The blocks may be shared with the parent.
             self._idle, self._process = _IdleBlocks(), os.getpid()
         address, block = self._reuse(nbytes) or self._new_block(nbytes)
-        return memory.lend(address, nbytes, block, self._idle, SPARE_BYTES)
+        return memory.lend(address, nbytes, block, self._idle, self._rooms)
 
     def take_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return as_tensor(self.take(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def _reuse(self, nbytes: int) -> tuple[int, np.ndarray] | None:
-        largest = math.inf if self._growing else nbytes + nbytes // 4
-        for address, block in reversed(self._idle.copy().items()):  # The newest may still be in the cache.
-            if nbytes <= len(block) <= largest and self._idle.pop(address, None) is not None:
-                return address, block
-        return None
+        """The smallest block that serves, and of those the newest, which may still be in the cache."""
+        while True:
+            best, too_large = None, sys.maxsize if self._growing else 2 * nbytes + 1
+            for address, block in reversed(self._idle.copy().items()):
+                if nbytes <= len(block) < too_large:
+                    best, too_large = (address, block), len(block)
+                    if too_large == nbytes:
+                        break
+            if best is None or self._idle.pop(best[0], None) is not None:  # Else another thread was first.
+                return best
 
     def _new_block(self, nbytes: int) -> tuple[int, np.ndarray]:
-        self._trim(0 if self._growing else SPARE_BYTES)
+        self._trim(0 if self._growing else sum(room for room, _ in self._rooms.copy().values()))
         block = self._allocate(nbytes + min(nbytes, _MOST_HEADROOM) if self._growing else nbytes)
         return block.ctypes.data, block
 
@@ -101,3 +116,30 @@ class BufferPool:
                 room -= len(block)
             else:
                 self._idle.pop(address, None)
+
+
+class Claim:
+    """Takes buffers from a pool for a stream of jobs. While it lives, the pool keeps what those need at once.
+
+    That follows from what a job takes, and not from how much was ever in use: a caller may keep the results
+    of a million jobs, and expects the memory back when it drops them.
+    """
+
+    def __init__(self, pool: BufferPool) -> None:
+        self._pool, self._key = pool, weakref.ref(self, pool._rooms.pop)  # A callback in C, as in `Worker`.
+        self._jobs = self._bytes = self._blocks = 0
+        pool._rooms[self._key] = 0, 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Claim, (self._pool,)
+
+    def take(self, nbytes: int) -> np.ndarray:
+        self._bytes += nbytes
+        self._blocks += 1
+        return self._pool.take(nbytes)
+
+    def count_jobs(self, begun: int, at_once: int) -> None:
+        """Call it as jobs end. So many more have `begun`, and up to `at_once` hold buffers at a time."""
+        self._jobs += begun
+        share = 2 * min(1, at_once / self._jobs)  # Twice the mean, since jobs may differ in size.
+        self._pool._rooms[self._key] = int(share * self._bytes), int(share * self._blocks)

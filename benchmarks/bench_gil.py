@@ -1,6 +1,7 @@
 """How many cores one process could keep busy: all of its CPU time over the time that it holds the GIL.
 
 A preloaded library measures that, so Python must be built with a shared libpython, as pyenv's is.
+One worker does all the work, but in chunks as large as those of a loader with the given number of workers.
 """
 
 import ctypes
@@ -16,6 +17,7 @@ import tensoryard as ty
 from benchmarks.harness import Figure, in_fresh_process
 from benchmarks.peers import drain
 from benchmarks.photos import photo_folder
+from tensoryard.loader import _plan
 from tests.samples import encoded, images, picture
 
 PHOTOS, PNGS, ROUNDS = 10_000, 20_000, 3
@@ -43,8 +45,9 @@ def epoch(loader):
     return cpu / loader.num_samples, (cpu - released) / loader.num_samples
 
 
-def measure(path, copies, batch_size, steps, warm):
+def measure(path, copies, batch_size, steps, warm, workers):
     """The median of some epochs, after one that is not timed."""
+    _plan._SAMPLES_FOR_A_WORKER *= workers
     first = loader_of(path, copies, batch_size, steps)
     drain(first)()
     epochs = [epoch(first if warm else loader_of(path, copies, batch_size, steps)) for _ in range(ROUNDS)]
@@ -60,14 +63,15 @@ def run(scratch):
     ty.pack(table.select(np.arange(100) * 97), few)
     images([encoded(picture(32, 32, seed), "PNG") for seed in range(200)] * (PNGS // 200), pngs)
     workloads = {
-        "warm photos, batches of 128": (photos, 1, 128, PHOTO_STEPS, True, 64),
-        "the first epoch": (photos, 1, 128, PHOTO_STEPS, False, 32),
-        "batches of 32": (photos, 1, 32, PHOTO_STEPS, True, 32),
-        "a concat of 100 tables": (few, 100, 128, PHOTO_STEPS, True, 32),
-        "32 x 32 PNGs": (pngs, 1, 128, PNG_STEPS, True, 8),
+        "warm photos, batches of 128": (photos, 1, 128, PHOTO_STEPS, True, 128),
+        "the same, as for 32 workers": (photos, 1, 128, PHOTO_STEPS, True, 32),
+        "the first epoch": (photos, 1, 128, PHOTO_STEPS, False, 64),
+        "batches of 32": (photos, 1, 32, PHOTO_STEPS, True, 64),
+        "a concat of 100 tables": (few, 100, 128, PHOTO_STEPS, True, 64),
+        "32 x 32 PNGs": (pngs, 1, 128, PNG_STEPS, True, 16),
     }
-    for name, (*arguments, target) in workloads.items():
+    for name, (*arguments, workers) in workloads.items():
         with mock.patch.dict(os.environ, LD_PRELOAD=str(clock)):
-            cpu, held = in_fresh_process(measure, *arguments)
+            cpu, held = in_fresh_process(measure, *arguments, workers)
         yield Figure(f"{name}: with the GIL, for each sample", held * 1e6, "us")
-        yield Figure(f"{name}: cores that it could use", cpu / held, at_least=target)
+        yield Figure(f"{name}: cores that it could use", cpu / held, at_least=workers)

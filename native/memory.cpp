@@ -96,6 +96,18 @@ struct Loan {
   }
 };
 
+// It holds the GIL throughout, so no two threads get one block.
+nb::object pop_smallest(nb::dict shelf, size_t least, size_t most) {
+  nb::object address, block;
+  for (auto [key, other] : shelf) {
+    if (const size_t size = nb::len(other); least <= size && size <= most)
+      address = nb::borrow(key), block = nb::borrow(other), most = size;
+  }
+  if (!block) return nb::none();
+  nb::del(shelf[address]);
+  return nb::make_tuple(address, block);
+}
+
 nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> lend(uintptr_t address, size_t size, nb::object block,
                                                   nb::handle shelf, nb::dict rooms) {
   nb::capsule owner(new Loan{address, block, nb::weakref(shelf), rooms}, [](void* pointer) noexcept {
@@ -115,6 +127,7 @@ nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> lend(uintptr_t address, size_t size
 static void bind_memory(nb::module_ module) {
   module.def("map_file", &map_file);
   module.def("create_file", &create_file);
+  module.def("pop_smallest", &pop_smallest);
   module.def("lend", &lend);
   module.def("view", &view);
   module.def("copy", &copy);

@@ -94,7 +94,7 @@ def test_a_loader_with_many_workers_pins_its_buffers_once(pins, monkeypatch, tmp
     images([encoded(picture(16, 16))] * 160, tmp_path)
     loader = ty.Loader(tmp_path, 4, workers=16, device="cuda", transforms={"image": [ty.Resize((256, 256))]})
     for _ in range(5):
-        assert sum(len(batch["image"]) for batch in loader) == 160
+        assert sum(len(batch["image"].cpu()) for batch in loader) == 160
     assert 4 < pins.count(4 * 3 * 256 * 256) <= 16 + 8
 
 

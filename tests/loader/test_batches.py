@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import tensoryard as ty
+from tensoryard.runtime import BufferPool
 from tests.launch import run_alone
 from tests.samples import encoded, images, numbers, picture, same, table_of
 from tests.support import flip_bit, memory_mb
@@ -71,6 +72,20 @@ def test_light_columns_stay_with_their_images():
     for batch in ty.Loader(table, 7, "random", transforms={"image": [ty.RandomCrop(2)]}):
         assert list(batch) == ["n", "image", "name"] and batch["name"] == list(map(str, batch.ids.tolist()))
         assert torch.equal(batch["n"], batch.ids) and (batch["image"][:, 0, 0, 0] == batch.ids % 256).all()
+
+
+@pytest.mark.parametrize("memory, chunk", [(1 << 40, 128), (1 << 30, 84), (1 << 20, 4)])
+def test_many_workers_make_larger_chunks_if_the_memory_allows(memory, chunk, monkeypatch, tmp_path):
+    monkeypatch.setattr("tensoryard.loader._plan._CHUNK_BYTES", 1)
+    monkeypatch.setattr("tensoryard.loader._loader.usable_memory", lambda: memory)
+    images([encoded(picture(4, 4, seed), "PNG") for seed in range(4)] * 200, tmp_path)
+    steps = {"image": [ty.RandomResizedCrop(64), ty.RandomHorizontalFlip()]}
+    alone = list(ty.Loader(tmp_path, 4, "random", transforms=steps, workers=0))
+    sizes, take = [], BufferPool.take
+    monkeypatch.setattr(BufferPool, "take", lambda pool, size: sizes.append(size) or take(pool, size))
+    many = list(ty.Loader(tmp_path, 4, "random", transforms=steps, workers=32))
+    assert torch.equal(*(torch.cat([batch["image"] for batch in batches]) for batches in (alone, many)))
+    assert max(sizes) == chunk * 3 * 64 * 64
 
 
 def abandon_iterators(path):

@@ -6,6 +6,9 @@ def map_file(descriptor: int, size: int, /) -> np.ndarray: ...
 def create_file(name: str, /) -> int:
     """The descriptor of a new, empty file in memory that has no path."""
 
+def pop_smallest(shelf: dict[int, np.ndarray], least: int, most: int, /) -> tuple[int, np.ndarray] | None:
+    """Take out the smallest block of `least` to `most` bytes, and of equal ones the newest."""
+
 def lend(
     address: int,
     size: int,

@@ -28,5 +28,5 @@ from tensoryard.image._instances import encode_instances
 from tensoryard.image._masks import StoredMask, encode_mask
 from tensoryard.image._pairs import mix_pairs
 from tensoryard.image._patches import write_patches
-from tensoryard.image._render import Column, Lookup, UnreadableSample, kernel_counts
+from tensoryard.image._render import Column, Lookup, Stacker, UnreadableSample, kernel_counts
 from tensoryard.image._steps import NUMBER_TYPES, Edit, Encoding, Interpolation, Padding

@@ -16,7 +16,7 @@ from tensoryard._native import images
 from tensoryard.errors import CorruptError
 from tensoryard.format import DType, Spans, address_of, dtype_of
 from tensoryard.image._files import MAX_PIXELS, decoding, identify, rgb_of
-from tensoryard.image._render import Allocate, Column, Program, Read, Tiles, render
+from tensoryard.image._render import Allocate, Column, Program, Read, Stacker, Tiles, render
 from tensoryard.image._steps import DTYPES, NUMBER_TYPES, SOURCE, Content, Encoding, Step
 
 INSTANCES_HEADER = struct.Struct("<4I")  # Version, objects, height and width.
@@ -215,6 +215,9 @@ class ImageBatch:
 
     def run(self, programs: Sequence[Program], allocate: Allocate | None = None) -> list[Column]:
         return render(self.sources, self.tiles, self._read, programs, allocate)
+
+    def stacker(self, program: Program) -> Stacker:
+        return Stacker(self.sources, self._read, program)
 
 
 def _limits_of_fills(dtype: torch.dtype) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from tensoryard.format import dtype_of
 from tensoryard.image._batch import ImageBatch
 from tensoryard.image._geometry import Geometry
 from tensoryard.image._recording import Recording, Work, run_together
-from tensoryard.image._render import Allocate, Column, Lookup, Statistics
+from tensoryard.image._render import Allocate, Column, Lookup, Stacker, Statistics
 from tensoryard.image._steps import (
     DTYPES,
     NUMBER_TYPES,
@@ -307,6 +307,14 @@ class Canvas:
     def finish(self, allocate: Allocate | None = None) -> Column:
         """Compute the images: stacked, in memory from `allocate`, if their size is fixed, and else a list."""
         return run_together(self._source, [self._work()], allocate)[0]
+
+    def stacker(self) -> Stacker | None:
+        """A quicker `finish` for any neighbouring images, if one pass stacks them as RGB."""
+        source, work = self._source, self._work()
+        is_plain = source.content == Content.RGB and not source.tiles.steps and self._views == 1
+        if not is_plain or work.size is None or work.recording.later_steps:
+            return None
+        return source.stacker(work.first_pass())
 
     def _work(self) -> Work:
         last = self

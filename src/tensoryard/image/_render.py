@@ -114,13 +114,53 @@ def render(
             numbers = program.numbers.arguments if program.numbers else None
         else:
             column, arrays = _new_rgb(program, allocate)
-            lookup = program.numbers or (_LEVELS if program.planar else None)
-            numbers = (*lookup.arguments, program.planar) if lookup else None
+            numbers = _rgb_numbers(program)
         columns.append(column)
         jobs.append(_Jobs(program.steps, program.first_row, arrays, numbers))
     failures = images.render(sources, jobs, tiles.each, list(tiles.steps))
     if failures:
         _check_promised_sizes(programs)
+        _retry_each(sources, tiles, read, jobs, failures)
+    return columns
+
+
+class Stacker:
+    """`render` for any neighbouring rows of one program that stacks RGB, with all else worked out once.
+
+    A render pushes Python out of the CPU's caches, so each call between two renders is dear.
+    """
+
+    def __init__(self, sources: np.ndarray, read: Read | None, program: Program) -> None:
+        assert program.size and len(program.sizes) == len(sources)
+        self._sources, self._read, self._program = sources, read, program
+        self._steps, self._first_row, self._numbers = program.steps, program.first_row, _rgb_numbers(program)
+        self._dtype = program.numbers.dtype if program.numbers else UINT8
+        self._shape = (3, *program.size) if program.planar else (*program.size, 3)
+        self._image_bytes = math.prod(self._shape) * self._dtype.itemsize
+        self._shown = (0, 1, 2, 3) if program.planar else (0, 3, 1, 2)
+
+    def batches(self, start: int, stop: int, batch_size: int, allocate: Allocate) -> list[torch.Tensor]:
+        """These rows in one buffer. Each batch has its own storage and version counter, as if made alone."""
+        sources, dtype, count = self._sources[start:stop], self._dtype, stop - start
+        stack = np.ndarray((count, *self._shape), dtype.carrier, allocate(count * self._image_bytes))
+        job = self._steps, self._first_row + start, [stack], self._numbers
+        if failures := images.render(sources, [job], 1, []):
+            _check_promised_sizes([self._program._replace(sizes=self._program.sizes[start:stop])])
+            _retry_each(sources, Tiles(), self._read, [_Jobs(*job)], failures)
+        shown = stack.transpose(self._shown)
+        if count <= batch_size:
+            return [dtype.tensor(shown)]
+        return [dtype.tensor(shown[first : first + batch_size]) for first in range(0, count, batch_size)]
+
+
+def _rgb_numbers(program: Program) -> tuple[Any, ...] | None:
+    lookup = program.numbers or (_LEVELS if program.planar else None)
+    return (*lookup.arguments, program.planar) if lookup else None
+
+
+def _retry_each(
+    sources: np.ndarray, tiles: Tiles, read: Read | None, jobs: list[_Jobs], failures: list[tuple[int, str]]
+) -> None:
     for row, cause in failures:  # One by one, since each is held at its full size.
         image = row // tiles.each
         rows = slice(image * tiles.each, (image + 1) * tiles.each)
@@ -132,7 +172,6 @@ def render(
             raise UnreadableSample(image, f"record {tiles.ids[rows][failure[0]]} of its mosaic: {failure[1]}")
         if failure:
             raise UnreadableSample(image, failure[1])
-    return columns
 
 
 def _retry(

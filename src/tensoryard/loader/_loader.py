@@ -146,6 +146,7 @@ class Loader:
         self._given_processes = None if processes is None else integer("processes", processes, least=0)
         self._given_workers = None if workers is None else integer("workers", workers, least=0)
         self._memory = usable_memory()
+        self._batch_memory = self._memory // 8 // local_ranks()
         read_ahead = self._memory // 4 // local_ranks() if read_ahead is None else read_ahead
         self.read_ahead = integer("read_ahead", read_ahead, least=0)
 
@@ -331,6 +332,8 @@ class Loader:
             self.seed,
             self._buffers,
             self.device,
+            self.workers,
+            self._batch_memory,
         )
 
     def _pipeline_of(self, transforms: ColumnTransforms | None) -> Pipeline:
@@ -366,9 +369,10 @@ class Loader:
         """The numbers of workers and of processes."""
         workers, processes = self._given_workers, self._given_processes
         if workers is None:
-            memory = self._memory // 8 // local_ranks()
             batch_size = self.batch_size or self._tracker.whole_share.mean_batch_size
-            workers = default_workers(pipeline, self._record_bytes, batch_size, rank_cores(), memory)
+            workers = default_workers(
+                pipeline, self._record_bytes, batch_size, rank_cores(), self._batch_memory
+            )
         if processes is None:
             holds_gil = pipeline.runs_python or any(f.leaf.holds_gil for f in pipeline.fields.values())
             processes = workers if holds_gil else 0

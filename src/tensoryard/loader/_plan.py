@@ -24,7 +24,10 @@ from tensoryard.transforms import Draws, Pipeline, Plan
 
 _CHUNK_BYTES, _CHUNK_STEPS = 24 << 20, 64
 _LEAST_CHUNK_SAMPLES = 96  # For these a chunk may take three times the bytes.
-_GROUP_SAMPLES = 4096
+# A chunk holds the GIL about as long as two photos take to make. So that all workers together hold it no
+# more than half of the time, a chunk has this many samples for each worker.
+_SAMPLES_FOR_A_WORKER = 4
+_GROUP_SAMPLES = 16384
 _USEFUL_WORKERS = 16  # Copies and Python steps gain nothing from more.
 
 
@@ -63,6 +66,8 @@ class EpochPlan:
     seed: int
     buffers: Claim
     device: torch.device | None
+    workers: int
+    memory: int  # For the chunks of all workers.
 
     @property
     def output(self) -> Output:
@@ -81,15 +86,22 @@ class EpochPlan:
             records = np.hstack([records, self.ids_at(self.order.partners(self.epoch, positions, uniform))])
         return Samples(ids, draws, {**self.order.labels(ids), "valid": valid}, records)
 
-    def groups(self, steps: range, most_bytes: int) -> Iterator[range]:
+    def groups(self, steps: range, most_bytes: int, warm: bool) -> Iterator[range]:
         """Whole chunks, of up to `most_bytes` of records if that is more than one."""
         strips = self.reader.strips(self.pipeline.fields)
         if sum(strip.cell_bytes or 0 for strip in strips) > self.record_bytes:
             most_bytes = 0  # The view computes its cells as they are found, which workers should share.
         samples = min(most_bytes // max(self.record_bytes * (1 + self.pipeline.partners), 1), _GROUP_SAMPLES)
         chunks = max(1, samples // self.share.batch_size // self._chunk_steps)
+        growth = 255 if warm else 7  # Records that need no reading keep nobody waiting.
         for stretch in self.share.stretches(steps):
-            yield from _cut(stretch, chunks * self._chunk_steps, growth=7)
+            yield from _cut(stretch, chunks * self._chunk_steps, growth)
+
+    @property
+    def worker_samples(self) -> int:
+        """How many samples it takes to keep one worker busy."""
+        mean = self.share.mean_batch_size
+        return max(mean, min(self._chunk_steps * mean, _SAMPLES_FOR_A_WORKER * self.workers))
 
     def chunks(self, group: range) -> Iterator[range]:
         return _cut(group, self._chunk_steps, growth=1)
@@ -104,6 +116,8 @@ class EpochPlan:
         # Each sample also costs several arrays of int64 on the way.
         fitting = _CHUNK_BYTES // (sample_bytes + 64)
         samples = max(fitting, min(3 * fitting, _LEAST_CHUNK_SAMPLES))
+        affordable = self.memory // (max(self.workers, 1) * (sample_bytes + 64))
+        samples = max(samples, min(_SAMPLES_FOR_A_WORKER * self.workers, affordable))
         return min(max(1, samples // self.share.batch_size), _CHUNK_STEPS)
 
 

@@ -112,7 +112,7 @@ class Prefetcher:
             # A group of one chunk is prepared by the worker that makes it, which saves a switch of threads.
             return job if next(plan.chunks(group)) == group else self._workers.submit(job).result
 
-        groups, upcoming = plan.groups(read.steps, read.group_bytes), None
+        groups, upcoming = plan.groups(read.steps, read.group_bytes, read.warm), None
         for group, following in pairwise(chain(groups, [range(0)])):
             current, upcoming = upcoming or prepared(group), None
             for chunk in plan.chunks(group):

@@ -29,6 +29,7 @@ class Read(NamedTuple):
     steps: range
     fetch: Callable[[], Blocks] | None
     group_bytes: int  # How many bytes of its records may be found at once.
+    warm: bool = False  # Whether all records are mapped and checked already.
 
 
 class ReadAhead:
@@ -47,7 +48,7 @@ class ReadAhead:
             self._record_bytes = min(self._record_bytes, max(plan.record_bytes, 1))
         self._spare_bytes = (len(strips) + varying) * BLOCK_BYTES  # For each run, as blocks are read whole.
         # Workers can only take steps of the two open reads, and one of those may be nearly used up.
-        for_all_workers = workers * plan.share.mean_batch_size * self._record_bytes
+        for_all_workers = workers * plan.worker_samples * self._record_bytes
         self._least = min(max(_LEAST_BYTES, for_all_workers), self._room)
 
         part_sets = [source.parts for source in plan.reader.sources()]
@@ -55,7 +56,7 @@ class ReadAhead:
         self._remote = any(parts.remote for parts in part_sets)
         self._beyond_memory = min(plan.order.size * self._record_bytes, stored) > memory
         # In other orders, and in later epochs, the page cache serves a table that fits in it well enough.
-        warm = all(parts.all_checked for parts in part_sets)
+        warm = self._warm = all(parts.all_checked for parts in part_sets)
         cold = plan.order.reads_runs and not warm
         self._wanted = bool(budget and stored and strips) and (self._remote or self._beyond_memory or cold)
         reads_files = any(source.reads_files for source in plan.reader.sources())
@@ -67,7 +68,7 @@ class ReadAhead:
     def reads(self) -> Iterator[Read]:
         """Windows, joined until they are worth a read."""
         if not self._wanted:
-            yield Read(range(self._plan.share.steps), None, self._group_bytes)
+            yield Read(range(self._plan.share.steps), None, self._group_bytes, self._warm)
             return
         joined, size = list[Window](), 0.0
         for window in self._windows():

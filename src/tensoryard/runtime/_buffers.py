@@ -86,23 +86,12 @@ class BufferPool:
             return np.empty(0, np.uint8)
         if self._process != os.getpid():  # The blocks may be shared with the parent.
             self._idle, self._process = _IdleBlocks(), os.getpid()
-        address, block = self._reuse(nbytes) or self._new_block(nbytes)
+        most = sys.maxsize if self._growing else 2 * nbytes
+        address, block = memory.pop_smallest(self._idle, nbytes, most) or self._new_block(nbytes)
         return memory.lend(address, nbytes, block, self._idle, self._rooms)
 
     def take_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return as_tensor(self.take(math.prod(shape) * dtype.itemsize), shape, dtype)
-
-    def _reuse(self, nbytes: int) -> tuple[int, np.ndarray] | None:
-        """The smallest block that serves, and of those the newest, which may still be in the cache."""
-        while True:
-            best, too_large = None, sys.maxsize if self._growing else 2 * nbytes + 1
-            for address, block in reversed(self._idle.copy().items()):
-                if nbytes <= len(block) < too_large:
-                    best, too_large = (address, block), len(block)
-                    if too_large == nbytes:
-                        break
-            if best is None or self._idle.pop(best[0], None) is not None:  # Else another thread was first.
-                return best
 
     def _new_block(self, nbytes: int) -> tuple[int, np.ndarray]:
         self._trim(0 if self._growing else sum(room for room, _ in self._rooms.copy().values()))

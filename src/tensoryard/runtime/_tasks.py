@@ -51,7 +51,7 @@ class Latch:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         # In slices: a signal that comes just before the wait would not end it.
         while not self.is_open and (left := deadline - time.monotonic()) > 0:
-            if self._closed.acquire(timeout=min(left, 0.1)):
+            if self._closed.acquire(timeout=min(left, 0.25)):
                 self._closed.release()
         return self.is_open
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensoryard.fields import Field, FileField, Image, LazyColumn, ListOf, Rendered, required
-from tensoryard.image import Column, UnreadableSample
+from tensoryard.image import Canvas, Column, Stacker, UnreadableSample
 from tensoryard.runtime import while_wanted
 from tensoryard.transforms._boxes import stored_boxes
 from tensoryard.transforms._buckets import GroupedRecording
@@ -206,6 +206,14 @@ class Chain:
             step.apply(draft, context.of(position))
             watch.lap(self.name, position)
         return draft
+
+    def stacker(self, draft: Draft) -> Stacker | None:
+        """What finishes the planned draft by itself, if only pixels are left, which no column follows."""
+        if not isinstance(self.field, Image) or not self.is_wholly_planned or self.count is not None:
+            return None
+        if self.is_followed or draft.added or not isinstance(draft.values, Canvas):
+            return None
+        return draft.values.stacker()
 
     def finish(
         self,

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensoryard.fields import LazyColumn, Schema, chosen_fields
 from tensoryard.format import Output, dtype_of, host_array
-from tensoryard.image import Canvas, Column, finish_together
+from tensoryard.image import Canvas, Column, Stacker, UnreadableSample, finish_together
 from tensoryard.transforms._chain import Chain, Leader, Sources, naming_records
 from tensoryard.transforms._columns import Columns, ColumnTransforms
 from tensoryard.transforms._draft import Batches, Draft
@@ -61,6 +61,8 @@ class Pipeline:
         sources = {chain.name: chain.stored for chain in self.chains}
         self.map = None if record_map is None else PerRecord(record_map, sources)
         self.seed_globals = seed_globals
+        shared = {chain for group in self.shared_decodes for chain in group}
+        self._unshared = [chain for chain in self.chains if chain not in shared and self.map is None]
 
         all_steps = [*(step for chain in self.chains for step in chain.steps), *self.batch_steps]
         self.runs_python = self.map is not None or any(step.runs_python for step in all_steps)
@@ -120,7 +122,13 @@ class Pipeline:
                 watch.lap(chain.name, None)
             elif chain.planned_steps is not None:
                 drafts[chain.name] = chain.plan(stored, context, drafts, watch)
-        return Plan(self, stored, drafts, ready, context, batch_size)
+        stackers = {
+            chain: stacker
+            for chain in self._unshared
+            if chain.name in drafts and (stacker := chain.stacker(drafts[chain.name]))
+        }
+        others = [chain for chain in self.chains if chain.name not in ready and chain not in stackers]
+        return Plan(self, stored, drafts, ready, stackers, others, context, batch_size)
 
     def finish(
         self, batch: Mapping[str, Any], ids: np.ndarray, draws: Draws, output: Output, seconds: Seconds = None
@@ -141,6 +149,8 @@ class Plan:
     sources: Sources
     drafts: dict[str, Draft]
     ready: dict[str, list[Column]]  # Columns that are finished already, batch by batch.
+    stackers: dict[Chain, Stacker]  # Of the columns that lack only their pixels.
+    others: list[Chain]
     context: Context
     batch_size: int
 
@@ -151,35 +161,49 @@ class Plan:
     def batches(self, rows: slice, seconds: Seconds = None) -> list[dict[str, Column]]:
         """The whole batches in `rows`, before the batch transforms. The plan's last may be short."""
         (start, stop, _), batch_size = rows.indices(len(self.context.ids)), self.batch_size
-        cuts = [slice(first, min(first + batch_size, stop)) for first in range(start, stop, batch_size)]
         watch = self.pipeline.stopwatch(seconds)
-        if len(cuts) == 1 or self.pipeline.batchwise:
-            batches = [self._columns(cut, watch) for cut in cuts]
+        if self.others or self.pipeline.map:
+            batches = self._other_columns(start, stop, watch)
         else:
-            columns = self._columns(slice(start, stop), watch, batch_size)
-            batches = [dict(columns) for _ in cuts]
-            for name in columns.keys() - self.ready.keys():
-                for batch, piece in zip(batches, _split(columns[name], batch_size)):
-                    batch[name] = piece
+            batches = [dict.fromkeys(self.pipeline.names) for _ in range(start, stop, batch_size)]
         for name, pieces in self.ready.items():
             for number, batch in enumerate(batches, start // batch_size):
                 batch[name] = pieces[number]
+        for chain, stacker in self.stackers.items():
+            try:
+                stacks = stacker.batches(start, stop, batch_size, self.context.output.allocate)
+            except UnreadableSample as error:
+                raise error.of_record(chain.source, self.context.ids[start:stop]) from None
+            for batch, stack in zip(batches, stacks):
+                batch[chain.name] = stack
+            watch.lap(chain.name, None)
+        return batches
+
+    def _other_columns(self, start: int, stop: int, watch: Stopwatch) -> list[dict[str, Any]]:
+        size = self.batch_size
+        cuts = [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+        if len(cuts) == 1 or self.pipeline.batchwise:
+            return [self._columns(cut, watch) for cut in cuts]
+        columns = self._columns(slice(start, stop), watch, size)
+        batches = [dict(columns) for _ in cuts]
+        for name, column in columns.items():
+            for batch, piece in zip(batches, () if column is None else _split(column, size)):
+                batch[name] = piece
         return batches
 
     def _columns(self, rows: slice, watch: Stopwatch, batch_size: int | None = None) -> dict[str, Column]:
-        """The columns of these rows, in order. The `ready` columns are None, for `batches` to fill in."""
+        """The columns of these rows, in order. Only the `others` are made; the rest are None."""
         pipeline, sources = self.pipeline, self.sources._replace(samples=rows)
         context = self.context.at(rows)._replace(batch_size=batch_size)
-        chains = [chain for chain in pipeline.chains if chain.name not in self.ready]
         drafts = {
-            c.name: self.drafts[c.name].part(rows, c.count or 1) for c in chains if c.name in self.drafts
+            c.name: self.drafts[c.name].part(rows, c.count or 1) for c in self.others if c.name in self.drafts
         }
         columns: dict[str, Any] = dict.fromkeys(pipeline.names)
         leaders: dict[str, Leader] = {}
         for group in pipeline.shared_decodes:
             self._decode_together(group, drafts, context)
             watch.lap(group[0].name, None)  # One pass makes them all, so the first pays for it.
-        for chain in chains:
+        for chain in self.others:
             columns.update(chain.finish(drafts.get(chain.name), sources, context, leaders, watch))
         if pipeline.map is not None:
             columns = pipeline.map.apply(columns, context.of("map"))

@@ -26,5 +26,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources} ${sets})
 target_include_directories(_native PRIVATE native ${XXHASH_HEADER})
 # Fused multiply-adds would move colour edits by a level on Arm.
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
+# Without this GCC keeps loops with floor() or a comparison scalar. No value changes.
+set_source_files_properties(native/image/filter.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 target_link_libraries(_native PRIVATE JPEG::JPEG PNG::PNG Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION tensoryard)

@@ -4,51 +4,84 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/vectorised.h"
+
 namespace tensoryard::image {
 namespace {
 
 // Up to this factor an output has so few inputs that coarse weights change it by a fraction of a level.
 constexpr double kMaxCoarseScale = 4;
 
-// std::floor is a call on CPUs that may lack SSE4.
-int64_t rounded_down(double value) {
-  const auto whole = static_cast<int64_t>(value);
-  return whole - (value < whole);
-}
-
 struct Range {
-  int64_t begin, end;
+  int32_t begin, end;
 };
 
-// Output i reads the inputs range_of(i), whose ends move one way as i grows. weigh(i, first, taps, shares)
-// sets shares[k] in proportion to the weight of input first + k.
-template <typename RangeOf, typename Weigh>
-Filter make_filter(int64_t outputs, bool coarse, RangeOf range_of, Weigh weigh, Scratch& scratch) {
-  const Range head = range_of(0), tail = range_of(outputs - 1);
-  const int64_t begin = std::min(head.begin, tail.begin), end = std::max(head.end, tail.end);
-  int32_t* first = scratch.take<int32_t>(outputs);
-  int64_t taps = 1;
-  for (int64_t i = 0; i < outputs; ++i) {
-    const Range range = range_of(i);
-    first[i] = range.begin;
-    taps = std::max(taps, range.end - range.begin);
-  }
+// The shares of a few neighbouring outputs, which vectors compute side by side.
+struct Shares {
+  static constexpr int32_t kMostOutputs = 64;
 
-  int16_t* weights = scratch.take<int16_t>(outputs * taps);
-  double* shares = scratch.take<double>(taps);
-  const int bits = coarse ? kCoarseWeightBits : kWeightBits;
-  for (int64_t i = 0; i < outputs; ++i) {
-    first[i] = std::min<int64_t>(first[i], end - taps);
-    weigh(i, first[i], taps, shares);
-    // Rounding the running sum, not each weight, makes the total exact.
-    for (int64_t k = 1; k < taps; ++k) shares[k] += shares[k - 1];
-    const double unit = (1 << bits) / shares[taps - 1];
-    for (int64_t k = 0, given = 0; k < taps; ++k) {
-      const auto due = rounded_down(shares[k] * unit + 0.5);
-      weights[i * taps + k] = (due - given) << (kWeightBits - bits);
-      given = due;
-    }
+  int32_t start, count;  // Of the outputs.
+  int64_t taps;
+  const int32_t* first;
+  double* values;
+
+  // Element i is in proportion to the weight of input first[i] + k for output start + i.
+  double* of_tap(int64_t k) const { return values + k * count; }
+};
+
+// Rounding the running sum, not each weight, makes the total exact.
+void round_shares(const Shares shares, int bits, int16_t* __restrict weights) {
+  const int32_t count = shares.count;
+  for (int64_t k = 1; k < shares.taps; ++k) {
+    double *const sums = shares.of_tap(k), *const before = shares.of_tap(k - 1);
+    for (int32_t i = 0; i < count; ++i) sums[i] += before[i];
   }
+  double units[Shares::kMostOutputs];
+  int32_t given[Shares::kMostOutputs] = {}, tap[Shares::kMostOutputs];
+  for (int32_t i = 0; i < count; ++i) units[i] = (1 << bits) / shares.of_tap(shares.taps - 1)[i];
+  for (int64_t k = 0; k < shares.taps; ++k) {
+    for (int32_t i = 0; i < count; ++i) {
+      const int32_t due = std::floor(shares.of_tap(k)[i] * units[i] + 0.5);
+      tap[i] = (due - given[i]) << (kWeightBits - bits);
+      given[i] = due;
+    }
+#pragma GCC unroll 4
+    for (int32_t i = 0; i < count; ++i) weights[i * shares.taps + k] = tap[i];
+  }
+}
+
+// Output i reads the inputs range_of(i), whose ends move one way as i grows. weigh(shares) sets their values.
+template <typename RangeOf, typename Weigh>
+Filter make_filter(int32_t outputs, bool coarse, RangeOf range_of, Weigh weigh, Scratch& scratch) {
+  const Range head = range_of(0), tail = range_of(outputs - 1);
+  const int32_t begin = std::min(head.begin, tail.begin), end = std::max(head.end, tail.end);
+  int32_t* const first = scratch.take<int32_t>(outputs);
+  int32_t taps = 1;
+  run_vectorised([=, &taps] {
+    int32_t* __restrict const begins = first;
+    int32_t longest = 1;
+    for (int32_t i = 0, count = outputs; i < count; ++i) {
+      const Range range = range_of(i);
+      begins[i] = range.begin;
+      longest = std::max(longest, range.end - range.begin);
+    }
+    for (int32_t i = 0, count = outputs, last = end - longest; i < count; ++i)
+      begins[i] = std::min(begins[i], last);
+    taps = longest;
+  });
+
+  int16_t* const weights = scratch.take<int16_t>(int64_t{outputs} * taps);
+  const Scratch::Loan loan(scratch);
+  // Long filters take fewer outputs at a time, so that their shares stay in the cache.
+  const int32_t at_once = std::clamp(4096 / taps, 1, Shares::kMostOutputs);
+  double* const values = scratch.take<double>(int64_t{at_once} * taps);
+  run_vectorised([=] {
+    for (int32_t start = 0; start < outputs; start += at_once) {
+      const Shares shares{start, std::min(at_once, outputs - start), taps, first + start, values};
+      weigh(shares);
+      round_shares(shares, coarse ? kCoarseWeightBits : kWeightBits, weights + int64_t{start} * taps);
+    }
+  });
   return {outputs, taps, begin, end, first, weights, coarse};
 }
 
@@ -72,19 +105,26 @@ template <double (*kShape)(double, double), int kLobes>
 Filter shaped_filter(const Axis& axis, Scratch& scratch) {
   const double scale = static_cast<double>(axis.box_length) / axis.resized;
   const double unit = std::max(scale, 1.0), radius = kLobes * unit;
-  const auto centre_of = [&](int64_t i) {  // Input j of the box has its centre at j + 0.5.
-    return (axis.window_start + (axis.reversed ? axis.window_length - 1 - i : i) + 0.5) * scale;
+  const int32_t box_start = axis.box_start, box_length = axis.box_length;
+  const int32_t first_output = axis.window_start + (axis.reversed ? axis.window_length - 1 : 0);
+  const int32_t direction = axis.reversed ? -1 : 1;
+  const auto centre_of = [=](int32_t i) {  // Input j of the box has its centre at j + 0.5.
+    return (first_output + direction * i + 0.5) * scale;
   };
-  const auto range_of = [&](int64_t i) {
-    const double centre = centre_of(i);
-    const int64_t begin = centre - radius + 0.5, end = centre + radius + 0.5;
-    if (!axis.scaled()) return Range{axis.box_start + end - 2, axis.box_start + end - 1};
-    return Range{axis.box_start + std::max<int64_t>(begin, 0),
-                 axis.box_start + std::min(end, axis.box_length)};
+  const double reach = axis.scaled() ? radius : 0.5;  // Unscaled, the neighbours weigh nothing.
+  const auto range_of = [=](int32_t i) {
+    const double centre = centre_of(i), begin = centre - reach + 0.5, end = centre + reach + 0.5;
+    return Range{box_start + static_cast<int32_t>(std::max(begin, 0.0)),
+                 box_start + static_cast<int32_t>(std::min<double>(end, box_length))};
   };
-  const auto weigh = [&](int64_t i, int64_t first, int64_t taps, double* shares) {
-    const double offset = first - axis.box_start + 0.5 - centre_of(i);
-    for (int64_t k = 0; k < taps; ++k) shares[k] = kShape(std::abs(offset + k), unit);
+  const auto weigh = [=](const Shares shares) {
+    double offsets[Shares::kMostOutputs];
+    for (int32_t i = 0; i < shares.count; ++i)
+      offsets[i] = shares.first[i] - box_start + 0.5 - centre_of(shares.start + i);
+    for (int64_t k = 0; k < shares.taps; ++k) {
+      double* __restrict const values = shares.of_tap(k);
+      for (int32_t i = 0; i < shares.count; ++i) values[i] = kShape(std::abs(offsets[i] + k), unit);
+    }
   };
   return make_filter(axis.window_length, kLobes == 1 && scale <= kMaxCoarseScale, range_of, weigh, scratch);
 }
@@ -103,11 +143,14 @@ Filter sampling_filter(int64_t start, int64_t step, int64_t outputs, int64_t len
     return std::clamp((start + i * step) * 0x1p-32 - 0.5, 0.0, length - 1.0);
   };
   const auto range_of = [&](int64_t i) {
-    const int64_t first = position_of(i);
-    return Range{first, std::min(first + 2, length)};
+    const int32_t first = position_of(i);
+    return Range{first, std::min<int32_t>(first + 2, length)};
   };
-  const auto weigh = [&](int64_t i, int64_t first, int64_t taps, double* shares) {
-    for (int64_t k = 0; k < taps; ++k) shares[k] = triangle(std::abs(first + k - position_of(i)), 1);
+  const auto weigh = [&](const Shares shares) {
+    for (int32_t i = 0; i < shares.count; ++i) {
+      for (int64_t k = 0; k < shares.taps; ++k)
+        shares.of_tap(k)[i] = triangle(std::abs(shares.first[i] + k - position_of(shares.start + i)), 1);
+    }
   };
   return make_filter(outputs, true, range_of, weigh, scratch);
 }
@@ -136,17 +179,19 @@ ExactFilter exact_filter(int64_t length, int64_t resized, Interpolation interpol
 }
 
 Filter fold_upsampling(const Filter& full, int64_t full_length, Scratch& scratch) {
-  const int64_t last = (full_length - 1) / 2;
-  const auto range_of = [&](int64_t i) {
-    const int64_t low = full.first[i], high = low + full.taps - 1;
-    return Range{std::max<int64_t>(low - 1, 0) / 2, std::min((high + 1) / 2, last) + 1};
+  const int32_t last = (full_length - 1) / 2;
+  const auto range_of = [=](int32_t i) {
+    const int32_t low = full.first[i], high = low + full.taps - 1;
+    return Range{std::max(low - 1, 0) / 2, std::min((high + 1) / 2, last) + 1};
   };
-  const auto weigh = [&](int64_t i, int64_t first, int64_t taps, double* shares) {
-    std::fill_n(shares, taps, 0.0);
+  const auto weigh = [=](const Shares shares) {
+    std::fill_n(shares.values, shares.taps * shares.count, 0.0);
     for (int64_t k = 0; k < full.taps; ++k) {
-      const int64_t x = full.first[i] + k, weight = full.weights[i * full.taps + k];
-      shares[x / 2 - first] += 3 * weight;
-      shares[next_nearest(x, full_length) - first] += weight;
+      for (int64_t i = 0, output = shares.start; i < shares.count; ++i, ++output) {
+        const int64_t x = full.first[output] + k, weight = full.weights[output * full.taps + k];
+        shares.of_tap(x / 2 - shares.first[i])[i] += 3 * weight;
+        shares.of_tap(next_nearest(x, full_length) - shares.first[i])[i] += weight;
+      }
     }
   };
   return make_filter(full.outputs, full.coarse, range_of, weigh, scratch);

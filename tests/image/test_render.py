@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tensoryard._native import images
-from tensoryard.image import Edit, kernel_counts
+from tensoryard.image import Edit, Interpolation, kernel_counts
 from tensoryard.image._steps import StepKind
 from tests.image.support import (
     Crop,
@@ -30,6 +30,8 @@ from tests.image.support import (
 )
 from tests.samples import encoded, picture
 from tests.support import instruction_set, memory_mb
+
+SMOOTH_FILTERS = [Interpolation.BILINEAR, Interpolation.BICUBIC, Interpolation.LANCZOS]
 
 
 def random_source(rng):
@@ -87,6 +89,7 @@ def test_every_instruction_set_gives_the_portable_bytes(name, rng):
     for _ in range(300):
         source = random_source(rng)
         crop = Crop.random(rng, source.image.size, scaled=True)
+        crop = replace(crop, interpolation=rng.choice(SMOOTH_FILTERS))
         edits = [edit(kind, rng.uniform(0, 2)) for kind in rng.choice(list(Edit), 4)]
         before = kernel_counts()
         with instruction_set("portable"):
@@ -94,7 +97,25 @@ def test_every_instruction_set_gives_the_portable_bytes(name, rng):
         with instruction_set(name):
             assert np.array_equal(by_kernels(source, crop, then=edits), expected), crop
         if crop.resized != crop.box[2:]:
-            assert kernel_counts() - before == {"resize": 1, "resize (portable)": 1}
+            ran = kernel_counts() - before
+            assert ran["resize"] == ran["resize (portable)"] > 0
+
+
+@pytest.mark.parametrize("name", images.instruction_sets()[2:])
+@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0", "grey"])
+def test_the_planes_of_a_jpeg_are_resized_alike_by_every_set_that_sees_them(name, subsampling, rng):
+    pixels = picture(230, 310) // 2 + noise(rng, 230, 310) // 8 + 40  # So dull that planes are resized.
+    grey = subsampling == "grey"
+    source = Source.jpeg(encoded(pixels[..., 0]) if grey else encoded(pixels, subsampling=subsampling))
+    before = kernel_counts()
+    for _ in range(100):
+        crop = Crop.random(rng, source.image.size, scaled=True)
+        crop = replace(crop, interpolation=rng.choice(SMOOTH_FILTERS))
+        with instruction_set(images.instruction_sets()[1]):
+            expected = by_kernels(source, crop)
+        with instruction_set(name):
+            assert np.array_equal(by_kernels(source, crop), expected), crop
+    assert (kernel_counts() - before)["resize of text or line art"] < 100
 
 
 def test_nothing_is_read_outside_the_pixels(kernels, rng):

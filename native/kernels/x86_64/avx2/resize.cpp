@@ -11,6 +11,7 @@
 #include <array>
 #include <cstring>
 
+#include "colour_factors.h"
 #include "entries.h"
 #include "image/kernels.h"
 #include "vectors.h"
@@ -183,19 +184,7 @@ TENSORYARD_AVX2_INLINE Vec widen(Vec bytes) {
                            8);
 }
 
-// Whole multiples of Cb and Cr are added apart, so that the factors fit 16 bits.
-constexpr int kOne = 1 << kColourBits;
-constexpr int kTwiceCrToRed = (kCrToRed - kOne) / 4, kCbToBlueRest = (kCbToBlue - 2 * kOne) / 2;
-
-constexpr bool short_factors_are_exact() {
-  const auto mulhrs = [](int a, int b) { return (a * b + (1 << 14)) >> 15; };
-  for (int c = -128; c < 128; ++c) {
-    if (c + mulhrs(2 * c, kTwiceCrToRed) != (kCrToRed * c + kOne / 2) >> kColourBits) return false;
-    if (2 * c + mulhrs(c, kCbToBlueRest) != (kCbToBlue * c + kOne / 2) >> kColourBits) return false;
-  }
-  return true;
-}
-static_assert(short_factors_are_exact());
+using namespace colours;
 
 // Converts half of a column of pixels.
 template <int kHalf>

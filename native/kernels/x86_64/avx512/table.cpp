@@ -1,4 +1,4 @@
-#include "kernels/table.h"
+#include "entries.h"
 
 namespace tensoryard::avx512 {
 namespace {
@@ -10,7 +10,10 @@ bool is_supported() {
          __builtin_cpu_supports("avx512vnni");
 }
 
-void fill(Kernels& table) { table.vector_bits = 512; }
+void fill(Kernels& table) {
+  table.vector_bits = 512;
+  table.resize = resize;
+}
 
 const InstructionSet set("AVX-512", "AVX2", is_supported, fill);
 

@@ -21,4 +21,25 @@ using Vec = __m512i;  // Four quarters of 16 bytes. Shuffles, packs and unpacks 
 TENSORYARD_AVX512_INLINE Vec load(const void* from) { return _mm512_loadu_si512(from); }
 TENSORYARD_AVX512_INLINE void store(void* to, Vec value) { _mm512_storeu_si512(to, value); }
 
+constexpr __mmask64 kOddBytes = 0xAAAA'AAAA'AAAA'AAAA;
+
+// `count` is at most 64.
+TENSORYARD_AVX512_INLINE __mmask64 first_bytes(int64_t count) { return _bzhi_u64(~0ull, count); }
+
+// Moves bytes between 0..255 and -128..127, in either direction.
+TENSORYARD_AVX512_INLINE Vec flip_sign(Vec bytes) { return bytes ^ _mm512_set1_epi8(-128); }
+
+// Adds to each 32-bit sum the products of its two words, or of its four bytes.
+TENSORYARD_AVX512_INLINE Vec add_word_products(Vec sums, Vec a, Vec b) {
+  return _mm512_dpwssd_epi32(sums, a, b);
+}
+TENSORYARD_AVX512_INLINE Vec add_byte_products(Vec sums, Vec unsigned_bytes, Vec signed_bytes) {
+  return _mm512_dpbusd_epi32(sums, unsigned_bytes, signed_bytes);
+}
+
+// The factors that make a * first + b * second from interleaved words (a, b).
+TENSORYARD_AVX512_INLINE Vec factor_pair(int first, int second) {
+  return _mm512_set1_epi32(static_cast<uint32_t>(second) << 16 | static_cast<uint16_t>(first));
+}
+
 }  // namespace tensoryard::avx512

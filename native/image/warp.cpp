@@ -7,6 +7,7 @@
 
 #include "canvas.h"
 #include "kernels/table.h"
+#include "kernels/vectorised.h"
 #include "resize.h"
 #include "warp_rows.h"
 
@@ -74,13 +75,57 @@ void scale_and_shift(const Surface& source, const Step& step, const Surface& out
                    out.part({columns.first, rows.first, columns.count, rows.count}), scratch);
 }
 
+void sum_taps(const uint8_t* first, int64_t distance, const Weights weights, int64_t count,
+              uint8_t* __restrict out) {
+  for (int64_t i = 0; i < count; ++i) {
+    int32_t sum = 0;
+    for (int k = 0; k < kTaps; ++k) sum += weights[k] * int16_t{first[i + k * distance]};
+    out[i] = std::clamp<int16_t>(sum >> kTapBits, 0, 255);
+  }
+}
+
+// Whether each row is a row of the source, moved along one axis or by whole pixels along the other.
+bool only_slides_rows(const Step& step) {
+  if (step.is_perspective()) return false;
+  const AffineWalk walk(step, kPositionBits);
+  const auto is_whole = [](uint64_t first, uint32_t step_fraction) {
+    return step_fraction == 0 && (first + kToFirstTap) >> kPhaseShift << (64 - kPhaseBits) == 0;
+  };
+  return walk.x_across == 1ll << kPositionBits && walk.y_across == 0 &&
+         (is_whole(walk.first_x, walk.x_down) || is_whole(walk.first_y, walk.y_down));
+}
+
+// Then all pixels of a row have the same four taps, which gives the general sum's bytes far faster.
+void slide_rows(const Surface& wider, const Step& step, const Surface& out) {
+  const AffineWalk walk(step, kPositionBits);
+  const int64_t width = wider.width - 2 * kMargin, height = wider.height - 2 * kMargin;
+  fill(out, colour_of(step));
+  for (int64_t line = 0; line < out.height; ++line) {
+    const int64_t x = walk.first_x + line * walk.x_down, y = walk.first_y + line * walk.y_down;
+    const int64_t column = x >> kPositionBits, row = y >> kPositionBits;
+    const int64_t begin = std::max<int64_t>(-column, 0), end = std::min(width - column, out.width);
+    if (row < 0 || row >= height || begin >= end) continue;
+    const uint64_t left = (x + (begin << kPositionBits) + kToFirstTap) >> kPhaseShift;
+    const uint64_t top = (y + kToFirstTap) >> kPhaseShift;
+    const uint8_t* const corner = wider.row(top >> kPhaseBits) + (left >> kPhaseBits) * kRgb;
+    // At a whole position only the second tap counts.
+    const bool across = top % (1 << kPhaseBits) == 0;
+    const Weights weights = table_for(step)[(across ? left : top) % (1 << kPhaseBits)];
+    const uint8_t* const first = corner + (across ? wider.stride : kRgb);
+    const int64_t distance = across ? kRgb : wider.stride, count = (end - begin) * kRgb;
+    uint8_t* const levels = out.row(line) + begin * kRgb;
+    run_vectorised([=] { sum_taps(first, distance, weights, count, levels); });
+  }
+}
+
 }  // namespace
 
 void warp(const Surface& source, const Step& step, const Surface& out, Scratch& scratch) {
   const Scratch::Loan loan(scratch);
   if (step.keeps_axes_apart() && Interpolation{step.mode} == Interpolation::kBilinear)
     return scale_and_shift(source, step, out, scratch);
-  kernels().warp_rows(with_margins(source, scratch), step, out, scratch);
+  const Surface wider = with_margins(source, scratch);
+  only_slides_rows(step) ? slide_rows(wider, step, out) : kernels().warp_rows(wider, step, out, scratch);
 }
 
 void warp_rows_portable(const Surface& wider, const Step& step, const Surface& out, Scratch& scratch) {

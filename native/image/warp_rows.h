@@ -1,6 +1,7 @@
 // The weights and the loop of a warp, which every instruction set shares.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -18,32 +19,41 @@ using Weights = std::array<int16_t, kTaps>;
 using WeightTable = std::array<Weights, 1 << kPhaseBits>;
 
 // Pillow's warps have a sharper cubic than its resizes.
-constexpr WeightTable weight_table(bool cubic) {
+template <bool kIsCubic, typename Int>
+constexpr std::array<Int, kTaps> weights_at(const Int& phase) {
+  constexpr int kWhole = 1 << kPhaseBits, kShift = 3 * kPhaseBits - kTapBits;
+  const Int rest = kWhole - phase, both = phase * rest;
+  const Int first = kIsCubic ? -(both * rest >> kShift) : Int{},
+            last = kIsCubic ? -(both * phase >> kShift) : Int{};
+  const Int third = kIsCubic ? phase * (kWhole * kWhole + both) >> kShift : phase << (kTapBits - kPhaseBits);
+  return {first, (1 << kTapBits) - first - third - last, third, last};
+}
+
+template <bool kIsCubic>
+constexpr WeightTable weight_table() {
   WeightTable table{};
-  for (size_t phase = 0; phase < table.size(); ++phase) {
-    const double t = static_cast<double>(phase) / table.size();
-    const auto fixed = [](double weight) -> int16_t { return weight * (1 << kTapBits); };
-    Weights& weights = table[phase];
-    weights = {0, 0, fixed(t), 0};
-    if (cubic)
-      weights = {fixed(-t * (1 - t) * (1 - t)), 0, fixed(t * (1 + t - t * t)), fixed(t * t * (t - 1))};
-    weights[1] = (1 << kTapBits) - weights[0] - weights[2] - weights[3];
-  }
+  for (int phase = 0; phase < std::ssize(table); ++phase)
+    std::ranges::copy(weights_at<kIsCubic>(phase), table[phase].begin());
   return table;
 }
 
-inline constexpr WeightTable kLinear = weight_table(false), kCubic = weight_table(true);
+inline constexpr WeightTable kLinear = weight_table<false>(), kCubic = weight_table<true>();
+
+inline const WeightTable& table_for(const Step& step) {
+  return Interpolation{step.mode} == Interpolation::kBicubic ? kCubic : kLinear;
+}
+
+// From a pixel's centre to its first tap in the source with margins, rounded to the nearest phase.
+constexpr int kPhaseShift = kPositionBits - kPhaseBits;
+constexpr uint64_t kToFirstTap = (1ull << (kPositionBits - 1)) + (1ull << (kPhaseShift - 1));
 
 // Sum()(corner, stride, across, down, out) truncates, as Pillow does, and may write one spare byte to `row`.
 template <typename Sum, typename Walk>
 void sum_rows(const Surface wider, const Step& step, const Walk walk, const Surface out, uint8_t* const row) {
-  const WeightTable& table = Interpolation{step.mode} == Interpolation::kBicubic ? kCubic : kLinear;
+  const WeightTable& table = table_for(step);
   const Colour fill = colour_of(step);
   const uint64_t right = (wider.width - 2 * kMargin) << kPositionBits;
   const uint64_t bottom = (wider.height - 2 * kMargin) << kPositionBits;
-  // From a pixel's centre to its first tap in `wider`, rounded to the nearest phase.
-  constexpr int kPhaseShift = kPositionBits - kPhaseBits;
-  constexpr uint64_t kToFirstTap = (1ull << (kPositionBits - 1)) + (1ull << (kPhaseShift - 1));
   for (int64_t line = 0; line < out.height; ++line) {
     uint8_t* pixel = row;
     walk.along(line, out.width, [&](uint64_t x, uint64_t y) {

@@ -5,6 +5,7 @@ import PIL.Image
 import pytest
 import torch
 
+from tensoryard._native import images
 from tensoryard.errors import DecodeError
 from tensoryard.format import dtype_of
 from tensoryard.image import Canvas, ImageBatch, Interpolation, Padding, encode_mask
@@ -20,6 +21,7 @@ from tests.image.support import (
     random_rect,
 )
 from tests.samples import encoded, picture
+from tests.support import instruction_set
 
 SMOOTH = [Interpolation.BILINEAR, Interpolation.BICUBIC, Interpolation.LANCZOS]
 YES = np.array([True])
@@ -81,6 +83,31 @@ def test_smooth_warps_are_within_rounding_of_pillow(kernels, rng, interpolation)
             largest_difference(after(pixels, "warp", matrix, size, interpolation, (9, 99, 199)), expected)
             <= 2
         )
+
+
+@pytest.mark.parametrize("interpolation", SMOOTH[:2])
+def test_shears_and_shifts_along_one_axis_are_within_rounding_of_pillow(kernels, rng, interpolation):
+    for _ in range(25):
+        pixels, size = noise(rng, *random_size(rng)), random_size(rng)
+        shear, shift, whole = rng.uniform(-1, 1), rng.uniform(-40, 40), int(rng.integers(-9, 9))
+        for matrix in [(1, shear, shift, 0, 1, whole), (1, 0, shift, 0, 1, 0), (1, 0, whole, 0, 1, shift)]:
+            expected = PIL.Image.fromarray(pixels).transform(
+                size, PIL.Image.Transform.AFFINE, matrix, pillow_filter(interpolation), fillcolor=(9, 99, 199)
+            )
+            ours = after(pixels, "warp", matrix, size, interpolation, (9, 99, 199))
+            assert largest_difference(ours, expected) <= 2, matrix
+
+
+@pytest.mark.parametrize("interpolation", SMOOTH[:2])
+@pytest.mark.parametrize("name", images.instruction_sets()[1:])
+def test_every_instruction_set_warps_to_the_portable_bytes(name, rng, interpolation):
+    for _ in range(40):
+        pixels, size = noise(rng, *random_size(rng)), random_size(rng)
+        matrix = random_matrix(rng, pixels.shape[1::-1])
+        with instruction_set(name):
+            ours = after(pixels, "warp", matrix, size, interpolation, (9, 99, 199))
+        with instruction_set("portable"):
+            assert np.array_equal(ours, after(pixels, "warp", matrix, size, interpolation, (9, 99, 199)))
 
 
 @pytest.mark.parametrize("interpolation", list(Interpolation)[:3])

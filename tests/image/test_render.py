@@ -12,7 +12,7 @@ import torch
 
 from tensoryard._native import images
 from tensoryard.image import Edit, Interpolation, kernel_counts
-from tensoryard.image._steps import StepKind
+from tensoryard.image._steps import NUMBER_TYPES, StepKind
 from tests.image.support import (
     Crop,
     Refused,
@@ -116,6 +116,21 @@ def test_the_planes_of_a_jpeg_are_resized_alike_by_every_set_that_sees_them(name
         with instruction_set(name):
             assert np.array_equal(by_kernels(source, crop), expected), crop
     assert (kernel_counts() - before)["resize of text or line art"] < 100
+
+
+def test_normalizing_gives_the_very_numbers_of_a_division(kernels, rng):
+    source = Source.raw(noise(rng, 40, 51))
+    record, levels = record_of(source), np.asarray(source.image).astype(np.float32) / 255
+    # The last deviations have no reciprocal in float32.
+    for deviations in [*rng.uniform(0.01, 3, (100, 3)), (1, 2, 1e-39)]:
+        statistics = np.array([rng.uniform(0, 1, 3), deviations], np.float32)
+        out, lookup = (
+            np.empty_like(levels),
+            (bytes(3 * 256 * 4), NUMBER_TYPES[torch.float32], statistics, False),
+        )
+        assert not images.render(record, [([], 0, [out[None]], lookup)], 1, [])
+        with np.errstate(over="ignore"):
+            assert np.array_equal(out, (levels - statistics[0]) / statistics[1])
 
 
 def test_nothing_is_read_outside_the_pixels(kernels, rng):

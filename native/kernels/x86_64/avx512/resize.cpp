@@ -53,28 +53,27 @@ struct RowFilter {
   Pair* pairs;
 };
 
-TENSORYARD_AVX512_INLINE Vec weigh_coarsely(const uint8_t* source, const RowFilter::Pair* pairs,
-                                            int64_t count) {
-  Vec low = _mm512_setzero_si512(), high = low;
-  for (int64_t k = 0; k < count; ++k) {
-    const Vec a = flip_sign(load(source + pairs[k].offsets[0])),
-              b = flip_sign(load(source + pairs[k].offsets[1]));
-    const Vec factors = _mm512_set1_epi32(pairs[k].factors);
-    low = _mm512_add_epi16(low, _mm512_maddubs_epi16(factors, _mm512_unpacklo_epi8(a, b)));
-    high = _mm512_add_epi16(high, _mm512_maddubs_epi16(factors, _mm512_unpackhi_epi8(a, b)));
+using Pairs = std::span<const RowFilter::Pair>;
+
+TENSORYARD_AVX512_INLINE Vec weigh_coarsely(const uint8_t* source, Pairs pairs) {
+  Words low{}, high{};
+  for (const auto& [offsets, both] : pairs) {
+    const Vec a = flip_sign(load(source + offsets[0])), b = flip_sign(load(source + offsets[1]));
+    const Vec factors = _mm512_set1_epi32(both);
+    low += Words(_mm512_maddubs_epi16(factors, _mm512_unpacklo_epi8(a, b)));
+    high += Words(_mm512_maddubs_epi16(factors, _mm512_unpackhi_epi8(a, b)));
   }
   const Vec round_and_shift = _mm512_set1_epi16(1 << (15 - kCoarseWeightBits));
-  return _mm512_packs_epi16(_mm512_mulhrs_epi16(low, round_and_shift),
-                            _mm512_mulhrs_epi16(high, round_and_shift));
+  return _mm512_packs_epi16(_mm512_mulhrs_epi16(Vec(low), round_and_shift),
+                            _mm512_mulhrs_epi16(Vec(high), round_and_shift));
 }
 
-TENSORYARD_AVX512_INLINE Vec weigh_finely(const uint8_t* source, const RowFilter::Pair* pairs,
-                                          int64_t count) {
-  const Vec start = _mm512_set1_epi32((1 << (kWeightBits - 1)) - (128 << kWeightBits));
-  Vec even_low = start, even_high = start, odd_low = start, odd_high = start;
-  for (int64_t k = 0; k < count; ++k) {
-    const Vec a = load(source + pairs[k].offsets[0]), b = load(source + pairs[k].offsets[1]);
-    const Vec factors = _mm512_set1_epi32(pairs[k].factors), low_bytes = _mm512_set1_epi16(0xFF);
+TENSORYARD_AVX512_INLINE Vec weigh_finely(const uint8_t* source, Pairs pairs) {
+  const Ints start = Ints{} + (1 << (kWeightBits - 1)) - (128 << kWeightBits);
+  Ints even_low = start, even_high = start, odd_low = start, odd_high = start;
+  for (const auto& [offsets, both] : pairs) {
+    const Vec a = load(source + offsets[0]), b = load(source + offsets[1]);
+    const Vec factors = _mm512_set1_epi32(both), low_bytes = _mm512_set1_epi16(0xFF);
     const Vec low = _mm512_unpacklo_epi16(a, b), high = _mm512_unpackhi_epi16(a, b);
     even_low = add_word_products(even_low, low & low_bytes, factors);
     even_high = add_word_products(even_high, high & low_bytes, factors);
@@ -83,21 +82,34 @@ TENSORYARD_AVX512_INLINE Vec weigh_finely(const uint8_t* source, const RowFilter
   }
   // Saturating to 16 bits clamps the high bytes, which are the samples.
   constexpr int kShift = kWeightBits - 8;
-  const Vec even =
-      _mm512_packs_epi32(_mm512_srai_epi32(even_low, kShift), _mm512_srai_epi32(even_high, kShift));
-  const Vec odd = _mm512_packs_epi32(_mm512_srai_epi32(odd_low, kShift), _mm512_srai_epi32(odd_high, kShift));
+  const Vec even = pack(even_low >> kShift, even_high >> kShift),
+            odd = pack(odd_low >> kShift, odd_high >> kShift);
   return _mm512_mask_blend_epi8(kOddBytes, _mm512_srli_epi16(even, 8), odd);
 }
 
-// Row y of the vertical pass. `width` is at least a vector.
-TENSORYARD_AVX512_INLINE void filter_row(const uint8_t* source, const RowFilter filter, int64_t y,
-                                         int64_t width, uint8_t* __restrict out) {
-  const RowFilter::Pair* const pairs = filter.pairs + y * filter.count;
-  for (int64_t next = 0; next < width; next += sizeof(Vec)) {
-    const int64_t x = std::min<int64_t>(next, width - sizeof(Vec));  // The last overlaps the one before.
-    store(out + x, filter.coarse ? weigh_coarsely(source + x, pairs, filter.count)
-                                 : weigh_finely(source + x, pairs, filter.count));
+// Rows [top, top + count) of the vertical pass. `width` is at least a vector. kPairs is 0 if not a constant.
+template <int kPairs, bool kCoarse>
+TENSORYARD_AVX512 void filter_rows(const uint8_t* source, const RowFilter& filter, int64_t top, int64_t count,
+                                   int64_t width, uint8_t* __restrict out, int64_t stride) {
+  const size_t length = kPairs != 0 ? kPairs : filter.count;
+  for (int64_t y = top; y < top + count; ++y, out += stride) {
+    const Pairs pairs(filter.pairs + y * length, length);
+    for (int64_t next = 0; next < width; next += sizeof(Vec)) {
+      const int64_t x = std::min<int64_t>(next, width - sizeof(Vec));  // The last overlaps the one before.
+      store(out + x, kCoarse ? weigh_coarsely(source + x, pairs) : weigh_finely(source + x, pairs));
+    }
   }
+}
+
+using FilterRows = decltype(&filter_rows<0, false>);
+
+// The usual short filters are unrolled.
+FilterRows loop_for(const RowFilter& filter) {
+  constexpr FilterRows kCoarse[] = {filter_rows<0, true>, filter_rows<1, true>, filter_rows<2, true>};
+  constexpr FilterRows kFine[] = {filter_rows<0, false>, filter_rows<1, false>, filter_rows<2, false>,
+                                  filter_rows<3, false>, filter_rows<4, false>};
+  if (filter.coarse) return kCoarse[filter.count < std::ssize(kCoarse) ? filter.count : 0];
+  return kFine[filter.count < std::ssize(kFine) ? filter.count : 0];
 }
 
 // The horizontal filter, in groups of 16 output bytes. Each round multiplies four inputs of every output, as
@@ -173,8 +185,9 @@ template <bool kCoarse>
 TENSORYARD_AVX512_INLINE Tile filter_columns(const uint8_t* rows, int64_t stride, const ColumnFilter& filter,
                                              int64_t g) {
   const ColumnFilter::Group& group = filter.groups[g];
-  const Vec indices = load(group.indices), rounding = load(group.rounding);
-  Vec sums[kRows] = {rounding, rounding, rounding, rounding};
+  const Vec indices = load(group.indices);
+  const Ints rounding = Ints(load(group.rounding));
+  Ints sums[kRows] = {rounding, rounding, rounding, rounding};
   rows += group.offset;
   for (int64_t round = 0; round < filter.rounds; ++round, rows += filter.advance) {
     const Vec factors = load(&filter.factors[g * filter.rounds + round]);
@@ -186,10 +199,9 @@ TENSORYARD_AVX512_INLINE Tile filter_columns(const uint8_t* rows, int64_t stride
     }
   }
   if (!kCoarse) {
-    for (Vec& sum : sums) sum = _mm512_srai_epi32(sum, kWeightBits);
+    for (Ints& sum : sums) sum >>= kWeightBits;
   }
-  return {_mm512_srai_epi16(_mm512_packs_epi32(sums[0], sums[1]), 8),
-          _mm512_srai_epi16(_mm512_packs_epi32(sums[2], sums[3]), 8)};
+  return {_mm512_srai_epi16(pack(sums[0], sums[1]), 8), _mm512_srai_epi16(pack(sums[2], sums[3]), 8)};
 }
 
 // From Y, Cb and Cr.
@@ -197,14 +209,13 @@ TENSORYARD_AVX512_INLINE void convert_to_rgb(Vec& first, Vec& second, Vec& third
   using namespace avx2::colours;
   const Vec luma = first, cb = second, cr = third;
   const Vec twice_cb = _mm512_add_epi16(cb, cb), twice_cr = _mm512_add_epi16(cr, cr);
-  Vec green[2] = {_mm512_unpacklo_epi16(cb, cr), _mm512_unpackhi_epi16(cb, cr)};
-  for (Vec& sum : green) {
-    sum = add_word_products(_mm512_set1_epi32(kOne / 2), sum, factor_pair(kCbToGreen, kCrToGreen + kOne));
-    sum = _mm512_srai_epi32(sum, kColourBits);
-  }
+  const Ints half = Ints{} + kOne / 2;
+  const Vec to_green = factor_pair(kCbToGreen, kCrToGreen + kOne);
+  const Vec green = pack(add_word_products(half, _mm512_unpacklo_epi16(cb, cr), to_green) >> kColourBits,
+                         add_word_products(half, _mm512_unpackhi_epi16(cb, cr), to_green) >> kColourBits);
   first = _mm512_add_epi16(_mm512_add_epi16(luma, cr),
                            _mm512_mulhrs_epi16(twice_cr, _mm512_set1_epi16(kTwiceCrToRed)));
-  second = _mm512_add_epi16(_mm512_sub_epi16(luma, cr), _mm512_packs_epi32(green[0], green[1]));
+  second = _mm512_add_epi16(_mm512_sub_epi16(luma, cr), green);
   third = _mm512_add_epi16(_mm512_add_epi16(luma, twice_cb),
                            _mm512_mulhrs_epi16(cb, _mm512_set1_epi16(kCbToBlueRest)));
 }
@@ -239,6 +250,7 @@ TENSORYARD_AVX512_INLINE void write_two_rows(Vec first, Vec second, Vec third, u
 struct Plan {
   int64_t width;  // Bytes of a source row to filter.
   RowFilter vertical;
+  FilterRows filter_rows;
   ColumnFilter horizontal;
 };
 
@@ -248,7 +260,8 @@ std::optional<Plan> plan_for(const Plane& plane, const Filters& filters, Scratch
   if (width < int64_t{sizeof(Vec)}) return std::nullopt;
   const std::optional<ColumnFilter> horizontal = column_filter(filters.horizontal, plane.step, scratch);
   if (!horizontal) return std::nullopt;
-  return Plan{width, RowFilter(filters.vertical, plane.stride, scratch), *horizontal};
+  const RowFilter vertical(filters.vertical, plane.stride, scratch);
+  return Plan{width, vertical, loop_for(vertical), *horizontal};
 }
 
 template <Layout kLayout, bool kCoarse>
@@ -261,8 +274,7 @@ TENSORYARD_AVX512 void draw(const std::array<const uint8_t*, kRgb> sources, cons
     const int64_t count = std::min<int64_t>(kRows, out.height - top);
     for (int p = 0; p < kPlanes; ++p) {
       const Plan& plan = p == 0 ? full : chroma;
-      for (int64_t y = 0; y < count; ++y)
-        filter_row(sources[p], plan.vertical, top + y, plan.width, rows + (p * kRows + y) * stride);
+      plan.filter_rows(sources[p], plan.vertical, top, count, plan.width, rows + p * kRows * stride, stride);
     }
     for (int64_t g = 0; g * kLanes < out.width; ++g) {
       Tile tiles[kRgb];

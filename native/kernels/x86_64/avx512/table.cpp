@@ -13,6 +13,9 @@ bool is_supported() {
 void fill(Kernels& table) {
   table.vector_bits = 512;
   table.resize = resize;
+  table.warp_rows = warp_rows;
+  table.edit_colours = edit_colours;
+  table.normalise = normalise;
 }
 
 const InstructionSet set("AVX-512", "AVX2", is_supported, fill);

@@ -14,8 +14,9 @@ endif()
 
 find_package(PNG)
 find_path(XXHASH_HEADER xxhash.h)
-if(NOT PNG_FOUND OR NOT XXHASH_HEADER)
-  message(FATAL_ERROR "tensoryard needs libpng's and xxHash's headers. On Debian or Ubuntu: apt-get install libpng-dev libxxhash-dev")
+find_library(DEFLATE_LIBRARY deflate)
+if(NOT PNG_FOUND OR NOT XXHASH_HEADER OR NOT DEFLATE_LIBRARY)
+  message(FATAL_ERROR "tensoryard needs libpng's, libdeflate's and xxHash's headers. On Debian or Ubuntu: apt-get install libpng-dev libdeflate-dev libxxhash-dev")
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
@@ -28,5 +29,5 @@ target_include_directories(_native PRIVATE native ${XXHASH_HEADER})
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
 # Without this GCC keeps loops with floor() or a comparison scalar. No value changes.
 set_source_files_properties(native/image/filter.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
-target_link_libraries(_native PRIVATE JPEG::JPEG PNG::PNG Threads::Threads)
+target_link_libraries(_native PRIVATE JPEG::JPEG PNG::PNG ${DEFLATE_LIBRARY} Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION tensoryard)

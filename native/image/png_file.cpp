@@ -45,9 +45,8 @@ class Reader {
     return (colour_type() & PNG_COLOR_MASK_ALPHA) || png_get_valid(png(), info(), PNG_INFO_tRNS);
   }
   bool is_interlaced() const { return png_get_interlace_type(png(), info()) != PNG_INTERLACE_NONE; }
-  NumberType type() const {
-    return png_get_bit_depth(png(), info()) == 16 ? NumberType::kUint16 : NumberType::kUint8;
-  }
+  int bits() const { return png_get_bit_depth(png(), info()); }
+  NumberType type() const { return bits() == 16 ? NumberType::kUint16 : NumberType::kUint8; }
 
   // Rows without padding, and then kPlaneSlack. `convert` asks libpng for pixels of `pixel_bytes`.
   template <typename Convert>
@@ -140,6 +139,10 @@ Picture decode_png(const Source& source, int64_t rows, Scratch& scratch) {
 Numbers decode_png_classes(Bytes file, Size size, int64_t rows, Scratch& scratch) {
   Reader reader(file, size);
   const NumberType type = reader.colour_type() == PNG_COLOR_TYPE_RGBA ? NumberType::kInt32 : reader.type();
+  if (reader.channels() == 1 && reader.bits() >= 8 && !reader.is_interlaced()) {
+    if (const uint8_t* numbers = read_plain_rows(file, size, 1, item_size_of(type), rows, scratch))
+      return {numbers, type};
+  }
   const auto to_numbers = [](png_structp png) {
     png_set_packing(png);
     png_set_swap(png);
@@ -152,8 +155,10 @@ Numbers decode_png_samples(Bytes file, Size size, int64_t rows, int64_t channels
   Reader reader(file, size);
   require(type == reader.type() && channels >= 1 && channels <= 4,
           "the PNG has pixels of an unexpected kind");
-  if (type == NumberType::kUint16 && channels == reader.channels() && !reader.is_interlaced())
-    return {read_16_bit_rows(file, size.width, channels, rows, scratch), type};
+  if (type == NumberType::kUint16 && channels == reader.channels() && !reader.is_interlaced()) {
+    if (const uint8_t* samples = read_plain_rows(file, size, channels, 2, rows, scratch))
+      return {samples, type};
+  }
   const auto to_samples = [=](png_structp png) {
     png_set_expand(png);
     if (channels % 2 == 1) png_set_strip_alpha(png);  // Which a transparent colour has just become.

@@ -1,38 +1,48 @@
-// libpng undoes a row's filter byte by byte, which for 16-bit pixels takes as long as inflating them. Here a
-// whole pixel is one vector.
+// A faster way than libpng's for masks and 16-bit samples. libdeflate inflates a mask's long runs several
+// times as fast as zlib, and a row's filter is undone a whole pixel at a time.
 #include "png_samples.h"
 
-#include <zlib.h>
+#include <libdeflate.h>
 
 #include <cstring>
 #include <memory>
 
 #include "checks.h"
-#include "kernels.h"
+#include "kernels/vectorised.h"
 
 namespace tensoryard::image {
 namespace {
 
-constexpr char kDamaged[] = "the PNG is damaged";
 constexpr size_t kSignature = 8, kChunkHead = 8, kChecksum = 4;
 
-// Fills `out` from the IDAT chunks. Checksums are left to the table's own.
-void inflate_chunks(Bytes file, uint8_t* out, size_t size) {
-  z_stream stream{};
-  if (inflateInit(&stream) != Z_OK) throw std::bad_alloc();
-  const std::unique_ptr<z_stream, decltype(&inflateEnd)> ending(&stream, inflateEnd);
-  inflateValidate(&stream, false);
-  stream.next_out = out, stream.avail_out = size;
-  for (Bytes rest = file.subspan(kSignature); stream.avail_out > 0;) {
-    require(rest.size() >= kChunkHead + kChecksum, "the PNG is cut short");
+// The IDAT chunks, joined.
+Bytes stream_of(Bytes file, Scratch& scratch) {
+  uint8_t* const stream = scratch.take<uint8_t>(file.size());
+  size_t size = 0;
+  for (Bytes rest = file.subspan(kSignature); rest.size() >= kChunkHead + kChecksum;) {
     const size_t length = uint32_t{rest[0]} << 24 | rest[1] << 16 | rest[2] << 8 | rest[3];
-    require(length <= rest.size() - kChunkHead - kChecksum, "the PNG is cut short");
-    if (length > 0 && std::memcmp(&rest[4], "IDAT", 4) == 0) {
-      stream.next_in = const_cast<uint8_t*>(&rest[kChunkHead]), stream.avail_in = length;
-      require(inflate(&stream, Z_NO_FLUSH) == Z_OK || stream.avail_out == 0, kDamaged);
+    if (length > rest.size() - kChunkHead - kChecksum) break;
+    if (std::memcmp(&rest[4], "IDAT", 4) == 0) {
+      std::memcpy(stream + size, &rest[kChunkHead], length);
+      size += length;
     }
     rest = rest.subspan(kChunkHead + length + kChecksum);
   }
+  return {stream, size};
+}
+
+// Whether the file holds exactly `size` bytes. Checksums are left to the table's own.
+bool inflate(Bytes file, uint8_t* out, size_t size, Scratch& scratch) {
+  constexpr size_t kZlibHeader = 2;
+  const Scratch::Loan loan(scratch);
+  const Bytes stream = stream_of(file, scratch);
+  if (stream.size() <= kZlibHeader) return false;
+  const std::unique_ptr<libdeflate_decompressor, decltype(&libdeflate_free_decompressor)> decompressor(
+      libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
+  if (!decompressor) throw std::bad_alloc();
+  const Bytes blocks = stream.subspan(kZlibHeader);
+  return libdeflate_deflate_decompress(decompressor.get(), blocks.data(), blocks.size(), out, size,
+                                       nullptr) == LIBDEFLATE_SUCCESS;
 }
 
 constexpr int kMostPixelBytes = 8;
@@ -79,16 +89,18 @@ void undo_filter(int filter, const uint8_t* row, const uint8_t* above, int64_t s
   if (filter == kAverage) add([](Pixel left, Pixel up, Pixel) { return (left + up) >> 1; });
   if (filter == kPaeth) add([](Pixel left, Pixel up, Pixel corner) { return paeth(left, up, corner); });
   for (int64_t i = 0; filter == kUp && i < size; ++i) out[i] = row[i] + above[i];
-  require(filter <= kPaeth, kDamaged);
+  require(filter <= kPaeth, "the PNG is damaged");
 }
 
 }  // namespace
 
-const uint8_t* read_16_bit_rows(Bytes file, int64_t width, int64_t channels, int64_t rows, Scratch& scratch) {
-  const int64_t step = 2 * channels, size = width * step, room = size + kMostPixelBytes;
+const uint8_t* read_plain_rows(Bytes file, Size image, int64_t channels, int64_t sample_bytes, int64_t rows,
+                               Scratch& scratch) {
+  if (rows < image.height / 4) return nullptr;  // libdeflate cannot stop early.
+  const int64_t step = sample_bytes * channels, size = image.width * step, room = size + kMostPixelBytes;
   // Each row starts with the number of its filter. The finished rows take the same memory, without those.
-  uint8_t* const data = scratch.take<uint8_t>(rows * (size + 1) + kMostPixelBytes);
-  inflate_chunks(file, data, rows * (size + 1));
+  uint8_t* const data = scratch.take<uint8_t>(image.height * (size + 1) + kMostPixelBytes);
+  if (!inflate(file, data, image.height * (size + 1), scratch)) return nullptr;
   uint8_t *above = scratch.take<uint8_t>(room), *current = scratch.take<uint8_t>(room);
   std::memset(above, 0, room);
   for (int64_t y = 0; y < rows; ++y, std::swap(above, current)) {
@@ -96,6 +108,7 @@ const uint8_t* read_16_bit_rows(Bytes file, int64_t width, int64_t channels, int
       const uint8_t* const row = data + y * (size + 1);
       undo_filter(row[0], row + 1, above, size, step, current);
       uint8_t* __restrict const out = data + y * size;
+      if (sample_bytes == 1) return void(std::memcpy(out, current, size));
       for (int64_t i = 0, end = size; i < end; i += 2) out[i] = current[i + 1], out[i + 1] = current[i];
     });
   }

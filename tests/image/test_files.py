@@ -27,7 +27,7 @@ def chunk(name, data):
     return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
 
 
-def random_png(rng, colour_type, bits, interlaced=False, extra=b"", width=19, height=13):
+def random_png(rng, colour_type, bits, interlaced=False, extra=b"", width=19, height=13, surplus=b""):
     """Random bytes under random filters, which is a valid image of any kind."""
     rows = b""
     for left, top, across, down in PASSES if interlaced else [(0, 0, 1, 1)]:
@@ -40,7 +40,7 @@ def random_png(rng, colour_type, bits, interlaced=False, extra=b"", width=19, he
         + header
         + palette
         + extra
-        + chunk(b"IDAT", zlib.compress(rows))
+        + chunk(b"IDAT", zlib.compress(rows + surplus))
         + chunk(b"IEND", b"")
     )
 
@@ -108,6 +108,14 @@ def test_a_mask_keeps_its_numbers(rng, dtype, low, high):
     for value in (numbers, torch.from_numpy(numbers)[None], np.asfortranarray(numbers)):
         read = round_trip(value, dtype)
         assert read.dtype == dtype and np.array_equal(read, numbers)
+
+
+@pytest.mark.parametrize(("colour_type", "bits"), [(0, 8), (0, 16), (3, 4), (3, 8)])
+@pytest.mark.parametrize("options", [{}, {"interlaced": True}, {"surplus": bytes(40)}])
+def test_a_mask_under_every_filter_equals_pillow(kernels, rng, colour_type, bits, options):
+    file = random_png(rng, colour_type, bits, **options)
+    assert encode_mask(file, dtype_of("int32")).data == file
+    assert np.array_equal(round_trip(file, "int32"), PIL.Image.open(io.BytesIO(file)))
 
 
 def shapes(rng, classes):

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "binding.h"
+#include "streaming.h"
 
 namespace tensoryard {
 namespace {
@@ -53,6 +54,39 @@ int64_t first_damaged(const Vector<const int64_t>& addresses, const Vector<const
   return -1;
 }
 
+// Checks the blocks of `data`, and copies spans out of each while it is still in the cache. Span i is
+// sizes[i] bytes from starts[i] on, which ascend, and goes to targets[i]. Returns the first block that fails,
+// of which nothing is copied, or -1.
+int64_t copy_checked(const Vector<const uint8_t>& data, int64_t block_size,
+                     const Vector<const uint8_t>& checksums, const Vector<const int64_t>& starts,
+                     const Vector<const int64_t>& sizes, const Vector<const int64_t>& targets) {
+  const int64_t size = data.size(), spans = starts.size();
+  if (block_size <= 0) throw std::invalid_argument("the block size is not positive");
+  const size_t blocks = size / block_size + (size % block_size != 0);
+  if (sizes.size() != starts.size() || targets.size() != starts.size() ||
+      checksums.size() != blocks * sizeof(XXH64_canonical_t))
+    throw std::invalid_argument("unequal lengths");
+  for (int64_t i = 0; i < spans; ++i)
+    if (starts(i) < (i ? starts(i - 1) : 0) || sizes(i) < 0 || sizes(i) > size - starts(i))
+      throw std::out_of_range("a span is out of order, or lies outside the data");
+
+  const StreamingCopier copier;
+  int64_t first = 0;  // The spans before it are done.
+  for (size_t block = 0; block < blocks; ++block) {
+    const int64_t at = block * block_size, stop = at + std::min(block_size, size - at);
+    const XXH64_canonical_t found = checksum(data.data() + at, stop - at);
+    if (std::memcmp(&found, checksums.data() + block * sizeof found, sizeof found) != 0) return block;
+    while (first < spans && starts(first) + sizes(first) <= at) ++first;
+    for (int64_t i = first; i < spans && starts(i) < stop; ++i) {
+      const int64_t from = std::max(starts(i), at), end = std::min(starts(i) + sizes(i), stop);
+      if (from < end)
+        copier.copy(reinterpret_cast<uint8_t*>(targets(i)) + (from - starts(i)), data.data() + from,
+                    end - from);
+    }
+  }
+  return -1;
+}
+
 // Whether all blocks of the spans are flagged. Span i lies in part numbers[i], whose blocks have the flags
 // from first_blocks[numbers[i]] on. `sizes` holds one entry for all spans, or one for each.
 bool all_flagged(const Vector<const bool>& flags, const Vector<const int64_t>& first_blocks,
@@ -77,6 +111,7 @@ bool all_flagged(const Vector<const bool>& flags, const Vector<const int64_t>& f
 const Submodule submodule("checksums", [](nb::module_ module) {
   module.def("of_blocks", &of_blocks);
   module.def("first_damaged", &first_damaged, WithoutGil());
+  module.def("copy_checked", &copy_checked, WithoutGil());
   module.def("all_flagged", &all_flagged, WithoutGil());
 });
 

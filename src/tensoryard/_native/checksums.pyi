@@ -12,3 +12,11 @@ def all_flagged(
     starts: np.ndarray,
     sizes: np.ndarray,
 ) -> bool: ...
+def copy_checked(
+    data: memoryview,
+    block_size: int,
+    checksums: memoryview,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    targets: np.ndarray,
+) -> int: ...

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64
 
-from tensoryard._native.checksums import of_blocks
+from tensoryard._native.checksums import copy_checked, of_blocks
 from tensoryard.errors import CorruptError, SchemaError
 from tensoryard.format._dtypes import DType, dtype_of
 from tensoryard.format._safetensors import StoredTensor, parse_header, safetensors_header
@@ -190,8 +190,23 @@ class Part:
         expected = bytes(self._checksums[first : first + len(found)])
         if found != expected:
             block = next(at for at in range(len(found)) if found[at] != expected[at]) // CHECKSUM_BYTES
-            position = self.entry["header_size"] + start + block * self.block_size
-            raise self.damaged(f"the block at byte {position} fails its checksum")
+            raise self._bad_block(start + block * self.block_size)
+
+    def copy_checked(
+        self, start: int, data: memoryview, starts: np.ndarray, sizes: np.ndarray, targets: np.ndarray
+    ) -> None:
+        """`check`, and in the same pass copy spans of the good blocks to the addresses `targets`.
+
+        `starts` ascend, and count like `start`.
+        """
+        first, count = start // self.block_size, -(-len(data) // self.block_size)
+        expected = memoryview(self._checksums)[first * CHECKSUM_BYTES : (first + count) * CHECKSUM_BYTES]
+        block = copy_checked(data, self.block_size, expected, starts - start, sizes, targets)
+        if block >= 0:
+            raise self._bad_block(start + block * self.block_size)
+
+    def _bad_block(self, start: int) -> CorruptError:
+        return self.damaged(f"the block at byte {self.entry['header_size'] + start} fails its checksum")
 
     def range(self, start: int, into: memoryview) -> Range:
         return Range(self.entry["name"], self.entry["header_size"] + start, into)

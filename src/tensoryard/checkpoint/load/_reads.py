@@ -13,7 +13,6 @@ from operator import attrgetter, mul
 import numpy as np
 import torch
 
-from tensoryard._native import rows
 from tensoryard.checkpoint._boxes import Box, Shape, origin, slabs
 from tensoryard.checkpoint._derived import Computed
 from tensoryard.checkpoint._folders import is_own_disk
@@ -176,10 +175,13 @@ class Reads:
             if part.mapped is None:
                 with committed_files():
                     part.storage.read_ranges([part.range(start, piece) for start, piece in pieces.items()])
+            plain = [(c.start, c.size, c.target.data_ptr()) for c in copies if c.strides is None]
+            spans = np.array(plain, np.int64).reshape(-1, 3).T.copy()
             for start, piece in pieces.items():
-                part.check(start, piece)
+                within = slice(*np.searchsorted(spans[0], [start, start + len(piece)]))
+                part.copy_checked(start, piece, *spans[:, within])
             base = np.frombuffer(data, np.uint8).ctypes.data - first
-            self._copy_out(copies, [base + copy.start for copy in copies], gpu)
+            self._convert_spans(copies, [base + copy.start for copy in copies], gpu)
 
     def _read_foreign(self, number: int, copies: list[_Copy]) -> None:
         """With nothing to check, bytes that need no change go straight to their tensors."""
@@ -195,13 +197,10 @@ class Reads:
             ]
             with committed_files():
                 self._index.storage.read_ranges(ranges)
-            self._copy_out(staged, addresses, gpu)
+            self._convert_spans(staged, addresses, gpu)
 
-    def _copy_out(self, copies: list[_Copy], addresses: list[int], gpu: torch.device | None) -> None:
-        """Fill the targets from their spans, which lie at `addresses`. Copies to `gpu` are only started."""
-        plain = [(at, c.target.data_ptr(), c.size) for c, at in zip(copies, addresses) if c.strides is None]
-        sources, targets, sizes = np.array(plain, np.int64).reshape(-1, 3).T.copy()
-        rows.copy_spans(sources, targets, sizes, 1)
+    def _convert_spans(self, copies: list[_Copy], addresses: list[int], gpu: torch.device | None) -> None:
+        """Fill the targets with `strides` from spans at `addresses`. Copies to `gpu` are only started."""
         for copy, address in zip(copies, addresses):
             if copy.strides is not None:
                 span = torch.frombuffer(memory_at(address, copy.size), dtype=copy.dtype.in_torch)

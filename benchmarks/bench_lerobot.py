@@ -7,7 +7,6 @@ Without LeRobot there are only our figures.
 
 import os
 import statistics
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,7 @@ from tests import lerobot_peer
 SAMPLES, BATCH, ROUNDS = 192, 8, 3
 CAMERAS = ["observation.images.top", "observation.images.wrist"]
 ACTIONS = {"action": list(range(50))}
-# LeRobot's default is three of these, in this order. It draws the sharpness too, at no cost.
+# LeRobot takes three of these, and we take each half of the time. It draws the sharpness too, at no cost.
 CHANGES = [
     T.ColorJitter(brightness=0.2),
     T.ColorJitter(contrast=0.2),
@@ -64,10 +63,10 @@ def run(scratch):
         print("  needs LeRobot: make bench-lerobot")
         return
     table = ty.pack(ty.sources.LeRobot(root), scratch / "table")
-    augmentation = [T.RandomChoice(list(combinations(CHANGES, 3)))]
+    augmentation = [T.RandomApply([change], 0.5) for change in CHANGES]
     for name, (offsets, augments, least) in RECIPES.items():
         rows = ty.windows(table, offsets).select(np.arange(SAMPLES) % len(table))
-        steps = dict.fromkeys(CAMERAS, augmentation if augments else [])
+        steps = {camera: T.Views(camera, augmentation) for camera in CAMERAS} if augments else None
         loader = ty.Loader(rows, BATCH, "random", transforms=steps, processes=WORKERS)
         ours = median_seconds({name: drain(loader)}, ROUNDS)[name]
         yield Figure(f"LeRobot: {name}", SAMPLES / ours, "samples/s")

@@ -48,18 +48,19 @@ class CodedFrame:
         header, *packets = (cell[start:stop] for start, stop in pairwise(cuts))
         return CodedFrame(Stream.unpacked(header), packets)
 
-    def pixels(self, decoder: Decoder) -> np.ndarray:
-        """(H, W, 3), as coded."""
-        return decoder.exactly(self.packets, [len(self.packets) - 1])[0]
-
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         """Upright (H, W, 3), for a pack's `map`."""
-        (image,) = self.stream.images([watched(self.pixels)(Decoder(self.stream))]).render(None)
+        pixels = watched(Decoder(self.stream).exactly)(self.packets, [len(self.packets) - 1])
+        (image,) = self.stream.images(pixels).render(None)
         return np.asarray(image.permute(1, 2, 0).numpy(), dtype)
 
 
 class _FrameBatch(ImageBatch):
     """Coded frames are decoded just before the kernels run. Any other images among them are left alone."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._idle: dict[Stream, Decoder] = {}  # Slices share them, and whoever pops one owns it.
 
     def run(self, programs: Sequence[Any], allocate: Any = None) -> list[Column]:
         cells = Spans(self.sources["data"], self.sources["data_size"], ()).views()
@@ -76,16 +77,30 @@ class _FrameBatch(ImageBatch):
 
     @watched
     def _decode(self, frames: dict[int, CodedFrame]) -> dict[int, np.ndarray]:
-        decoders, pixels = (
-            {stream: Decoder(stream) for stream in {each.stream for each in frames.values()}},
-            {},
-        )
-        for row, frame in frames.items():
+        pixels: dict[int, np.ndarray] = {}
+        for rows in _sharing_packets(frames):
+            longest = frames[rows[0]]
+            decoder = self._idle.pop(longest.stream, None) or Decoder(longest.stream)
+            wanted = [len(frames[row].packets) - 1 for row in rows]
             try:
-                pixels[row] = frame.pixels(decoders[frame.stream])
+                pixels.update(zip(rows, decoder.exactly(longest.packets, wanted)))
             except DecodeError as error:
-                raise UnreadableSample(row // self.tiles.each, str(error)) from None
+                raise UnreadableSample(rows[0] // self.tiles.each, str(error)) from None
+            self._idle[longest.stream] = decoder
         return pixels
+
+
+def _sharing_packets(frames: dict[int, CodedFrame]) -> list[list[int]]:
+    """Groups of rows. The packets of a group's first frame start with those of each of the others."""
+    groups: list[list[int]] = []
+    by_start: dict[tuple[Any, ...], list[int]] = {}
+    for row in sorted(frames, key=lambda row: -len(frames[row].packets)):
+        run = frames[row].stream, *map(bytes, frames[row].packets)
+        if run not in by_start:
+            groups.append([])
+            by_start.update((run[:stop], groups[-1]) for stop in range(2, len(run) + 1))
+        by_start[run].append(row)
+    return groups
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
@@ -175,14 +175,14 @@ class VideoColumn(LazyColumn):
         nanoseconds = np.frombuffer(piece.views()[0], FRAME)["nanoseconds"]
         return (nanoseconds - nanoseconds[0]) / 1e9
 
-    def clips(self, numbers: np.ndarray, allocate: Callable[[int], np.ndarray] | None = None) -> ImageBatch:
+    def clips(self, numbers: np.ndarray) -> ImageBatch:
         """A row of rising `numbers` of frames for each video. They are fetched now, and decoded later."""
         streams, info = self.streams(), self.info()
         runs, fetched = self._runs(numbers, info[:, 0])
 
         @watched
         def frames_of(row: int, alive: Spans = fetched) -> ImageBatch:
-            decoder = Decoder(streams[row], allocate)
+            decoder = Decoder(streams[row])
             return streams[row].images([pixels for run in runs[row] for pixels in run.frames(decoder)])
 
         return ClipBatch(self.spans[1].addresses, info[:, 1:], numbers.shape[1], frames_of)

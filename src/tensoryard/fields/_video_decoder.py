@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from tensoryard.errors import CorruptError, DecodeError
 from tensoryard.fields._video_watch import note_progress
 from tensoryard.format import address_of
 from tensoryard.image import MAX_PIXELS, Encoding, ImageBatch
+from tensoryard.runtime import BufferPool
 from tensoryard.storage import Buffer
 
 # The codecs whose packets are kept, by the names of their decoders. Tables store these names.
@@ -24,6 +24,9 @@ LIMITED_RANGE, FULL_RANGE = 1, 2
 _LUMA_WEIGHTS = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593)}
 _BT601 = (0.299, 0.114)
 _HEADER = struct.Struct("<12s6id")
+_POOLED_BYTES = 128 << 10  # The heap recycles smaller blocks by itself.
+
+_buffers = BufferPool()
 
 
 class _Layout(NamedTuple):
@@ -101,11 +104,17 @@ def decoding_video() -> Iterator[None]:
         raise DecodeError(f"the video cannot be decoded: {error.strerror}") from None
 
 
+def _new_pixels(height: int, width: int) -> np.ndarray:
+    """Fresh pages would cost more than converting a frame into them."""
+    size = height * width * 3
+    data = _buffers.take(size) if size >= _POOLED_BYTES else np.empty(size, np.uint8)
+    return data.reshape(height, width, 3)
+
+
 class Decoder:
     """It works on the calling thread, which must be `watched`, and takes one run of packets after another."""
 
-    def __init__(self, stream: Stream, allocate: Callable[[int], np.ndarray] | None = None) -> None:
-        self._allocate = allocate or partial(np.empty, dtype=np.uint8)
+    def __init__(self, stream: Stream) -> None:
         self._av, self._stream = import_av(), stream
         self._context = context = self._av.CodecContext.create(stream.decoder, "r")
         context.width, context.height, context.thread_count = stream.width, stream.height, 1
@@ -148,7 +157,7 @@ class Decoder:
         layout = _LAYOUTS.get(name.removeprefix("yuv").removeprefix("j"))
         if layout and layout.divides(frame.width, frame.height):
             y, u, v = ((np.frombuffer(plane, np.uint8), plane.line_size) for plane in frame.planes)
-            pixels = self._allocate(frame.height * frame.width * 3).reshape(frame.height, frame.width, 3)
+            pixels = _new_pixels(frame.height, frame.width)
             yuv_to_rgb(*y, *u, *v, *layout, *_LUMA_WEIGHTS.get(stream.matrix, _BT601), is_full, pixels)
             return pixels
         # FFmpeg interpolates the chroma of other forms, and each release in its own way, so only its

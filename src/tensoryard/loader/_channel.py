@@ -32,6 +32,7 @@ class SharedMemory:
     def __init__(self) -> None:
         self._descriptor = create_file("tensoryard")
         self._bytes = np.empty(0, np.uint8)
+        self.free_all()
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self._descriptor)
@@ -42,6 +43,28 @@ class SharedMemory:
                 os.ftruncate(self._descriptor, 2 * (start + size))  # Pages cost nothing until they are used.
             self._bytes = np.frombuffer(mmap.mmap(self._descriptor, 0), np.uint8)
         return self._bytes[start : start + size]
+
+    def free_all(self) -> None:
+        self.used = 0
+        self._lent: list[tuple[int, np.ndarray]] = []  # With their starts, since growing maps it anew.
+
+    def reserve(self, size: int) -> int:
+        """The start of so many unused bytes."""
+        start = self.used + -self.used % ALIGNMENT
+        self.used = start + size
+        return start
+
+    def lend(self, size: int) -> np.ndarray:
+        start = self.reserve(size)
+        self._lent.append((start, self.view(start, size)))
+        return self._lent[-1][1]
+
+    def start_of(self, address: int) -> int | None:
+        """Where an address lies, if it is in what was lent."""
+        for start, block in self._lent:
+            if 0 <= (offset := address - address_of(block)) < len(block):
+                return start + offset
+        return None
 
 
 class Channel:
@@ -56,12 +79,17 @@ class Channel:
         """Whether a message has come, or the other end is gone."""
         return bool(self._poller.poll(seconds * 1000))
 
+    def allocate(self, size: int) -> np.ndarray:
+        """Bytes for the reply's tensors, which are then sent without a copy. The next message reuses them."""
+        return self._memory.lend(size) if size >= _POOLED_BYTES else aligned(size, ALIGNMENT)
+
     def send(self, message: Any) -> None:
         file = io.BytesIO()
         _Writer(file, self._memory).dump(message)
         self.connection.send_bytes(file.getbuffer())
 
     def receive(self, allocate: Callable[[int], np.ndarray] = aligned) -> Any:
+        self._memory.free_all()
         return _Reader(io.BytesIO(self.connection.recv_bytes()), self._memory, allocate).load()
 
 
@@ -83,7 +111,7 @@ class _SharedSpans(NamedTuple):
 class _Writer(pickle.Pickler):
     def __init__(self, file: io.BytesIO, memory: SharedMemory) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._memory, self._used = memory, 0
+        self._memory = memory
 
     def persistent_id(self, value: Any) -> _SharedTensor | _SharedSpans | None:
         if type(value) is Spans:
@@ -93,15 +121,10 @@ class _Writer(pickle.Pickler):
             return None if special else self._share_tensor(value)
         return None
 
-    def _reserve(self, size: int) -> int:
-        start = self._used
-        self._used += size + -size % ALIGNMENT
-        return start
-
     def _share_spans(self, spans: Spans) -> _SharedSpans:
         sizes = np.full(len(spans), spans.sizes, np.int64)
         offsets, size = np.cumsum(sizes) - sizes, int(sizes.sum())
-        start = self._reserve(size)
+        start = self._memory.reserve(size)
         target = self._memory.view(start, size)
         rows.copy_spans(np.ascontiguousarray(spans.addresses), address_of(target) + offsets, sizes, 1)
         return _SharedSpans(start, size, offsets, spans.sizes)
@@ -111,8 +134,11 @@ class _Writer(pickle.Pickler):
         if not tensor.is_contiguous() and 0 not in tensor.stride():  # Channels-last stays so.
             order.sort(key=lambda dimension: -tensor.stride()[dimension])
         laid_out = tensor.permute(order)
-        start, shape = self._reserve(tensor.nbytes), tuple(laid_out.shape)
-        as_tensor(self._memory.view(start, tensor.nbytes), shape, tensor.dtype).copy_(laid_out)
+        shape = tuple(laid_out.shape)
+        start = self._memory.start_of(tensor.data_ptr()) if laid_out.is_contiguous() else None
+        if start is None:
+            start = self._memory.reserve(tensor.nbytes)
+            as_tensor(self._memory.view(start, tensor.nbytes), shape, tensor.dtype).copy_(laid_out)
         return _SharedTensor(
             start, tensor.nbytes, tensor.dtype, shape, [*map(order.index, range(len(order)))]
         )
@@ -126,6 +152,7 @@ class _Reader(pickle.Unpickler):
     def persistent_load(self, shared: _SharedTensor | _SharedSpans) -> torch.Tensor | Spans:
         data = self._memory.view(shared.start, shared.size)
         if isinstance(shared, _SharedSpans):
+            self._memory.used = max(self._memory.used, shared.start + shared.size)
             return Spans(address_of(data) + shared.offsets, shared.sizes, [data])
         own = self._allocate(shared.size) if shared.size >= _POOLED_BYTES else np.empty(shared.size, np.uint8)
         own[:] = data

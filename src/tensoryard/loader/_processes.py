@@ -213,12 +213,14 @@ def _unlock_cached_properties() -> None:
 
 def _serve(channels: list[Channel], pipeline: Pipeline, batch_size: int) -> NoReturn:
     torch.set_num_threads(1)
-    output, selector = Output(BufferPool().take), selectors.DefaultSelector()
+    pool, selector = BufferPool(), selectors.DefaultSelector()
     for channel in channels:
         selector.register(channel.connection, selectors.EVENT_READ, channel)
     while True:
         for ready, _ in selector.select():
-            _answer(ready.data, pipeline, batch_size, output)
+            # A Python step might keep a tensor, whose place the channel would give to the next batch.
+            allocate = pool.take if pipeline.runs_python else ready.data.allocate
+            _answer(ready.data, pipeline, batch_size, Output(allocate))
 
 
 def _answer(channel: Channel, pipeline: Pipeline, batch_size: int, output: Output) -> None:

@@ -10,14 +10,11 @@ import numpy as np
 
 from tensoryard.fields import Field, Video, VideoColumn
 from tensoryard.image import Canvas
-from tensoryard.runtime import BufferPool
 from tensoryard.transforms._arguments import checked_integer, finite_numbers
 from tensoryard.transforms._draft import Draft
 from tensoryard.transforms._transform import ColumnTransform, Context
 
 _MOST_FRAMES = 4096
-
-_frame_buffers = BufferPool()  # Fresh pages would cost more than converting a frame into them.
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ class Clip(ColumnTransform):
         else:
             rest = np.maximum(counts - self.start, 0)[:, None]
             numbers = self.start + np.arange(self.frames) * rest // self.frames
-        clips = videos.clips(np.minimum(numbers, counts[:, None] - 1).astype(np.int64), _frame_buffers.take)
+        clips = videos.clips(np.minimum(numbers, counts[:, None] - 1).astype(np.int64))
         draft.begin(Canvas(clips, None, context.ids))
 
     def _first(self, choices: np.ndarray, place: np.ndarray) -> np.ndarray:

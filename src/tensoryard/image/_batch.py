@@ -216,7 +216,8 @@ class ImageBatch:
     def run(self, programs: Sequence[Program], allocate: Allocate | None = None) -> list[Column]:
         return render(self.sources, self.tiles, self._read, programs, allocate)
 
-    def stacker(self, program: Program) -> Stacker:
+    def stacker(self, program: Program) -> Stacker | None:
+        """None for a batch that has its own `run`."""
         return Stacker(self.sources, self._read, program)
 
 

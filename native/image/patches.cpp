@@ -1,30 +1,48 @@
 #include "patches.h"
 
 #include <algorithm>
+#include <cstring>
+#include <vector>
 
 #include "checks.h"
+#include "kernels.h"
 
 namespace tensoryard::image {
 namespace {
 
 constexpr int64_t kMostSide = 1 << 10;
+constexpr size_t kCacheLine = 64;
 
-void write_patch(const uint8_t* corner, int64_t stride, const PatchLayout& layout, const float* table,
-                 float* __restrict out) {
-  const int64_t side = layout.patch, area = side * side;
-  const int64_t step = layout.channels_first ? 1 : kRgb,
-                channel_step = layout.channels_first ? layout.frames * area : 1;
-  for (int64_t y = 0; y < side; ++y) {
-    const uint8_t* const row = corner + y * stride;
-    for (int64_t x = 0; x < side; ++x) {
-      for (int c = 0; c < kRgb; ++c)
-        out[(y * side + x) * step + c * channel_step] = table[c * 256 + row[x * kRgb + c]];
-    }
+void write_channels_first(const uint8_t* corner, int64_t stride, int64_t side, int64_t frames,
+                          const float* table, float* __restrict red) {
+  const int64_t area = side * side;
+  float* __restrict const green = red + frames * area;
+  float* __restrict const blue = green + frames * area;
+  for (int64_t y = 0, i = 0; y < side; ++y) {
+    const uint8_t* pixel = corner + y * stride;
+    for (int64_t x = 0; x < side; ++x, ++i, pixel += kRgb)
+      red[i] = table[pixel[0]], green[i] = table[256 + pixel[1]], blue[i] = table[512 + pixel[2]];
   }
-  for (int c = 0; c < kRgb; ++c) {
-    float* const channel = out + c * channel_step;
-    for (int64_t frame = 1; frame < layout.frames; ++frame)
-      std::copy_n(channel, area, channel + frame * area);
+  for (float* const channel : {red, green, blue}) {
+    for (int64_t frame = 1; frame < frames; ++frame) std::copy_n(channel, area, channel + frame * area);
+  }
+}
+
+void write_channels_last(const uint8_t* corner, int64_t stride, int64_t side, const float* table,
+                         float* __restrict out) {
+  for (int64_t y = 0; y < side; ++y) {
+    const uint8_t* pixel = corner + y * stride;
+    for (int64_t x = 0; x < side; ++x, pixel += kRgb, out += kRgb)
+      out[0] = table[pixel[0]], out[1] = table[256 + pixel[1]], out[2] = table[512 + pixel[2]];
+  }
+}
+
+void copy_out(std::span<const float> rows, float* out) {
+  if (reinterpret_cast<uintptr_t>(out) % kCacheLine == 0 && rows.size_bytes() % kCacheLine == 0) {
+    kernels().stream_lines(reinterpret_cast<uint8_t*>(out), reinterpret_cast<const uint8_t*>(rows.data()),
+                           rows.size_bytes());
+  } else {
+    std::memcpy(out, rows.data(), rows.size_bytes());
   }
 }
 
@@ -40,15 +58,25 @@ void write_patches(const uint8_t* pixels, Size size, const PatchLayout& layout, 
   require(size.width % block == 0 && size.height % block == 0, "the image is not of whole blocks of patches");
   require(first >= 0 && first <= std::ssize(out) / row_size - size.width / patch * (size.height / patch),
           "the patches do not fit the output");
-  float* row = out.data() + first * row_size;
+  if (size.width == 0 || size.height == 0) return;
+  // A block is put together in the cache, since scattered stores would each wait for memory.
+  std::vector<float> rows(merge * merge * row_size);
+  float* to = out.data() + first * row_size;
   for (int64_t top = 0; top < size.height; top += block) {
-    for (int64_t left = 0; left < size.width; left += block) {
-      for (int64_t k = 0; k < merge * merge; ++k, row += row_size) {
+    for (int64_t left = 0; left < size.width; left += block, to += rows.size()) {
+      for (int64_t k = 0; k < merge * merge; ++k) {
         const int64_t y = top + k / merge * patch, x = left + k % merge * patch;
-        write_patch(pixels + y * stride + x * kRgb, stride, layout, table, row);
+        const uint8_t* const corner = pixels + y * stride + x * kRgb;
+        if (channels_first) {
+          write_channels_first(corner, stride, patch, frames, table, &rows[k * row_size]);
+        } else {
+          write_channels_last(corner, stride, patch, table, &rows[k * row_size]);
+        }
       }
+      copy_out(rows, to);
     }
   }
+  kernels().finish_streaming();
 }
 
 }  // namespace tensoryard::image

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from tensoryard.image import write_patches
+from tensoryard.runtime import aligned
 from tests.image.support import noise
 
 
@@ -24,3 +25,11 @@ def test_patches_are_a_transposition(rng, layout):
         write_patches(images, table, out, firsts + 1, *layout)
     with pytest.raises(ValueError, match="whole blocks"):
         write_patches([images[0][:, 1:]], table, out, firsts[:1], *layout)
+
+
+def test_rows_on_cache_lines_are_the_same_as_others(rng):
+    image, table = torch.from_numpy(noise(rng, 16, 24)).permute(2, 0, 1), rng.random((3, 256), np.float32)
+    outs = [aligned(4 * 24 * 96 + 4)[at:][: 4 * 24 * 96].view(np.float32).reshape(24, 96) for at in (0, 4)]
+    for out in outs:
+        write_patches([image], table, out, np.array([0]), 4, 2, 2, channels_first=True)
+    assert np.array_equal(*outs) and outs[0][0, 0] == table[0, image[0, 0, 0]]

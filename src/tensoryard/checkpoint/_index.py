@@ -34,6 +34,7 @@ from tensoryard.storage import Storage
 
 KIND = "checkpoint"
 CHUNK_BYTES = 16 << 20  # A reader holds whole chunks, so this bounds its memory.
+_FEW_CHUNKS = 4  # To look at each of these is quicker than to search them with arrays.
 HASH_BYTES = 16
 _LAYOUT, _CHUNKS, _BOXES, _HASHES = (RESERVED_PREFIX + n for n in ("layout", "chunks", "boxes", "hashes"))
 _INDEX_BLOCK_BYTES = 1 << 20
@@ -124,9 +125,13 @@ class Index:
         """The chunks that may overlap a box."""
         first, stop, ndim = self._first_rows[tensor], self._first_rows[tensor + 1], len(sizes)
         where = slice(self._first_boxes[tensor], self._first_boxes[tensor + 1])
-        if stop - first == 1:  # Arrays would slow this case down.
-            rows, box = self._views[0], tuple(self._views[1][where])
-            return [PlacedChunk(rows[first, 1], rows[first, 2], box[:ndim], box[ndim:])]
+        if stop - first <= _FEW_CHUNKS:
+            rows, numbers = self._views[0], self._views[1][where].tolist()
+            boxes = [numbers[2 * ndim * n : 2 * ndim * (n + 1)] for n in range(stop - first)]
+            return [
+                PlacedChunk(rows[row, 1], rows[row, 2], tuple(box[:ndim]), tuple(box[ndim:]))
+                for row, box in enumerate(boxes, first)
+            ]
         starts, lengths = np.hsplit(self.boxes[where].reshape(stop - first, 2 * ndim), 2)
         overlap = ((starts < np.add(offsets, sizes)) & (starts + lengths > offsets)).all(1)
         found = zip(

@@ -23,6 +23,18 @@ struct YuvFrame {
   int64_t chroma_height() const { return is_half_high ? (height + 1) / 2 : height; }
 };
 
+// The conversion in fixed point.
+struct YuvFactors {
+  static constexpr int kSumBits = 5;    // Sums are in 32nds of a level, which fit 16 bits.
+  static constexpr int kFineBits = 13;  // Of the factors.
+
+  uint16_t luma;
+  int32_t bias, red_v, green_u, green_v, blue_u;
+};
+
+// The table's `yuv_row` converts a row of 8 bits with half-wide chroma. Its width is even, and at least this.
+constexpr int64_t kYuvGroup = 16;
+
 // Writes height x width x 3 bytes, each within a level of the exact value. Chroma is repeated.
 void yuv_to_rgb(const YuvFrame& frame, uint8_t* out);
 

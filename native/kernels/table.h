@@ -14,6 +14,7 @@ namespace tensoryard {
 namespace image {
 struct Filters;
 struct RowStatistics;
+struct YuvFactors;
 }  // namespace image
 
 // The header of a kernel's portable version says what it does. One without such a version may be null.
@@ -31,6 +32,10 @@ struct Kernels {
                     image::Scratch& scratch);
   void (*edit_colours)(const image::Step& step, const image::Surface& canvas);
   void (*normalise)(const uint8_t* levels, int64_t count, const image::RowStatistics& statistics, float* out);
+
+  // Video.
+  void (*yuv_row)(const uint8_t* y, const uint8_t* u, const uint8_t* v, int64_t width,
+                  const image::YuvFactors& factors, uint8_t* out);
 
   // Rows. Streaming stores skip the cache, and with it the read of every line that is about to be
   // overwritten. `to` and `bytes` are whole lines, and other threads see them after finish_streaming().

@@ -13,6 +13,7 @@ from tensoryard.cli import main
 from tensoryard.fields._video_decoder import Decoder
 from tensoryard.table import reader_of
 from tests.sounds import audio_file, voice
+from tests.support import instruction_set
 from tests.videos import H264, distance, plain_decode, scenes, video_file
 
 X265 = "keyint=8:min-keyint=8:bframes=3:b-adapt=0:scenecut=0:log-level=none:pools=none:frame-threads=1"
@@ -131,6 +132,8 @@ def test_all_colours_are_converted_as_ffmpeg_does(tmp_path, sampling, depth):
     ]
     for record, data in zip(table_of(tmp_path, files), files):
         assert distance(record["video"], plain_decode(data)) <= 3
+    with instruction_set("portable"):
+        assert torch.equal(ty.open(tmp_path)[3]["video"], record["video"])
 
 
 @pytest.mark.parametrize(

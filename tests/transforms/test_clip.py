@@ -128,6 +128,18 @@ def test_results_are_the_same_on_any_ranks_and_in_processes(table):
         assert all(torch.equal(clip, by_id[i]) for i, clip in zip(batch.ids.tolist(), batch["video"]))
 
 
+@pytest.mark.parametrize("size", [[], [T.Resize((96, 96))]])
+def test_large_batches_from_a_process_outlive_the_next_ones(table, size):
+    """The process renders them into memory that it shares with the loader, and uses that again."""
+    entries = {"video": [T.Clip(8, 2), *size], "small": T.Views("video", [T.Clip(1), T.CenterCrop(8)])}
+    here, there = (
+        list(ty.Loader(table.select([2, 0, 1, 3] * 3), 2, transforms=entries, processes=count))
+        for count in (0, 1)
+    )
+    for one, other in zip(here, there, strict=True):
+        assert all(torch.equal(*pair) for name in entries for pair in zip(one[name], other[name]))
+
+
 def test_optional_videos_and_concatenated_tables(table, tmp_path):
     data = video_file(scenes(6))
     with ty.TableWriter(tmp_path, {"video": ty.Optional(ty.Video())}) as writer:

@@ -66,6 +66,8 @@ def test_windows_of_cameras_draw_once_and_datasets_mix(robot, tmp_path):
     (single,) = ty.Loader(table, 18, transforms=steps, processes=0)
     (batch,) = ty.Loader(rows, 18, transforms=steps, processes=0)
     assert torch.equal(batch[TOP][:, 1], single[TOP]) and torch.equal(batch[TOP][7, 0], batch[TOP][7, 1])
+    many = [-3, -2, -1, 0, 0, 1]  # Whose frames share their packets.
+    assert torch.equal(ty.windows(table, {TOP: many})[9][TOP], table.take([7, 7, 8, 9, 9, 10])[TOP])
     views = {"views": T.Views(TOP, steps[TOP], count=3), "plain": T.Views(TOP, [])}
     (batch,) = ty.Loader(rows, 18, transforms=views, processes=0)
     assert batch["views"].shape == (18, 3, 2, 3, 16, 16) and torch.equal(batch["plain"][8], rows[8][TOP])

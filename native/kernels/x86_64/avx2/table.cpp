@@ -16,6 +16,8 @@ void fill(Kernels& table) {
   table.edit_colours = edit_colours;
   table.normalise = normalise;
 
+  table.yuv_row = yuv_row;
+
   table.stream_lines = stream_lines;
   table.finish_streaming = finish_streaming;
 }

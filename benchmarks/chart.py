@@ -11,11 +11,11 @@ def bar_chart(title, values):
 
 
 def grouped_chart(title, groups):
-    """`groups` maps a heading to such values. Each group has its own scale."""
+    """`groups` maps a heading to such values. Each has its own scale, and our ratio to its fastest peer."""
     lines, row = [], 1
     for heading, values in groups.items():
         lines.append(f'<text x="{LABELS}" y="{_top(row) + 16}" font-weight="bold">{escape(heading)}</text>')
-        lines += _bars(values, row + 1)
+        lines += _bars(values, row + 1, shows_ratio=True)
         row += len(values) + 1
     return _svg(title, lines, row)
 
@@ -24,14 +24,15 @@ def _top(row):
     return ROW * row + 10
 
 
-def _bars(values, first_row):
+def _bars(values, first_row, shows_ratio=False):
     lines = []
     for row, (label, value) in enumerate(sorted(values.items(), key=lambda item: -item[1]), first_row):
         top, length = _top(row), round(BARS * value / max(values.values()))
         colour = "#1f6feb" if label.startswith("tensoryard") else "#9aa4ae"
         text = f"{value:,.0f}"
-        if label == "tensoryard" and "DataLoader" in values:
-            text += f" ({value / values['DataLoader']:.0f}×)"
+        if label == "tensoryard" and shows_ratio:
+            fastest = max(rate for name, rate in values.items() if not name.startswith("tensoryard"))
+            text += f" ({value / fastest:.1f}×)"
         lines += [
             f'<text x="{LABELS - 8}" y="{top + 14}" text-anchor="end">{escape(label)}</text>',
             f'<rect x="{LABELS}" y="{top}" width="{length}" height="19" fill="{colour}"/>',

@@ -18,7 +18,8 @@ def drain(loader):
 
 def compared(recipe, loaders, targets, rounds=3):
     """Yields each loader's rate and our ratio to each peer, and returns the rates. Batches must be full."""
-    seconds = median_seconds({name: drain(loader) for name, loader in loaders.items()}, rounds)
+    # Ours goes last, since a peer's fork would make our recycled buffers copy-on-write for an epoch.
+    seconds = median_seconds({name: drain(loader) for name, loader in reversed(loaders.items())}, rounds)
     rates = {name: len(loader) * loader.batch_size / seconds[name] for name, loader in loaders.items()}
     yield from (Figure(f"{recipe}: {name}", rate, "samples/s") for name, rate in rates.items())
     for peer in list(rates)[1:]:

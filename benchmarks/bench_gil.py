@@ -1,13 +1,14 @@
 """How many cores one process could keep busy: all of its CPU time over the time that it holds the GIL.
 
 A preloaded library measures that, so Python must be built with a shared libpython, as pyenv's is.
-One worker does all the work, but in chunks as large as those of a loader with the given number of workers.
+One worker does all the work, but in pieces as large as those of a loader with as many workers as the target.
 """
 
 import ctypes
 import os
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +18,6 @@ import tensoryard as ty
 from benchmarks.harness import Figure, in_fresh_process
 from benchmarks.peers import drain
 from benchmarks.photos import photo_folder
-from tensoryard.loader import _plan
 from tests.samples import encoded, images, picture
 
 PHOTOS, PNGS, ROUNDS = 10_000, 20_000, 3
@@ -26,11 +26,22 @@ PHOTO_STEPS = [ty.RandomResizedCrop(224), ty.RandomHorizontalFlip(), NORMALIZE]
 PNG_STEPS = [ty.RandomCrop(32, padding=4), ty.RandomHorizontalFlip(), NORMALIZE]
 
 
-def loader_of(path, copies, batch_size, steps):
+class OneOfMany(ty.Loader):
+    """It has one worker, and cuts its work as for `many`, with 512 MB of batches for each."""
+
+    def __init__(self, many, *arguments, **options):
+        self.many = many
+        super().__init__(*arguments, workers=1, **options)
+
+    def _plan(self, *arguments):
+        return replace(super()._plan(*arguments), workers=self.many, memory=self.many << 29)
+
+
+def loader_of(path, copies, batch_size, steps, workers):
     """Each copy is opened by itself, so in the first epoch it maps and checks its parts as if it were new."""
     tables = [ty.open(path) for _ in range(copies)]
     table = tables[0] if copies == 1 else ty.concat(tables)
-    return ty.Loader(table, batch_size, "random", workers=1, transforms={"image": steps})
+    return OneOfMany(workers, table, batch_size, "random", transforms={"image": steps})
 
 
 def epoch(loader):
@@ -45,12 +56,11 @@ def epoch(loader):
     return cpu / loader.num_samples, (cpu - released) / loader.num_samples
 
 
-def measure(path, copies, batch_size, steps, warm, workers):
+def measure(warm, *arguments):
     """The median of some epochs, after one that is not timed."""
-    _plan._SAMPLES_FOR_A_WORKER *= workers
-    first = loader_of(path, copies, batch_size, steps)
+    first = loader_of(*arguments)
     drain(first)()
-    epochs = [epoch(first if warm else loader_of(path, copies, batch_size, steps)) for _ in range(ROUNDS)]
+    epochs = [epoch(first if warm else loader_of(*arguments)) for _ in range(ROUNDS)]
     return sorted(epochs, key=lambda seconds: seconds[0] / seconds[1])[ROUNDS // 2]
 
 
@@ -63,12 +73,12 @@ def run(scratch):
     ty.pack(table.select(np.arange(100) * 97), few)
     images([encoded(picture(32, 32, seed), "PNG") for seed in range(200)] * (PNGS // 200), pngs)
     workloads = {
-        "warm photos, batches of 128": (photos, 1, 128, PHOTO_STEPS, True, 128),
-        "the same, as for 32 workers": (photos, 1, 128, PHOTO_STEPS, True, 32),
-        "the first epoch": (photos, 1, 128, PHOTO_STEPS, False, 64),
-        "batches of 32": (photos, 1, 32, PHOTO_STEPS, True, 64),
-        "a concat of 100 tables": (few, 100, 128, PHOTO_STEPS, True, 64),
-        "32 x 32 PNGs": (pngs, 1, 128, PNG_STEPS, True, 16),
+        "warm photos, batches of 128": (True, photos, 1, 128, PHOTO_STEPS, 128),
+        "the same, as for 32 workers": (True, photos, 1, 128, PHOTO_STEPS, 32),
+        "the first epoch": (False, photos, 1, 128, PHOTO_STEPS, 64),
+        "batches of 32": (True, photos, 1, 32, PHOTO_STEPS, 64),
+        "a concat of 100 tables": (True, few, 100, 128, PHOTO_STEPS, 64),
+        "32 x 32 PNGs": (True, pngs, 1, 128, PNG_STEPS, 16),
     }
     for name, (*arguments, workers) in workloads.items():
         with mock.patch.dict(os.environ, LD_PRELOAD=str(clock)):

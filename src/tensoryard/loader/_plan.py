@@ -93,7 +93,7 @@ class EpochPlan:
             most_bytes = 0  # The view computes its cells as they are found, which workers should share.
         samples = min(most_bytes // max(self.record_bytes * (1 + self.pipeline.partners), 1), _GROUP_SAMPLES)
         chunks = max(1, samples // self.share.batch_size // self._chunk_steps)
-        growth = 255 if warm else 7  # Records that need no reading keep nobody waiting.
+        growth = 63 if warm else 7  # Records that need no reading are found far sooner.
         for stretch in self.share.stretches(steps):
             yield from _cut(stretch, chunks * self._chunk_steps, growth)
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import chain, pairwise
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from tensoryard.runtime import Task, Threads
 # Makes batches of some rows of a group, whose records are in memory.
 _Maker = Callable[[slice], list[Batch]]
 _Chunk = Task[list[Staged]]
+_WORKERS_FOR_A_GROUP = 10  # So many make photos as fast as one checks them for the first time.
 _CHUNKS_IN_THE_LOOP = 2  # The one that it is handed, and the one before, which its variable still holds.
 
 
@@ -112,14 +113,14 @@ class Prefetcher:
             # A group of one chunk is prepared by the worker that makes it, which saves a switch of threads.
             return job if next(plan.chunks(group)) == group else self._workers.submit(job).result
 
-        groups, upcoming = plan.groups(read.steps, read.group_bytes, read.warm), None
-        for group, following in pairwise(chain(groups, [range(0)])):
-            current, upcoming = upcoming or prepared(group), None
+        groups = ((group, prepared(group)) for group in plan.groups(read.steps, read.group_bytes, read.warm))
+        upcoming, lead = deque(islice(groups, 1)), max(1, plan.workers // _WORKERS_FOR_A_GROUP)
+        while upcoming:
+            group, maker = upcoming.popleft()
             for chunk in plan.chunks(group):
                 rows = slice((chunk.start - group.start) * size, (chunk.stop - group.start) * size)
-                yield self._workers.submit(partial(_make, plan, [current], rows))
-                if following and not upcoming:  # Early, so that it is ready when its turn comes.
-                    upcoming = prepared(following)
+                yield self._workers.submit(partial(_make, plan, [maker], rows))
+                upcoming += islice(groups, lead - len(upcoming))  # Early, to be ready when their turn comes.
 
 
 def _prepare(

@@ -22,6 +22,7 @@ _GOES_AT_ONCE = 3  # Some wait for storage while another checks its bytes.
 _BYTES_FOR_AN_ID = 64  # In the arrays that find a scattered record.
 # One worker finds a group's records. It checks them only the first time, so later it can take more.
 _GROUP_BYTES, _WARM_GROUP_BYTES = 256 << 20, 1 << 30
+_GROUP_BYTES_FOR_A_WORKER = 12 << 20  # Many workers take more at once, so that they seldom wait for the GIL.
 _IDS_AT_ONCE = 1 << 16
 
 
@@ -61,7 +62,8 @@ class ReadAhead:
         self._wanted = bool(budget and stored and strips) and (self._remote or self._beyond_memory or cold)
         reads_files = any(source.reads_files for source in plan.reader.sources())
         on_demand = not self._wanted and (self._remote or self._beyond_memory or reads_files)
-        self._group_bytes = 0 if on_demand else min(_WARM_GROUP_BYTES if warm else _GROUP_BYTES, memory // 32)
+        cold_bytes = max(_GROUP_BYTES, plan.workers * _GROUP_BYTES_FOR_A_WORKER)
+        self._group_bytes = 0 if on_demand else min(_WARM_GROUP_BYTES if warm else cold_bytes, memory // 32)
         self._buffer_bytes = min(self._room, 2 * stored + _LEAST_BYTES)
         self._buffers = BufferPool()  # Fresh pages would cost more than reading into them does.
 

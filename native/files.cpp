@@ -1,4 +1,5 @@
-// Reading stretches of many local files, without the GIL and with one descriptor at a time.
+// Reading stretches of many local files, without the GIL and with one descriptor at a time;
+// and the copy that a direct write needs.
 #include <fcntl.h>
 #include <sys/stat.h>
 
@@ -8,6 +9,7 @@
 #include <string_view>
 
 #include "binding.h"
+#include "streaming.h"
 
 namespace tensoryard {
 namespace {
@@ -47,7 +49,7 @@ class OpenFile {
 
   std::string path_;
   int descriptor_ = -1;
-  struct stat status_ {};
+  struct stat status_{};
 };
 
 // A leading "../" drops the folder's last name, even if that is a link.
@@ -59,9 +61,9 @@ std::string joined(std::string_view folder, std::string_view name) {
 // Read i is sizes[i] bytes from starts[i] on into addresses[i], of the file in `folder` whose name is at
 // names[i] and which must have file_sizes[i] bytes. Returns the first read that fails, or -1.
 int64_t read_all(const nb::bytes& folder, const Vector<const int64_t>& names,
-                 const Vector<const int64_t>& name_sizes,
-                 const Vector<const int64_t>& file_sizes, const Vector<const int64_t>& starts,
-                 const Vector<const int64_t>& sizes, const Vector<const int64_t>& addresses) {
+                 const Vector<const int64_t>& name_sizes, const Vector<const int64_t>& file_sizes,
+                 const Vector<const int64_t>& starts, const Vector<const int64_t>& sizes,
+                 const Vector<const int64_t>& addresses) {
   const size_t count = names.size();
   for (const auto* each : {&name_sizes, &file_sizes, &starts, &sizes, &addresses})
     if (each->size() != count) throw std::invalid_argument("unequal lengths");
@@ -76,7 +78,17 @@ int64_t read_all(const nb::bytes& folder, const Vector<const int64_t>& names,
   return -1;
 }
 
-const Submodule submodule("files", [](nb::module_ module) { module.def("read", &read_all); });
+// Only the disk reads the buffer of a direct write, so the bytes skip the cache on their way there.
+void fill_buffer(const Vector<uint8_t>& buffer, size_t start, const Vector<const uint8_t>& data) {
+  if (start > buffer.size() || data.size() > buffer.size() - start)
+    throw std::out_of_range("the bytes do not fit in the buffer");
+  StreamingCopier().copy(buffer.data() + start, data.data(), data.size());
+}
+
+const Submodule submodule("files", [](nb::module_ module) {
+  module.def("read", &read_all);
+  module.def("fill_buffer", &fill_buffer, nb::arg().noconvert(), nb::arg(), nb::arg(), WithoutGil());
+});
 
 }  // namespace
 }  // namespace tensoryard

@@ -10,10 +10,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from tensoryard.runtime import HUGE_PAGE, PAGE, BufferPool, aligned
+from tensoryard._native.files import fill_buffer
+from tensoryard.runtime import PAGE, BufferPool, aligned
 from tensoryard.storage._protocol import Buffer
 
-_WRITE_BYTES = HUGE_PAGE  # The disk gets it as one run of memory.
+_WRITE_BYTES = 4 << 20
 _LONGEST_COPY_WITH_GIL = 256 << 10  # To let go of it can cost more than such a copy.
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 
@@ -57,7 +58,7 @@ def write_directly(descriptor: int, chunks: Iterable[Buffer]) -> None:
         rest = memoryview(chunk)
         while piece := rest[: _WRITE_BYTES - filled]:
             if len(piece) > _LONGEST_COPY_WITH_GIL:
-                buffer[filled : filled + len(piece)] = piece
+                fill_buffer(buffer, filled, piece)
             else:
                 view[filled : filled + len(piece)] = piece
             rest, filled = rest[len(piece) :], filled + len(piece)

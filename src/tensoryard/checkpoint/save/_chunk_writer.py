@@ -19,7 +19,7 @@ from tensoryard.format import CHECKSUMS, PART_BYTES, DType, NewTensor, PartEntry
 from tensoryard.runtime import for_each
 from tensoryard.storage import Repeatable
 
-DISK_WRITERS = 6  # Each waits for its own writes, so it takes several to keep a disk busy.
+DISK_WRITERS = 8  # Each waits for its own writes, so it takes several to keep a disk busy.
 _NETWORK_WRITERS = 3  # On S3 each has several uploads under way.
 _BLOCKS_PER_PART = 64  # Blocks of a full part are large enough for xxhash to release the GIL.
 _SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 8 << 10, 1 << 20

@@ -1,5 +1,5 @@
-// Reading stretches of many local files, without the GIL and with one descriptor at a time;
-// and the copy that a direct write needs.
+// Local files, without the GIL: reading stretches of many, with one descriptor at a time, and filling the
+// buffer of a direct write.
 #include <fcntl.h>
 #include <sys/stat.h>
 

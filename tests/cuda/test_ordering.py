@@ -122,6 +122,22 @@ def test_a_save_sees_queued_work_and_nothing_later(save, side, location):
     assert (ty.load(location)["weights"] == 1).all()
 
 
+@pytest.mark.parametrize("is_staged", [False, True])
+def test_so_does_a_save_that_may_copy_only_some_of_the_state(is_staged, tmp_path):
+    weights, one, two = (torch.full((5_000_000,), value, device="cuda") for value in (0.0, 1.0, 2.0))
+    checkpoints = ty.Checkpoints(tmp_path, stage=tmp_path if is_staged else None, host_memory=0)
+    capped = ty.Checkpoints(tmp_path, stage=tmp_path if is_staged else None, host_memory=17 << 20)
+    for step, saver in enumerate([checkpoints, checkpoints, capped]):  # Pinning may wait for the GPU.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            keep_busy(200_000_000)
+            weights.copy_(one)
+        saver.save(step, {"weights": weights})
+        weights.copy_(two)
+        torch.cuda.synchronize()
+        saver.wait()
+        assert (ty.load(tmp_path / f"step-{step:08d}")["weights"] == 1).all()
+
+
 def test_a_load_comes_after_queued_work_and_has_ended_when_it_returns(location):
     weights, two = torch.zeros(5_000_000, device="cuda"), torch.full((5_000_000,), 2.0, device="cuda")
     ty.save({"weights": torch.ones(5_000_000)}, location)

@@ -8,7 +8,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from tensoryard._native import images
 from tensoryard.storage import _direct, open_storage, write_directly
+from tests.support import instruction_set
 
 
 def in_pieces(data, cuts):
@@ -16,12 +18,13 @@ def in_pieces(data, cuts):
 
 
 @pytest.mark.parametrize("size", [0, 1, 4096, 4097, 1 << 20, (2 << 20) + 8192, (3 << 20) - 1])
-def test_any_pieces_make_the_same_file(tmp_path, monkeypatch, size):
+@pytest.mark.parametrize("name", images.instruction_sets())
+def test_any_pieces_make_the_same_file(tmp_path, monkeypatch, size, name):
     monkeypatch.setattr(_direct, "_WRITE_BYTES", 1 << 20)
     random = np.random.default_rng(size)
     data = random.bytes(size)
     for count in 0, 3, 200:
-        with open(tmp_path / "file", "wb") as file:
+        with open(tmp_path / "file", "wb") as file, instruction_set(name):
             write_directly(file.fileno(), in_pieces(data, sorted(random.integers(0, size + 1, count))))
         assert (tmp_path / "file").read_bytes() == data
 

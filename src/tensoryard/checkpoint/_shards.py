@@ -17,7 +17,8 @@ from xxhash import xxh3_64
 from tensoryard._native import memory
 from tensoryard.checkpoint._boxes import Shape, origin, slabs
 from tensoryard.errors import SchemaError
-from tensoryard.format import DType, bytes_of, dtype_of, host_array
+from tensoryard.format import DType, dtype_of
+from tensoryard.runtime import as_tensor, zeroed_pages
 from tensoryard.transfer import host_bytes, is_plain_memory
 
 _SLAB_BYTES = 4 << 20  # Small enough to stay in the cache between its checksum and its write.
@@ -249,9 +250,13 @@ def stream_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
     elif tensor.is_cuda:
         yield from host_bytes(tensor)
     elif tensor.numel():
-        whole = shard_of(tensor)
+        # One mapping for all slabs, since the heap would keep several for each thread.
+        whole, buffer = shard_of(tensor), zeroed_pages(min(tensor.nbytes, _SLAB_BYTES))
         for box in slabs(origin(whole.shape), whole.shape, _SLAB_BYTES // tensor.element_size()):
-            yield bytes_of(host_array(whole.view(*box).contiguous()))
+            values = whole.view(*box).detach()
+            piece = buffer[: values.nbytes]
+            as_tensor(piece, values.shape, values.dtype).copy_(values.resolve_conj().resolve_neg())
+            yield piece.data
 
 
 def finish_device_work(shards: list[Shard]) -> None:

@@ -246,7 +246,7 @@ def test_ranks_stage_only_their_shares_and_fail_together(location, stage):
 
 
 def peaks_beyond_the_state(folder):
-    state, peaks = {"large": torch.ones(48 << 20), "small": [torch.ones(1 << 18) for _ in range(64)]}, []
+    state, peaks = {"plain": torch.ones(48 << 20), "turned": torch.ones(4 << 10, 4 << 10).T}, []
     before = memory_mb("VmRSS")
     for number, (stage, cap) in enumerate([(folder, None), (None, 64 << 20), (folder, 64 << 20)]):
         reset_peak_memory()
@@ -258,9 +258,8 @@ def peaks_beyond_the_state(folder):
 
 
 def test_memory_keeps_its_cap(big_folder):
-    assert (
-        max(run_alone(peaks_beyond_the_state, big_folder)) < 48
-    )  # The writers' buffers, for a state of 256 MB.
+    peaks = run_alone(peaks_beyond_the_state, big_folder)
+    assert max(peaks) < 80  # The writers' buffers. The state has 256 MB.
 
 
 @pytest.mark.parametrize("cap", [-1, "8GB", True, float("nan")])

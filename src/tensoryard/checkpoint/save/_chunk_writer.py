@@ -20,7 +20,7 @@ from tensoryard.runtime import for_each
 from tensoryard.storage import Repeatable
 
 DISK_WRITERS = 8  # Each waits for its own writes, so it takes several to keep a disk busy.
-_NETWORK_WRITERS = 3  # On S3 each has several uploads under way.
+_BUFFERED_WRITERS = 3  # On S3 each has several uploads under way.
 _BLOCKS_PER_PART = 64  # Blocks of a full part are large enough for xxhash to release the GIL.
 _SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 8 << 10, 1 << 20
 # Together these keep the header of a part of tiny tensors under safetensors' limit.
@@ -60,10 +60,13 @@ class ChunkData:
 
 
 class ChunkWriter:
-    """Writes one rank's chunks into parts of a draft."""
+    """Writes one rank's chunks into parts of a draft.
 
-    def __init__(self, draft: Draft, rank: int) -> None:
-        self._draft, self._rank = draft, rank
+    On this host's own disk they go past the page cache, unless the next save `will_read` them.
+    """
+
+    def __init__(self, draft: Draft, rank: int, will_read: bool = False) -> None:
+        self._draft, self._rank, self._will_read = draft, rank, will_read
         self._written = Written.by_all([])
 
     def write(self, chunks: Sequence[ChunkData]) -> Written:
@@ -81,9 +84,9 @@ class ChunkWriter:
         with draft.deleted_on_failure():
             draft.mark()
             # A network disk gets buffered writes, which its client gathers and overlaps.
-            is_direct = is_own_disk(draft.storage)
+            is_direct = is_own_disk(draft.storage) and not self._will_read
             storage = draft.storage.uncached() if is_direct else draft.storage
-            entries = for_each(write, range(len(parts)), DISK_WRITERS if is_direct else _NETWORK_WRITERS)
+            entries = for_each(write, range(len(parts)), DISK_WRITERS if is_direct else _BUFFERED_WRITERS)
         self._written = Written.by_all([self._written, Written(entries, places)])
         return self._written
 

@@ -167,7 +167,7 @@ class Save:
         if self._increment:
             with draft.deleted_on_failure():
                 is_changed = self._increment.changed(agreement, draft, chunks)
-        return ChunkWriter(draft, agreement.rank), is_changed
+        return ChunkWriter(draft, agreement.rank, will_read=self._increment is not None), is_changed
 
     def _finish(self, writer: ChunkWriter, chunks: list[ChunkData]) -> None:
         self.agreement.decide(tuple(writer.write(chunks)), self._commit)

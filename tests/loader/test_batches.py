@@ -84,7 +84,7 @@ def test_many_workers_make_larger_chunks_if_the_memory_allows(memory, chunk, mon
     sizes, take = [], BufferPool.take
     monkeypatch.setattr(BufferPool, "take", lambda pool, size: sizes.append(size) or take(pool, size))
     many = list(ty.Loader(tmp_path, 4, "random", transforms=steps, workers=32))
-    assert torch.equal(*(torch.cat([batch["image"] for batch in batches]) for batches in (alone, many)))
+    assert all(np.array_equal(a["image"], b["image"]) for a, b in zip(alone, many, strict=True))
     assert max(sizes) == chunk * 3 * 64 * 64
 
 

@@ -18,7 +18,7 @@ from tensoryard.fields._image import EncodedImage, Image
 from tensoryard.fields._picture import INFO
 from tensoryard.fields._video_decoder import Decoder, Stream
 from tensoryard.fields._video_watch import watched
-from tensoryard.format import INT64, RESERVED_PREFIX, Spans, address_of
+from tensoryard.format import INT64, RESERVED_PREFIX, UINT8, Output, Spans, address_of
 from tensoryard.image import ClipBatch, Column, Encoding, ImageBatch, UnreadableSample
 from tensoryard.storage import Buffer
 
@@ -71,6 +71,8 @@ class _FrameBatch(ImageBatch):
         coded = {
             row: CodedFrame.unpacked(cells[row]) for row in others if cells[row][: len(_MAGIC)] == _MAGIC
         }
+        if coded and self._only_stacks(programs, coded):
+            return [self._stacked(coded, programs[0].size, allocate)]
         decoded, pixels = copy.copy(self), self._decode(coded) if coded else {}
         decoded.sources = sources = self.sources.copy()
         for row, each in pixels.items():
@@ -78,15 +80,36 @@ class _FrameBatch(ImageBatch):
             sources["info"][row, 3] = Encoding.RAW
         return ImageBatch.run(decoded, programs, allocate)
 
+    def _only_stacks(self, programs: Sequence[Any], frames: dict[int, CodedFrame]) -> bool:
+        """Whether the kernels would do nothing but copy the frames, as for LeRobot's own training."""
+        first = programs[0]
+        if len(programs) > 1 or first.steps or first.numbers or first.planar or self.tiles.steps:
+            return False
+        forms = {
+            ((each.stream.height, each.stream.width), each.stream.orientation) for each in frames.values()
+        }
+        return len(frames) == len(self) == len(first.sizes) and forms == {(first.size, 1)}
+
+    def _stacked(self, frames: dict[int, CodedFrame], size: tuple[int, int], allocate: Any) -> torch.Tensor:
+        stack = (Output(allocate) if allocate else Output()).empty((len(self), *size, 3), UINT8)
+        rooms = list(stack)
+        for row, pixels in self._decode(frames, rooms).items():
+            if pixels is not rooms[row]:
+                rooms[row][:] = pixels
+        return torch.from_numpy(stack).permute(0, 3, 1, 2)
+
     @watched
-    def _decode(self, frames: dict[int, CodedFrame]) -> dict[int, np.ndarray]:
+    def _decode(
+        self, frames: dict[int, CodedFrame], rooms: Sequence[np.ndarray] = ()
+    ) -> dict[int, np.ndarray]:
         pixels: dict[int, np.ndarray] = {}
         for rows in _sharing_packets(frames):
             longest = frames[rows[0]]
             decoder = self._idle.pop(longest.stream, None) or Decoder(longest.stream)
             wanted = [len(frames[row].packets) - 1 for row in rows]
+            its_rooms = [rooms[row] for row in rows] if rooms else []
             try:
-                pixels.update(zip(rows, decoder.exactly(longest.packets, wanted)))
+                pixels.update(zip(rows, decoder.exactly(longest.packets, wanted, its_rooms)))
             except DecodeError as error:
                 raise UnreadableSample(rows[0] // self.tiles.each, str(error)) from None
             self._idle[longest.stream] = decoder

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,15 +124,20 @@ class Decoder:
         # Later versions of PyAV convert on all cores unless they are told, and earlier ones cannot be told.
         self._one_thread = {"threads": 1} if "threads" in self._reformatter.reformat.__doc__ else {}
 
-    def frames(self, packets: Sequence[Buffer], wanted: Container[int]) -> Iterator[tuple[int, np.ndarray]]:
-        """The wanted frames as (H, W, 3) RGB, each with the number of its packet. The first is a keyframe."""
+    def frames(
+        self, packets: Sequence[Buffer], wanted: Mapping[int, np.ndarray | None]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """The wanted frames as (H, W, 3) RGB, each with the number of its packet. The first is a keyframe.
+
+        `wanted` has those numbers, each with an array that its frame may be written to, or with None.
+        """
         with decoding_video():
             try:
                 for number in range(len(packets) + 1):
                     note_progress()
                     for frame in self._decoded(packets, number, number in wanted):
                         if frame.pts in wanted:
-                            yield frame.pts, self.rgb_of(frame)
+                            yield frame.pts, self.rgb_of(frame, wanted[frame.pts])
             finally:
                 self._context.flush_buffers()
 
@@ -145,7 +151,7 @@ class Decoder:
             self._context.skip_frame = "DEFAULT" if is_wanted else "NONREF"
         return self._context.decode(packet)
 
-    def rgb_of(self, frame: Any) -> np.ndarray:
+    def rgb_of(self, frame: Any, room: np.ndarray | None = None) -> np.ndarray:
         stream = self._stream
         if (frame.height, frame.width) != (stream.height, stream.width):
             raise DecodeError(
@@ -157,7 +163,7 @@ class Decoder:
         layout = _LAYOUTS.get(name.removeprefix("yuv").removeprefix("j"))
         if layout and layout.divides(frame.width, frame.height):
             y, u, v = ((np.frombuffer(plane, np.uint8), plane.line_size) for plane in frame.planes)
-            pixels = _new_pixels(frame.height, frame.width)
+            pixels = _new_pixels(frame.height, frame.width) if room is None else room
             yuv_to_rgb(*y, *u, *v, *layout, *_LUMA_WEIGHTS.get(stream.matrix, _BT601), is_full, pixels)
             return pixels
         # FFmpeg interpolates the chroma of other forms, and each release in its own way, so only its
@@ -170,9 +176,11 @@ class Decoder:
         )
         return np.ascontiguousarray(rgb.to_ndarray())
 
-    def exactly(self, packets: Sequence[Buffer], wanted: Sequence[int]) -> list[np.ndarray]:
-        """The frames of these packets, which may repeat."""
-        found = dict(self.frames(packets, set(wanted)))
+    def exactly(
+        self, packets: Sequence[Buffer], wanted: Sequence[int], rooms: Sequence[np.ndarray] = ()
+    ) -> list[np.ndarray]:
+        """The frames of these packets, which may repeat. They may come back in their `rooms`."""
+        found = dict(self.frames(packets, dict(zip_longest(wanted, rooms))))
         if not found.keys() >= set(wanted):
             raise DecodeError("the decoder left out a frame that it gave when the video was packed")
         return [found[number] for number in wanted]

@@ -62,7 +62,7 @@ class VideoIndex(NamedTuple):
             if last < 0 or number <= last or key != keys[last]:
                 stop = keys.searchsorted(key, "right")
                 packets = self.packets_for(number + int(shown[number:stop].argmax()), data)
-                run = Decoder(self.stream).frames(packets, set((shown[number:stop] - key).tolist()))
+                run = Decoder(self.stream).frames(packets, dict.fromkeys((shown[number:stop] - key).tolist()))
             last = number
             for packet, pixels in run:
                 if packet == shown[number] - key:

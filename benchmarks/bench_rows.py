@@ -13,8 +13,9 @@ TABLE_ROWS, ROWS = 1_000_000, 100_000
 ROUNDS = 9
 CALLS = 8  # Timed together, as a training loop makes them.
 PAUSE = 0.03  # torch's threads spin for milliseconds after a call, which would slow the next contender.
-# Floats in a row: the least ratios to index_select and to index_copy_.
-TARGETS = {16: (1.5, 1.3), 128: (0.9, 1.3), 1024: (0.9, None)}
+SCATTER_TARGETS = {16: 1.3, 128: 1.3, 1024: None}  # By the floats in a row.
+GATHERED_BYTES = [16, 64, 128, 256, 400, 512, 1024, 4096, 16_384]  # Of a row.
+LARGEST_GATHERED_TABLE = 1 << 30
 
 
 def share_spent_in_call(start):
@@ -31,12 +32,34 @@ def seconds_per_call(contenders):
     return {name: seconds / CALLS for name, seconds in median_seconds(repeated, ROUNDS, PAUSE).items()}
 
 
-def fresh_indices():
+def fresh_indices(table_rows=TABLE_ROWS):
     """Another index for every call, or the rows of the narrow table would come from the cache."""
-    return cycle([torch.randperm(TABLE_ROWS)[:ROWS].clone() for _ in range(CALLS)])
+    return cycle(
+        [torch.randperm(table_rows)[: table_rows * ROWS // TABLE_ROWS].clone() for _ in range(CALLS)]
+    )
 
 
-def on_cpu(width, gather_target, scatter_target):
+def compared(name, nbytes, ours, peer_name, peer, target):
+    seconds = seconds_per_call({"ours": lambda: ours().wait(), "peer": peer})
+    yield Figure(name, nbytes / seconds["ours"] / 1e9, "GB/s")
+    yield Figure(f"{name}, to {peer_name}", seconds["peer"] / seconds["ours"], "x", target)
+
+
+def gathering(row_bytes):
+    table = torch.ones(min(TABLE_ROWS, LARGEST_GATHERED_TABLE // row_bytes), row_bytes // 4)
+    indices = fresh_indices(len(table))
+    values = table[next(indices)]
+    return compared(
+        f"gather, {row_bytes}-byte rows",
+        values.nbytes,
+        lambda: ty.async_read(table, values, next(indices)),
+        "index_select",
+        lambda: torch.index_select(table, 0, next(indices), out=values),
+        1.3,
+    )
+
+
+def on_cpu(width, scatter_target):
     table, values = torch.ones(TABLE_ROWS, width), torch.ones(ROWS, width)
     indices, name = fresh_indices(), f"{4 * width}-byte rows"
 
@@ -46,25 +69,10 @@ def on_cpu(width, gather_target, scatter_target):
     def write():
         return ty.async_write(values, table, index=next(indices))
 
-    for verb, start, peer_name, peer, target in [
-        (
-            "gather",
-            read,
-            "index_select",
-            lambda: torch.index_select(table, 0, next(indices), out=values),
-            gather_target,
-        ),
-        (
-            "scatter",
-            write,
-            "index_copy_",
-            lambda: table.index_copy_(0, next(indices), values),
-            scatter_target,
-        ),
-    ]:
-        seconds = seconds_per_call({"ours": lambda: start().wait(), "peer": peer})  # noqa: B023
-        yield Figure(f"{verb}, {name}", values.nbytes / seconds["ours"] / 1e9, "GB/s")
-        yield Figure(f"{verb}, {name}, to {peer_name}", seconds["peer"] / seconds["ours"], "x", target)
+    def peer():
+        table.index_copy_(0, next(indices), values)
+
+    yield from compared(f"scatter, {name}", values.nbytes, write, "index_copy_", peer, scatter_target)
     if width >= 128:
         for call, start in {"async_read": read, "async_write": write}.items():
             yield Figure(f"time in {call}, of the copy's, {name}", share_spent_in_call(start), at_most=0.1)
@@ -101,8 +109,10 @@ def from_disk(path):
 
 
 def run(scratch):
-    for width, targets in TARGETS.items():
-        yield from on_cpu(width, *targets)
+    for row_bytes in GATHERED_BYTES:
+        yield from gathering(row_bytes)
+    for width, target in SCATTER_TARGETS.items():
+        yield from on_cpu(width, target)
         yield from adding(width)
     for dtype in torch.float16, torch.bfloat16:
         yield from adding(256, dtype)

@@ -10,17 +10,16 @@
 #include <future>
 #include <memory>
 #include <numeric>
+#include <span>
 #include <stdexcept>
 #include <string_view>
 #include <thread>
 #include <vector>
 
 #include "binding.h"
+#include "kernels/table.h"
+#include "kernels/vectorised.h"
 #include "rows_add.h"
-
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
 
 namespace tensoryard {
 namespace {
@@ -32,25 +31,23 @@ constexpr size_t kLine = 64;
 constexpr size_t kLinesAhead = 128;          // Enough prefetches in flight to hide the latency of memory.
 constexpr size_t kBytesPerThread = 1 << 20;  // Below this, starting a thread costs more than it saves.
 constexpr size_t kBytesPerTask = 512 << 10;
-constexpr size_t kStreamedGather = 16 << 20;  // A smaller result is still in the cache when it is used.
-constexpr size_t kStreamedGatherRow = 2048;   // Shorter rows were gathered faster by memcpy.
-constexpr size_t kStreamedScatter = 1 << 20;
+constexpr size_t kTargetAhead = 2048;  // The bytes of a gather's result that are fetched before their turn.
+// The least bytes to stream. A smaller result is still in a near cache when it is used.
+constexpr size_t kStreamedGather = 4 << 20, kStreamedSpans = 16 << 20, kStreamedScatter = 1 << 20;
+constexpr size_t kShortestStreamedSpan = 16 * kLine;  // Of those whose ends are not whole lines.
 
-// Streaming stores skip the cache, and with it the read of every line that is about to be overwritten.
-// `to` and `bytes` are whole lines.
-#ifdef __x86_64__
-bool can_stream() { return __builtin_cpu_supports("avx"); }
-__attribute__((target("avx"))) void stream(uint8_t* to, const uint8_t* from, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += sizeof(__m256i))
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
-                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
+bool can_stream() { return kernels().stream_lines != nullptr; }
+
+void stream_span(uint8_t* to, const uint8_t* from, size_t bytes) {
+  const size_t at = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
+  std::memcpy(to, from, at);
+  const size_t lines = (bytes - at) / kLine * kLine;
+  kernels().stream_lines(to + at, from + at, lines);
+  std::memcpy(to + at + lines, from + at + lines, bytes - at - lines);
 }
-void finish_streaming() { _mm_sfence(); }
-#else
-bool can_stream() { return false; }
-void stream(uint8_t* to, const uint8_t* from, size_t bytes) { std::memcpy(to, from, bytes); }
-void finish_streaming() {}
-#endif
+
+// Into the second-level cache, which can wait for more lines at once than the first.
+void fetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // The ways to copy one row, each while fetching `next`, a row whose turn comes soon. Of a long one the
 // start is enough: the processor goes on by itself.
@@ -58,10 +55,10 @@ void finish_streaming() {}
 template <size_t kChunk>  // For kChunk to 2 * kChunk bytes: two moves, which may overlap.
 struct ShortRow {
   static void copy(uint8_t* to, const uint8_t* from, size_t bytes, const uint8_t* next) {
-    __builtin_prefetch(next);
+    fetch(next);
     std::memcpy(to, from, kChunk);
     if (bytes == kChunk) return;
-    __builtin_prefetch(next + bytes - 1);
+    fetch(next + bytes - 1);
     std::memcpy(to + bytes - kChunk, from + bytes - kChunk, kChunk);
   }
 };
@@ -76,7 +73,14 @@ struct LongRow {
 struct StreamedRow {  // For a target made of whole, aligned lines.
   static void copy(uint8_t* to, const uint8_t* from, size_t bytes, const uint8_t* next) {
     __builtin_prefetch(next);
-    stream(to, from, bytes);
+    kernels().stream_lines(to, from, bytes);
+  }
+};
+
+struct StreamedSpan {  // For a long row at any address.
+  static void copy(uint8_t* to, const uint8_t* from, size_t bytes, const uint8_t* next) {
+    fetch(next);
+    stream_span(to, from, bytes);
   }
 };
 
@@ -126,7 +130,9 @@ struct Rows {
   uintptr_t packed;
 
   uint8_t* in_table(size_t i) const { return reinterpret_cast<uint8_t*>(base + index[i] * stride); }
-  uint8_t* in_packed(size_t i) const { return reinterpret_cast<uint8_t*>(packed + i * bytes); }
+  uint8_t* in_packed(size_t i, size_t at = 0) const {
+    return reinterpret_cast<uint8_t*>(packed + i * bytes + at);
+  }
   size_t traffic() const { return count * std::max(bytes, kLine); }
   size_t ahead() const { return std::max<size_t>(1, kLinesAhead * kLine / std::max(bytes, kLine)); }
 };
@@ -168,7 +174,7 @@ void run_tasks(size_t tasks, size_t threads, Work work) {
   const auto serve = [progress, tasks, threads, &work] {
     for (size_t task; (task = progress->claimed++) < tasks;) {
       work(task);
-      finish_streaming();
+      if (can_stream()) kernels().finish_streaming();
       if (++progress->finished == tasks && threads > 1) progress->all_finished.set_value();
     }
   };
@@ -183,8 +189,16 @@ void run_tasks(size_t tasks, size_t threads, Work work) {
 template <typename Row>
 void gather_range(const Rows rows, size_t first, size_t stop) {
   const size_t ahead = rows.ahead();
-  for (size_t i = first; i < stop; ++i)
+  for (size_t i = first; i < stop; ++i) {
+    if (!std::is_same_v<Row, StreamedSpan>) __builtin_prefetch(rows.in_packed(i, kTargetAhead), 1);
     Row::copy(rows.in_packed(i), rows.in_table(i), rows.bytes, rows.in_table(std::min(i + ahead, stop - 1)));
+  }
+}
+
+template <>
+void gather_range<StreamedRow>(const Rows rows, size_t first, size_t stop) {
+  const std::span index(rows.index + first, stop - first);
+  kernels().stream_rows(rows.in_packed(first), rows.base, rows.stride, index, rows.bytes);
 }
 
 void gather(uintptr_t base, size_t stride, const Int64s& index, size_t row_bytes, uintptr_t out,
@@ -197,14 +211,16 @@ void gather(uintptr_t base, size_t stride, const Int64s& index, size_t row_bytes
       gather_range<Row>(rows, rows.count * task / tasks, rows.count * (task + 1) / tasks);
     });
   };
-  const bool large = rows.count * row_bytes >= kStreamedGather && row_bytes >= kStreamedGatherRow;
-  if (large && can_stream() && (out | row_bytes) % kLine == 0) return run(StreamedRow{});
+  if (can_stream() && rows.count * row_bytes >= kStreamedGather) {
+    if ((out | row_bytes) % kLine == 0) return run(StreamedRow{});
+    if (row_bytes >= kShortestStreamedSpan) return run(StreamedSpan{});
+  }
   with_cached_row(row_bytes, run);
 }
 
 // Every table row belongs to one share, and a share is written in order, so the last of equal indices wins.
 template <typename Row>
-[[gnu::always_inline]] inline void scatter_share(const Rows rows, size_t share, size_t shares) {
+void scatter_share(const Rows rows, size_t share, size_t shares) {
   constexpr size_t kBatch = 4096;
   const size_t ahead = rows.ahead();
   if (shares == 1 && !std::is_same_v<Row, StreamedRow>) {
@@ -242,33 +258,14 @@ void scatter(uintptr_t base, size_t stride, const Int64s& index, size_t row_byte
   with_cached_row(row_bytes, run);
 }
 
-#ifdef __x86_64__
-template <typename Row>
-[[gnu::target("avx2")]] void scatter_share_avx2(const Rows rows, size_t share, size_t shares) {
-  scatter_share<Row>(rows, share, shares);
-}
-#endif
-
 void add(uintptr_t base, size_t stride, const Int64s& index, size_t row_bytes, uintptr_t values,
          size_t threads, const char* dtype) {
   const Rows rows{base, stride, index.data(), index.size(), row_bytes, values};
   threads = useful_threads(rows.traffic(), threads);
   with_added_row(dtype, [&]<typename Row>(Row) {
-    run_tasks(threads, threads, [&](size_t share) {
-#ifdef __x86_64__
-      if (__builtin_cpu_supports("avx2")) return scatter_share_avx2<Row>(rows, share, threads);
-#endif
-      scatter_share<Row>(rows, share, threads);
-    });
+    run_tasks(threads, threads,
+              [&](size_t share) { run_vectorised([&] { scatter_share<Row>(rows, share, threads); }); });
   });
-}
-
-void stream_span(uint8_t* to, const uint8_t* from, size_t bytes) {
-  const size_t at = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
-  std::memcpy(to, from, at);
-  const size_t lines = (bytes - at) / kLine * kLine;
-  stream(to + at, from + at, lines);
-  std::memcpy(to + at + lines, from + at + lines, bytes - at - lines);
 }
 
 // Tasks are equal runs of bytes, however uneven the spans are. One thread copies the spans in order.
@@ -276,7 +273,7 @@ void copy_spans(const Int64s& sources, const Int64s& targets, const Int64s& size
   std::vector<size_t> starts(sizes.size() + 1);
   std::partial_sum(sizes.data(), sizes.data() + sizes.size(), starts.begin() + 1);
   const size_t total = starts.back();
-  const bool streamed = can_stream() && total >= kStreamedGather;
+  const bool streamed = can_stream() && total >= kStreamedSpans;
   run_tasks((total + kBytesPerTask - 1) / kBytesPerTask, useful_threads(total, threads), [&](size_t task) {
     const size_t first = task * kBytesPerTask, stop = std::min(total, first + kBytesPerTask);
     for (size_t i = std::ranges::upper_bound(starts, first) - starts.begin() - 1; starts[i] < stop; ++i) {
@@ -284,7 +281,7 @@ void copy_spans(const Int64s& sources, const Int64s& targets, const Int64s& size
       const size_t bytes = std::min(starts[i + 1], stop) - starts[i] - skipped;
       auto* to = reinterpret_cast<uint8_t*>(targets(i) + skipped);
       const auto* from = reinterpret_cast<const uint8_t*>(sources(i) + skipped);
-      if (streamed && bytes >= 16 * kLine)
+      if (streamed && bytes >= kShortestStreamedSpan)
         stream_span(to, from, bytes);
       else if (bytes != 0)
         std::memcpy(to, from, bytes);

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,9 @@ struct Kernels {
   // Rows. Streaming stores skip the cache, and with it the read of every line that is about to be
   // overwritten. `to` and `bytes` are whole lines, and other threads see them after finish_streaming().
   void (*stream_lines)(uint8_t* to, const uint8_t* from, size_t bytes);
+  // Row index[i] of a table becomes the i-th row at `to`.
+  void (*stream_rows)(uint8_t* to, uintptr_t table, size_t stride, std::span<const int64_t> index,
+                      size_t bytes);
   void (*finish_streaming)();
 };
 

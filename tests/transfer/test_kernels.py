@@ -1,10 +1,17 @@
 import numpy as np
 import pytest
 
-from tensoryard._native import rows
+from tensoryard._native import images, rows
 from tensoryard.runtime._buffers import zeroed_pages
+from tests.support import instruction_set
 
 noise = np.random.default_rng(0).integers(0, 256, 18 << 20, np.uint8)
+
+
+@pytest.fixture(autouse=True, params=["portable", "best"])
+def kernels(request):
+    with instruction_set(images.instruction_sets()[0 if request.param == "portable" else -1]):
+        yield
 
 
 def check_both_ways(row_bytes, count, threads, table_rows=300, gap=0, shift=0):
@@ -44,6 +51,7 @@ def test_every_small_row_size():
         (2048, 8500, 2000, 0, 8),
         (512, 34_000, 5000, 8, 0),
         (784, 22_000, 5000, 0, 0),
+        (1100, 4000, 2000, 3, 1),
         (4 << 20, 4, 3, 0, 0),
     ],
 )

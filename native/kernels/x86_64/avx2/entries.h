@@ -19,6 +19,7 @@ void yuv_row(const uint8_t* y, const uint8_t* u, const uint8_t* v, int64_t width
              uint8_t* out);
 
 void stream_lines(uint8_t* to, const uint8_t* from, size_t bytes);
+void stream_rows(uint8_t* to, uintptr_t table, size_t stride, std::span<const int64_t> index, size_t bytes);
 void finish_streaming();
 
 }  // namespace tensoryard::avx2

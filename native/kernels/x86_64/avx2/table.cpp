@@ -19,6 +19,7 @@ void fill(Kernels& table) {
   table.yuv_row = yuv_row;
 
   table.stream_lines = stream_lines;
+  table.stream_rows = stream_rows;
   table.finish_streaming = finish_streaming;
 }
 

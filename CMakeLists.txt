@@ -14,15 +14,20 @@ endif()
 
 find_package(PNG)
 find_path(XXHASH_HEADER xxhash.h)
+find_path(DEFLATE_HEADER libdeflate.h)
 find_library(DEFLATE_LIBRARY deflate)
-if(NOT PNG_FOUND OR NOT XXHASH_HEADER OR NOT DEFLATE_LIBRARY)
+if(NOT PNG_FOUND OR NOT XXHASH_HEADER OR NOT DEFLATE_HEADER OR NOT DEFLATE_LIBRARY)
   message(FATAL_ERROR "tensoryard needs libpng's, libdeflate's and xxHash's headers. On Debian or Ubuntu: apt-get install libpng-dev libdeflate-dev libxxhash-dev")
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
 # The instruction sets of an architecture are in native/kernels/ARCHITECTURE.
 list(FILTER sources EXCLUDE REGEX "native/kernels/[^/]+/")
-file(GLOB_RECURSE sets CONFIGURE_DEPENDS native/kernels/${CMAKE_SYSTEM_PROCESSOR}/*.cpp)
+string(REGEX REPLACE "^(AMD64|amd64)$" x86_64 architecture "${CMAKE_SYSTEM_PROCESSOR}")
+if(NOT architecture)
+  message(FATAL_ERROR "the toolchain file must set CMAKE_SYSTEM_PROCESSOR, which chooses the kernels")
+endif()
+file(GLOB_RECURSE sets CONFIGURE_DEPENDS native/kernels/${architecture}/*.cpp)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources} ${sets})
 target_include_directories(_native PRIVATE native ${XXHASH_HEADER})
 # Fused multiply-adds would move colour edits by a level on Arm.

@@ -1,9 +1,11 @@
 // A libFuzzer target for the streaming copies. Besides what the sanitizers catch, it checks their results.
+#include <algorithm>
 #include <cstring>
 #include <memory>
 
 #include "choices.h"
 #include "kernels/table.h"
+#include "streaming.h"
 
 using namespace tensoryard;
 using namespace tensoryard::image;
@@ -23,9 +25,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::unique_ptr<void, decltype(&std::free)> memory(std::aligned_alloc(64, expected.size()),
                                                            std::free);
   auto* out = static_cast<uint8_t*>(memory.get());
+  const size_t skipped = choose.between(1, 64), length = choose.between(0, expected.size());
 
   for (const std::string& set : instruction_sets()) {
     use_instruction_set(set);
+    Buffer copy(skipped + length);
+    StreamingCopier().copy(copy.data() + skipped, expected.data(), length);
+    check(std::equal(copy.begin() + skipped, copy.end(), expected.begin()), "any bytes are copied");
     if (!kernels().stream_rows) continue;
     std::memset(out, 0, expected.size());
     kernels().stream_rows(out, reinterpret_cast<uintptr_t>(table.data()), stride, index, bytes);

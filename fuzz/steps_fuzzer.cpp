@@ -295,6 +295,7 @@ void fuzz_mixing(Choices& choose) {
 }
 
 void fuzz_patches(Choices& choose) {
+  use_instruction_set(choose_set(choose));
   const PatchLayout layout{choose.between(-1, 4), choose.between(0, 2), choose.between(0, 2),
                            choose.between(0, 1) == 1};
   const Size size{choose.between(0, 12), choose.between(0, 12)};

@@ -1,17 +1,15 @@
 #include "patches.h"
 
 #include <algorithm>
-#include <cstring>
 #include <vector>
 
 #include "checks.h"
-#include "kernels.h"
+#include "streaming.h"
 
 namespace tensoryard::image {
 namespace {
 
 constexpr int64_t kMostSide = 1 << 10;
-constexpr size_t kCacheLine = 64;
 
 void write_channels_first(const uint8_t* corner, int64_t stride, int64_t side, int64_t frames,
                           const float* table, float* __restrict red) {
@@ -37,15 +35,6 @@ void write_channels_last(const uint8_t* corner, int64_t stride, int64_t side, co
   }
 }
 
-void copy_out(std::span<const float> rows, float* out) {
-  if (reinterpret_cast<uintptr_t>(out) % kCacheLine == 0 && rows.size_bytes() % kCacheLine == 0) {
-    kernels().stream_lines(reinterpret_cast<uint8_t*>(out), reinterpret_cast<const uint8_t*>(rows.data()),
-                           rows.size_bytes());
-  } else {
-    std::memcpy(out, rows.data(), rows.size_bytes());
-  }
-}
-
 }  // namespace
 
 void write_patches(const uint8_t* pixels, Size size, const PatchLayout& layout, const float* table,
@@ -61,6 +50,7 @@ void write_patches(const uint8_t* pixels, Size size, const PatchLayout& layout, 
   if (size.width == 0 || size.height == 0) return;
   // A block is put together in the cache, since scattered stores would each wait for memory.
   std::vector<float> rows(merge * merge * row_size);
+  const StreamingCopier copier;
   float* to = out.data() + first * row_size;
   for (int64_t top = 0; top < size.height; top += block) {
     for (int64_t left = 0; left < size.width; left += block, to += rows.size()) {
@@ -73,10 +63,10 @@ void write_patches(const uint8_t* pixels, Size size, const PatchLayout& layout, 
           write_channels_last(corner, stride, patch, table, &rows[k * row_size]);
         }
       }
-      copy_out(rows, to);
+      copier.copy(reinterpret_cast<uint8_t*>(to), reinterpret_cast<const uint8_t*>(rows.data()),
+                  rows.size() * sizeof(float));
     }
   }
-  kernels().finish_streaming();
 }
 
 }  // namespace tensoryard::image

@@ -108,8 +108,11 @@ const uint8_t* read_plain_rows(Bytes file, Size image, int64_t channels, int64_t
       const uint8_t* const row = data + y * (size + 1);
       undo_filter(row[0], row + 1, above, size, step, current);
       uint8_t* __restrict const out = data + y * size;
-      if (sample_bytes == 1) return void(std::memcpy(out, current, size));
-      for (int64_t i = 0, end = size; i < end; i += 2) out[i] = current[i + 1], out[i + 1] = current[i];
+      if (sample_bytes == 1) {
+        std::memcpy(out, current, size);
+      } else {
+        for (int64_t i = 0, end = size; i < end; i += 2) out[i] = current[i + 1], out[i + 1] = current[i];
+      }
     });
   }
   return data;

@@ -4,6 +4,8 @@
 #ifdef __x86_64__
 #include "x86_64/vectorised.h"
 #else
+#include "table.h"  // As x86-64 has it, so that a file which builds there builds here.
+
 namespace tensoryard {
 
 // Every 64-bit Arm has the vectors that its compilers use.

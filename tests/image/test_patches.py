@@ -8,7 +8,7 @@ from tests.image.support import noise
 
 
 @pytest.mark.parametrize("layout", [(3, 2, 2, True), (6, 1, 1, False), (2, 3, 1, False)])
-def test_patches_are_a_transposition(rng, layout):
+def test_patches_are_a_transposition(kernels, rng, layout):
     patch, merge, frames, channels_first = layout
     pixels, table = [noise(rng, 12, 18), noise(rng, 6, 6)], rng.random((3, 256), np.float32)
     expected = []
@@ -27,7 +27,7 @@ def test_patches_are_a_transposition(rng, layout):
         write_patches([images[0][:, 1:]], table, out, firsts[:1], *layout)
 
 
-def test_rows_on_cache_lines_are_the_same_as_others(rng):
+def test_rows_on_cache_lines_are_the_same_as_others(kernels, rng):
     image, table = torch.from_numpy(noise(rng, 16, 24)).permute(2, 0, 1), rng.random((3, 256), np.float32)
     outs = [aligned(4 * 24 * 96 + 4)[at:][: 4 * 24 * 96].view(np.float32).reshape(24, 96) for at in (0, 4)]
     for out in outs:

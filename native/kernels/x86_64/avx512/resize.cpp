@@ -299,6 +299,13 @@ TENSORYARD_AVX512 void draw(const std::array<const uint8_t*, kRgb> sources, cons
   }
 }
 
+template <bool kCoarse>
+auto draw_for(Layout layout) {
+  if (layout == Layout::kYCbCr) return draw<Layout::kYCbCr, kCoarse>;
+  if (layout == Layout::kGrey) return draw<Layout::kGrey, kCoarse>;
+  return draw<Layout::kInterleavedRgb, kCoarse>;
+}
+
 // False for a source that is very narrow, or that shrinks by more than about four.
 bool try_resize(const Picture& picture, const Filters& full, const Filters& chroma, const Surface& out,
                 Scratch& scratch) {
@@ -319,13 +326,9 @@ bool try_resize(const Picture& picture, const Filters& full, const Filters& chro
     const Filters& filters = p == 0 ? full : chroma;
     sources[p] = picture.planes[p].at(filters.horizontal.begin, filters.vertical.begin);
   }
-  const auto draw_as = [&]<Layout kLayout>() {
-    (full.horizontal.coarse ? draw<kLayout, true> : draw<kLayout, false>)(sources, *full_plan, *chroma_plan,
-                                                                          out, scratch);
-  };
-  if (picture.layout == Layout::kYCbCr) draw_as.operator()<Layout::kYCbCr>();
-  if (picture.layout == Layout::kGrey) draw_as.operator()<Layout::kGrey>();
-  if (picture.layout == Layout::kInterleavedRgb) draw_as.operator()<Layout::kInterleavedRgb>();
+  // Chroma's filter is coarse whenever the full one is, since it is made from that.
+  const auto loop = full.horizontal.coarse ? draw_for<true>(picture.layout) : draw_for<false>(picture.layout);
+  loop(sources, *full_plan, *chroma_plan, out, scratch);
   return true;
 }
 

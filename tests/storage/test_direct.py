@@ -8,7 +8,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+import tensoryard as ty
 from tensoryard._native import images
+from tensoryard.checkpoint._folders import is_on_local_disk
 from tensoryard.storage import _direct, open_storage, write_directly
 from tests.support import instruction_set
 
@@ -41,3 +43,20 @@ def test_a_disk_that_takes_less_or_refuses_direct_writes_gets_all(tmp_path, monk
         patch.setattr(os, "write", write)
         open_storage(tmp_path).uncached().write("file", [data], len(data))
     assert (tmp_path / "file").read_bytes() == data
+
+
+def test_a_large_save_to_a_disk_goes_past_the_page_cache(tmp_path, monkeypatch):
+    if not is_on_local_disk(open_storage(tmp_path)):
+        pytest.skip("needs a temporary folder on a disk")
+    direct, real = [], os.write
+
+    def write(descriptor, piece):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            direct.append(len(piece))
+        return real(descriptor, piece)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", write)
+        ty.save({"w": np.ones(9 << 20, np.uint8)}, tmp_path)
+    assert abs(sum(direct) - (9 << 20)) < 8192
+    assert ty.load(tmp_path)["w"].all()

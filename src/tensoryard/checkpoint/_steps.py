@@ -102,6 +102,7 @@ class Checkpoints:
         self._incremental = incremental
         self._host_memory = _checked_cap(host_memory, has_stage=stage is not None)
         self._stage = None if stage is None else Stage(stage)
+        self._is_writing = False  # In the foreground, where a signal handler can interrupt it.
         self._pending: tuple[int, Saving] | None = None
         self._failed: Saving | None = None  # Until its error is raised.
         self._latest: int | None = None  # As the ranks last agreed, so that `save` need not wait for them.
@@ -123,6 +124,11 @@ class Checkpoints:
         """
         step, run, metrics = _as_step(step), self._run, metrics or {}
         numbers = checked_metrics(metrics)
+        if self._is_writing:
+            raise RuntimeError(
+                f"cannot save step {step} inside another save that has a stage or host_memory; in place of a "
+                "signal handler that saves, pass signals= and ask stop_requested"
+            )
         self._settle()
         if self._needs_metric or self._latest is None or step <= self._latest:
             with self._agreement("save") as agreement:
@@ -139,7 +145,11 @@ class Checkpoints:
             increment=Increment(self._folder, partial(run.most_similar, step)) if self._incremental else None,
             note=numbers,
         )
-        saving = job.prepare(state, self._host_memory, self._stage)
+        try:
+            self._is_writing = self._host_memory < math.inf
+            saving = job.prepare(state, self._host_memory, self._stage)
+        finally:
+            self._is_writing = False
         self._settle()  # A signal handler may have begun a save while the state was copied.
         self._pending = step, saving
         saving._start()

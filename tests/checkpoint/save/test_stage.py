@@ -158,6 +158,20 @@ def test_a_failed_copy_is_raised_and_frees_the_stage(tmp_path, stage):
     assert checkpoints.latest() == 2
 
 
+def test_a_save_inside_one_that_writes_is_refused(tmp_path):
+    checkpoints, real = ty.Checkpoints(tmp_path, host_memory=0), LocalFolder.write
+
+    def interrupted(*arguments):
+        with pytest.raises(RuntimeError, match="signals="):
+            checkpoints.save(2, state_at(2))
+        real(*arguments)
+
+    with held_up(ChunkWriter, "write"), mock.patch.object(LocalFolder, "write", interrupted):
+        checkpoints.save(1, state_at(1))
+        LocalFolder.write = real  # For the index, which is written in the background.
+    assert checkpoints.steps() == [1]
+
+
 def overfill_a_stage(folder, stage):
     if not mount_a_small_disk(stage):
         return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -11,10 +11,10 @@ import torch
 
 from tensoryard.checkpoint._boxes import Shape
 from tensoryard.checkpoint._collector import collector_paused
-from tensoryard.checkpoint._folders import is_own_disk
+from tensoryard.checkpoint._folders import is_on_local_disk
 from tensoryard.checkpoint._layout import TensorType
 from tensoryard.checkpoint._shards import Shard, stream_bytes
-from tensoryard.checkpoint.save._draft import Draft, Written, unique_name
+from tensoryard.checkpoint.save._draft import Draft, Written
 from tensoryard.format import CHECKSUMS, PART_BYTES, DType, NewTensor, PartEntry, write_part
 from tensoryard.runtime import for_each
 from tensoryard.storage import Repeatable
@@ -24,7 +24,7 @@ _BUFFERED_WRITERS = 3  # On S3 each has several uploads under way.
 _BLOCKS_PER_PART = 64  # Blocks of a full part are large enough for xxhash to release the GIL.
 _SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 8 << 10, 1 << 20
 # Together these keep the header of a part of tiny tensors under safetensors' limit.
-_LEAST_CHUNK_WEIGHT, _LONGEST_NAME = 2048, 200
+_LEAST_CHUNK_BYTES, _LONGEST_NAME = 2048, 200
 
 
 class StoredValues(Protocol):
@@ -36,7 +36,7 @@ class StoredValues(Protocol):
     def pieces(self) -> Iterator[memoryview]: ...
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class ChunkData:
     name: str  # In its part. Only people and other tools read that.
     dtype: DType
@@ -62,11 +62,11 @@ class ChunkData:
 class ChunkWriter:
     """Writes one rank's chunks into parts of a draft.
 
-    On this host's own disk they go past the page cache, unless the next save `will_read` them.
+    On this host's own disk they go past the page cache, unless `keep_cached`.
     """
 
-    def __init__(self, draft: Draft, rank: int, will_read: bool = False) -> None:
-        self._draft, self._rank, self._will_read = draft, rank, will_read
+    def __init__(self, draft: Draft, rank: int, keep_cached: bool = False) -> None:
+        self._draft, self._rank, self._keep_cached = draft, rank, keep_cached
         self._written = Written.by_all([])
 
     def write(self, chunks: Sequence[ChunkData]) -> Written:
@@ -84,7 +84,7 @@ class ChunkWriter:
         with draft.deleted_on_failure():
             draft.mark()
             # A network disk gets buffered writes, which its client gathers and overlaps.
-            is_direct = is_own_disk(draft.storage) and not self._will_read
+            is_direct = is_on_local_disk(draft.storage) and not self._keep_cached
             storage = draft.storage.uncached() if is_direct else draft.storage
             entries = for_each(write, range(len(parts)), DISK_WRITERS if is_direct else _BUFFERED_WRITERS)
         self._written = Written.by_all([self._written, Written(entries, places)])
@@ -103,7 +103,7 @@ def _pack_into_parts(chunks: Sequence[ChunkData]) -> list[_NewPart]:
     groups: list[list[int]] = []
     room = 0
     for number, chunk in enumerate(chunks):
-        weight = max(chunk.values.nbytes, _LEAST_CHUNK_WEIGHT)
+        weight = max(chunk.values.nbytes, _LEAST_CHUNK_BYTES)
         if weight > room:
             groups.append([])
             room = PART_BYTES
@@ -112,11 +112,17 @@ def _pack_into_parts(chunks: Sequence[ChunkData]) -> list[_NewPart]:
     return [_new_part(chunks, group) for group in groups]
 
 
+def _unique_name(name: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name = f"{name}#{len(taken)}"
+    return name
+
+
 def _new_part(chunks: Sequence[ChunkData], numbers: list[int]) -> _NewPart:
     numbers.sort(key=lambda number: -chunks[number].dtype.itemsize)  # As write_part will.
     tensors, starts, names = [], [0], {CHECKSUMS, "__metadata__"}
     for chunk in map(chunks.__getitem__, numbers):
-        names.add(name := unique_name(chunk.name, names))
+        names.add(name := _unique_name(chunk.name, names))
         tensors.append(NewTensor(name, chunk.dtype, chunk.sizes, Repeatable(chunk.pieces)))
         starts.append(starts[-1] + chunk.values.nbytes)
     block_size = max(1 << (starts.pop() // _BLOCKS_PER_PART).bit_length(), _SMALLEST_BLOCK_BYTES)

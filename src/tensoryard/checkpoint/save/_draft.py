@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -51,12 +51,6 @@ class Written(NamedTuple):
             places.append(report.places + np.array([len(parts), 0]))
             parts += report.parts
         return Written(parts, np.concatenate(places))
-
-
-def unique_name(name: str, taken: Collection[str]) -> str:
-    while name in taken:
-        name = f"{name}#{len(taken)}"
-    return name
 
 
 def _replaceable(storage: Storage, head: Manifest) -> Manifest:

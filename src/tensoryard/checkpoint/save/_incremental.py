@@ -49,12 +49,13 @@ class Increment:
         self._folder, self._earlier_name = folder, name
         self.hashes = b""  # On the first rank, those of all ranks' chunks.
 
-    def changed(self, agreement: Agreement, draft: Draft, chunks: Sequence[ChunkData]) -> list[bool]:
-        """On every rank: link a share of the parts, and say which of the chunks must still be written."""
+    def changed(self, agreement: Agreement, draft: Draft, chunks: Sequence[ChunkData]) -> list[ChunkData]:
+        """On every rank: link a share of the parts, and return the chunks that must still be written."""
         own = b"".join(for_each(_hash, chunks, _THREADS)), [chunk.values.nbytes for chunk in chunks]
         name, parts = agreement.deal(own, self._share_out)
         linked = for_each(lambda part: _link(draft, self._folder.subfolder(name), *part), parts, _THREADS)
-        return agreement.deal([part for part in linked if part], self._settle).tolist()
+        is_changed = agreement.deal([part for part in linked if part], self._settle)
+        return [chunk for chunk, changed in zip(chunks, is_changed) if changed]
 
     def _earlier(self) -> tuple[str | None, Index | None]:
         if (name := self._earlier_name()) is None:

@@ -5,22 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
-from itertools import accumulate, compress
-from typing import Any, cast
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from tensoryard.checkpoint._background import Saving, wait_for_background
 from tensoryard.checkpoint._collector import collector_paused
 from tensoryard.checkpoint._folders import storage_at
 from tensoryard.checkpoint._index import CHUNK_BYTES
-from tensoryard.checkpoint._shards import Shard, finish_device_work
+from tensoryard.checkpoint._shards import finish_device_work
 from tensoryard.checkpoint.save._chunk_writer import ChunkData, ChunkWriter
 from tensoryard.checkpoint.save._describe import Description, describe
 from tensoryard.checkpoint.save._draft import Draft, Written
 from tensoryard.checkpoint.save._flatten import FlatState
+from tensoryard.checkpoint.save._host_memory import copy_last_chunks, copy_shards, fit_in
 from tensoryard.checkpoint.save._incremental import Increment
 from tensoryard.checkpoint.save._orders import read_orders
 from tensoryard.checkpoint.save._plan import make_plan
@@ -28,9 +26,7 @@ from tensoryard.checkpoint.save._plan_cache import plan_for
 from tensoryard.checkpoint.save._stage import Stage
 from tensoryard.format import check_can_commit
 from tensoryard.ranks import Agreement
-from tensoryard.runtime import ALIGNMENT
 from tensoryard.storage import Location, Storage
-from tensoryard.transfer import host_copies
 
 
 def save(state: Any, path: Location, group: dist.ProcessGroup | None = None) -> None:
@@ -111,65 +107,64 @@ class Save:
         Up to `host_memory` bytes are copied. The others are written: to `stage`, or else to their parts.
         """
         wait_for_background()
-        staged = ExitStack()
+        staged_files = ExitStack()
         with ExitStack() as on_failure:
             on_failure.enter_context(self.agreement)  # Tells the others if this rank gets no further.
-            on_failure.push(staged)
-            rest = [self._let_go(self.flatten(state), host_memory, stage, staged)]
+            on_failure.push(staged_files)
+            remaining = [self._foreground(self.flatten(state), host_memory, stage, staged_files)]
             on_failure.pop_all()
 
-        def finish() -> None:
-            with self.agreement, staged:
-                rest.pop()()  # Popped, so that the copy is freed as soon as it is written.
+        def background() -> None:
+            with self.agreement, staged_files:
+                remaining.pop()()  # Popped, so that the copy is freed as soon as it is written.
 
-        return Saving(finish, self._draft.storage.where())
+        return Saving(background, self._draft.storage.where())
 
     def run(self, state: FlatState) -> None:
-        """All steps, in order. Ranks may differ in which of them they take in the background."""
-        self._write_and_commit(self._chunks_of(state))
+        """All steps: plan, open, write. Ranks may differ in which of them they take in the background."""
+        chunks = self._plan_chunks(state)
+        self._write_and_commit(*self._open(chunks))
 
-    def _let_go(
-        self, state: FlatState, host_memory: float, stage: Stage | None, staged: ExitStack
+    def _foreground(
+        self, state: FlatState, host_memory: float, stage: Stage | None, staged_files: ExitStack
     ) -> Callable[[], None]:
-        if sum(_room_for(shard.local.nbytes) for shard in state.shards) <= host_memory:
-            _copy_shards(state.shards)
-            return partial(self.run, state)
+        """Take the steps of `run` until nothing points into the state, and return the others."""
+        if fit_in(state.shards, host_memory):
+            copy_shards(state.shards)
+            return lambda: self.run(state)
         finish_device_work(state.shards)
-        chunks = self._chunks_of(state)  # Of what several ranks hold, each needs only its share.
-        live = chunks[: len(chunks) - _copy_last_chunks(chunks, host_memory)]
+        chunks = self._plan_chunks(state)  # Of what several ranks hold, each needs only its share.
+        uncopied = copy_last_chunks(chunks, host_memory)
         if stage:
-            stage.put(live, staged)
-        if stage or not live:
-            return partial(self._write_and_commit, chunks)
-        writer, is_changed = self._open(chunks)
-        writer.write(list(compress(live, is_changed)))
-        copied = list(compress(chunks[len(live) :], is_changed[len(live) :]))
-        return partial(self._finish, writer, copied)
+            stage.put(uncopied, staged_files)
+        if stage or not uncopied:
+            return lambda: self._write_and_commit(*self._open(chunks))
+        writer, changed = self._open(chunks)
+        must_go_now = set(uncopied)
+        writer.write([chunk for chunk in changed if chunk in must_go_now])
+        copied = [chunk for chunk in changed if chunk not in must_go_now]
+        return lambda: self._write_and_commit(writer, copied)
 
-    def _chunks_of(self, state: FlatState) -> list[ChunkData]:
-        """Those that this rank is to write. No storage is touched yet."""
+    def _plan_chunks(self, state: FlatState) -> list[ChunkData]:
+        """The chunks that this rank is to write. No storage is touched yet."""
         orders = self.agreement.deal(tuple(describe(state, self._ranks)), self._deal_orders)
         return _ordered_chunks(state, orders)
 
-    def _write_and_commit(self, chunks: list[ChunkData]) -> None:
-        writer, is_changed = self._open(chunks)
-        self._finish(writer, list(compress(chunks, is_changed)))
-
-    def _open(self, chunks: list[ChunkData]) -> tuple[ChunkWriter, list[bool]]:
-        """Begin in the storage. Returns which of `chunks` must be written, as no linked part holds them."""
-        agreement, draft = self.agreement, self._draft
-        with draft.deleted_on_failure():
-            writer = agreement.decide(self._note, self._begin_draft)
+    def _open(self, chunks: list[ChunkData]) -> tuple[ChunkWriter, list[ChunkData]]:
+        """Begin in the storage. Returns a writer, and those of `chunks` that no linked part holds."""
+        agreement = self.agreement
+        with self._draft.deleted_on_failure():
+            writer_id = agreement.decide(self._note, self._begin_draft)
         if agreement.rank != 0:
-            draft = Draft(draft.storage, writer)
-            draft.check_shared(agreement.timeout / 2)
-        is_changed = [True] * len(chunks)
+            self._draft = Draft(self._draft.storage, writer_id)
+            self._draft.check_shared(agreement.timeout / 2)
         if self._increment:
-            with draft.deleted_on_failure():
-                is_changed = self._increment.changed(agreement, draft, chunks)
-        return ChunkWriter(draft, agreement.rank, will_read=self._increment is not None), is_changed
+            with self._draft.deleted_on_failure():
+                chunks = self._increment.changed(agreement, self._draft, chunks)
+        # The next incremental save reads the parts that it links.
+        return ChunkWriter(self._draft, agreement.rank, keep_cached=self._increment is not None), chunks
 
-    def _finish(self, writer: ChunkWriter, chunks: list[ChunkData]) -> None:
+    def _write_and_commit(self, writer: ChunkWriter, chunks: list[ChunkData]) -> None:
         self.agreement.decide(tuple(writer.write(chunks)), self._commit)
 
     def _deal_orders(self, messages: list[Any]) -> Sequence[bytes]:
@@ -203,24 +198,3 @@ def _ordered_chunks(state: FlatState, orders: bytes) -> list[ChunkData]:
         shard = state.shards[number]
         chunks.append(ChunkData.of(name, shard, offsets, sizes, shard.view(offsets, sizes)))
     return chunks
-
-
-@collector_paused()
-def _copy_shards(shards: list[Shard]) -> None:
-    for shard, copy in zip(shards, host_copies([shard.local for shard in shards])):
-        shard.local = copy
-
-
-@collector_paused()
-def _copy_last_chunks(chunks: list[ChunkData], host_memory: float) -> int:
-    """Copy as many as fit, and say how many did."""
-    totals = accumulate(_room_for(chunk.values.nbytes) for chunk in reversed(chunks))
-    count = sum(total <= host_memory for total in totals)
-    last = chunks[len(chunks) - count :]
-    for chunk, copy in zip(last, host_copies([cast(torch.Tensor, chunk.values) for chunk in last])):
-        chunk.values = copy
-    return count
-
-
-def _room_for(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT

@@ -23,18 +23,18 @@ _LEAST_FILE_BYTES = 16 << 20
 
 
 class Stage:
-    """Its files have no names. So nothing else can meet them, and they go when their process does."""
+    """A folder for files without names, which nothing else can meet, and which go when their process does."""
 
     def __init__(self, folder: Location) -> None:
         if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder) or is_url(folder):
             raise ValueError(f"stage must be the path of a folder on this host's own disk, not {folder!r}")
         self._folder = os.path.abspath(os.path.expanduser(folder))
-        with self._named_in_errors():
+        with self._named_in_errors("the stage must be a folder that this process can write to"):
             self._new_file().close()  # A folder that cannot serve should not show only at the first save.
 
     def put(self, chunks: Sequence[ChunkData], files: ExitStack) -> None:
         """Move the values of `chunks` here, until `files` is closed. Nothing needs a sync."""
-        with self._named_in_errors():
+        with self._named_in_errors("the save could not be written to the stage"):
             shares = []
             for share in _even_shares(chunks):
                 file = files.enter_context(self._new_file())
@@ -60,14 +60,12 @@ class Stage:
         write_directly(file.fileno(), content())
 
     @contextmanager
-    def _named_in_errors(self) -> Iterator[None]:
+    def _named_in_errors(self, cause: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 cause = "the stage needs room for what all ranks of this host write in one save"
-            else:
-                cause = "the stage must be a folder that this process can write to"
             raise OSError(error.errno, f"{error.strerror}; {cause}", self._folder) from None
 
 
@@ -78,7 +76,7 @@ def _empty(file: BinaryIO) -> None:
 
 
 def _even_shares(chunks: Sequence[ChunkData]) -> list[list[ChunkData]]:
-    """One for each writer, since the writes to one file wait for each other."""
+    """A share of the chunks for each writer's own file, since the writes to one file wait for each other."""
     share_bytes = max(sum(chunk.values.nbytes for chunk in chunks) // DISK_WRITERS + 1, _LEAST_FILE_BYTES)
     shares: dict[int, list[ChunkData]] = {}
     start = 0
@@ -114,8 +112,10 @@ class _Staged:
             raise self._damaged(f"cannot be read ({error.strerror})") from None
         if count < len(into):
             raise self._damaged("has lost the end of a file")
-        if len(into) == _READ_BYTES and hasattr(os, "posix_fadvise"):  # Leave the cache to the job's data.
-            os.posix_fadvise(self.file.fileno(), start, len(into), os.POSIX_FADV_DONTNEED)
+        # Leave the page cache to the job's data: drop each stretch once a read has reached its end.
+        first, stop = (at - at % _READ_BYTES for at in (start, start + len(into)))
+        if first < stop and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.file.fileno(), first, stop - first, os.POSIX_FADV_DONTNEED)
 
     def _damaged(self, cause: str) -> CorruptError:
         return CorruptError(

@@ -18,6 +18,7 @@ import tensoryard as ty
 from tensoryard.checkpoint._run import Run
 from tensoryard.checkpoint.save import ChunkWriter, _chunk_writer, _save, _stage
 from tensoryard.storage import LocalFolder
+from tensoryard.transfer import _staging
 from tests.checkpoint.support import assert_same, data_parts, full, leftovers, state_at
 from tests.format.support import files_in
 from tests.format.test_clean import mount_a_small_disk
@@ -156,6 +157,24 @@ def test_a_failed_copy_is_raised_and_frees_the_stage(tmp_path, stage):
     with pytest.raises(OSError, match="disk full"):
         checkpoints.save(2, state_at(2))
     assert checkpoints.latest() == 2
+
+
+@pytest.mark.parametrize("cap", [None, 100_000])
+@pytest.mark.parametrize("call", ["write", "create"])
+def test_a_failure_that_is_not_raised_yet_keeps_no_copy(tmp_path, stage, cap, call):
+    _staging._snapshot_pool.cache_clear()
+    checkpoints = ty.Checkpoints(tmp_path, stage=cap and stage, host_memory=cap)
+
+    def fail(*_):  # A mock would keep its arguments.
+        raise OSError("disk full")
+
+    with mock.patch.object(LocalFolder, call, fail):
+        checkpoints.save(1, state_at(1))
+        assert checkpoints.latest() is None
+    idle_blocks = len(_staging._snapshot_pool(torch.device("cpu"))._idle)
+    with pytest.raises(OSError, match="disk full"):
+        checkpoints.wait()
+    assert idle_blocks == 1
 
 
 def test_a_save_inside_one_that_writes_is_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from itertools import accumulate
 from typing import cast
 
@@ -37,3 +38,9 @@ def copy_last_chunks(chunks: list[ChunkData], cap: float) -> list[ChunkData]:
     for chunk, copy in zip(chunks[split:], copies):
         chunk.values = copy
     return chunks[:split]
+
+
+def drop_values(chunks: list[ChunkData]) -> None:
+    for chunk in chunks:
+        with suppress(AttributeError):  # Dropped already.
+            del chunk.values

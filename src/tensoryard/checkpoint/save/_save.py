@@ -18,7 +18,7 @@ from tensoryard.checkpoint.save._chunk_writer import ChunkData, ChunkWriter
 from tensoryard.checkpoint.save._describe import Description, describe
 from tensoryard.checkpoint.save._draft import Draft, Written
 from tensoryard.checkpoint.save._flatten import FlatState
-from tensoryard.checkpoint.save._host_memory import copy_last_chunks, copy_shards, fit_in
+from tensoryard.checkpoint.save._host_memory import copy_last_chunks, copy_shards, drop_values, fit_in
 from tensoryard.checkpoint.save._incremental import Increment
 from tensoryard.checkpoint.save._orders import read_orders
 from tensoryard.checkpoint.save._plan import make_plan
@@ -91,6 +91,8 @@ class Save:
         self.agreement = Agreement(what, group, timeout)
         self._draft, self._before, self._after = Draft(storage), before, after
         self._increment, self._note = increment, note
+        # Frees the copies and the stage by hand, since the traceback of a failure would keep them.
+        self._held = ExitStack()
         self._ranks = [0]
         if self.agreement.size > 1:
             self._ranks = dist.get_process_group_ranks(group or dist.distributed_c10d._get_default_group())
@@ -107,16 +109,15 @@ class Save:
         Up to `host_memory` bytes are copied. The others are written: to `stage`, or else to their parts.
         """
         wait_for_background()
-        staged_files = ExitStack()
         with ExitStack() as on_failure:
             on_failure.enter_context(self.agreement)  # Tells the others if this rank gets no further.
-            on_failure.push(staged_files)
-            remaining = [self._foreground(self.flatten(state), host_memory, stage, staged_files)]
+            on_failure.push(self._held)
+            remaining = self._foreground(self.flatten(state), host_memory, stage)
             on_failure.pop_all()
 
         def background() -> None:
-            with self.agreement, staged_files:
-                remaining.pop()()  # Popped, so that the copy is freed as soon as it is written.
+            with self.agreement, self._held:
+                remaining()
 
         return Saving(background, self._draft.storage.where())
 
@@ -125,30 +126,32 @@ class Save:
         chunks = self._plan_chunks(state)
         self._write_and_commit(*self._open(chunks))
 
-    def _foreground(
-        self, state: FlatState, host_memory: float, stage: Stage | None, staged_files: ExitStack
-    ) -> Callable[[], None]:
+    def _foreground(self, state: FlatState, host_memory: float, stage: Stage | None) -> Callable[[], None]:
         """Take the steps of `run` until nothing points into the state, and return the others."""
         if fit_in(state.shards, host_memory):
+            self._held.callback(state.shards.clear)
             copy_shards(state.shards)
             return lambda: self.run(state)
         finish_device_work(state.shards)
         chunks = self._plan_chunks(state)  # Of what several ranks hold, each needs only its share.
         uncopied = copy_last_chunks(chunks, host_memory)
         if stage:
-            stage.put(uncopied, staged_files)
+            stage.put(uncopied, self._held)
         if stage or not uncopied:
             return lambda: self._write_and_commit(*self._open(chunks))
         writer, changed = self._open(chunks)
         must_go_now = set(uncopied)
         writer.write([chunk for chunk in changed if chunk in must_go_now])
+        drop_values(uncopied)
         copied = [chunk for chunk in changed if chunk not in must_go_now]
         return lambda: self._write_and_commit(writer, copied)
 
     def _plan_chunks(self, state: FlatState) -> list[ChunkData]:
         """The chunks that this rank is to write. No storage is touched yet."""
         orders = self.agreement.deal(tuple(describe(state, self._ranks)), self._deal_orders)
-        return _ordered_chunks(state, orders)
+        chunks = _ordered_chunks(state, orders)
+        self._held.callback(drop_values, chunks)
+        return chunks
 
     def _open(self, chunks: list[ChunkData]) -> tuple[ChunkWriter, list[ChunkData]]:
         """Begin in the storage. Returns a writer, and those of `chunks` that no linked part holds."""

@@ -1,7 +1,7 @@
 // A libFuzzer target for scan_jpeg() and render(). Besides what the sanitizers catch, it checks that
 //  - a file that scan_jpeg() accepts can be rendered, with its index and without;
 //  - both ways give the same pixels, and every CPU the same index;
-//  - the AVX2 and portable kernels give the same bytes;
+//  - all instruction sets give the same bytes;
 //  - a damaged index, or a file that was damaged after indexing, is at worst refused.
 //
 // An input is a JPEG followed by the bytes that choose what to do with it, the first choice last.
@@ -11,8 +11,8 @@
 
 #include "choices.h"
 #include "image/jpeg/markers.h"
-#include "image/kernels.h"
 #include "image/render.h"
+#include "kernels/table.h"
 #include "oracle.h"
 
 using namespace tensoryard::image;
@@ -21,6 +21,7 @@ namespace {
 
 constexpr int64_t kMaxPixels = 1 << 17;  // Larger images are only slower.
 constexpr int64_t kMaxResized = 80;
+constexpr const char* kPortable = "portable";
 
 // A source, whose addresses are still to be set, and what to do with it.
 struct Work {
@@ -47,14 +48,14 @@ Work choose_job(Choices& choose, Size stored, bool scaled) {
 }
 
 // Nothing if the job is refused. Every buffer is an allocation of exactly its size.
-std::optional<Buffer> run(const Work& work, const Buffer& data, const Buffer& index, bool portable = false) {
+std::optional<Buffer> run(const Work& work, const Buffer& data, const Buffer& index, const std::string& set) {
   Buffer out(work.size.width * work.size.height * kRgb);
   Source source = work.source;
   source.data = reinterpret_cast<int64_t>(data.data()), source.data_size = data.size();
   source.index = reinterpret_cast<int64_t>(index.data()), source.index_size = index.size();
   const Job job{work.steps, {reinterpret_cast<int64_t>(out.data()), std::ssize(out), work.size}};
   Scratch scratch(0);
-  force_portable(portable);
+  tensoryard::use_instruction_set(set);
   try {
     render(source, {&job, 1}, scratch);
   } catch (const std::invalid_argument&) {
@@ -75,9 +76,9 @@ Buffer invented_index(const jpeg::Frame& frame, Choices& choose) {
   return index;
 }
 
-std::optional<Buffer> scanned(const Buffer& file, bool portable) {
+std::optional<Buffer> scanned(const Buffer& file, const std::string& set) {
   Scratch scratch(0);
-  force_portable(portable);
+  tensoryard::use_instruction_set(set);
   try {
     return scan_jpeg(file, scratch);
   } catch (const std::invalid_argument&) {
@@ -85,23 +86,27 @@ std::optional<Buffer> scanned(const Buffer& file, bool portable) {
   }
 }
 
-void check_accepted(const Buffer& file, const Buffer& index, Size size, Choices& choose) {
+void check_accepted(const Buffer& file, const Buffer& index, Size size, Choices& choose,
+                    const std::string& set) {
   const Work crop = choose_job(choose, size, false), resize = choose_job(choose, size, true);
-  const auto pixels = run(crop, file, {}, true);
+  const auto pixels = run(crop, file, {}, kPortable);
   check(pixels.has_value(), "libjpeg decodes what was accepted");
-  check(run(crop, file, {}) == pixels || may_overflow(file), "an index that is made in passing agrees");
+  check(run(crop, file, {}, set) == pixels || may_overflow(file), "an index that is made in passing agrees");
   if (index.empty()) {
     // A file without a frame goes to libjpeg on every CPU.
-    check(run(resize, file, {}) == run(resize, file, {}, true) || jpeg::read_frame(file),
+    check(run(resize, file, {}, set) == run(resize, file, {}, kPortable) || jpeg::read_frame(file),
           "the portable kernels agree");
     return;
   }
   check(index.size() * 25 <= file.size(), "the index adds at most 4%");
-  const auto indexed = run(crop, file, index);
-  check(indexed && run(resize, file, index), "the index decodes what was accepted");
+  const auto indexed = run(crop, file, index, set);
+  check(indexed && run(resize, file, index, set), "the index decodes what was accepted");
   check(indexed == pixels || may_overflow(file), "the two decoders agree");
-  run(resize, file, damaged(index, choose));
-  run(crop, damaged(file, choose), index);
+  const std::string best = tensoryard::instruction_sets().back();
+  check(set == best || indexed == run(crop, file, index, best),
+        "lanes agree even where coefficients overflow");
+  run(resize, file, damaged(index, choose), set);
+  run(crop, damaged(file, choose), index, set);
 }
 
 }  // namespace
@@ -110,21 +115,24 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (size == 0) return 0;
   const Buffer file(data, data + size);
   Choices choose(file);
+  const std::vector<std::string> sets = tensoryard::instruction_sets();
+  const std::string& set =
+      sets[choose.between(sets.size() > 1, sets.size() - 1)];  // To compare with the first.
   const auto too_large = [](Size size) { return size.width * size.height > kMaxPixels; };
 
   const auto frame = jpeg::read_frame(file);
   if (frame && too_large(frame->size)) return 0;
-  if (frame) run(choose_job(choose, frame->size, true), file, invented_index(*frame, choose));
+  if (frame) run(choose_job(choose, frame->size, true), file, invented_index(*frame, choose), set);
 
   const Size stored = size_of(file);
   if (too_large(stored)) return 0;
-  const std::optional<Buffer> index = scanned(file, false);
-  check(index == scanned(file, true), "the scouts find the same index");
+  const std::optional<Buffer> index = scanned(file, set);
+  check(index == scanned(file, kPortable), "the scouts find the same index");
   check(size_of_file(file) == stored || !index || !frame, "the header is read as libjpeg reads it");
   if (index) {
-    check_accepted(file, *index, stored, choose);
+    check_accepted(file, *index, stored, choose, set);
   } else if (stored.width > 0) {
-    run(choose_job(choose, stored, true), file, {});
+    run(choose_job(choose, stored, true), file, {}, set);
   }
   return 0;
 }

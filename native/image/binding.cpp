@@ -240,12 +240,11 @@ std::optional<nb::bytes> scan_jpeg(const Vector<const uint8_t>& file) {
   return nb::bytes(index->data(), index->size());
 }
 
-#ifdef TENSORYARD_AVX2
 // For tests: the samples of each plane that the seek-index decoder finds for a rectangle, as rows of bytes.
 std::vector<nb::bytes> decode_planes(const Vector<const uint8_t>& file, const Vector<const uint8_t>& index,
                                      std::array<int64_t, 2> size, std::array<int64_t, 4> rect) {
   std::vector<nb::bytes> planes;
-  if (!image::use_avx2()) throw std::runtime_error("the seek-index decoder needs AVX2");
+  if (!image::jpeg::has_lanes()) throw std::runtime_error("this instruction set has no seek-index decoder");
   const auto [left, top, width, height] = rect;
   const image::Picture picture =
       image::jpeg::decode_with_index({file.data(), file.size()}, {index.data(), index.size()},
@@ -261,7 +260,6 @@ std::vector<nb::bytes> decode_planes(const Vector<const uint8_t>& file, const Ve
   }
   return planes;
 }
-#endif
 
 }  // namespace
 
@@ -276,11 +274,7 @@ static void bind_images(nb::module_ module) {
   module.def("kernel_counts", &image::kernel_counts);
   module.def("instruction_sets", &instruction_sets);
   module.def("use_instruction_set", &use_instruction_set);
-  module.def("force_portable", &image::force_portable);
-  module.def("use_avx2", &image::use_avx2);
-#ifdef TENSORYARD_AVX2
   module.def("decode_planes", &decode_planes);
-#endif
 }
 
 static const Submodule submodule("images", bind_images);

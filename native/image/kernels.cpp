@@ -7,7 +7,7 @@ namespace tensoryard::image {
 namespace {
 
 // In the order of Kernel.
-constexpr const char* kNames[] = {"seek-index decode (AVX2)",
+constexpr const char* kNames[] = {"seek-index decode",
                                   "libjpeg-turbo cropped decode",
                                   "resize",
                                   "resize (portable)",
@@ -18,7 +18,7 @@ constexpr const char* kNames[] = {"seek-index decode (AVX2)",
                                   "instance masks",
                                   "mosaic",
                                   "resize of text or line art",
-                                  "decode without a stored index (AVX2)"};
+                                  "decode without a stored index"};
 
 std::atomic<int64_t> runs[std::size(kNames)];
 
@@ -31,9 +31,5 @@ std::map<std::string, int64_t> kernel_counts() {
   for (size_t i = 0; i < std::size(kNames); ++i) counts[kNames[i]] = runs[i];
   return counts;
 }
-
-bool use_avx2() { return kernels().vector_bits >= 256; }
-
-void force_portable(bool on) { use_instruction_set(on ? "portable" : instruction_sets().back()); }
 
 }  // namespace tensoryard::image

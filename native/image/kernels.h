@@ -28,7 +28,4 @@ enum class Kernel {
 void count_run(Kernel kernel);
 std::map<std::string, int64_t> kernel_counts();
 
-bool use_avx2();
-void force_portable(bool on);  // For tests.
-
 }  // namespace tensoryard::image

@@ -26,30 +26,10 @@ Rect enclosing(const Rect& a, const Rect& b) {
   return {left, top, right - left, bottom - top};
 }
 
-Picture decode_jpeg(const Source& source, const Rect& region, Scratch& scratch) {
-  const Bytes data = bytes_at(source.data, source.data_size);
-#ifdef TENSORYARD_AVX2
-  if (use_avx2()) {
-    if (const Bytes index = bytes_at(source.index, source.index_size); jpeg::SeekIndex::is_readable(index)) {
-      count_run(Kernel::kIndexedDecode);
-      return jpeg::decode_with_index(data, index, source.stored(), region, scratch);
-    }
-    if (const auto frame = jpeg::read_frame(data)) {
-      if (const std::vector<uint8_t> index = jpeg::build_passing_index(*frame, scratch); !index.empty()) {
-        count_run(Kernel::kScoutedDecode);
-        return jpeg::decode_with_index(data, index, source.stored(), region, scratch);
-      }
-    }
-  }
-#endif
-  count_run(Kernel::kLibjpegDecode);
-  return jpeg::decode_with_libjpeg(data, source.stored(), region, scratch);
-}
-
 Picture decode(const Source& source, const Rect& region, bool needs_slack, Scratch& scratch) {
   const Bytes data = bytes_at(source.data, source.data_size);
   if (source.encoding == Encoding::kJpeg || (source.encoding == Encoding::kOther && jpeg::is_jpeg(data)))
-    return decode_jpeg(source, region, scratch);
+    return jpeg::decode(data, bytes_at(source.index, source.index_size), source.stored(), region, scratch);
   if (source.encoding == Encoding::kOther) return decode_png(source, region.top + region.height, scratch);
   const Plane raw{data.data(), 0, 0, source.width * kRgb, kRgb};
   const uint8_t* end = raw.at(region.left + region.width, region.top + region.height - 1);

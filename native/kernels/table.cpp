@@ -5,6 +5,7 @@
 
 #include "image/canvas.h"
 #include "image/edits.h"
+#include "image/jpeg/bits.h"
 #include "image/output.h"
 #include "image/resize.h"
 #include "image/warp.h"
@@ -22,6 +23,7 @@ Kernels portable_table() {
   table.warp_rows = image::warp_rows_portable;
   table.edit_colours = image::edit_colours_portable;
   table.normalise = image::normalise_portable;
+  table.unstuff = image::jpeg::unstuff_portable;
   return table;
 }
 

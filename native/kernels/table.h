@@ -2,6 +2,7 @@
 // fills one table. All tables give the same bytes.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -16,6 +17,14 @@ namespace image {
 struct Filters;
 struct RowStatistics;
 struct YuvFactors;
+
+namespace jpeg {
+struct Block;
+struct BlockRole;
+struct Frame;
+class LaneCodes;
+struct Unstuffed;
+}  // namespace jpeg
 }  // namespace image
 
 // The header of a kernel's portable version says what it does. One without such a version may be null.
@@ -37,6 +46,12 @@ struct Kernels {
   // Video.
   void (*yuv_row)(const uint8_t* y, const uint8_t* u, const uint8_t* v, int64_t width,
                   const image::YuvFactors& factors, uint8_t* out);
+
+  // JPEG. Without lane_codes() and inverse_dct(), libjpeg-turbo decodes every file.
+  image::jpeg::Unstuffed (*unstuff)(image::Bytes stuffed, uint8_t* out);
+  const image::jpeg::LaneCodes* (*lane_codes)(const image::jpeg::Frame& frame, image::Scratch& scratch);
+  void (*inverse_dct)(image::jpeg::Block* blocks, std::span<const image::jpeg::BlockRole> roles, int64_t row,
+                      int64_t begin, int64_t end, std::array<int16_t, 3> predictors);
 
   // Rows. Streaming stores skip the cache, and with it the read of every line that is about to be
   // overwritten. `to` and `bytes` are whole lines, and other threads see them after finish_streaming().

@@ -12,6 +12,13 @@ def kernels(request):
         yield request.param
 
 
+@pytest.fixture(params=images.instruction_sets()[1:])
+def lanes(request):
+    """Runs a test on each set that has a JPEG decoder of its own, which is all but the portable one."""
+    with instruction_set(request.param):
+        yield
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

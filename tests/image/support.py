@@ -16,8 +16,6 @@ from tensoryard.image._steps import SOURCE, STEP, Step, StepKind
 from tests.samples import encoded, picture
 from tests.support import require
 
-needs_avx2 = pytest.mark.skipif(not images.use_avx2(), reason="needs AVX2")
-
 TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 GUARD = 64  # Bytes on each side of an output, which must stay as they were.

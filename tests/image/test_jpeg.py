@@ -17,7 +17,6 @@ from tests.image.support import (
     by_kernels,
     by_pillow,
     cjpeg,
-    needs_avx2,
     noise,
     padded,
     psnr,
@@ -28,8 +27,8 @@ from tests.samples import encoded, picture
 from tests.support import sample_data
 
 SAMPLINGS = ["4:4:4", "4:2:2", "4:2:0", "grey"]
-INDEXED, LIBJPEG = "seek-index decode (AVX2)", "libjpeg-turbo cropped decode"
-SCOUTED = "decode without a stored index (AVX2)"
+INDEXED, LIBJPEG = "seek-index decode", "libjpeg-turbo cropped decode"
+SCOUTED = "decode without a stored index"
 PLAIN = encoded(picture(90, 120), quality=90)
 PROGRESSIVE = encoded(picture(90, 120), progressive=True)
 START_OF_SCAN, END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
@@ -73,9 +72,8 @@ def decoded_planes(source, sampling, rect):
         yield np.frombuffer(samples, np.uint8).reshape(rows.stop - rows.start, -1), (rows, columns)
 
 
-@needs_avx2
 @pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_planes_are_bit_equal_to_libjpeg_turbos(rng, sampling):
+def test_planes_are_bit_equal_to_libjpeg_turbos(lanes, rng, sampling):
     for _ in range(100):
         source = Source.jpeg(padded(random_jpeg(rng, sampling), int(rng.choice([3000, 60_000]))))
         if not source.index:

@@ -15,7 +15,6 @@ from tests.image.support import (
     Source,
     by_kernels,
     by_pillow,
-    needs_avx2,
     noise,
     padded,
     random_jpeg,
@@ -121,8 +120,7 @@ def source():
     return Source.jpeg(encoded(noise(np.random.default_rng(0), 100, 200), quality=90))
 
 
-@needs_avx2
-def test_only_the_crops_part_of_the_scan_is_read(source):
+def test_only_the_crops_part_of_the_scan_is_read(lanes, source):
     wiped = replace(source, data=source.data[:1000] + b"\xff" * 8000 + source.data[9000:])
     crop = Crop((50, 80, 20, 20), (20, 20), (0, 0, 20, 20))
     assert np.array_equal(by_kernels(wiped, crop), by_pillow(source, crop))
@@ -134,10 +132,9 @@ def test_an_index_of_a_later_version_is_passed_over(source):
     crop, before = Crop.whole((200, 100)), kernel_counts()
     later = replace(source, index=b"\2\0" + bytes(50))
     assert np.array_equal(by_kernels(later, crop), by_pillow(source, crop))
-    assert (kernel_counts() - before)["seek-index decode (AVX2)"] == 0
+    assert (kernel_counts() - before)["seek-index decode"] == 0
 
 
-@needs_avx2
 @pytest.mark.parametrize(
     "spoil",
     [
@@ -152,13 +149,12 @@ def test_an_index_of_a_later_version_is_passed_over(source):
         lambda index: scan_jpeg(padded(encoded(picture(100, 200)))),
     ],
 )
-def test_a_wrong_index_is_refused(source, spoil):
+def test_a_wrong_index_is_refused(lanes, source, spoil):
     with pytest.raises(Refused, match="index does not belong"):
         by_kernels(replace(source, index=spoil(source.index)), Crop.whole((200, 100)))
 
 
-@needs_avx2
-def test_random_damage_never_disturbs_the_next_image(source):
+def test_random_damage_never_disturbs_the_next_image(lanes, source):
     """fuzz/run does much more of this, under sanitizers."""
     rng, whole = np.random.default_rng(0), Crop.whole((200, 100))
     expected = by_pillow(source, whole)

@@ -7,12 +7,12 @@ import PIL.Image
 import pytest
 import torch
 
-from tensoryard._native import images
 from tensoryard.format import Spans, address_of
 from tensoryard.image import Encoding, UnreadableSample, kernel_counts, scan_jpeg, shapes_of_files
 from tensoryard.transforms import Normalize
-from tests.image.support import Crop, Source, by_kernels, by_pillow, canvas_of, needs_avx2, noise, padded
+from tests.image.support import Crop, Source, by_kernels, by_pillow, canvas_of, noise, padded
 from tests.samples import encoded, picture
+from tests.support import instruction_set
 
 
 def large_jpeg(rng, sampling):
@@ -26,29 +26,29 @@ def large_jpeg(rng, sampling):
     return encoded(pixels, subsampling=sampling, **options)
 
 
-def scanned(data, portable):
-    images.force_portable(portable)
+def scanned(data):
     try:
         return scan_jpeg(data)
     except ValueError as error:
         return str(error)
-    finally:
-        images.force_portable(False)
 
 
-@needs_avx2
 @pytest.mark.parametrize("sampling", ["grey", "4:4:4", "4:2:2", "4:2:0"])
-def test_scouts_find_what_a_walk_from_the_start_finds(rng, sampling):
+def test_scouts_find_what_a_walk_from_the_start_finds(lanes, rng, sampling):
+    files = []
     for _ in range(8):
         source, before = Source.jpeg(large_jpeg(rng, sampling)), kernel_counts()
         crop = Crop.random(rng, source.image.size, scaled=False)
         assert np.array_equal(by_kernels(source.without_index(), crop), by_pillow(source, crop))
-        assert (kernel_counts() - before)["decode without a stored index (AVX2)"] == 1
-        assert source.index and source.index == scanned(source.data, portable=True)
-        for _ in range(5):
+        assert source.index and (kernel_counts() - before)["decode without a stored index"] == 1
+        files.append(source.data)
+        for _ in range(20):
             damaged = bytearray(source.data)
             damaged[rng.integers(700, len(damaged))] ^= 1 << rng.integers(8)
-            assert scanned(bytes(damaged), portable=False) == scanned(bytes(damaged), portable=True)
+            files.append(bytes(damaged))
+    by_scouts = [scanned(file) for file in files]
+    with instruction_set("portable"):
+        assert by_scouts == [scanned(file) for file in files]
 
 
 def test_a_file_is_known_by_its_first_bytes(kernels, rng):

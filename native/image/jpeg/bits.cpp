@@ -4,7 +4,7 @@
 
 namespace tensoryard::image::jpeg {
 
-Unstuffed unstuff(Bytes stuffed, uint8_t* out) {
+Unstuffed unstuff_portable(Bytes stuffed, uint8_t* out) {
   size_t read = 0, written = 0;
   while (read < stuffed.size()) {
     const uint8_t* from = stuffed.data() + read;

@@ -20,13 +20,13 @@ inline uint64_t peek(const uint8_t* bytes, uint64_t position) {
   return __builtin_bswap64(word) << position % 8;
 }
 
-constexpr size_t kUnstuffedPadding = 32;
+constexpr size_t kUnstuffedPadding = 64;
 
 struct Unstuffed {
   size_t read, written;
 };
 
 // Copies data bytes up to the first marker or the end, and then writes kUnstuffedPadding zeros.
-Unstuffed unstuff(Bytes stuffed, uint8_t* out);
+Unstuffed unstuff_portable(Bytes stuffed, uint8_t* out);
 
 }  // namespace tensoryard::image::jpeg

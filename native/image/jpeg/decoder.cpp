@@ -3,13 +3,11 @@
 // planes.
 #include "decoder.h"
 
-#include "../kernels.h"
-
-#ifdef TENSORYARD_AVX2
-
 #include <algorithm>
 #include <utility>
 
+#include "../kernels.h"
+#include "index.h"
 #include "lanes.h"
 #include "libjpeg.h"
 
@@ -42,11 +40,11 @@ struct Run {
 // Hands out the runs of a rectangle in order.
 class Runs {
  public:
-  Runs(const Frame& frame, const SeekIndex& index, const Rect& mcus)
+  Runs(const Frame& frame, const SeekIndex& index, const Rect& mcus, int lanes)
       : frame_(frame), index_(index), mcus_(mcus), row_length_(frame.mcus_per_row()) {
     // Longer spans cost less to start. Shorter ones stay in the cache, and keep all lanes busy to the end.
     constexpr int64_t kSpansPerLane = 5, kPreferredBlocks = 96;
-    const int64_t wanted = std::min(mcus.width * mcus.height / (kSpansPerLane * Lanes::kCount),
+    const int64_t wanted = std::min(mcus.width * mcus.height / (kSpansPerLane * lanes),
                                     kPreferredBlocks / frame.blocks_per_mcu());
     span_mcus_ = std::max<int64_t>(wanted / index.stride(), 1) * index.stride();
   }
@@ -119,15 +117,14 @@ class Runs {
 
 class Decoder {
  public:
-  Decoder(const Frame& frame, const SeekIndex& index, const Rect& mcus, Scratch& scratch)
-      : runs_(frame, index, mcus),
-        lanes_(*scratch.take<Lanes>(1)),
+  Decoder(const Frame& frame, const LaneCodes& codes, const SeekIndex& index, const Rect& mcus,
+          Scratch& scratch)
+      : codes_(codes),
+        runs_(frame, index, mcus, codes_.lane_count()),
         lane_bytes_(runs_.max_bytes() + kUnstuffedPadding),
-        input_(scratch.take<uint8_t>(kCacheLine + Lanes::kCount * lane_bytes_)) {
-    HuffmanTables& huffman = *scratch.take<HuffmanTables>(1);
-    if (!huffman.build(frame)) reject_index();
+        input_(scratch.take<uint8_t>(kCacheLine + codes_.lane_count() * lane_bytes_)),
+        lanes_(codes_.lane_count(), runs_.max_blocks(), input_, scratch) {
     std::memset(input_, 0, kCacheLine);
-    lanes_.prepare(frame, huffman, runs_.max_blocks(), input_);
 
     const Component& luma = frame.components[0];
     picture_ = {
@@ -137,11 +134,11 @@ class Decoder {
 
   Picture decode() {
     int busy = 0;
-    for (int lane = 0; lane < Lanes::kCount; ++lane) busy += start(lane);
+    for (int lane = 0; lane < codes_.lane_count(); ++lane) busy += start(lane);
     while (busy > 0) {
-      for (uint32_t done = lanes_.run(); done != 0; done &= done - 1) {
+      for (uint32_t done = codes_.decode(lanes_); done != 0; done &= done - 1) {
         const int lane = std::countr_zero(done);
-        if (lanes_.position(lane) > input_ends_[lane] + Lanes::kMaxSurplusBits) reject_index();
+        if (lanes_.positions[lane] > input_ends_[lane] + Lanes::kMaxSurplusBits) reject_index();
         const Run run = current_[lane];
         if (!start(lane)) --busy;
         finish(run, lanes_.blocks(lane));
@@ -174,30 +171,44 @@ class Decoder {
       return false;
     }
     const int64_t offset = kCacheLine + lane * lane_bytes_;
-    const auto [read, written] = unstuff(run.bytes, input_ + offset);
+    const auto [read, written] = kernels_.unstuff(run.bytes, input_ + offset);
     runs_.used(run, read);
     input_ends_[lane] = (offset + written) * 8;
     lanes_.start(lane, offset * 8 + run.first_bit, (run.end - run.column) * mcu_blocks_);
     return true;
   }
 
+  // A run is a few samples wide, and its stores would otherwise wait for one line after the other.
+  void prefetch_samples(const Run& run) const {
+    for (const BlockRole& role : std::span(roles_, mcu_blocks_)) {
+      const uint8_t* const row = role.samples + run.row * role.row_step;
+      for (const int64_t column : {std::max<int64_t>(run.column, 0), std::max<int64_t>(run.end - 1, 0)}) {
+        for (int y = 0; y < kBlockSide; ++y)
+          __builtin_prefetch(row + y * role.stride + column * role.column_step, 1);
+      }
+    }
+  }
+
   void finish(Run run, Block* blocks) {
     const std::span<const BlockRole> roles(roles_, mcu_blocks_);
+    prefetch_samples(run);
     Block* const first = blocks;
     for (; run.column < std::min<int64_t>(run.end, 0); ++run.column) {
       for (const BlockRole& role : roles) run.predictors[role.component] += blocks++->values[0];
     }
     if (blocks != first) std::memset(first, 0, (blocks - first) * sizeof(Block));
-    inverse_dct(blocks, roles, run.row, run.column, run.end, run.predictors);
+    kernels_.inverse_dct(blocks, roles, run.row, run.column, run.end, run.predictors);
     std::memset(blocks + (run.end - run.column) * mcu_blocks_, 0, Lanes::kSurplusBlocks * sizeof(Block));
   }
 
+  const Kernels& kernels_ = kernels();
+  const LaneCodes& codes_;
   Runs runs_;
-  Lanes& lanes_;
   const int64_t lane_bytes_;
-  uint8_t* const input_;                // Zeros for parked lanes, and then each lane's run, unstuffed.
-  uint32_t input_ends_[Lanes::kCount];  // In bits.
-  Run current_[Lanes::kCount];
+  uint8_t* const input_;            // Zeros for parked lanes, and then each lane's run, unstuffed.
+  uint32_t input_ends_[kMaxLanes];  // In bits.
+  Lanes lanes_;
+  Run current_[kMaxLanes];
   BlockRole roles_[kMaxMcuBlocks];
   int mcu_blocks_ = 0;
   Picture picture_;
@@ -205,13 +216,30 @@ class Decoder {
 
 }  // namespace
 
+bool has_lanes() { return kernels().lane_codes != nullptr; }
+
 Picture decode_with_index(Bytes file, Bytes index, Size size, const Rect& region, Scratch& scratch) {
   const std::optional<Frame> frame = read_frame(file);
   if (!frame) reject_index();
   require_size(frame->size, size);
-  return Decoder(*frame, SeekIndex(index, *frame), mcus_for(*frame, region), scratch).decode();
+  const LaneCodes* const codes = kernels().lane_codes(*frame, scratch);
+  if (codes == nullptr) reject_index();
+  return Decoder(*frame, *codes, SeekIndex(index, *frame), mcus_for(*frame, region), scratch).decode();
+}
+
+Picture decode(Bytes file, Bytes index, Size size, const Rect& region, Scratch& scratch) {
+  if (has_lanes() && SeekIndex::is_readable(index)) {
+    count_run(Kernel::kIndexedDecode);
+    return decode_with_index(file, index, size, region, scratch);
+  }
+  if (const auto frame = read_frame(file)) {
+    if (const std::vector<uint8_t> passing = build_passing_index(*frame, scratch); !passing.empty()) {
+      count_run(Kernel::kScoutedDecode);
+      return decode_with_index(file, passing, size, region, scratch);
+    }
+  }
+  count_run(Kernel::kLibjpegDecode);
+  return decode_with_libjpeg(file, size, region, scratch);
 }
 
 }  // namespace tensoryard::image::jpeg
-
-#endif

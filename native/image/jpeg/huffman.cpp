@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <iterator>
 
-#include "../kernels.h"
+#include "kernels/vectorised.h"
 
 namespace tensoryard::image::jpeg {
 namespace {
 
-constexpr int kLongestRun = 15;  // With size 0 it stands for 16 zeros. Any other run then ends the block.
-constexpr Step kNoSymbol = {0, Step::kEndOfBlock, 0};
+constexpr Step kNoSymbol = {0, Step::kNoSymbol, 1};
 
 static_assert(kMaxSymbolBits - kEscapeBits <= kMaxStepBits &&
               kEscapeBits - 1 + kMaxValueBits <= kMaxStepBits);

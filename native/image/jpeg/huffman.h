@@ -17,16 +17,18 @@ constexpr int kRootBits = 10;
 constexpr int kEscapeBits = kRootBits - 1;
 constexpr int kLeafBits = kMaxCodeLength + 1 - kEscapeBits;
 constexpr int kMaxValueBits = 11;  // With 8-bit samples. A word that announces more counts as no symbol.
+constexpr int kLongestRun = 15;    // With size 0 it stands for 16 zeros. Any other run then ends the block.
 constexpr int kMaxSymbolBits = kMaxCodeLength + kMaxValueBits;
 constexpr int kMaxStepBits = 19;  // So that three steps fit one window of bits.
 
-// Bits that are no symbol get a step of length 0 that ends the block. No leaf holds an escape.
+// Bits that are no symbol get a step that drops one of them and ends the block. No leaf holds an escape.
 struct Step {
   uint16_t bias;    // Turns the step's bits, read as a number, into the value. For an escape: the leaf table.
-  uint8_t advance;  // Coefficients to move on by: the run plus one, kEndOfBlock, or kEscape.
+  uint8_t advance;  // Coefficients to move on by: the run plus one, or one of the constants below.
   uint8_t length;   // Bits to drop.
 
-  static constexpr uint8_t kEscape = 0, kEndOfBlock = kBlockSize;
+  // So a step is unsound just if it passes the end of its block by 1 to kBlockSize coefficients.
+  static constexpr uint8_t kEscape = 0, kNoSymbol = kBlockSize + 1, kEndOfBlock = 2 * kBlockSize;
 
   // `window` starts with this step's bits.
   int16_t value(uint64_t window) const { return (window >> (64 - length)) + bias; }

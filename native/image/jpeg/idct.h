@@ -1,12 +1,30 @@
 // The inverse DCT: libjpeg's accurate integer method (JDCT_ISLOW), with the same result bit for bit.
+//
+// The kernel inverse_dct() turns the MCUs in columns [begin, end) of a row into samples, and zeroes their
+// blocks. Each DC value is a difference from the component's predictor.
 #pragma once
 
 #include "markers.h"
 
 namespace tensoryard::image::jpeg {
 
+constexpr int kFactorBits = 13;
+constexpr int kKeptBits = 2;  // Of fraction, between the two passes.
+constexpr int kFirstShift = kFactorBits - kKeptBits;
+constexpr int kSecondShift = kFactorBits + kKeptBits + 3;  // Two passes also scale by 8.
+
+// Output i of the 8-point transform is even[i] + odd[i], and output 7 - i is even[i] - odd[i]. These are the
+// factors of frequencies 0 and 4, of 2 and 6, and of 1, 3, 5 and 7: sqrt(2) cos((2i + 1) u pi / 16) << 13.
+// libjpeg reaches them as sums of rounded constants, which is why some are off by one.
+constexpr int kOne = 1 << kFactorBits;
+constexpr int kEven[2][2] = {{10703, 4433}, {4433, -10704}};
+constexpr int kOdd[4][4] = {{11363, 9633, 6437, 2260},
+                            {9633, -2259, -11362, -6436},
+                            {6437, -11362, 2261, 9633},
+                            {2260, -6436, 9633, -11363}};
+
 // 64 coefficients, in the order that the transform multiplies them: see kSlots.
-struct alignas(32) Block {
+struct alignas(64) Block {
   int16_t values[kBlockSize];
 };
 
@@ -36,10 +54,5 @@ struct BlockRole {
   int64_t stride;                 // Bytes from one row of samples to the next...
   int64_t column_step, row_step;  // ...and from MCU to MCU.
 };
-
-// Turns the MCUs in columns [begin, end) of a row into samples, and zeroes their blocks. Needs AVX2.
-// Each DC value is a difference from the component's predictor.
-void inverse_dct(Block* blocks, std::span<const BlockRole> roles, int64_t row, int64_t begin, int64_t end,
-                 Predictors predictors);
 
 }  // namespace tensoryard::image::jpeg

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "../kernels.h"
 #include "bits.h"
 #include "huffman.h"
+#include "kernels/vectorised.h"
 #include "scouts.h"
 
 namespace tensoryard::image::jpeg {
@@ -68,7 +68,7 @@ class ScanWalker {
         huffman_(huffman),
         data_(scratch.take<uint8_t>(frame.scan.size() + kUnstuffedPadding)) {
     start_interval(0);
-    if (Scouts::pay_for(frame)) scouts_ = Scouts(frame, huffman, data_, end_);
+    if (Scouts::pay_for(frame)) scouts_ = Scouts(frame, data_, end_, scratch);
   }
 
   bool skip_mcu() {
@@ -104,7 +104,7 @@ class ScanWalker {
 
  private:
   void start_interval(size_t start) {
-    const auto [read, written] = unstuff(frame_.scan.subspan(start), data_);
+    const auto [read, written] = kernels().unstuff(frame_.scan.subspan(start), data_);
     interval_end_ = start + read;
     end_ = written * 8;
     dropped_ = start;
@@ -125,7 +125,7 @@ class ScanWalker {
   bool skip_block(int component) {
     uint64_t position = position_, window = peek(data_, position);
     Step step = look_up(huffman_.steps + huffman_.dc[component], window, position);
-    if (step.length == 0) return false;
+    if (step.advance == Step::kNoSymbol) return false;
     predictors_[component] += step.value(window);
     position += step.length;
 
@@ -142,7 +142,7 @@ class ScanWalker {
       }
     }
     position_ = position;
-    return position <= end_ && step.length != 0 && (left == 0 || step.advance == Step::kEndOfBlock);
+    return position <= end_ && (left == 0 || step.advance == Step::kEndOfBlock);
   }
 
   const Frame& frame_;
@@ -169,9 +169,9 @@ std::vector<uint8_t> index_with_stride(const Frame& frame, int64_t stride, Scrat
   };
   append(Header{kVersion, static_cast<uint16_t>(stride)});
   ScanWalker walker(frame, huffman, scratch);
-  for (int64_t mcu = 0, count = frame.mcu_count(); mcu < count; ++mcu) {
+  for (int64_t mcu = 0, count = frame.mcu_count(), point = 0; mcu < count; ++mcu) {
     if (interval != 0 && mcu != 0 && mcu % interval == 0 && !walker.restart(mcu / interval - 1)) return {};
-    if (mcu % stride == 0) append(pack(walker.here()));
+    if (mcu == point) append(pack(walker.here())), point += stride;
     if (!walker.skip_mcu()) return {};
   }
   append(pack(walker.here()));

@@ -5,11 +5,12 @@
 // All lanes take one step at a time, and no branch depends on what they read.
 //
 // Nothing is checked step by step, either. Whatever the input, a lane stays in bounds because
-//  - every string of bits leads to a step, whose table is filled;
+//  - every string of bits leads to some entry of a table;
 //  - every symbol passes at least one coefficient, and at most the rest of its block;
-//  - after each round of steps, decoding stops if a lane has passed its last coefficient.
+//  - a lane that has passed its last coefficient takes at most kSurplusSteps more.
 #pragma once
 
+#include "../scratch.h"
 #include "bits.h"
 #include "huffman.h"
 #include "idct.h"
@@ -17,53 +18,65 @@
 
 namespace tensoryard::image::jpeg {
 
-class Lanes {
- public:
-  static constexpr int kCount = 16;  // Two vectors, so that one works while the other waits for its lookups.
-  static constexpr int kStepsPerRound = kWindowBits / kMaxStepBits;
+constexpr int kMaxLanes = 32;
 
-  // A lane that is done goes on to the end of the round.
-  static constexpr int kSurplusBlocks = kStepsPerRound - 1;
-  static constexpr int kMaxSurplusBits = (kStepsPerRound - 1) * kMaxStepBits;
+// Where each lane is. Its coefficients are numbered through its blocks, in 16 bits. Block 0 takes writes that
+// mean nothing.
+struct Lanes {
+  static constexpr int kSurplusSteps = 2;
+  static constexpr int kSurplusBlocks = kSurplusSteps, kMaxSurplusBits = kSurplusSteps * kMaxStepBits;
+  static_assert((1 + kMaxStrideBlocks + kSurplusBlocks) * kBlockSize < 1 << 16);
 
   static constexpr int64_t max_bytes_read(int64_t blocks) {
     return (blocks + 1) * kBlockSize * kMaxSymbolBits / 8 + sizeof(uint64_t);
   }
 
-  // For runs of up to `max_blocks`. `input` is unstuffed, and starts with eight zeros for parked lanes.
-  void prepare(const Frame& frame, const HuffmanTables& huffman, int64_t max_blocks, const uint8_t* input);
+  // For runs of up to `max_blocks`. `input` is unstuffed, and starts with 16 zeros for parked lanes.
+  Lanes(int count, int64_t max_blocks, const uint8_t* input, Scratch& scratch)
+      : input(input),
+        stride((1 + max_blocks + kSurplusBlocks) * kBlockSize),
+        coefficients(reinterpret_cast<int16_t*>(scratch.take<Block>(count * stride / kBlockSize))) {
+    std::memset(coefficients, 0, count * stride * sizeof(int16_t));
+  }
 
   // Has a lane decode `count` blocks, starting with an MCU at bit `position` of the input.
-  void start(int lane, uint32_t position, int64_t count);
-  void park(int lane);
+  void start(int lane, uint32_t position, int64_t count) {
+    positions[lane] = position;
+    next[lane] = kBlockSize;
+    goals[lane] = (1 + count) * kBlockSize;
+    states[lane] = 0;
+  }
 
-  // Decodes until some lanes are done, and returns a bit for each. Some lane must not be parked. Needs AVX2.
-  uint32_t run();
+  void park(int lane) { start(lane, 0, 0); }
 
-  uint32_t position(int lane) const { return positions_[lane]; }
+  // DC values are still differences. Before decoding goes on, zero a done lane's blocks and the surplus.
+  Block* blocks(int lane) const { return reinterpret_cast<Block*>(coefficients + lane * stride) + 1; }
 
-  // DC values are still differences. Before the next run(), zero a done lane's blocks and the surplus.
-  Block* blocks(int lane) { return blocks_[lane] + 1; }
+  const uint8_t* const input;
+  const int64_t stride;  // Coefficients from one lane to the next.
+  int16_t* const coefficients;
 
- private:
-  struct Half;
-  struct Loop;
+  alignas(64) uint32_t positions[kMaxLanes];
+  uint16_t next[kMaxLanes];    // The number of the first coefficient that is not yet passed...
+  uint16_t goals[kMaxLanes];   // ...and what it is when the lane is done.
+  uint16_t states[kMaxLanes];  // 0 at the start of an MCU. Any other meaning is up to the instruction set.
+};
 
-  // Coefficients are numbered through a lane's blocks, in 16 bits. Block 0 takes writes that mean nothing.
-  static constexpr int kLaneBlocks = 1 + kMaxStrideBlocks + kSurplusBlocks;
-  static_assert(kLaneBlocks * kBlockSize <= 1 << 16);
+struct Survey;
 
-  alignas(32) uint32_t positions_[kCount];
-  int32_t latest_[kCount];  // The number of the coefficient that was passed last.
-  int32_t goals_[kCount];   // A lane is done when latest_ is above this.
-  uint32_t states_[kCount];
-  Step previous_[kCount];
+// A frame's Huffman codes in the form that an instruction set needs, and its kernels that read them. The
+// kernel lane_codes() makes one in scratch memory, or gives null for codes that HuffmanTables cannot hold.
+class LaneCodes {
+ public:
+  virtual int lane_count() const = 0;
 
-  uint8_t transitions_[32];  // The same 16 for each half of a vector.
-  uint32_t first_state_;
-  const Step* steps_;
-  const uint8_t* input_;
-  Block blocks_[kCount][kLaneBlocks];
+  // Decodes until some lanes are done, and returns a bit for each. Some lane must not be parked.
+  virtual uint32_t decode(Lanes& lanes) const = 0;
+
+  virtual void scout(Survey& survey) const = 0;  // See scouts.h.
+
+ protected:
+  ~LaneCodes() = default;
 };
 
 }  // namespace tensoryard::image::jpeg

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "../filter.h"
-#include "../kernels.h"
+#include "kernels/vectorised.h"
 
 namespace tensoryard::image::jpeg {
 

@@ -1,4 +1,5 @@
 #include "entries.h"
+#include "jpeg/entries.h"
 
 namespace tensoryard::avx2 {
 namespace {
@@ -17,6 +18,10 @@ void fill(Kernels& table) {
   table.normalise = normalise;
 
   table.yuv_row = yuv_row;
+
+  table.unstuff = jpeg::unstuff;
+  table.lane_codes = jpeg::lane_codes;
+  table.inverse_dct = jpeg::inverse_dct;
 
   table.stream_lines = stream_lines;
   table.stream_rows = stream_rows;

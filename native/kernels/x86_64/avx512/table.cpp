@@ -1,4 +1,5 @@
 #include "entries.h"
+#include "jpeg/entries.h"
 
 namespace tensoryard::avx512 {
 namespace {
@@ -16,6 +17,10 @@ void fill(Kernels& table) {
   table.warp_rows = warp_rows;
   table.edit_colours = edit_colours;
   table.normalise = normalise;
+
+  table.unstuff = jpeg::unstuff;
+  table.lane_codes = jpeg::lane_codes;
+  table.inverse_dct = jpeg::inverse_dct;
 }
 
 const InstructionSet set("AVX-512", "AVX2", is_supported, fill);

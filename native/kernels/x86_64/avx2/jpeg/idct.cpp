@@ -1,28 +1,10 @@
-#include "idct.h"
+#include "image/jpeg/idct.h"
 
-#include "../kernels.h"
+#include "../vectors.h"
+#include "entries.h"
 
-#ifdef TENSORYARD_AVX2
-
-#include "../avx2.h"
-
-namespace tensoryard::image::jpeg {
+namespace tensoryard::avx2::jpeg {
 namespace {
-
-constexpr int kFactorBits = 13;
-constexpr int kKeptBits = 2;  // Of fraction, between the two passes.
-constexpr int kFirstShift = kFactorBits - kKeptBits;
-constexpr int kSecondShift = kFactorBits + kKeptBits + 3;  // Two passes also scale by 8.
-
-// Output i of the 8-point transform is even[i] + odd[i], and output 7 - i is even[i] - odd[i]. These are the
-// factors of frequencies 0 and 4, of 2 and 6, and of 1, 3, 5 and 7: sqrt(2) cos((2i + 1) u pi / 16) << 13.
-// libjpeg reaches them as sums of rounded constants, which is why some are off by one.
-constexpr int kOne = 1 << kFactorBits;
-constexpr int kEven[2][2] = {{10703, 4433}, {4433, -10704}};
-constexpr int kOdd[4][4] = {{11363, 9633, 6437, 2260},
-                            {9633, -2259, -11362, -6436},
-                            {6437, -11362, 2261, 9633},
-                            {2260, -6436, 9633, -11363}};
 
 TENSORYARD_AVX2_INLINE Vec dot(Vec pairs, int first, int second) {
   return _mm256_madd_epi16(pairs, factor_pair(first, second));
@@ -89,8 +71,10 @@ TENSORYARD_AVX2_INLINE void transform_rows(const Vec (&pairs)[4], uint8_t* out, 
   }
 }
 
-TENSORYARD_AVX2 void transform_mcus(Block* blocks, std::span<const BlockRole> roles, int64_t row,
-                                    int64_t begin, int64_t end, Predictors predictors) {
+}  // namespace
+
+TENSORYARD_AVX2 void inverse_dct(Block* blocks, std::span<const BlockRole> roles, int64_t row, int64_t begin,
+                                 int64_t end, Predictors predictors) {
   // A block's second pass comes after the next block's first, so that the CPU always has two things to do.
   // The first one to wait is a dummy.
   uint8_t nowhere[kBlockSide];
@@ -111,13 +95,4 @@ TENSORYARD_AVX2 void transform_mcus(Block* blocks, std::span<const BlockRole> ro
   transform_rows(waiting.pairs, waiting.out, waiting.stride);
 }
 
-}  // namespace
-
-void inverse_dct(Block* blocks, std::span<const BlockRole> roles, int64_t row, int64_t begin, int64_t end,
-                 Predictors predictors) {
-  transform_mcus(blocks, roles, row, begin, end, predictors);
-}
-
-}  // namespace tensoryard::image::jpeg
-
-#endif
+}  // namespace tensoryard::avx2::jpeg

@@ -1,26 +1,10 @@
-// Eight Huffman decoders in AVX2 vectors, as lanes.h describes them. Include it only where TENSORYARD_AVX2 is
-// defined.
+// Eight Huffman decoders in AVX2 vectors, as image/jpeg/lanes.h describes them.
 #pragma once
 
-#include <algorithm>
+#include "../vectors.h"
+#include "codes.h"
 
-#include "../avx2.h"
-#include "bits.h"
-#include "huffman.h"
-
-namespace tensoryard::image::jpeg {
-
-constexpr int kWidth = sizeof(Vec) / sizeof(uint32_t);  // Lanes in a vector.
-
-// A lane's state is one byte, so that a byte shuffle can look up the next one. Its low three bits say which
-// block of the MCU the lane is in, and the bit above is set for the lookup when that block has just ended.
-// The byte is the second of 32 bits, where its high half reads as the offset of the next root table.
-constexpr int kStateShift = 8;
-constexpr int kBlockEnded = 8;
-constexpr int kRootMask = 7 * HuffmanTables::kRootSpacing;
-static_assert(HuffmanTables::kRootSpacing == 16 << kStateShift);
-
-constexpr uint8_t make_state(int block, int root) { return root >> kStateShift | block; }
+namespace tensoryard::avx2::jpeg {
 
 TENSORYARD_AVX2_INLINE Vec all(int value) { return _mm256_set1_epi32(value); }
 
@@ -57,19 +41,6 @@ TENSORYARD_AVX2_INLINE Vec gather_bits(const uint8_t* input, const uint32_t* off
       words, in_both_halves(_mm_setr_epi8(3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8, 15, 14, 13, 12)));
 }
 
-// Fills the same 16 transitions for each half of a vector, and returns the state at the start of an MCU.
-inline uint32_t make_transitions(const Frame& frame, const HuffmanTables& huffman,
-                                 uint8_t (&transitions)[32]) {
-  std::ranges::fill(transitions, 0);
-  for (int block = 0; block < frame.blocks_per_mcu(); ++block) {
-    const int next = (block + 1) % frame.blocks_per_mcu();
-    transitions[block] = make_state(block, huffman.ac[frame.component_of(block)]);
-    transitions[block + kBlockEnded] = make_state(next, huffman.dc[frame.component_of(next)]);
-  }
-  std::copy_n(transitions, 16, transitions + 16);
-  return make_state(0, huffman.dc[0]) << kStateShift;
-}
-
 // The low 16 bits of each element from `low`, and the high 16 from `high`.
 TENSORYARD_AVX2_INLINE Vec join(Vec low, Vec high) { return _mm256_blend_epi16(low, high, 0b10101010); }
 
@@ -77,7 +48,8 @@ struct LaneVector {
   Vec position, latest, state;
   Vec high, low;      // The bits from `position` on.
   Vec step, escaped;  // The step taken last...
-  Vec number, value;  // ...and the coefficient that it found.
+  Vec number, value;  // ...the coefficient that it found...
+  Vec excess;         // ...and by how much it went past the end of the block.
 
   TENSORYARD_AVX2_INLINE Vec length() const { return _mm256_srli_epi32(step, 24); }
   TENSORYARD_AVX2_INLINE Vec advance() const {
@@ -118,7 +90,9 @@ struct LaneVector {
     position = _mm256_add_epi32(position, length());
 
     const Vec next = _mm256_add_epi32(latest, all(1)), block_end = _mm256_or_si256(next, all(kBlockSize - 1));
-    latest = _mm256_min_epi32(_mm256_add_epi32(latest, advance()), block_end);
+    const Vec reached = _mm256_add_epi32(latest, advance());
+    latest = _mm256_min_epi32(reached, block_end);
+    excess = _mm256_sub_epi32(reached, latest);
     number = _mm256_max_epi32(latest, next);
     const Vec ended =
         _mm256_and_si256(_mm256_cmpeq_epi32(latest, block_end), all(kBlockEnded << kStateShift));
@@ -126,4 +100,4 @@ struct LaneVector {
   }
 };
 
-}  // namespace tensoryard::image::jpeg
+}  // namespace tensoryard::avx2::jpeg

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import PIL.Image
-import pytest
 
 from tensoryard._native import images
 from tensoryard.image import Canvas, Encoding, ImageBatch, Interpolation, scan_jpeg

@@ -34,11 +34,6 @@ PROGRESSIVE = encoded(picture(90, 120), progressive=True)
 START_OF_SCAN, END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def assert_crops_are_exact(source, rng, count):
     crops = [Crop.random(rng, source.image.size, scaled=False) for _ in range(count)]
     for crop in [Crop.whole(source.image.size), *crops]:

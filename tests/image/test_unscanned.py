@@ -15,12 +15,13 @@ from tests.samples import encoded, picture
 from tests.support import instruction_set
 
 
-def large_jpeg(rng, sampling):
+def large_jpeg(rng, sampling, restart_rows=0):
     """With a flat band, in which a scout may never fall into step."""
     pixels = picture(int(rng.integers(150, 250)), 260, int(rng.integers(99))) // 2 + noise(rng, 1, 260) // 2
     pixels = pixels ^ noise(rng, *pixels.shape[:2]) // int(rng.choice([4, 16]))
     pixels[40 : rng.integers(40, 100)] = 255
     options = {"quality": int(rng.integers(90, 101)), "optimize": bool(rng.integers(2))}
+    options["restart_marker_rows"] = restart_rows
     if sampling == "grey":
         return encoded(pixels[..., 0], **options)
     return encoded(pixels, subsampling=sampling, **options)
@@ -36,8 +37,8 @@ def scanned(data):
 @pytest.mark.parametrize("sampling", ["grey", "4:4:4", "4:2:2", "4:2:0"])
 def test_scouts_find_what_a_walk_from_the_start_finds(lanes, rng, sampling):
     files = []
-    for _ in range(8):
-        source, before = Source.jpeg(large_jpeg(rng, sampling)), kernel_counts()
+    for restart_rows in [0] * 6 + [9, 13]:
+        source, before = Source.jpeg(large_jpeg(rng, sampling, restart_rows)), kernel_counts()
         crop = Crop.random(rng, source.image.size, scaled=False)
         assert np.array_equal(by_kernels(source.without_index(), crop), by_pillow(source, crop))
         assert source.index and (kernel_counts() - before)["decode without a stored index"] == 1

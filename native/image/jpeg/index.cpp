@@ -66,9 +66,10 @@ class ScanWalker {
   ScanWalker(const Frame& frame, const HuffmanTables& huffman, Scratch& scratch)
       : frame_(frame),
         huffman_(huffman),
+        scratch_(scratch),
+        scouted_(Scouts::pay_for(frame)),
         data_(scratch.take<uint8_t>(frame.scan.size() + kUnstuffedPadding)) {
     start_interval(0);
-    if (Scouts::pay_for(frame)) scouts_ = Scouts(frame, data_, end_, scratch);
   }
 
   bool skip_mcu() {
@@ -110,6 +111,7 @@ class ScanWalker {
     dropped_ = start;
     position_ = counted_ = 0;
     predictors_ = {};
+    if (scouted_) scouts_ = Scouts(frame_, data_, end_, scratch_);
   }
 
   // The last step of the symbol that `window` starts with. An escape before it is taken here.
@@ -147,6 +149,8 @@ class ScanWalker {
 
   const Frame& frame_;
   const HuffmanTables& huffman_;
+  Scratch& scratch_;
+  const bool scouted_;
   uint8_t* data_;             // The current restart interval, unstuffed.
   uint64_t position_, end_;   // In bits of data_. Between blocks, position_ <= end_.
   size_t interval_end_;       // In bytes of the scan.

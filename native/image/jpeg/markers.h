@@ -51,6 +51,7 @@ struct Frame {
   int mcu_height() const { return components[0].down * kBlockSide; }
   int64_t mcus_per_row() const { return divide_up(size.width, mcu_width()); }
   int64_t mcu_count() const { return mcus_per_row() * divide_up(size.height, mcu_height()); }
+  int64_t interval_mcus() const { return restart_interval > 0 ? restart_interval : mcu_count(); }
   int luma_blocks() const { return components[0].across * components[0].down; }
   int blocks_per_mcu() const { return luma_blocks() + component_count - 1; }
   int component_of(int block) const { return block < luma_blocks() ? 0 : block - luma_blocks() + 1; }

@@ -10,12 +10,14 @@ namespace tensoryard::image::jpeg {
 constexpr uint64_t kOverlapBits = 2000;
 
 bool Scouts::pay_for(const Frame& frame) {
-  constexpr size_t kLeastBytes = 6000;
-  return kernels().lane_codes != nullptr && frame.restart_interval == 0 && frame.scan.size() >= kLeastBytes;
+  constexpr size_t kLeastBytes = 6000;  // Between restart markers.
+  return kernels().lane_codes != nullptr &&
+         frame.scan.size() >= kLeastBytes * divide_up(frame.mcu_count(), frame.interval_mcus());
 }
 
 Scouts::Scouts(const Frame& frame, const uint8_t* unstuffed, uint64_t bits, Scratch& scratch)
-    : survey_{unstuffed, {}, {}, {}, 3 * frame.mcu_count()}, grey_(frame.component_count == 1) {
+    : survey_{unstuffed, {}, {}, {}, 3 * frame.interval_mcus()}, grey_(frame.component_count == 1) {
+  const Scratch::Loan loan(scratch);
   const LaneCodes* const codes = kernels().lane_codes(frame, scratch);
   if (codes == nullptr || bits > INT32_MAX - 2 * kWindowBits) return;
   const int count = codes->lane_count();

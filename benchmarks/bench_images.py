@@ -81,7 +81,7 @@ def run(scratch):
         "packing: speed to FFCV's JPEG writer", seconds["FFCV"] / seconds["tensoryard"], "x", at_least=2
     )
 
-    with mock.patch("tensoryard.fields._image.scan_jpeg", return_value=b""):
+    with mock.patch("tensoryard.fields._picture.scan_jpeg", return_value=b""):
         unindexed = ty.pack(root, scratch / "unindexed", workers=WORKERS)
     sizes = [sum(part["data_size"] for part in t._records.entries) for t in (ty.open(table), unindexed)]
     yield Figure("seek index: added to the table", 100 * (sizes[0] / sizes[1] - 1), "%", at_most=4)
@@ -101,10 +101,10 @@ def run(scratch):
     title = f"Images a second: RandomResizedCrop(224) and flip, {WORKERS} workers"
     (scratch.parent / "images.svg").write_text(bar_chart(title, rate))
     yield from (Figure(f"training: {name}", value, "images/s") for name, value in rate.items())
-    for peer, target in [("FFCV on JPEG", 6), ("DALI on the CPU", 4), ("FFCV on raw pixels", 1)]:
+    for peer, target in [("FFCV on JPEG", 10), ("DALI on the CPU", 4), ("FFCV on raw pixels", 1)]:
         yield Figure(f"training: to {peer}", rate["tensoryard"] / rate[peer], "x", at_least=target)
     ratio = rate["tensoryard, no seek index"] / rate["FFCV on JPEG"]
-    yield Figure("training: with no seek index, to FFCV on JPEG", ratio, "x", at_least=1.3)
+    yield Figure("training: with no seek index, to FFCV on JPEG", ratio, "x", at_least=3.5)
     yield Figure("training: 2 workers to 1", rate["tensoryard"] / rate["tensoryard, 1 worker"], "x")
     yield Figure(
         "first batch, in a new process", in_fresh_process(first_batch_seconds, table), "s", at_most=0.3

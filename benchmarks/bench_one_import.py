@@ -44,7 +44,7 @@ def run(scratch):
     folder = photo_folder(scratch, 2048)
     recipe = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
     deit = timm.data.create_transform(224, is_training=True, interpolation="bicubic", **recipe)
-    yield Figure("DeiT from a folder of JPEGs", ratio(ImageFolder(folder, deit)), "x torch", at_least=4)
+    yield Figure("DeiT from a folder of JPEGs", ratio(ImageFolder(folder, deit)), "x torch", at_least=6)
     others = {
         "a dataset of one's own, with DeiT's pipeline": data.Subset(OwnFolder(folder, deit), range(1024)),
         "a TensorDataset": data.TensorDataset(Rows.rows, torch.arange(len(Rows.rows))),

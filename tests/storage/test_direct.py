@@ -10,8 +10,7 @@ import pytest
 
 import tensoryard as ty
 from tensoryard._native import images
-from tensoryard.checkpoint._folders import is_on_local_disk
-from tensoryard.storage import _direct, open_storage, write_directly
+from tensoryard.storage import _direct, open_storage, suits_direct_writes, write_directly
 from tests.support import instruction_set
 
 
@@ -46,7 +45,7 @@ def test_a_disk_that_takes_less_or_refuses_direct_writes_gets_all(tmp_path, monk
 
 
 def test_a_large_save_to_a_disk_goes_past_the_page_cache(tmp_path, monkeypatch):
-    if not is_on_local_disk(open_storage(tmp_path)):
+    if not suits_direct_writes(str(tmp_path)):
         pytest.skip("needs a temporary folder on a disk")
     direct, real = [], os.write
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import os
 import re
@@ -17,7 +16,6 @@ from tensoryard.format import Manifest, clean, copy_folder, erase, read_manifest
 from tensoryard.storage import Location, Storage, open_storage
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
-_BTRFS, _OVERLAYFS, _ZFS = 0x9123683E, 0x794C7630, 0x2FC12FC1
 _SET_ASIDE = re.compile(rf"rewound-{_NAME.pattern}(-[0-9]+)?")
 
 
@@ -33,15 +31,6 @@ def is_own_disk(storage: Storage) -> bool:
         device = os.stat(storage.where()).st_dev
         return storage.is_local and os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
     return False
-
-
-def is_on_local_disk(storage: Storage) -> bool:
-    """Like `is_own_disk`, but also true of file systems that hide their disks, such as a container's."""
-    if not storage.is_local:
-        return False
-    status = (ctypes.c_ulong * 32)()  # Room for a struct statfs, which begins with the type.
-    is_known = ctypes.CDLL(None).statfs(os.fsencode(storage.where()), status) == 0
-    return is_own_disk(storage) or (is_known and status[0] in (_BTRFS, _OVERLAYFS, _ZFS))
 
 
 def step_name(step: int) -> str:

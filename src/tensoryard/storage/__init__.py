@@ -4,7 +4,7 @@ Other packages ask a `Storage` for its traits, such as `is_remote`, and never fo
 """
 
 from tensoryard.storage._cached import storage_opener
-from tensoryard.storage._direct import write_directly
+from tensoryard.storage._direct import suits_direct_writes, write_directly
 from tensoryard.storage._drafts import create_zeroed
 from tensoryard.storage._files import File, file_in, is_hidden, walk
 from tensoryard.storage._globs import Found, file_at, files_at, find, in_natural_order

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -17,6 +18,8 @@ from tensoryard.storage._protocol import Buffer
 _WRITE_BYTES = 4 << 20
 _LONGEST_COPY_WITH_GIL = 256 << 10  # To let go of it can cost more than such a copy.
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
+# The types that statfs gives for ext4, XFS, F2FS, btrfs, ZFS, and the overlay that is a container's root.
+_DISK_FILE_SYSTEMS = (0xEF53, 0x58465342, 0xF2F52010, 0x9123683E, 0x2FC12FC1, 0x794C7630)
 
 _buffers = BufferPool()
 
@@ -44,6 +47,12 @@ def read_directly(path: str, start: int, into: memoryview) -> bool:
     into[:head] = before[skipped:].data
     into[head + middle :] = after[: len(target) - head - middle].data
     return count >= skipped + len(target)
+
+
+def suits_direct_writes(folder: str) -> bool:
+    """A network disk does better with buffered writes, which its client gathers and overlaps."""
+    status = (ctypes.c_ulong * 32)()  # Room for a struct statfs, which begins with the type.
+    return ctypes.CDLL(None).statfs(os.fsencode(folder), status) == 0 and status[0] in _DISK_FILE_SYSTEMS
 
 
 def write_directly(descriptor: int, chunks: Iterable[Buffer]) -> None:

@@ -11,13 +11,12 @@ import torch
 
 from tensoryard.checkpoint._boxes import Shape
 from tensoryard.checkpoint._collector import collector_paused
-from tensoryard.checkpoint._folders import is_on_local_disk
 from tensoryard.checkpoint._layout import TensorType
 from tensoryard.checkpoint._shards import Shard, stream_bytes
 from tensoryard.checkpoint.save._draft import Draft, Written
 from tensoryard.format import CHECKSUMS, PART_BYTES, DType, NewTensor, PartEntry, write_part
 from tensoryard.runtime import for_each
-from tensoryard.storage import Repeatable
+from tensoryard.storage import Repeatable, suits_direct_writes
 
 DISK_WRITERS = 8  # Each waits for its own writes, so it takes several to keep a disk busy.
 _BUFFERED_WRITERS = 3  # On S3 each has several uploads under way.
@@ -83,9 +82,9 @@ class ChunkWriter:
 
         with draft.deleted_on_failure():
             draft.mark()
-            # A network disk gets buffered writes, which its client gathers and overlaps.
-            is_direct = is_on_local_disk(draft.storage) and not self._keep_cached
-            storage = draft.storage.uncached() if is_direct else draft.storage
+            storage = draft.storage
+            is_direct = storage.is_local and suits_direct_writes(storage.where()) and not self._keep_cached
+            storage = storage.uncached() if is_direct else storage
             entries = for_each(write, range(len(parts)), DISK_WRITERS if is_direct else _BUFFERED_WRITERS)
         self._written = Written.by_all([self._written, Written(entries, places)])
         return self._written

@@ -15,13 +15,12 @@ from tests.samples import encoded, picture
 from tests.support import instruction_set
 
 
-def large_jpeg(rng, sampling, restart_rows=0):
+def large_jpeg(rng, sampling):
     """With a flat band, in which a scout may never fall into step."""
     pixels = picture(int(rng.integers(150, 250)), 260, int(rng.integers(99))) // 2 + noise(rng, 1, 260) // 2
     pixels = pixels ^ noise(rng, *pixels.shape[:2]) // int(rng.choice([4, 16]))
     pixels[40 : rng.integers(40, 100)] = 255
     options = {"quality": int(rng.integers(90, 101)), "optimize": bool(rng.integers(2))}
-    options["restart_marker_rows"] = restart_rows
     if sampling == "grey":
         return encoded(pixels[..., 0], **options)
     return encoded(pixels, subsampling=sampling, **options)
@@ -36,9 +35,14 @@ def scanned(data):
 
 @pytest.mark.parametrize("sampling", ["grey", "4:4:4", "4:2:2", "4:2:0"])
 def test_scouts_find_what_a_walk_from_the_start_finds(lanes, rng, sampling):
+    pixels = noise(rng, 200, 300)
+    if sampling == "grey":
+        with_markers = encoded(pixels[..., 0], quality=95, restart_marker_blocks=300)
+    else:
+        with_markers = encoded(pixels, quality=95, subsampling=sampling, restart_marker_blocks=100)
     files = []
-    for restart_rows in [0] * 6 + [9, 13]:
-        source, before = Source.jpeg(large_jpeg(rng, sampling, restart_rows)), kernel_counts()
+    for data in [*(large_jpeg(rng, sampling) for _ in range(7)), with_markers]:
+        source, before = Source.jpeg(data), kernel_counts()
         crop = Crop.random(rng, source.image.size, scaled=False)
         assert np.array_equal(by_kernels(source.without_index(), crop), by_pillow(source, crop))
         assert source.index and (kernel_counts() - before)["decode without a stored index"] == 1

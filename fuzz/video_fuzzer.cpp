@@ -17,7 +17,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   YuvFrame frame{};
   frame.width = width;
   frame.height = height;
-  frame.bits = choose.between(0, 1) ? 8 : choose.between(9, 16);
   frame.is_half_wide = choose.between(0, 1);
   frame.is_half_high = choose.between(0, 1);
   frame.red_weight = choose.between(0, 300) / 1000.0;
@@ -25,8 +24,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   frame.is_full_range = choose.between(0, 1);
   Buffer planes[3];
   const auto plane = [&](Buffer& bytes, int64_t across, int64_t down) {
-    const int64_t row_bytes = across * frame.sample_bytes(), stride = row_bytes + choose.between(0, 9);
-    bytes.resize((down - 1) * stride + row_bytes);
+    const int64_t stride = across + choose.between(0, 9);
+    bytes.resize((down - 1) * stride + across);
     for (uint8_t& byte : bytes) byte = choose.between(0, 255);
     return YuvFrame::Plane{bytes.data(), stride};
   };
@@ -43,16 +42,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   }
 
   const int64_t x = choose.between(0, width - 1), y = choose.between(0, height - 1);
-  const auto level_at = [&](YuvFrame::Plane of, int64_t column, int64_t row) {
-    const uint8_t* bytes = of.data + row * of.stride + column * frame.sample_bytes();
-    const int sample = frame.bits == 8 ? bytes[0] : bytes[0] | bytes[1] << 8;
-    return std::ldexp(sample % (1 << frame.bits), 8 - frame.bits);
-  };
   const auto chroma = [&](YuvFrame::Plane of) {
-    const double level = level_at(of, frame.is_half_wide ? x / 2 : x, frame.is_half_high ? y / 2 : y);
+    const double level = of.row(frame.is_half_high ? y / 2 : y)[frame.is_half_wide ? x / 2 : x];
     return (level - 128) * (frame.is_full_range ? 1 : 255.0 / 224);
   };
-  const double stored = level_at(frame.y, x, y);
+  const double stored = frame.y.row(y)[x];
   const double luma = frame.is_full_range ? stored : (stored - 16) * 255.0 / 219;
   const double red = luma + 2 * (1 - frame.red_weight) * chroma(frame.v);
   const double blue = luma + 2 * (1 - frame.blue_weight) * chroma(frame.u);

@@ -9,6 +9,7 @@
 #include "image/output.h"
 #include "image/resize.h"
 #include "image/warp.h"
+#include "image/yuv.h"
 
 namespace tensoryard {
 namespace {
@@ -24,6 +25,7 @@ Kernels portable_table() {
   table.edit_colours = image::edit_colours_portable;
   table.normalise = image::normalise_portable;
   table.unstuff = image::jpeg::unstuff_portable;
+  table.yuv_to_rgb = image::yuv_to_rgb_portable;
   return table;
 }
 

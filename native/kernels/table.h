@@ -16,7 +16,7 @@ namespace tensoryard {
 namespace image {
 struct Filters;
 struct RowStatistics;
-struct YuvFactors;
+struct YuvFrame;
 
 namespace jpeg {
 struct Block;
@@ -44,8 +44,7 @@ struct Kernels {
   void (*normalise)(const uint8_t* levels, int64_t count, const image::RowStatistics& statistics, float* out);
 
   // Video.
-  void (*yuv_row)(const uint8_t* y, const uint8_t* u, const uint8_t* v, int64_t width,
-                  const image::YuvFactors& factors, uint8_t* out);
+  void (*yuv_to_rgb)(const image::YuvFrame& frame, uint8_t* out);
 
   // JPEG. Without lane_codes() and inverse_dct(), libjpeg-turbo decodes every file.
   image::jpeg::Unstuffed (*unstuff)(image::Bytes stuffed, uint8_t* out);

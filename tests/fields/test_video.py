@@ -10,6 +10,7 @@ import torch
 import tensoryard as ty
 from tensoryard import transforms as T
 from tensoryard.cli import main
+from tensoryard.fields import CodedFrame, Frame, indexed_video
 from tensoryard.fields._video_decoder import Decoder
 from tensoryard.table import reader_of
 from tests.sounds import audio_file, voice
@@ -163,6 +164,16 @@ def test_frames_that_nothing_refers_to_are_skipped(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(Decoder, "_decoded", lambda *given: made.append(decoded(*given)) or made[-1])
     frames_at(table, [[0, 7]])
     assert 2 <= sum(map(len, made)) <= 5 < len(made) - 1
+
+
+@pytest.mark.parametrize(("orientation", "pix_fmt"), [(1, "yuv420p"), (3, "yuv420p"), (1, "yuv420p10le")])
+def test_frames_are_the_same_in_a_batch_and_alone(tmp_path, orientation, pix_fmt):
+    """With no steps, a batch's upright frames are converted straight into it."""
+    index = indexed_video(data := video_file(scenes(6), pix_fmt=pix_fmt))
+    stream = index.stream._replace(orientation=orientation)
+    frames = [CodedFrame(stream, index.packets_for(number, data)) for number in range(6)]
+    table, ids = table_of(tmp_path, frames, Frame((48, 64))), [4, 1, 1, 0, 5, 4]
+    assert torch.equal(table.take(ids)["video"], torch.stack([table[i]["video"] for i in ids]))
 
 
 def test_short_side_shrinks_only_what_is_larger(tmp_path):

@@ -51,6 +51,8 @@ def test_a_loader_names_the_record_that_a_decoder_is_stuck_on(folder, stuck, pro
 
 @pytest.mark.parametrize("name", ["videos", "frames"])
 def test_a_stuck_decoder_is_an_error_in_a_read(folder, stuck, name):
+    with pytest.raises(ty.DecodeError, match="record 0.*decoder is stuck"):
+        ty.open(folder / name).take([0])
     with pytest.raises(ty.DecodeError, match="decoder is stuck"):
         ty.open(folder / name)[0]
 

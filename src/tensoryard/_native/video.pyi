@@ -7,10 +7,12 @@ def yuv_to_rgb(
     u_stride: int,
     v: np.ndarray,
     v_stride: int,
+    is_half_wide: bool,
+    is_half_high: bool,
     red_weight: float,
     blue_weight: float,
     is_full_range: bool,
     out: np.ndarray,
     /,
 ) -> None:
-    """Fill `out`, (H, W, 3), from the bytes of 8-bit 4:2:0 planes. The weights are those of luma."""
+    """Fill `out`, (H, W, 3), from the bytes of 8-bit planes. The weights are those of luma."""

@@ -186,7 +186,7 @@ class Field(ABC):
         """The value as the bytes of the file that it was given as; None if the cells hold no file."""
         return None
 
-    def kept_of(self, value: Any) -> Sequence[Any]:
+    def verbatim_parts(self, value: Any) -> Sequence[Any]:
         """What the first cell holds of a value byte for byte, in order. `copy=False` leaves it in place."""
         return [value]
 
@@ -202,7 +202,7 @@ class Field(ABC):
 
     @property
     def ranged_strips(self) -> tuple[int, ...]:
-        """The numbers of strips that a lazy column may get unread, to fetch only `pieces_of` their cells."""
+        """The numbers of strips that a lazy column may get unread, for `read_pieces`."""
         return ()
 
     def lazy_column(self, spans: Sequence[Spans], ids: np.ndarray) -> LazyColumn:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import struct
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -82,37 +83,43 @@ class _FrameBatch(ImageBatch):
 
     def _only_stacks(self, programs: Sequence[Any], frames: dict[int, CodedFrame]) -> bool:
         """Whether the kernels would do nothing but copy the frames, as for LeRobot's own training."""
-        first = programs[0]
-        if len(programs) > 1 or first.steps or first.numbers or first.planar or self.tiles.steps:
+        if len(programs) > 1 or not programs[0].is_copy or self.tiles.steps:
             return False
         forms = {
             ((each.stream.height, each.stream.width), each.stream.orientation) for each in frames.values()
         }
-        return len(frames) == len(self) == len(first.sizes) and forms == {(first.size, 1)}
+        return len(frames) == len(self) == len(programs[0].sizes) and forms == {(programs[0].size, 1)}
 
     def _stacked(self, frames: dict[int, CodedFrame], size: tuple[int, int], allocate: Any) -> torch.Tensor:
         stack = (Output(allocate) if allocate else Output()).empty((len(self), *size, 3), UINT8)
-        rooms = list(stack)
-        for row, pixels in self._decode(frames, rooms).items():
-            if pixels is not rooms[row]:
-                rooms[row][:] = pixels
+        outs = list(stack)
+        for row, pixels in self._decode(frames, outs).items():
+            if pixels is not outs[row]:
+                outs[row][:] = pixels
         return torch.from_numpy(stack).permute(0, 3, 1, 2)
 
-    @watched
     def _decode(
-        self, frames: dict[int, CodedFrame], rooms: Sequence[np.ndarray] = ()
+        self, frames: dict[int, CodedFrame], outs: Sequence[np.ndarray] = ()
     ) -> dict[int, np.ndarray]:
         pixels: dict[int, np.ndarray] = {}
-        for rows in _sharing_packets(frames):
-            longest = frames[rows[0]]
-            decoder = self._idle.pop(longest.stream, None) or Decoder(longest.stream)
-            wanted = [len(frames[row].packets) - 1 for row in rows]
-            its_rooms = [rooms[row] for row in rows] if rooms else []
-            try:
-                pixels.update(zip(rows, decoder.exactly(longest.packets, wanted, its_rooms)))
-            except DecodeError as error:
-                raise UnreadableSample(rows[0] // self.tiles.each, str(error)) from None
-            self._idle[longest.stream] = decoder
+        groups = deque(_sharing_packets(frames))
+
+        @watched
+        def decode_all() -> None:
+            while groups:
+                rows = groups[0]
+                stream, packets = frames[rows[0]].stream, frames[rows[0]].packets
+                decoder = self._idle.pop(stream, None) or Decoder(stream)
+                wanted = [len(frames[row].packets) - 1 for row in rows]
+                its_outs = [outs[row] for row in rows] if outs else []
+                pixels.update(zip(rows, decoder.exactly(packets, wanted, its_outs)))
+                self._idle[stream] = decoder
+                groups.popleft()
+
+        try:
+            decode_all()
+        except DecodeError as error:
+            raise UnreadableSample(groups[0][0] // self.tiles.each, str(error)) from None
         return pixels
 
 
@@ -165,7 +172,7 @@ class Frame(Image):
         info = INFO.pack(stream.height, stream.width, stream.orientation, Encoding.OTHER)
         return EncodedImage([value.packed(), info, b""], shape, shape)
 
-    def kept_of(self, value: Any) -> Sequence[Any]:
+    def verbatim_parts(self, value: Any) -> Sequence[Any]:
         return value.packets if isinstance(value, CodedFrame) else [value]
 
     def stored_file(self, cells: Sequence[memoryview]) -> bytes | None:

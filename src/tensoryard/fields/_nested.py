@@ -17,7 +17,7 @@ from tensoryard.errors import CorruptError, DecodeError, SchemaError
 from tensoryard.fields._annotation import Annotation
 from tensoryard.fields._arrow import arrow_list, import_pyarrow
 from tensoryard.fields._field import Field, LazyColumn, Outline, Strip, about_value, shortened, spans_of
-from tensoryard.fields._pieces import Within, pieces_of
+from tensoryard.fields._pieces import Within, read_pieces
 from tensoryard.format import INT64, RESERVED_PREFIX, UINT8, Output, Spans, dtype_of
 from tensoryard.image import Column, UnreadableSample
 from tensoryard.storage import Buffer
@@ -324,7 +324,7 @@ class _ListColumn(NestedColumn):
             if at in inner.ranged_strips:
                 spans.append(Within(lists, starts[:, at], sizes[:, at]))
                 continue
-            cells = pieces_of(lists, starts[:, at], sizes[:, at].copy())
+            cells = read_pieces(lists, starts[:, at], sizes[:, at].copy())
             spans.append(cells if strip.cell_bytes is None else replace(cells, sizes=strip.cell_bytes))
         return inner.lazy_column(spans, self.ids[rows])
 

@@ -11,7 +11,7 @@ import numpy as np
 from tensoryard.format import Spans
 
 
-def pieces_of(cells: Any, firsts: np.ndarray, sizes: np.ndarray) -> Spans:
+def read_pieces(cells: Any, firsts: np.ndarray, sizes: np.ndarray) -> Spans:
     """`sizes` bytes of each of `cells`, from its byte `firsts` on. They are in memory, or still unread."""
     if isinstance(cells, Spans):
         return Spans(cells.addresses + firsts, sizes, cells.owners)
@@ -30,11 +30,11 @@ class Within:
         return Within(self.outer[chosen], self.starts[chosen], self.sizes[chosen])
 
     def pieces(self, firsts: np.ndarray, sizes: np.ndarray) -> Spans:
-        return pieces_of(self.outer, self.starts + firsts, sizes)
+        return read_pieces(self.outer, self.starts + firsts, sizes)
 
     @cached_property
     def _whole(self) -> Spans:
-        return pieces_of(self.outer, self.starts, self.sizes)
+        return read_pieces(self.outer, self.starts, self.sizes)
 
     def views(self) -> list[memoryview]:
         return self._whole.views()

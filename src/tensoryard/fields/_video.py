@@ -16,7 +16,7 @@ from tensoryard.errors import CorruptError, DecodeError, SchemaError
 from tensoryard.fields._arrow import arrow_files
 from tensoryard.fields._field import Field, FileField, LazyColumn, Outline, Strip, naming, spans_of
 from tensoryard.fields._image import Image
-from tensoryard.fields._pieces import pieces_of
+from tensoryard.fields._pieces import read_pieces
 from tensoryard.fields._video_containers import container_of
 from tensoryard.fields._video_decoder import Decoder, Stream
 from tensoryard.fields._video_encoder import encoded_fast
@@ -253,4 +253,4 @@ def _pieces(cells: Any, rows: np.ndarray, firsts: np.ndarray, sizes: np.ndarray)
     cells = cells[rows]
     if ((firsts < 0) | (sizes <= 0) | (firsts > cells.sizes - sizes)).any():
         raise CorruptError("the index of a stored video points outside of it")
-    return pieces_of(cells, firsts, sizes)
+    return read_pieces(cells, firsts, sizes)

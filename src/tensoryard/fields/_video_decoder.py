@@ -30,25 +30,16 @@ _POOLED_BYTES = 128 << 10  # The heap recycles smaller blocks by itself.
 _buffers = BufferPool()
 
 
-class _Layout(NamedTuple):
-    """Of a frame's three planes."""
-
-    bits: int
-    is_half_wide: bool  # The chroma.
+class _Chroma(NamedTuple):
+    is_half_wide: bool
     is_half_high: bool
 
     def divides(self, width: int, height: int) -> bool:
         return not (self.is_half_wide and width % 2) and not (self.is_half_high and height % 2)
 
 
-# Those that our kernel converts, by FFmpeg's names without their "yuv" or "yuvj".
-_LAYOUTS = {
-    "420p": _Layout(8, True, True),
-    "422p": _Layout(8, True, False),
-    "444p": _Layout(8, False, False),
-    "444p10le": _Layout(10, False, False),
-    "444p12le": _Layout(12, False, False),
-}
+# Of the formats that our kernel converts, by FFmpeg's names without their "yuv" or "yuvj".
+_CHROMAS = {"420p": _Chroma(True, True), "422p": _Chroma(True, False), "444p": _Chroma(False, False)}
 
 
 class Stream(NamedTuple):
@@ -151,7 +142,7 @@ class Decoder:
             self._context.skip_frame = "DEFAULT" if is_wanted else "NONREF"
         return self._context.decode(packet)
 
-    def rgb_of(self, frame: Any, room: np.ndarray | None = None) -> np.ndarray:
+    def rgb_of(self, frame: Any, out: np.ndarray | None = None) -> np.ndarray:
         stream = self._stream
         if (frame.height, frame.width) != (stream.height, stream.width):
             raise DecodeError(
@@ -160,11 +151,12 @@ class Decoder:
             )
         name = frame.format.name
         is_full = stream.range == FULL_RANGE or name.startswith("yuvj")
-        layout = _LAYOUTS.get(name.removeprefix("yuv").removeprefix("j"))
-        if layout and layout.divides(frame.width, frame.height):
+        chroma = _CHROMAS.get(name.removeprefix("yuv").removeprefix("j"))
+        if chroma and chroma.divides(frame.width, frame.height):
             y, u, v = ((np.frombuffer(plane, np.uint8), plane.line_size) for plane in frame.planes)
-            pixels = _new_pixels(frame.height, frame.width) if room is None else room
-            yuv_to_rgb(*y, *u, *v, *layout, *_LUMA_WEIGHTS.get(stream.matrix, _BT601), is_full, pixels)
+            pixels = _new_pixels(frame.height, frame.width) if out is None else out
+            weights = _LUMA_WEIGHTS.get(stream.matrix, _BT601)
+            yuv_to_rgb(*y, *u, *v, *chroma, *weights, is_full, pixels)
             return pixels
         # FFmpeg interpolates the chroma of other forms, and each release in its own way, so only its
         # conversion gives a plain decode.
@@ -177,10 +169,10 @@ class Decoder:
         return np.ascontiguousarray(rgb.to_ndarray())
 
     def exactly(
-        self, packets: Sequence[Buffer], wanted: Sequence[int], rooms: Sequence[np.ndarray] = ()
+        self, packets: Sequence[Buffer], wanted: Sequence[int], outs: Sequence[np.ndarray] = ()
     ) -> list[np.ndarray]:
-        """The frames of these packets, which may repeat. They may come back in their `rooms`."""
-        found = dict(self.frames(packets, dict(zip_longest(wanted, rooms))))
+        """The frames of these packets, which may repeat. They may come back in their `outs`."""
+        found = dict(self.frames(packets, dict(zip_longest(wanted, outs))))
         if not found.keys() >= set(wanted):
             raise DecodeError("the decoder left out a frame that it gave when the video was packed")
         return [found[number] for number in wanted]

@@ -33,13 +33,14 @@ def _watch(job: Callable[[], Result]) -> Result:
     progress = [0]
 
     def run() -> Result:
-        _this_thread.progress = progress
+        _this_thread.progress, _this_thread.check_wanted = progress, stop_check()
         return job()
 
+    check_wanted = stop_check()
     with Threads(1, "video") as threads:
         task, seen, polls = threads.submit(run), 0, 0
         while not task.wait(_POLL_SECONDS):
-            stop_check()()
+            check_wanted()
             seen, polls = progress[0], polls + 1 if progress[0] == seen else 0
             if polls == _STUCK_POLLS:
                 raise DecodeError("the video decoder is stuck: it has spent a minute on one packet")
@@ -47,6 +48,6 @@ def _watch(job: Callable[[], Result]) -> Result:
 
 
 def note_progress() -> None:
-    """For a job to call at each packet. It also ends a job that nobody waits for any more."""
+    """For a `watched` job to call at each packet. It also ends a job that nobody waits for any more."""
     _this_thread.progress[0] += 1
-    stop_check()()
+    _this_thread.check_wanted()

@@ -85,6 +85,11 @@ class Program(NamedTuple):
     first_row: int = 0  # Of the steps, which may have been recorded for a larger batch.
     planar: bool = False  # Whether RGB is written plane by plane, and not channels last.
 
+    @property
+    def is_copy(self) -> bool:
+        """Whether RGB comes out as it is decoded."""
+        return not (self.steps or self.numbers or self.planar)
+
 
 class Tiles(NamedTuple):
     """How neighbouring sources make one image."""

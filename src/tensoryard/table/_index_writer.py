@@ -143,8 +143,8 @@ class IndexWriter:
                 yield from self._files_in(item, field)
         elif value is None or (isinstance(field.leaf, Bytes) and len(value) < _SMALLEST_BYTES):
             return
-        elif all(isinstance(each, Located) for each in field.leaf.kept_of(value)):
-            yield from field.leaf.kept_of(value)
+        elif all(isinstance(each, Located) for each in field.leaf.verbatim_parts(value)):
+            yield from field.leaf.verbatim_parts(value)
         else:
             raise NeedsCopyError(
                 "it does not lie in a file as it is, but is compressed there or was computed"

@@ -15,8 +15,7 @@ void warp_rows(const Surface& wider, const Step& step, const Surface& out, Scrat
 void edit_colours(const Step& step, const Surface& canvas);
 void normalise(const uint8_t* levels, int64_t count, const RowStatistics& statistics, float* out);
 
-void yuv_row(const uint8_t* y, const uint8_t* u, const uint8_t* v, int64_t width, const YuvFactors& factors,
-             uint8_t* out);
+void yuv_to_rgb(const YuvFrame& frame, uint8_t* out);
 
 void stream_lines(uint8_t* to, const uint8_t* from, size_t bytes);
 void stream_rows(uint8_t* to, uintptr_t table, size_t stride, std::span<const int64_t> index, size_t bytes);

@@ -17,7 +17,7 @@ void fill(Kernels& table) {
   table.edit_colours = edit_colours;
   table.normalise = normalise;
 
-  table.yuv_row = yuv_row;
+  table.yuv_to_rgb = avx2::yuv_to_rgb;
 
   table.unstuff = jpeg::unstuff;
   table.lane_codes = jpeg::lane_codes;

@@ -9,6 +9,8 @@
 namespace tensoryard::avx2 {
 namespace {
 
+constexpr int64_t kGroup = 16;  // Pixels at a time.
+
 // For 16 bytes of eight RGB pixels, from the byte `first` on: where each is in (8 reds, 8 greens), or in the
 // blues.
 constexpr std::array<int8_t, 32> interleaving(int first, bool of_blues) {
@@ -37,15 +39,14 @@ TENSORYARD_AVX2_INLINE Vec channel_of(Vec luma, Vec chroma, Vec factors, Vec bia
                            YuvFactors::kSumBits);
 }
 
-}  // namespace
-
-TENSORYARD_AVX2 void yuv_row(const uint8_t* y, const uint8_t* u, const uint8_t* v, int64_t width,
-                             const YuvFactors& factors, uint8_t* out) {
+// Needs half-wide chroma, and an even width of kGroup or more.
+TENSORYARD_AVX2 void convert_row(const uint8_t* y, const uint8_t* u, const uint8_t* v, int64_t width,
+                                 const YuvFactors& factors, uint8_t* out) {
   const Vec to_red = factor_pair(0, factors.red_v), to_green = factor_pair(factors.green_u, factors.green_v);
   const Vec to_blue = factor_pair(factors.blue_u, 0);
   const Vec bias = _mm256_set1_epi32(factors.bias), to_luma = _mm256_set1_epi16(factors.luma);
-  for (int64_t next = 0; next < width; next += kYuvGroup) {
-    const int64_t x = std::min(next, width - kYuvGroup);  // The last group may overlap the one before.
+  for (int64_t next = 0; next < width; next += kGroup) {
+    const int64_t x = std::min(next, width - kGroup);  // The last group may overlap the one before.
     const Vec levels = _mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(y + x)));
     const Vec luma = _mm256_mulhi_epu16(_mm256_slli_epi16(levels, 8), to_luma);
     const __m128i pairs = _mm_unpacklo_epi8(_mm_loadu_si64(u + x / 2), _mm_loadu_si64(v + x / 2));
@@ -57,6 +58,18 @@ TENSORYARD_AVX2 void yuv_row(const uint8_t* y, const uint8_t* u, const uint8_t* 
     uint8_t* pixels = out + 3 * x;
     store_halves(pixels, pixels + 24, interleaved<0>(reds_and_greens, blues));
     store_halves(pixels + 8, pixels + 32, interleaved<8>(reds_and_greens, blues));
+  }
+}
+
+}  // namespace
+
+void yuv_to_rgb(const YuvFrame& frame, uint8_t* out) {
+  if (!frame.is_half_wide || frame.width % 2 || frame.width < kGroup) return yuv_to_rgb_portable(frame, out);
+  const YuvFactors factors = factors_of(frame);
+  for (int64_t row = 0; row < frame.height; ++row) {
+    const int64_t chroma_row = frame.is_half_high ? row / 2 : row;
+    convert_row(frame.y.row(row), frame.u.row(chroma_row), frame.v.row(chroma_row), frame.width, factors,
+                out + row * frame.width * 3);
   }
 }
 

@@ -43,7 +43,7 @@ class Runs {
   Runs(const Frame& frame, const SeekIndex& index, const Rect& mcus, int lanes)
       : frame_(frame), index_(index), mcus_(mcus), row_length_(frame.mcus_per_row()) {
     // Longer spans cost less to start. Shorter ones stay in the cache, and keep all lanes busy to the end.
-    constexpr int64_t kSpansPerLane = 5, kPreferredBlocks = 96;
+    constexpr int64_t kSpansPerLane = 12, kPreferredBlocks = 96;
     const int64_t wanted = std::min(mcus.width * mcus.height / (kSpansPerLane * lanes),
                                     kPreferredBlocks / frame.blocks_per_mcu());
     span_mcus_ = std::max<int64_t>(wanted / index.stride(), 1) * index.stride();

@@ -35,7 +35,7 @@ TENSORYARD_AVX512 uint32_t Codes::decode(Lanes& lanes) const {
 
   Round rounds[2];
   int count = 0;
-  for (; std::popcount(vector.going) > fewest; ++count) {
+  do {
     Round &round = rounds[count % 2], &before = rounds[1 - count % 2];
     vector.start_round(*this, lanes.input);
 #pragma GCC unroll 1
@@ -50,7 +50,8 @@ TENSORYARD_AVX512 uint32_t Codes::decode(Lanes& lanes) const {
     }
     vector.end_round();
     vector.going = less(vector.kept.next, goals);
-  }
+    ++count;
+  } while (std::popcount(vector.going) > fewest);
   rounds[1 - count % 2].write(lanes, 0, kLanes);
 
   for (int h = 0; h < 2; ++h) store(lanes.positions + h * kLanes / 2, vector.positions[h]);

@@ -34,7 +34,7 @@ class OneOfMany(ty.Loader):
         super().__init__(*arguments, workers=1, **options)
 
     def _plan(self, *arguments):
-        return replace(super()._plan(*arguments), workers=self.many, memory=self.many << 29)
+        return replace(super()._plan(*arguments), workers=self.many, chunk_memory=self.many << 29)
 
 
 def loader_of(path, copies, batch_size, steps, workers):

@@ -2,6 +2,7 @@ import gc
 import threading
 import time
 import weakref
+from dataclasses import replace
 from functools import cache, reduce
 from itertools import islice
 from unittest import mock
@@ -15,6 +16,7 @@ import tensoryard as ty
 from tensoryard.format import _part_set
 from tensoryard.format._blocks import BlockCache, Extents
 from tensoryard.format._part_set import PartSet, RecentParts
+from tensoryard.loader._plan import EpochPlan
 from tensoryard.runtime import aligned, usable_memory
 from tensoryard.storage import LocalFolder, Range
 from tests.samples import table_of
@@ -233,6 +235,22 @@ def test_the_cache_stays_within_its_limit():
         cache.add("table", extent(number * 10_000, 8192, 1))
         held = cache.extents["table"]
         assert held.starts[-1] == number * 10_000 and (held.stops - held.starts).sum() <= 100_000
+
+
+@pytest.mark.parametrize("workers, ranks", [(2, 1), (128, 1), (128, 4)])
+def test_all_records_checked_ahead_fit_in_a_ranks_share_of_memory(monkeypatch, workers, ranks):
+    memory, found = 8 << 20, []
+    make_plan, samples = ty.Loader._plan, EpochPlan.samples
+    monkeypatch.setattr("tensoryard.loader._loader.usable_memory", lambda: memory)
+    monkeypatch.setattr("tensoryard.loader._loader.local_ranks", lambda: ranks)
+    monkeypatch.setattr("tensoryard.loader._plan._CHUNK_STEPS", 1)
+    # Planned for many workers, but made on this thread, so that nothing depends on timing.
+    monkeypatch.setattr(ty.Loader, "_plan", lambda *given: replace(make_plan(*given), workers=workers))
+    monkeypatch.setattr(EpochPlan, "samples", lambda plan, steps: found.extend(steps) or samples(plan, steps))
+    table = table_of({"row": ty.Array("uint8", (ROW,))}, [np.zeros((SIZE, ROW), np.uint8)])
+    ahead = [len(found) - step for step, _ in enumerate(ty.Loader(table, 2, workers=0))]
+    budget = memory // 16 // ranks
+    assert budget // 2 < max(ahead) * 2 * ROW <= budget
 
 
 @pytest.mark.parametrize("in_step", [False, True])

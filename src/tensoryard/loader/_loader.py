@@ -147,6 +147,7 @@ class Loader:
         self._given_workers = None if workers is None else integer("workers", workers, least=0)
         self._memory = usable_memory()
         self._batch_memory = self._memory // 8 // local_ranks()
+        self._group_memory = self._memory // 16 // local_ranks()
         read_ahead = self._memory // 4 // local_ranks() if read_ahead is None else read_ahead
         self.read_ahead = integer("read_ahead", read_ahead, least=0)
 
@@ -334,6 +335,7 @@ class Loader:
             self.device,
             self.workers,
             self._batch_memory,
+            self._group_memory,
         )
 
     def _pipeline_of(self, transforms: ColumnTransforms | None) -> Pipeline:
@@ -396,9 +398,9 @@ class Loader:
     def _prefetch(self, pipeline: Pipeline, count: int, stats: Stats, progress: Progress) -> Prefetcher:
         plan = self._plan(pipeline, progress)
         processes = self._processes_for(pipeline, count, progress.share.steps)
-        workers = self.workers if processes is None else processes.channels
-        reads = ReadAhead(plan, self.read_ahead, self._memory, workers).reads()
-        return Prefetcher(plan, reads, workers, processes, stats)
+        threads = self.workers if processes is None else processes.channels
+        reads = ReadAhead(plan, self.read_ahead, self._memory, threads).reads()
+        return Prefetcher(plan, reads, threads, processes, stats)
 
 
 def assign_ranks(loader: Loader, rank: int, world_size: int) -> None:

@@ -28,6 +28,11 @@ _LEAST_CHUNK_SAMPLES = 96  # For these a chunk may take three times the bytes.
 # more than half of the time, a chunk has this many samples for each worker.
 _SAMPLES_FOR_A_WORKER = 4
 _GROUP_SAMPLES = 16384
+# One worker finds a group's records. It checks them only the first time, so later it can take more.
+_GROUP_BYTES, _WARM_GROUP_BYTES = 256 << 20, 1 << 30
+_GROUP_BYTES_FOR_A_WORKER = 12 << 20  # Many workers take more at once, so that they seldom wait for the GIL.
+_WORKERS_FOR_A_GROUP = 10  # So many make photos as fast as one checks them for the first time.
+_WARM_GROWTH, _COLD_GROWTH = 63, 7  # Of the first groups. Records that need no reading are found far sooner.
 _USEFUL_WORKERS = 16  # Copies and Python steps gain nothing from more.
 
 
@@ -67,7 +72,8 @@ class EpochPlan:
     buffers: Claim
     device: torch.device | None
     workers: int
-    memory: int  # For the chunks of all workers.
+    chunk_memory: int  # For the chunks of all workers.
+    group_memory: int  # For the records of the group in use and of all groups ahead.
 
     @property
     def output(self) -> Output:
@@ -86,6 +92,16 @@ class EpochPlan:
             records = np.hstack([records, self.ids_at(self.order.partners(self.epoch, positions, uniform))])
         return Samples(ids, draws, {**self.order.labels(ids), "valid": valid}, records)
 
+    def group_bytes(self, warm: bool) -> int:
+        """How many bytes of records a group may have. At least two groups fit in `group_memory`."""
+        cold_bytes = max(_GROUP_BYTES, self.workers * _GROUP_BYTES_FOR_A_WORKER)
+        return min(_WARM_GROUP_BYTES if warm else cold_bytes, self.group_memory // 2)
+
+    def groups_ahead(self, group_bytes: int) -> int:
+        """How many groups to prepare beyond the one in use: what the workers need, as far as they fit."""
+        fitting = self.group_memory // max(group_bytes, 1)
+        return max(1, min(self.workers // _WORKERS_FOR_A_GROUP, fitting - 1))
+
     def groups(self, steps: range, most_bytes: int, warm: bool) -> Iterator[range]:
         """Whole chunks, of up to `most_bytes` of records if that is more than one."""
         strips = self.reader.strips(self.pipeline.fields)
@@ -93,7 +109,7 @@ class EpochPlan:
             most_bytes = 0  # The view computes its cells as they are found, which workers should share.
         samples = min(most_bytes // max(self.record_bytes * (1 + self.pipeline.partners), 1), _GROUP_SAMPLES)
         chunks = max(1, samples // self.share.batch_size // self._chunk_steps)
-        growth = 63 if warm else 7  # Records that need no reading are found far sooner.
+        growth = _WARM_GROWTH if warm else _COLD_GROWTH
         for stretch in self.share.stretches(steps):
             yield from _cut(stretch, chunks * self._chunk_steps, growth)
 
@@ -116,7 +132,7 @@ class EpochPlan:
         # Each sample also costs several arrays of int64 on the way.
         fitting = _CHUNK_BYTES // (sample_bytes + 64)
         samples = max(fitting, min(3 * fitting, _LEAST_CHUNK_SAMPLES))
-        affordable = self.memory // (max(self.workers, 1) * (sample_bytes + 64))
+        affordable = self.chunk_memory // (max(self.workers, 1) * (sample_bytes + 64))
         samples = max(samples, min(_SAMPLES_FOR_A_WORKER * self.workers, affordable))
         return min(max(1, samples // self.share.batch_size), _CHUNK_STEPS)
 

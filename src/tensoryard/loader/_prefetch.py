@@ -27,7 +27,6 @@ from tensoryard.runtime import Task, Threads
 # Makes batches of some rows of a group, whose records are in memory.
 _Maker = Callable[[slice], list[Batch]]
 _Chunk = Task[list[Staged]]
-_WORKERS_FOR_A_GROUP = 10  # So many make photos as fast as one checks them for the first time.
 _CHUNKS_IN_THE_LOOP = 2  # The one that it is handed, and the one before, which its variable still holds.
 
 
@@ -39,20 +38,20 @@ class _OpenRead(NamedTuple):
 class Prefetcher:
     """Makes an epoch's batches in order, from one read while the next is fetched.
 
-    With no workers, all happens on the caller's thread. With `processes`, each worker feeds a channel.
+    With no `threads`, all happens on the caller's thread. With `processes`, each thread feeds a channel.
     """
 
     def __init__(
-        self, plan: EpochPlan, reads: Iterator[Read], workers: int, processes: Processes | None, stats: Stats
+        self, plan: EpochPlan, reads: Iterator[Read], threads: int, processes: Processes | None, stats: Stats
     ) -> None:
         self._plan, self._reads, self._processes, self._stats = plan, reads, processes, stats
-        self._ahead = workers + 1 if workers else 0
-        self._reader, self._workers = Threads(min(workers, 1)), Threads(workers)
+        self._ahead = threads + 1 if threads else 0
+        self._reader, self._workers = Threads(min(threads, 1)), Threads(threads)
         self._open: deque[_OpenRead] = deque()
         self._pending: deque[_Chunk] = deque()
         self._steps_made, self._process = 0, os.getpid()
         self._begun = 0  # Chunks since the last one was taken.
-        self._seeds_here = not workers and plan.pipeline.runs_python and plan.pipeline.seed_globals
+        self._seeds_here = not threads and plan.pipeline.runs_python and plan.pipeline.seed_globals
 
     def start(self) -> None:
         if self._processes is not None:
@@ -114,7 +113,7 @@ class Prefetcher:
             return job if next(plan.chunks(group)) == group else self._workers.submit(job).result
 
         groups = ((group, prepared(group)) for group in plan.groups(read.steps, read.group_bytes, read.warm))
-        upcoming, lead = deque(islice(groups, 1)), max(1, plan.workers // _WORKERS_FOR_A_GROUP)
+        upcoming, lead = deque(islice(groups, 1)), plan.groups_ahead(read.group_bytes)
         while upcoming:
             group, maker = upcoming.popleft()
             for chunk in plan.chunks(group):

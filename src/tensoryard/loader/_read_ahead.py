@@ -20,9 +20,6 @@ _LEAST_BYTES = 32 << 20  # A smaller read would not keep enough requests under w
 _LOCAL_RUNS, _REMOTE_RUNS = 32, 128
 _GOES_AT_ONCE = 3  # Some wait for storage while another checks its bytes.
 _BYTES_FOR_AN_ID = 64  # In the arrays that find a scattered record.
-# One worker finds a group's records. It checks them only the first time, so later it can take more.
-_GROUP_BYTES, _WARM_GROUP_BYTES = 256 << 20, 1 << 30
-_GROUP_BYTES_FOR_A_WORKER = 12 << 20  # Many workers take more at once, so that they seldom wait for the GIL.
 _IDS_AT_ONCE = 1 << 16
 
 
@@ -36,7 +33,7 @@ class Read(NamedTuple):
 class ReadAhead:
     """Plans an epoch's reads, so that two fit in `budget` bytes. `memory` is what the process may use."""
 
-    def __init__(self, plan: EpochPlan, budget: int, memory: int, workers: int) -> None:
+    def __init__(self, plan: EpochPlan, budget: int, memory: int, threads: int) -> None:
         self._plan, self._room = plan, budget // 2
         strips = plan.reader.strips(plan.pipeline.fields)
         varying = sum(strip.cell_bytes is None for strip in strips)
@@ -49,8 +46,8 @@ class ReadAhead:
             self._record_bytes = min(self._record_bytes, max(plan.record_bytes, 1))
         self._spare_bytes = (len(strips) + varying) * BLOCK_BYTES  # For each run, as blocks are read whole.
         # Workers can only take steps of the two open reads, and one of those may be nearly used up.
-        for_all_workers = workers * plan.worker_samples * self._record_bytes
-        self._least = min(max(_LEAST_BYTES, for_all_workers), self._room)
+        for_all_threads = threads * plan.worker_samples * self._record_bytes
+        self._least = min(max(_LEAST_BYTES, for_all_threads), self._room)
 
         part_sets = [source.parts for source in plan.reader.sources()]
         stored = sum(parts.size for parts in part_sets if not parts.in_ram)
@@ -62,8 +59,7 @@ class ReadAhead:
         self._wanted = bool(budget and stored and strips) and (self._remote or self._beyond_memory or cold)
         reads_files = any(source.reads_files for source in plan.reader.sources())
         on_demand = not self._wanted and (self._remote or self._beyond_memory or reads_files)
-        cold_bytes = max(_GROUP_BYTES, plan.workers * _GROUP_BYTES_FOR_A_WORKER)
-        self._group_bytes = 0 if on_demand else min(_WARM_GROUP_BYTES if warm else cold_bytes, memory // 32)
+        self._group_bytes = 0 if on_demand else plan.group_bytes(warm)
         self._buffer_bytes = min(self._room, 2 * stored + _LEAST_BYTES)
         self._buffers = BufferPool()  # Fresh pages would cost more than reading into them does.
 

@@ -217,8 +217,8 @@ class ImageBatch:
         return render(self.sources, self.tiles, self._read, programs, allocate)
 
     def stacker(self, program: Program) -> Stacker | None:
-        """None for a batch that has its own `run`."""
-        return Stacker(self.sources, self._read, program)
+        """None for every subclass, since a stacker would bypass its `run`."""
+        return Stacker(self.sources, self._read, program) if type(self) is ImageBatch else None
 
 
 def _limits_of_fills(dtype: torch.dtype) -> tuple[int, int]:

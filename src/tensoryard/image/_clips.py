@@ -34,9 +34,6 @@ class ClipBatch(ImageBatch):
     def joined(self, tiles: int, steps: Sequence[Step], ids: np.ndarray) -> ImageBatch:
         raise ValueError("a Mosaic takes images, and not clips")
 
-    def stacker(self, program: Program) -> None:
-        return None
-
     def run(self, programs: Sequence[Program], allocate: Allocate | None = None) -> list[Column]:
         if not len(self):
             return [[] for _ in programs]

@@ -139,10 +139,9 @@ class Stacker:
         assert program.size and len(program.sizes) == len(sources)
         self._sources, self._read, self._program = sources, read, program
         self._steps, self._first_row, self._numbers = program.steps, program.first_row, _rgb_numbers(program)
-        self._dtype = program.numbers.dtype if program.numbers else UINT8
-        self._shape = (3, *program.size) if program.planar else (*program.size, 3)
+        self._dtype, stored, self._shown = _rgb_layout(program)
+        self._shape = itemgetter(*stored)((1, *program.size, 3))[1:]
         self._image_bytes = math.prod(self._shape) * self._dtype.itemsize
-        self._shown = (0, 1, 2, 3) if program.planar else (0, 3, 1, 2)
 
     def batches(self, start: int, stop: int, batch_size: int, allocate: Allocate) -> list[torch.Tensor]:
         """These rows in one buffer. Each batch has its own storage and version counter, as if made alone."""
@@ -156,6 +155,12 @@ class Stacker:
         if count <= batch_size:
             return [dtype.tensor(shown)]
         return [dtype.tensor(shown[first : first + batch_size]) for first in range(0, count, batch_size)]
+
+
+def _rgb_layout(program: Program) -> tuple[DType, tuple[int, ...], tuple[int, ...]]:
+    """The dtype, the axes of (N, H, W, 3) in their stored order, and those that show that as (N, 3, H, W)."""
+    dtype = program.numbers.dtype if program.numbers else UINT8
+    return (dtype, (0, 3, 1, 2), (0, 1, 2, 3)) if program.planar else (dtype, (0, 1, 2, 3), (0, 3, 1, 2))
 
 
 def _rgb_numbers(program: Program) -> tuple[Any, ...] | None:
@@ -220,11 +225,9 @@ class _Jobs(NamedTuple):
 # In the next two, each `map` is of a C function, so no Python runs for each image.
 def _new_rgb(program: Program, allocate: Allocate | None) -> tuple[Column, list[np.ndarray]]:
     """Tensors that are still to be filled, and the arrays behind them."""
-    dtype = program.numbers.dtype if program.numbers else UINT8
-    stored, shown = ((0, 3, 1, 2), (0, 1, 2, 3)) if program.planar else ((0, 1, 2, 3), (0, 3, 1, 2))
+    dtype, stored, shown = _rgb_layout(program)
     if program.size:
-        shape = (3, *program.size) if program.planar else (*program.size, 3)
-        stack = _new_stack((len(program.sizes), *shape), dtype, allocate)
+        stack = _new_stack(itemgetter(*stored)((len(program.sizes), *program.size, 3)), dtype, allocate)
         return dtype.tensor(stack.transpose(shown)), [stack]
     shapes = np.tile([1, 0, 0, 3], (len(program.sizes), 1))
     shapes[:, 1:3] = program.sizes[:, ::-1]

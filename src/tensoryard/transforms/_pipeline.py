@@ -62,7 +62,8 @@ class Pipeline:
         self.map = None if record_map is None else PerRecord(record_map, sources)
         self.seed_globals = seed_globals
         shared = {chain for group in self.shared_decodes for chain in group}
-        self._unshared = [chain for chain in self.chains if chain not in shared and self.map is None]
+        # A stacker decodes for one column alone, and its batches come too late for a map.
+        self._stackable = [chain for chain in self.chains if chain not in shared and self.map is None]
 
         all_steps = [*(step for chain in self.chains for step in chain.steps), *self.batch_steps]
         self.runs_python = self.map is not None or any(step.runs_python for step in all_steps)
@@ -124,7 +125,7 @@ class Pipeline:
                 drafts[chain.name] = chain.plan(stored, context, drafts, watch)
         stackers = {
             chain: stacker
-            for chain in self._unshared
+            for chain in self._stackable
             if chain.name in drafts and (stacker := chain.stacker(drafts[chain.name]))
         }
         others = [chain for chain in self.chains if chain.name not in ready and chain not in stackers]
@@ -150,7 +151,7 @@ class Plan:
     drafts: dict[str, Draft]
     ready: dict[str, list[Column]]  # Columns that are finished already, batch by batch.
     stackers: dict[Chain, Stacker]  # Of the columns that lack only their pixels.
-    others: list[Chain]
+    others: list[Chain]  # Of the columns that `Chain.finish` makes.
     context: Context
     batch_size: int
 

@@ -241,3 +241,15 @@ def test_the_work_grows_no_faster_than_the_number_of_fields():
 
     lines_run(1)  # Imports and caches.
     assert lines_run(800) < 4.4 * lines_run(200)
+
+
+@pytest.mark.parametrize("options", [{"workers": 2}, {"processes": 1}])
+def test_the_buffers_of_a_dropped_list_are_freed_when_an_epoch_ends(monkeypatch, options):
+    monkeypatch.setattr("tensoryard.loader._loader._pools", {})
+    monkeypatch.setattr("tensoryard.loader._plan._CHUNK_STEPS", 1)
+    table = images([encoded(picture(16, 16))] * 50)
+    loader = ty.Loader(table, 1, transforms={"image": [ty.Resize((256, 256))]}, **options)
+    list(loader)
+    assert len(loader._pool._idle) > 40
+    assert sum(1 for _ in loader) == 50
+    assert 0 < len(loader._pool._idle) <= 15

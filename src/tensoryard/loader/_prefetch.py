@@ -71,6 +71,7 @@ class Prefetcher:
         self._begun = 0
         if self._steps_made == self._plan.share.steps:
             self.close()
+            self._plan.buffers.pool.free_spare()  # Such as the buffers of batches that were once all kept.
         else:
             self._submit(self._ahead)
         return batches

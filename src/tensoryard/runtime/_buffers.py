@@ -67,13 +67,14 @@ class BufferPool:
 
     `allocate(nbytes)` makes a new block; transfer/ passes one that pins it. A block serves requests of half
     its size or more. In a `growing` pool it has headroom and serves all smaller ones, so that few are ever
-    made. Idle blocks are freed, the oldest first, beyond a little spare room and that of each `Claim`.
+    made. Idle blocks are freed, the oldest first, beyond a little spare room and what `keep_idle` asked for.
     The pool takes no lock (whoever pops a block owns it), so threads, the collector and fork cannot jam it.
     """
 
     def __init__(self, allocate: Callable[[int], np.ndarray] | None = None, *, growing: bool = False) -> None:
         self._allocate, self._growing = allocate or _ordinary_memory, growing
         self._idle, self._process = _IdleBlocks(), os.getpid()
+        # The bytes and blocks that may lie idle, by owner. `Loan` in memory.cpp adds them up too.
         self._rooms: dict[object, tuple[int, int]] = {None: (SPARE_BYTES, _SPARE_BLOCKS)}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,8 +94,19 @@ class BufferPool:
     def take_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return as_tensor(self.take(math.prod(shape) * dtype.itemsize), shape, dtype)
 
+    def keep_idle(self, owner: object, nbytes: int, blocks: int) -> None:
+        """Let so much more lie idle while `owner` lives. This replaces its earlier numbers."""
+        self._rooms[weakref.ref(owner, self._rooms.pop)] = nbytes, blocks  # A callback in C, as in `Worker`.
+
+    def free_spare(self) -> None:
+        """Free the idle blocks beyond what `keep_idle` asked for."""
+        self._trim(self._idle_room() - SPARE_BYTES)
+
+    def _idle_room(self) -> int:
+        return sum(nbytes for nbytes, _ in self._rooms.copy().values())
+
     def _new_block(self, nbytes: int) -> tuple[int, np.ndarray]:
-        self._trim(0 if self._growing else sum(room for room, _ in self._rooms.copy().values()))
+        self._trim(0 if self._growing else self._idle_room())
         block = self._allocate(nbytes + min(nbytes, _MOST_HEADROOM) if self._growing else nbytes)
         return block.ctypes.data, block
 
@@ -115,20 +127,19 @@ class Claim:
     """
 
     def __init__(self, pool: BufferPool) -> None:
-        self._pool, self._key = pool, weakref.ref(self, pool._rooms.pop)  # A callback in C, as in `Worker`.
+        self.pool = pool
         self._jobs = self._bytes = self._blocks = 0
-        pool._rooms[self._key] = 0, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Claim, (self._pool,)
+        return Claim, (self.pool,)
 
     def take(self, nbytes: int) -> np.ndarray:
         self._bytes += nbytes
         self._blocks += 1
-        return self._pool.take(nbytes)
+        return self.pool.take(nbytes)
 
     def count_jobs(self, begun: int, at_once: int) -> None:
         """Call it as jobs end. So many more have `begun`, and up to `at_once` hold buffers at a time."""
         self._jobs += begun
         share = 2 * min(1, at_once / self._jobs)  # Twice the mean, since jobs may differ in size.
-        self._pool._rooms[self._key] = int(share * self._bytes), int(share * self._blocks)
+        self.pool.keep_idle(self, int(share * self._bytes), int(share * self._blocks))

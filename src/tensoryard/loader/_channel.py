@@ -45,14 +45,18 @@ class SharedMemory:
         return self._bytes[start : start + size]
 
     def free_all(self) -> None:
-        self.used = 0
+        self._used = 0
         self._lent: list[tuple[int, np.ndarray]] = []  # With their starts, since growing maps it anew.
 
     def reserve(self, size: int) -> int:
         """The start of so many unused bytes."""
-        start = self.used + -self.used % ALIGNMENT
-        self.used = start + size
+        start = self._used + -self._used % ALIGNMENT
+        self._used = start + size
         return start
+
+    def keep(self, start: int, size: int) -> None:
+        """Spare bytes that the other end wrote, or the reply would overwrite cells that are still read."""
+        self._used = max(self._used, start + size)
 
     def lend(self, size: int) -> np.ndarray:
         start = self.reserve(size)
@@ -152,7 +156,7 @@ class _Reader(pickle.Unpickler):
     def persistent_load(self, shared: _SharedTensor | _SharedSpans) -> torch.Tensor | Spans:
         data = self._memory.view(shared.start, shared.size)
         if isinstance(shared, _SharedSpans):
-            self._memory.used = max(self._memory.used, shared.start + shared.size)
+            self._memory.keep(shared.start, shared.size)
             return Spans(address_of(data) + shared.offsets, shared.sizes, [data])
         own = self._allocate(shared.size) if shared.size >= _POOLED_BYTES else np.empty(shared.size, np.uint8)
         own[:] = data

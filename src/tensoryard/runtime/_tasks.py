@@ -50,6 +50,7 @@ class Latch:
             raise RuntimeError("Python is exiting, so this work will not end")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         # In slices: a signal that comes just before the wait would not end it.
+        # They are long, since the end of each takes the GIL.
         while not self.is_open and (left := deadline - time.monotonic()) > 0:
             if self._closed.acquire(timeout=min(left, 0.25)):
                 self._closed.release()

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -17,6 +18,7 @@ from tensoryard.format import INT64, PART_BYTES, NewTensor, PartEntry, write_par
 from tensoryard.storage import Buffer, Storage
 
 _LOOSE_BYTES = 32 << 10
+_SMALLEST_KEPT_BYTES = 256 << 10  # A smaller batch might keep far more than its own memory alive.
 
 
 def _new_column() -> mmap.mmap:
@@ -37,19 +39,26 @@ def _store(column: mmap.mmap, start: int, data: Buffer) -> int:
 
 # For each strip: its bytes and, if its cells vary in length, where each starts.
 _Columns = list[tuple[mmap.mmap, "array[int] | None"]]
+_Batch = Sequence["np.ndarray | Ragged"]  # For each strip, its cells.
 
 
 class PartBuffer:
-    """The first `rows` of some columns, and then the records whose cells are `loose`.
+    """The first `rows` of some columns, then batches that are `kept` uncopied, then the `loose` cells.
 
     Only `loose` and `size` grow in place. Any other change makes a new buffer, which shares the columns and
     writes behind those rows. So this one stays whole, and `copy` works at any moment of such a change.
     """
 
     def __init__(
-        self, strips: list[Strip], columns: _Columns | None = None, rows: int = 0, size: int = 0
+        self,
+        strips: list[Strip],
+        columns: _Columns | None = None,
+        rows: int = 0,
+        size: int = 0,
+        kept: tuple[_Batch, ...] = (),
     ) -> None:
-        self.strips, self._rows = strips, rows
+        self.strips, self._rows, self._kept = strips, rows, kept
+        self._rows_before_loose = rows + sum(len(batch[0]) for batch in kept) if kept else rows
         self._columns = columns or [
             (_new_column(), array("q", [0]) if strip.shape is None else None) for strip in strips
         ]
@@ -60,13 +69,19 @@ class PartBuffer:
 
     @property
     def count(self) -> int:
-        return self._rows + len(self.loose) // len(self.strips)
+        return self._rows_before_loose + len(self.loose) // len(self.strips)
 
     def _start(self, strip: Strip, offsets: array[int] | None, row: int) -> int:
         return row * (strip.cell_bytes or 0) if offsets is None else offsets[row]
 
     def settled(self) -> PartBuffer:
-        """The same records, with no loose cells."""
+        """The same records, all in the columns."""
+        if self._kept:
+            copied = PartBuffer(self.strips, self._columns, self._rows, self.size)
+            for batch in self._kept:
+                copied = copied.extended(batch, 0, len(batch[0]), 0)
+            copied.loose = self.loose.copy()
+            return copied.settled()
         if not self.loose:
             return self
         for number, (strip, (data, offsets)) in enumerate(zip(self.strips, self._columns)):
@@ -75,6 +90,14 @@ class PartBuffer:
                 offsets[self._rows :] = array("q", accumulate(map(len, cells), initial=start))
             _store(data, start, b"".join(cells))
         return PartBuffer(self.strips, self._columns, self.count, self.size)
+
+    def keeping(self, columns: Sequence[Cells], first: int, stop: int, size: int) -> PartBuffer:
+        """Like `extended`, for columns that never change. Large arrays are written from where they lie."""
+        batch = [cells[first:stop] for cells in columns if isinstance(cells, np.ndarray | Ragged)]
+        if size < _SMALLEST_KEPT_BYTES or len(batch) < len(columns):
+            return self.extended(columns, first, stop, size)
+        before = self.settled() if self.loose else self
+        return PartBuffer(self.strips, self._columns, before._rows, self.size + size, (*before._kept, batch))
 
     def extended(self, columns: Sequence[Cells], first: int, stop: int, size: int) -> PartBuffer:
         """These records, and rows `first` to `stop` of `columns`."""
@@ -99,7 +122,7 @@ class PartBuffer:
 
     def copy(self) -> PartBuffer:
         """The same records, in columns of their own."""
-        copy = PartBuffer(self.strips, None, self._rows, self.size)
+        copy = PartBuffer(self.strips, None, self._rows, self.size, self._kept)
         copy.loose = self.loose.copy()
         for strip, (data, offsets), (new_data, new_offsets) in zip(self.strips, self._columns, copy._columns):
             _store(new_data, 0, data[: self._start(strip, offsets, self._rows)])
@@ -108,6 +131,8 @@ class PartBuffer:
         return copy
 
     def read(self, row: int) -> list[memoryview]:
+        if self._kept:
+            return self.settled().read(row)
         if row >= self._rows:
             first = (row - self._rows) * len(self.strips)
             return [memoryview(bytes(cell)) for cell in self.loose[first : first + len(self.strips)]]
@@ -116,25 +141,51 @@ class PartBuffer:
             for strip, (data, offsets) in zip(self.strips, self._columns)
         ]
 
+    def _runs(self, number: int) -> list[_Run]:
+        """A strip's cells, but for the loose ones."""
+        strip, (column, offsets) = self.strips[number], self._columns[number]
+        data = np.frombuffer(column, np.uint8, self._start(strip, offsets, self._rows))
+        runs = [_Run(data, self._rows, np.frombuffer(offsets or b"", np.int64)[: self._rows + 1])]
+        for cells in (batch[number] for batch in self._kept):
+            if isinstance(cells, Ragged):
+                runs.append(_Run(cells.joined, len(cells), cells.offsets - cells.offsets[0]))
+            else:
+                runs.append(_Run(cells.reshape(-1), len(cells), np.empty(0, np.int64)))
+        return runs
+
     def write(self, storage: Storage, name: str) -> PartEntry:
-        count = self.settled()._rows
+        if self.loose:
+            return self.settled().write(storage, name)
         tensors, digest, content_bytes = [], 0, 0
-        for strip, (column, offsets) in zip(self.strips, self._columns):
-            data = memoryview(column)[: self._start(strip, offsets, count)]
-            if strip.derived and not data:
+        for number, strip in enumerate(self.strips):
+            runs = self._runs(number)
+            chunks, size = [run.data.data for run in runs], sum(len(run.data) for run in runs)
+            if strip.derived and not size:
                 continue
-            starts = np.frombuffer(offsets or b"", np.int64)[: count + 1]
             if strip.shape is None:
                 width = strip.dtype.itemsize
-                tensors.append(NewTensor(strip.name, strip.dtype, (len(data) // width,), [data]))
-                tensors.append(
-                    NewTensor(strip.offsets_name, INT64, starts.shape, [(starts // width).tobytes()])
-                )
+                starts = np.cumsum(np.concatenate([[0], *(np.diff(run.starts) for run in runs)])) // width
+                tensors.append(NewTensor(strip.name, strip.dtype, (size // width,), chunks))
+                tensors.append(NewTensor(strip.offsets_name, INT64, starts.shape, [starts.tobytes()]))
             else:
-                tensors.append(NewTensor(strip.name, strip.dtype, (count, *strip.shape), [data]))
+                tensors.append(NewTensor(strip.name, strip.dtype, (self.count, *strip.shape), chunks))
             if not strip.derived:
-                weight = xxh3_64_intdigest(strip.name.encode()) | 1
-                digest += weight * mixing.digest_rows(np.frombuffer(data, np.uint8), count, starts)
-                content_bytes += len(data)
+                digest += (xxh3_64_intdigest(strip.name.encode()) | 1) * _digest(runs)
+                content_bytes += size
         entry = write_part(storage, name, tensors)
-        return {**entry, "records": count, "bytes": content_bytes, "digest": f"{digest % 2**64:016x}"}
+        return {**entry, "records": self.count, "bytes": content_bytes, "digest": f"{digest % 2**64:016x}"}
+
+
+class _Run(NamedTuple):
+    """Cells that lie one after the other."""
+
+    data: np.ndarray
+    rows: int
+    starts: np.ndarray  # Empty if the cells are equally long.
+
+
+def _digest(runs: Sequence[_Run]) -> int:
+    firsts = accumulate((run.rows for run in runs), initial=0)
+    return sum(
+        pow(mixing.GOLDEN, first, 2**64) * mixing.digest_rows(*run) for first, run in zip(firsts, runs)
+    )

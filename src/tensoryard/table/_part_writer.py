@@ -98,7 +98,9 @@ class PartWriter:
         state.buffer.size += size
         return state.first_ids[-1] + state.buffer.count - 1
 
-    def put_batch(self, batch: Record) -> range:
+    def put_batch(self, batch: Record, keep: bool = False) -> range:
+        """`keep` says that the batch's arrays never change, so that they need not be copied."""
+        extend = PartBuffer.keeping if keep else PartBuffer.extended
         count, columns = self._encode_batch(batch)
         # Prefix sums only where sizes vary: a batch may hold a billion one-byte records.
         equal_bytes = self._offset_bytes + sum(c.shape[1] for c in columns if isinstance(c, np.ndarray))
@@ -119,7 +121,7 @@ class PartWriter:
                     stop = bisect_right(range(count), limit, first, key=bytes_before) - 1
                     stop = max(stop, first + (state.buffer.count == 0))
                     end = bytes_before(stop)
-                buffer = state.buffer.extended(columns, first, stop, end - done)
+                buffer = extend(state.buffer, columns, first, stop, end - done)
                 state, first, done = _State(state.parts, state.first_ids, buffer), stop, end
                 if first < count:
                     state = self._spilled(state)

@@ -89,6 +89,7 @@ class ParquetShard(Shard):
     ) -> Generator[Any, None, None]:
         count = self._first_rows[group + 1] - self._first_rows[group]
         rows = min(max(1, BATCH_BYTES * count // max(self._sizes[group], 1)), most_rows)
+        rows = math.ceil(count / math.ceil(count / rows)) if count else rows  # No small batch at the end.
         stored = [name for name in names if name not in self._partition]
         with reading("Parquet file"):
             batches = parquet.iter_batches(rows, [group], stored, use_threads=False) if count else ()

@@ -44,7 +44,10 @@ class Sink(ABC):
     def reject(self, place: str, error: Exception) -> None: ...
 
     def put_columns(self, place: str, numbers: range, columns: Mapping[str, Any]) -> None:
-        """Many inputs, each named by `place` and its number. A value may be a call that gives it."""
+        """Many inputs, each named by `place` and its number. A value may be a call that gives it.
+
+        The sink may keep the columns' arrays, so nothing may write to them later.
+        """
         for row, number in enumerate(numbers):
             self.put(f"{place} {number}", partial(_row, columns, row))
 
@@ -106,7 +109,8 @@ class PartSink(Sink):
         if len(numbers) <= _FEWEST_IN_A_BATCH or self._has_files:
             return super().put_columns(place, numbers, columns)
         with suppress(SchemaError):
-            self._writer.put_batch({name: [None] * len(numbers) for name in self._absent} | dict(columns))
+            absent = {name: [None] * len(numbers) for name in self._absent}
+            self._writer.put_batch(absent | dict(columns), keep=True)
             return
         for half in (slice(len(numbers) // 2), slice(len(numbers) // 2, None)):
             self.put_columns(place, numbers[half], {name: column[half] for name, column in columns.items()})

@@ -1,6 +1,7 @@
 """All that the first rank computes in a save of 1,000 sharded tensors by many simulated ranks.
 
 That is decoding their messages, planning, encoding their orders, and making the index from their reports.
+It leaves out the way of the messages through the store, and the index's way to the disk.
 """
 
 from functools import cache
@@ -83,16 +84,16 @@ def measure(layout, ranks):
 
 def run(scratch):
     first, again, memory = in_fresh_process(measure, fully_sharded, 1024)
-    yield Figure("1,024 ranks, fully sharded: the first save", first, "s", at_most=1)
-    yield Figure("  each later save", again, "s")
+    yield Figure("1,024 ranks, fully sharded: the first plan", first, "s", at_most=1)
+    yield Figure("  each later plan", again, "s")
     yield Figure("  memory", memory, "MB")
     for name, layout in [
         ("with keys and values of each rank's own", with_own_state),
         ("8 replicas of each shard", hybrid),
         ("equal on 128 meshes of 8", on_separate_meshes),
     ]:
-        yield Figure(f"  {name}: the first save", in_fresh_process(measure, layout, 1024)[0], "s", at_most=1)
+        yield Figure(f"  {name}: the first plan", in_fresh_process(measure, layout, 1024)[0], "s", at_most=1)
     first, again, memory = in_fresh_process(measure, fully_sharded, 10_000)
-    yield Figure("10,000 ranks, fully sharded: the first save", first, "s", at_most=10)
-    yield Figure("  each later save", again, "s")
+    yield Figure("10,000 ranks, fully sharded: the first plan", first, "s", at_most=10)
+    yield Figure("  each later plan", again, "s")
     yield Figure("  memory", memory, "MB")

@@ -6,15 +6,16 @@ A large job has millions of chunks, so they are rows of arrays. Layers repeat, s
 from __future__ import annotations
 
 import heapq
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from tensoryard.checkpoint._boxes import Shape, cover_fault, cut_into_slabs, origin, sorted_rows
+from tensoryard.checkpoint._boxes import Shape, cover_fault, cut_into_slabs, origin
+from tensoryard.checkpoint._grouping import sorted_rows, split_by
 from tensoryard.errors import MismatchError
 
 _SMALLEST_CUT_BYTES = 64 << 10
@@ -56,10 +57,12 @@ class Assigner:
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         # A rank that holds a box alone stands for itself. Sets of several have the numbers after those.
-        self._sets: dict[tuple[int, ...], int] = defaultdict(count(world_size).__next__)
+        self._sets: dict[tuple[int, ...], int] = {}
 
     def _number_of(self, ranks: Sequence[int]) -> int:
-        return ranks[0] if len(ranks) == 1 else self._sets[tuple(ranks)]
+        if len(ranks) == 1:
+            return ranks[0]
+        return self._sets.setdefault(tuple(ranks), self._world_size + len(self._sets))
 
     def whole(self, shape: Shape, itemsize: int, ranks: Sequence[int]) -> Sharding:
         """Of a tensor that each of `ranks` has all of."""
@@ -89,11 +92,11 @@ class Assigner:
         limits = np.minimum(self._limits_for_balance(uses), min(most_bytes or _NO_LIMIT, _NO_LIMIT))
         cut = {sharding: sharding.cut(limits[sharding.holders]) for sharding in uses}
         nbytes = {sharding: cut[sharding].nbytes() for sharding in uses}
-        holders = _joined([cut[sharding].holders for sharding in shardings])
-        weights = _joined([nbytes[sharding] for sharding in shardings])
+        holders = _flat([cut[sharding].holders for sharding in shardings])
+        weights = _flat([nbytes[sharding] for sharding in shardings])
         writers = self._writers(holders, weights, bundle_bytes)
         counts = np.array([len(nbytes[sharding]) for sharding in shardings], np.int64)
-        boxes = _joined([cut[sharding].boxes for sharding in shardings])
+        boxes = _flat([cut[sharding].boxes for sharding in shardings])
         tensors = np.repeat(np.arange(len(shardings)), counts)
         return Assignment(tensors, writers, _is_small(weights, bundle_bytes), boxes)
 
@@ -129,23 +132,7 @@ def cover_error(name: str, shape: Shape, fault: str) -> MismatchError:
     )
 
 
-def narrowed(numbers: np.ndarray) -> np.ndarray:
-    """Numbers from 0 up, in the smallest dtype that holds them."""
-    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
-
-
-def stable_order(labels: np.ndarray) -> np.ndarray:
-    return np.argsort(narrowed(labels), kind="stable")  # Up to 16 bits, NumPy sorts in linear time.
-
-
-def split_by(labels: np.ndarray, label_count: int) -> list[np.ndarray]:
-    """For each label, the places that have it, in order."""
-    order = stable_order(labels)
-    stops = np.bincount(labels, minlength=label_count).cumsum().tolist()
-    return [order[start:stop] for start, stop in pairwise([0, *stops])]
-
-
-def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+def _flat(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, np.int64), *arrays], axis=None)
 
 

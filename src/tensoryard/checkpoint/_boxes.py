@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tensoryard.checkpoint._grouping import sorted_rows
 from tensoryard.format import counted_from
 
 Shape = tuple[int, ...]
@@ -66,13 +67,3 @@ def cover_fault(shape: Shape, boxes: np.ndarray) -> str | None:
         signs = np.concatenate([signs, -signs])
     order, starts = sorted_rows(corners)
     return "its chunks overlap or lie outside it" if np.add.reduceat(signs[order], starts).any() else None
-
-
-def sorted_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The stable order of a matrix's rows, and the places in it at which a new row begins."""
-    columns = [column for column in rows.T if (column != column[:1]).any()]
-    order = np.lexsort(columns[::-1]) if columns else np.arange(len(rows))
-    is_new = np.arange(len(rows)) == 0
-    for column in columns:
-        is_new[1:] |= np.diff(column[order]) != 0
-    return order, np.flatnonzero(is_new)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tensoryard.checkpoint._assignment import stable_order
+from tensoryard.checkpoint._grouping import first_equals, stable_order, starts_of, starts_of_runs
 from tensoryard.checkpoint._index import key_of, to_json
 from tensoryard.checkpoint._layout import MAPPINGS, ROOT
 from tensoryard.checkpoint.save._describe import Description, Form, Structure
@@ -24,37 +24,25 @@ from tensoryard.errors import MismatchError
 from tensoryard.format import counted_from, decode, path_text
 
 
-def first_equals(keys: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """For each place, the first one with the same key and the same hash."""
-    runs = _starts_of_runs(keys, hashes)  # Neighbours are often equal, and one of them is enough to sort.
-    order = runs[np.argsort(hashes[runs])]
-    order = order[stable_order(keys[order])]
-    starts = _starts_of_runs(keys[order], hashes[order])
-    firsts = np.empty(len(keys), np.int64)
-    firsts[order] = np.repeat(np.minimum.reduceat(order, starts), np.diff(starts, append=len(order)))
-    return np.repeat(firsts[runs], np.diff(runs, append=len(keys)))
-
-
-def _starts_of_runs(*columns: np.ndarray) -> np.ndarray:
-    is_new = np.ones(len(columns[0]), bool)
-    is_new[1:] = np.logical_or.reduce([column[1:] != column[:-1] for column in columns])
-    return np.flatnonzero(is_new)
-
-
 class Merged:
-    """Refuses replicas that differ."""
+    """The entries of all ranks, under one tree of keys. Making it refuses replicas that differ.
+
+    If two ranks save {"w": a DTensor, "seed": their own}, the keys are the state, "w" and "seed". Copies 0
+    and 1 are the two dicts, 2 and 3 the shards, and 4 and 5 the seeds. The distinct values are [0, 1],
+    [2, 3], [4] and [5].
+    """
 
     def __init__(self, descriptions: Sequence[Description]) -> None:
         structures = [Structure(*decode(description.structure)) for description in descriptions]
 
         # For each footprint of each rank.
         form_lines, self._footprint_forms = _numbered_lines(s.forms for s in structures)
-        self._region_counts = _joined((s.region_counts for s in structures), np.int64)
-        self._region_hashes = _joined((s.region_hashes for s in structures), np.uint64)
+        self._region_counts = _from_buffers((s.region_counts for s in structures), np.int64)
+        self._region_hashes = _from_buffers((s.region_hashes for s in structures), np.uint64)
         self._forms = [Form(*form) for form in _parsed(form_lines)]
         widths = np.array([2 * len(form.shape) for form in self._forms])[self._footprint_forms]
-        self._first_boxes = _starts(widths * self._region_counts)
-        self._boxes = _joined((s.boxes for s in structures), np.int64)
+        self._first_boxes = starts_of(widths * self._region_counts)
+        self._boxes = _from_buffers((s.boxes for s in structures), np.int64)
 
         # For each entry of each rank.
         paths, self.keys_by_rank = _numbered_lines(s.paths for s in structures)
@@ -63,13 +51,13 @@ class Merged:
 
         # For each copy.
         entry_counts = np.array([len(description.fingerprints) for description in descriptions])
-        first_footprints = _starts(np.array([s.forms.count(b"\n") + 1 for s in structures]))
+        first_footprints = starts_of(np.array([len(s.region_counts) // 8 for s in structures]))
         self.keys = self.keys_by_rank[order]
         self.ranks = np.repeat(np.arange(len(structures), dtype=np.int32), entry_counts)[order]
-        self.entries = (order - _starts(entry_counts)[self.ranks]).astype(np.int32)  # Among its rank's.
-        self.details = _joined((s.details for s in structures), np.int32)[order]
+        self.entries = (order - starts_of(entry_counts)[self.ranks]).astype(np.int32)  # Among its rank's.
+        self.details = _from_buffers((s.details for s in structures), np.int32)[order]
         self.footprints = first_footprints[self.ranks]
-        self.footprints += _joined((s.footprints for s in structures), np.int32)[order]
+        self.footprints += _from_buffers((s.footprints for s in structures), np.int32)[order]
         self._fingerprints = np.concatenate([description.fingerprints for description in descriptions])[order]
         self._check_replicas()
 
@@ -90,7 +78,7 @@ class Merged:
             keys.append(last)
         return path_text(reversed(keys)) if keys else "state"
 
-    def values(self) -> list[np.ndarray]:
+    def distinct_values(self) -> list[np.ndarray]:
         """The copies of each distinct value: key by key, and under one key from the lowest rank's on."""
         # The shards of one DTensor differ, and are one value nonetheless.
         is_sharded = self._by_copy([form.mesh is not None for form in self._forms], bool)
@@ -100,19 +88,19 @@ class Merged:
         has_several = np.bincount(self.keys[firsts == np.arange(len(firsts))]) > 1
         self._join_equal_dtensors(np.flatnonzero(is_sharded & has_several[self.keys]), firsts)
         order = np.argsort(firsts, kind="stable")
-        bounds = [*_starts_of_runs(firsts[order]).tolist(), len(order)]
+        bounds = [*starts_of_runs(firsts[order]).tolist(), len(order)]
         return [order[start:stop] for start, stop in pairwise(bounds)]
 
     def _join_equal_dtensors(self, copies: np.ndarray, firsts: np.ndarray) -> None:
         """DTensors on separate meshes are one value if all their shards are equal. Changes `firsts`."""
         regions = self._region_hashes[self.footprints[copies]]
-        # Replicas inside a mesh count once.
         originals = first_equals(self.keys[copies], firsts[copies].astype(np.uint64) ^ regions)
-        shard_hashes = (
-            (regions | 1) * (self._fingerprints[copies] | 1) * (originals == np.arange(len(copies)))
-        )
+        is_counted = originals == np.arange(len(copies))  # Replicas inside a mesh count once.
+        # A DTensor's hash is a sum, since the order of its ranks means nothing. The product ties each shard's
+        # values to its regions, and odd factors lose no bits.
+        shard_hashes = (regions | 1) * (self._fingerprints[copies] | 1)
         hashes = np.zeros(len(firsts), np.uint64)
-        np.add.at(hashes, firsts[copies], shard_hashes)
+        np.add.at(hashes, firsts[copies[is_counted]], shard_hashes[is_counted])
         contents = self._by_copy([_hash(_content(form)) for form in self._forms], np.uint64, copies)
         firsts[copies] = copies[first_equals(self.keys[copies], contents ^ hashes[firsts[copies]])]
 
@@ -137,7 +125,9 @@ class Merged:
             f"were not reduced; if each rank's own is meant, save {own}, and pass rank= to load or export one"
         )
 
-    def _by_copy(self, by_form: Sequence[int], dtype: type, copies: Any = ...) -> np.ndarray:
+    def _by_copy(
+        self, by_form: Sequence[int], dtype: type, copies: np.ndarray | slice = slice(None)
+    ) -> np.ndarray:
         return np.array(by_form, dtype)[self._footprint_forms][self.footprints[copies]]
 
 
@@ -150,17 +140,13 @@ def _hash(*values: Any) -> int:
     return xxh3_64_intdigest(to_json(values))
 
 
-def _starts(counts: np.ndarray) -> np.ndarray:
-    return counts.cumsum() - counts
-
-
-def _joined(buffers: Iterable[bytes], dtype: type) -> np.ndarray:
+def _from_buffers(buffers: Iterable[bytes], dtype: type) -> np.ndarray:
     return np.frombuffer(b"".join(buffers), dtype)
 
 
 def _numbered_lines(texts: Iterable[bytes]) -> tuple[dict[bytes, int], np.ndarray]:
     """The distinct lines, numbered in the order in which they first come, and the number of every line."""
-    numbers: dict[bytes, int] = defaultdict(count().__next__)
+    numbers: dict[bytes, int] = defaultdict(count().__next__)  # Lets `map` number lines with no Python call.
     numbers_of = cache(lambda text: np.fromiter(map(numbers.__getitem__, text.split(b"\n")), np.int32))
     return numbers, np.concatenate([numbers_of(text) for text in texts])
 

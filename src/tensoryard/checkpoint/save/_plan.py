@@ -9,7 +9,8 @@ from functools import cache
 
 import numpy as np
 
-from tensoryard.checkpoint._assignment import Assigner, Assignment, Sharding, split_by
+from tensoryard.checkpoint._assignment import Assigner, Assignment, Sharding
+from tensoryard.checkpoint._grouping import split_by, starts_of
 from tensoryard.checkpoint._index import ChunkTable
 from tensoryard.checkpoint._layout import WITH_TENSOR, Entry, Layout, TensorType, Variant
 from tensoryard.checkpoint.save._describe import Description, Form
@@ -52,7 +53,7 @@ def make_plan(descriptions: Sequence[Description], chunk_bytes: int) -> Plan:
     tensors = _Tensors(merged, len(descriptions))
     # Equal sets are one object, which is quick to compare.
     holders_of = cache(lambda ranks: frozenset(np.frombuffer(ranks, merged.ranks.dtype).tolist()))
-    for copies in merged.values():
+    for copies in merged.distinct_values():
         first = copies[0]
         form, holders = merged.form(first), holders_of(merged.ranks[copies].tobytes())
         if form.kind in WITH_TENSOR:
@@ -106,7 +107,7 @@ class _Tensors:
         chunks = self._assigner.assign(self._shardings, chunk_bytes, _BUNDLE_BYTES)
         entries = self._writers_entries(chunks)
         widths = np.array([2 * len(tensor.shape) for tensor in self.types], np.int64)[chunks.tensors]
-        box_starts = widths.cumsum() - widths
+        box_starts = starts_of(widths)
         small_first = np.argsort(~chunks.is_small, kind="stable")  # They then share a part.
         by_rank = [small_first[own] for own in split_by(chunks.writers[small_first], self._world_size)]
         orders = [

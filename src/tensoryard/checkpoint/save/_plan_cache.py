@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from tensoryard.checkpoint._grouping import first_equals
 from tensoryard.checkpoint.save._describe import Description
-from tensoryard.checkpoint.save._merge import first_equals
 from tensoryard.checkpoint.save._plan import Plan, make_plan
 
 

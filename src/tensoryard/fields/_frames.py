@@ -63,9 +63,6 @@ class _FrameBatch(ImageBatch):
         super().__init__(*arguments)
         self._idle: dict[Stream, Decoder] = {}  # Slices share them, and whoever pops one owns it.
 
-    def stacker(self, program: Any) -> None:
-        return None
-
     def run(self, programs: Sequence[Any], allocate: Any = None) -> list[Column]:
         cells = Spans(self.sources["data"], self.sources["data_size"], ()).views()
         others = np.flatnonzero(self.sources["info"][:, 3] == Encoding.OTHER).tolist()

@@ -22,6 +22,10 @@ def as_numpy(value: Any) -> np.ndarray:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise SchemaError(f"expected numbers in a regular shape ({error})") from None
+    if array.dtype == object and array.ndim and any(item is None for item in array.flat):
+        raise SchemaError(
+            f"{value!r:.60} holds a null among its numbers; fill it in, or store it as ty.Json()"
+        )
     if array.dtype.kind not in "biufc":
         raise SchemaError(f"expected numbers of up to 64 bits, got {value!r:.60}")
     return array

@@ -201,6 +201,13 @@ def test_jagged_lists_are_json(write):
         pack(path)
 
 
+def test_a_null_in_a_list_far_down_names_its_way_out(write):
+    path = write({"tokens": [[1, 2, 3]] * 5000 + [[1, None]]})
+    with pytest.raises(ty.SchemaError, match=r"row 5000.*null among its numbers.*ty\.Json"):
+        pack(path, {"tokens": ty.Array("int64", (None,))})
+    assert pack(path, {"tokens": ty.Json()})[5000] == {"tokens": [1, None]}
+
+
 def test_tables_in_memory_and_saved_datasets_get_a_remedy(pa, datasets, tmp_path):
     table = pa.table({"x": [1, 2], "y": [3, 4]})
     for source in table, table.to_batches()[0], table.to_pandas():

@@ -15,6 +15,7 @@ from tests.packing.sources.test_tokens import EOS, joined, megatron
 from tests.packing.support import JPEGS, columns, mask_file, samples, tar, write
 
 PAGE = (Path(__file__).parents[2] / "docs/reference/packing.md").read_text()
+MASK = [[0, 3] * 8] * 16  # As large as the images.
 SECTION = PAGE[PAGE.index("## What do you have?") : PAGE.index("## Options")]
 DOCUMENTS = [[5, 6, EOS], [7, EOS]]
 EXPECTED = {
@@ -59,10 +60,10 @@ def prepare(root):
         "kaggle/train.csv": "id,target,species\na1,4,owl\nb2,2,emu\n",
         "coco/annotations/instances_train2017.json": json.dumps(coco),
         "VOC2012/ImageSets/Segmentation/train.txt": "x\n",
-        "VOC2012/SegmentationClass/x.png": mask_file([[0, 3]]),
+        "VOC2012/SegmentationClass/x.png": mask_file(MASK),
         "masked/pairs.csv": "image,mask\n0.jpg,0.png\n",
         "masked/0.jpg": JPEGS[0],
-        "masked/0.png": mask_file([[0, 3]]),
+        "masked/0.png": mask_file(MASK),
         "captioned/0.txt": "A cat\n",
         "imagefolder/metadata.jsonl": '{"file_name": "0.jpg", "text": "A dog"}\n',
         "web/0.jsonl.gz": gzip.compress(b'{"text": "a b a"}\n{"text": ""}\n'),
@@ -90,11 +91,11 @@ def test_each_recipe_gives_the_right_table_without_a_warning(tmp_path, monkeypat
         for more in ["--dry-run", "--json"], ["--workers", "0"]:
             result = CliRunner().invoke(main, [*shlex.split(command), *more], catch_exceptions=False)
             assert (result.exit_code, result.stderr) == (0, ""), command
-            assert "--json" not in more or json.loads(result.stdout)["records"]
+            assert "--json" not in more or json.loads(result.stdout)["records"], result.stdout
     exec("\n".join(re.findall(r"```python\n(.*?)```", SECTION, re.DOTALL)), {})
     assert {path.name for path in tmp_path.glob("*.ty")} == set(EXPECTED)
     for name, expected in EXPECTED.items():
         packed = columns(ty.open(name))
         assert {field: packed[field] for field in expected} == expected, name
-    assert [ty.open(name)[0]["mask"].tolist() for name in ("voc.ty", "masked.ty")] == [[[0, 3]]] * 2
+    assert [ty.open(name)[0]["mask"].tolist() for name in ("voc.ty", "masked.ty")] == [MASK] * 2
     assert ty.open("imagenet-val.ty").metadata == {"classes": ["n01", "n02"]}

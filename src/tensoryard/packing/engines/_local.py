@@ -61,6 +61,9 @@ class _ThroughParent:
         self._parent.send((method, args))
         return self._parent.recv().result()
 
+    # The parent would answer these with its own storage, or could not be sent the check.
+    origin, uncached, read_checked = Storage.origin, Storage.uncached, Storage.read_checked
+
     def read_ranges(self, ranges: Sequence[Range]) -> None:
         found = self._call("read_ranges", *((name, start, len(into)) for name, start, into in ranges))
         for request, data in zip(ranges, found):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import tensoryard as ty
-from benchmarks.bench_rows import ROWS, TABLE_ROWS, TARGETS, fresh_indices, seconds_per_call
+from benchmarks.bench_rows import ROWS, TABLE_ROWS, fresh_indices, seconds_per_call
 from benchmarks.harness import Figure, median_seconds, timed
 from benchmarks.photos import photo_folder
 from tensoryard.runtime import usable_cores
@@ -105,6 +105,6 @@ def run(scratch):
         print("  skipped: needs a CUDA device")
         return
     yield from loading_photos(scratch)
-    for width in TARGETS:
+    for width in 16, 128, 1024:
         yield from moving_rows(width)
     yield from saving(scratch)

@@ -23,7 +23,7 @@ demo: $(VENV)/has-demo
 	tests/isolated $(VENV)/bin/python examples/demo.py runs/demo "$$DEMO_DATA"
 
 test: $(VENV)/has-test
-	tests/isolated $(VENV)/bin/python -m pytest -m "not peers" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	tests/isolated $(VENV)/bin/python -m pytest -m "not peers" -n 3 --dist loadfile $(ARGS)
 
 test-peers: $(PEERS_VENV)/has-peers
 	tests/isolated $(PEERS_VENV)/bin/python -m pytest -m peers $(ARGS)

@@ -24,7 +24,7 @@ from tensoryard.checkpoint._index import KIND
 from tensoryard.checkpoint._retention import Best, Metrics, Rules, averaged
 from tensoryard.checkpoint.save import after_commit
 from tensoryard.errors import CorruptError, MismatchError
-from tensoryard.format import LostManifestError, Manifest
+from tensoryard.format import LostManifestError, Manifest, delete_manifest_drafts
 from tensoryard.storage import Storage
 
 
@@ -191,6 +191,7 @@ class Run:
         if self._rewind or not self._has_tidied:
             for name in set_aside_names(self._folder):
                 remove_unfinished(self._folder, name)
+            delete_manifest_drafts(self._folder)  # The probe for hard links makes them here.
             self._has_tidied = True
 
     def _prepare_to_replace(self, survey: _Survey, step: int) -> Metrics:

@@ -1,7 +1,7 @@
 """Parts, manifests, checksums and value encoding, as docs/reference/format.md specifies them. Internal."""
 
 from tensoryard.format._blocks import Blocks, Extents
-from tensoryard.format._clean import clean, copy_folder, doubtful_parts, erase
+from tensoryard.format._clean import clean, copy_folder, delete_manifest_drafts, doubtful_parts, erase
 from tensoryard.format._commit import check_can_commit, commit
 from tensoryard.format._dtypes import INT64, UINT8, DType, bytes_of, dtype_of, dtype_of_code, host_array
 from tensoryard.format._manifest import (

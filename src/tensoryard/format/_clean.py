@@ -129,9 +129,13 @@ def _delete_behind_fence_files(storage: Storage, fences: list[str], unused: list
     """
     for name in fences:
         storage.touch(name)
-    freed = _delete(storage, list(filter(_is_manifest_draft, storage.names())))
+    freed = delete_manifest_drafts(storage)
     unused = unused_files(unused, newest_state(storage))
     return freed | _delete(storage, [name for name in unused if name not in fences])
+
+
+def delete_manifest_drafts(storage: Storage) -> dict[str, int]:
+    return _delete(storage, list(filter(_is_manifest_draft, storage.names(MANIFEST_PREFIX))))
 
 
 def _filled_manifests(storage: Storage, names: list[str]) -> dict[str, int]:

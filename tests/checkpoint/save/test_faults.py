@@ -230,6 +230,24 @@ def kill_at_random_moments(folder, rounds):
         saver.assert_tidy(10**6)
 
 
+def die_at_the_first_link(rank, folder):
+    def link_and_die(*paths, real=os.link):
+        real(*paths)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with mock.patch("os.link", link_and_die):
+        Steps(folder).save(1)
+
+
+def test_the_next_job_removes_what_a_killed_probe_for_hard_links_left(tmp_path):
+    Steps(tmp_path).save(0)
+    assert isinstance(run_ranks(die_at_the_first_link, 1, tmp_path, may_die=True)[0], Died)
+    assert len(list(tmp_path.glob("manifest-*.tmp"))) == 2
+    (tmp_path / "manifest-of-mine.tmp").write_text("mine")
+    Steps(tmp_path).save(1)
+    assert sorted(os.listdir(tmp_path)) == ["manifest-of-mine.tmp", "step-00000001"]
+
+
 def test_of_two_jobs_that_save_to_one_path_the_overtaken_one_fails(location, monkeypatch):
     def commit(*arguments, real=Draft.commit):
         monkeypatch.setattr(Draft, "commit", real)

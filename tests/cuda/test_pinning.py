@@ -1,6 +1,7 @@
 """How much is pinned, and what happens when the driver refuses."""
 
 import os
+import threading
 
 import pytest
 import torch
@@ -8,8 +9,17 @@ import torch
 import tensoryard as ty
 from tensoryard.loader import _loader, _plan
 from tensoryard.runtime import _buffers
-from tensoryard.transfer import _pinning, _staging, host_bytes, host_copies, pool_for, upload_buffer
-from tests.cuda.support import late_copy
+from tensoryard.transfer import (
+    _pinning,
+    _staging,
+    _upload,
+    host_bytes,
+    host_copies,
+    pool_for,
+    upload,
+    upload_buffer,
+)
+from tests.cuda.support import keep_busy, late_copy
 from tests.launch import run_alone
 from tests.samples import encoded, images, picture
 
@@ -96,6 +106,21 @@ def test_a_loader_with_many_workers_pins_its_buffers_once(pins, monkeypatch, tmp
     for _ in range(5):
         assert sum(len(batch["image"].cpu()) for batch in loader) == 160
     assert 4 < pins.count(4 * 3 * 256 * 256) <= 16 + 8
+
+
+def test_uploads_keep_only_the_sources_of_unfinished_copies_while_their_worker_lags(pins):
+    gpu = torch.device("cuda", torch.cuda.current_device())
+    pool, (queue, worker), release = pool_for(gpu), _upload._upload_queue(gpu), threading.Event()
+    worker.submit(release.wait)
+    try:
+        for _ in range(10):
+            with queue.entered():
+                keep_busy(200_000_000)
+            uploads = [upload([pool.take_tensor((1000,), torch.int32).fill_(n)], gpu) for n in range(3)]
+            assert [each.wait()[0].cpu().unique().item() for each in uploads] == [0, 1, 2]
+    finally:
+        release.set()
+    assert pins.count(4000) <= 4  # Three under way, and one that is filled before the next upload.
 
 
 @pytest.mark.parametrize("count", [0, 1, 999, 1000, 3001])

@@ -12,6 +12,9 @@ from tensoryard.runtime import Worker
 from tensoryard.transfer._devices import resolve_device
 from tensoryard.transfer._queues import CudaQueue, Event
 
+# The sources of uploads, by the event that ends their copies. Whichever thread sees it pass drops them.
+_sources: dict[Event, list[torch.Tensor]] = {}
+
 
 class Upload:
     def __init__(
@@ -32,12 +35,21 @@ def _upload_queue(device: torch.device) -> tuple[CudaQueue, Worker]:
     return CudaQueue(device), Worker()
 
 
-def _hold_until(queue: CudaQueue, copied: Event, _tensors: list[torch.Tensor]) -> None:
+def _drop_when_copied(queue: CudaQueue, copied: Event) -> None:
     try:
         with queue.entered():
             copied.synchronize()
     except RuntimeError as error:  # Nobody waits for this job.
         warnings.warn(f"copying a batch to the GPU failed: {error}", stacklevel=1)
+    _sources.pop(copied, None)
+
+
+def _drop_copied() -> None:
+    """The worker can wait long for the GIL, and for each source that is kept meanwhile another is pinned."""
+    for copied in _sources.copy():
+        if not copied.query():  # Nor have the later ones of its queue.
+            return
+        _sources.pop(copied, None)
 
 
 def upload(tensors: Sequence[torch.Tensor], device: torch.device | str) -> Upload:
@@ -50,9 +62,11 @@ def upload(tensors: Sequence[torch.Tensor], device: torch.device | str) -> Uploa
         return Upload([tensor.to(device) for tensor in tensors])
     queue, worker = _upload_queue(device)
     with queue.entered():
+        _drop_copied()
         try:
             copies = [tensor.to(device, non_blocking=True) for tensor in tensors]
         finally:
             copied = queue.record()
-            worker.submit(partial(_hold_until, queue, copied, list(tensors)))
+            _sources[copied] = list(tensors)
+            worker.submit(partial(_drop_when_copied, queue, copied))
     return Upload(copies, queue, copied)

@@ -1,4 +1,5 @@
 import gc
+import os
 import threading
 import time
 import weakref
@@ -6,8 +7,10 @@ from concurrent.futures import CancelledError
 from itertools import count
 
 import pytest
+import torch
 
 from tensoryard.runtime import Threads, Worker, for_each, local_ranks, start_thread, while_wanted
+from tests.launch import run_alone
 
 
 def test_for_each_overlaps_its_calls_and_keeps_their_order():
@@ -71,6 +74,32 @@ def test_a_dropped_worker_finishes_its_jobs_in_order():
 def test_a_thread_hands_over_its_exception():
     with pytest.raises(ZeroDivisionError):
         start_thread(lambda: 1 / 0, "test").result()
+
+
+def _failed_forks(in_a_pool):
+    torch.set_num_threads(1)  # From now on, torch sets up each thread that uses it.
+    values, all_begun = torch.ones(100_000), threading.Barrier(4, timeout=60)
+
+    def job():
+        all_begun.wait()
+        return values.sum()
+
+    failed = 0
+    for _ in range(30):
+        if not (child := os.fork()):
+            try:
+                threads = Threads(4)
+                tasks = [threads.submit(job) if in_a_pool else start_thread(job, "test") for _ in range(4)]
+                os._exit(sum(task.result() != len(values) for task in tasks).item())
+            finally:
+                os._exit(1)
+        failed += os.waitpid(child, 0)[1] != 0
+    return failed
+
+
+@pytest.mark.parametrize("in_a_pool", [False, True])
+def test_threads_of_a_forked_process_may_first_use_torch_at_the_same_time(in_a_pool):
+    assert run_alone(_failed_forks, in_a_pool) == 0
 
 
 def test_the_ranks_of_a_machine_are_read_from_the_launcher(monkeypatch):

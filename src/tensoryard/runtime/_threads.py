@@ -23,6 +23,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+import torch
+
 from tensoryard.runtime._tasks import Result, Task
 
 Item = TypeVar("Item")
@@ -34,10 +36,19 @@ _PATIENCE_SECONDS = 2
 _this_thread = threading.local()
 
 
+class _Thread(threading.Thread):
+    def run(self) -> None:
+        # Torch sets a thread up at its first use, and after a fork two threads that do so at once can fail
+        # ("Invalid thread pool!"). Unlike an operation, this call does it while it holds the GIL.
+        with suppress(RuntimeError):  # It met a thread that is not ours. The first operation tries again.
+            torch.get_num_threads()
+        super().run()
+
+
 def start_thread(job: Callable[[], Result], name: str, *, daemon: bool = False) -> Task[Result]:
     """Run `job` on a thread of its own."""
     task = Task(job)
-    threading.Thread(target=_run_popped, args=([task],), name=_NAME_PREFIX + name, daemon=daemon).start()
+    _Thread(target=_run_popped, args=([task],), name=_NAME_PREFIX + name, daemon=daemon).start()
     return task
 
 
@@ -66,7 +77,7 @@ class _Pool:
 
     def grow(self) -> None:
         if len(self.threads) < self.count:
-            thread = threading.Thread(target=self._serve, name=_NAME_PREFIX + self.name, daemon=True)
+            thread = _Thread(target=self._serve, name=_NAME_PREFIX + self.name, daemon=True)
             thread.start()
             self.threads.append(thread)
 

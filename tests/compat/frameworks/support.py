@@ -134,6 +134,7 @@ def _in_a_fork(program):
     """The program's result, or minus the signal that ended it, and its traceback if it raised."""
     with tempfile.TemporaryFile() as file:
         if not (child := os.fork()):
+            torch.set_num_threads(1)  # Renews torch's pool now, or autograd's threads race to and abort.
             try:
                 outcome = program(), None
             except BaseException:

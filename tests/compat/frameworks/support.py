@@ -134,7 +134,8 @@ def _in_a_fork(program):
     """The program's result, or minus the signal that ended it, and its traceback if it raised."""
     with tempfile.TemporaryFile() as file:
         if not (child := os.fork()):
-            torch.set_num_threads(1)  # Renews torch's pool now, or autograd's threads race to and abort.
+            # This renews torch's thread pool. Left to autograd's threads, that is a race which can abort.
+            torch.set_num_threads(1)
             try:
                 outcome = program(), None
             except BaseException:
